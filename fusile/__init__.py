@@ -1,0 +1,1 @@
+"""fusile compiles plain NumPy code to fused native kernels."""

@@ -1,0 +1,1 @@
+"""Back ends: from the tile dialect to code that runs."""

@@ -1,0 +1,1 @@
+"""The CPU back end: vector code, LLVM, and the native runtime."""

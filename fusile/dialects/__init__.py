@@ -1,0 +1,1 @@
+"""The array dialect and the tile dialect: types, op tables, builders and verifiers."""

@@ -1,0 +1,137 @@
+"""Reading IR: decoded views of ops and functions. The IR stays the only copy that passes hand on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from fusile.dialects import codec
+from fusile.dialects.context import DEFINITIONS
+from fusile.dialects.opdef import Kind, OpDef
+from fusile.dialects.types import Shape, TensorType, contiguous_strides
+from fusile.errors import IRError
+
+SYMBOLS = "fusile.symbols"
+"""On the module: each symbolic size, with a typical value for the cost models. Programs take them sorted by name."""
+STRIDES = "fusile.strides"
+"""On an argument: its strides in elements, if it is not in C order."""
+WRITES = "fusile.writes"
+"""On a result: the argument whose memory receives it, instead of a new array."""
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """An op of the fusile or tile dialect."""
+
+    definition: OpDef
+    operands: list[ir.Value]
+    attributes: dict[str, Any]
+    result: Any
+    type: Any
+    location: ir.Location
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+
+def type_of(value: ir.Value) -> Any:
+    """The Python form of a value's type: a `TensorType` in the array dialect."""
+    return codec.decode_type(value.type) or read(value.owner).type
+
+
+def read(operation: ir.OpView) -> Op:
+    name = operation.operation.name
+    definition = DEFINITIONS.get(name)
+    if definition is None:
+        raise IRError(f"{name} is not an op of the fusile or tile dialect")
+    result = operation.result if definition.has_result else None
+    type_: Any = None if result is None else codec.decode_type(result.type)
+    operands, attributes = list(operation.operands), {}
+    for key, kind in definition.attributes.items():
+        if kind in (Kind.SHAPE, Kind.DTYPE, Kind.AXES):
+            value = getattr(type_, kind.value, None)
+            if value is None:
+                raise IRError(f"its result's type has no {kind.value}")
+        elif key in operation.attributes:
+            value = codec.decode(kind, operation.attributes[key])
+        else:
+            raise IRError(f"it needs the attribute {key}, {kind.value}")
+        attributes[key] = value
+    if result is not None and type_ is None:
+        type_ = definition.infer(*map(type_of, operands), **attributes)
+    return Op(definition, operands, attributes, result, type_, operation.location)
+
+
+def attribute(operation: ir.OpView, name: str, kind: Kind, default: Any = None) -> Any:
+    return codec.decode(kind, operation.attributes[name]) if name in operation.attributes else default
+
+
+class Function:
+    """A `func.func`."""
+
+    def __init__(self, operation: ir.OpView) -> None:
+        self.operation = operation
+        self.name: str = operation.attributes["sym_name"].value
+        self.block = operation.regions[0].blocks[0]
+        self.arguments: list[ir.Value] = list(self.block.arguments)
+        *self.body, terminator = self.block.operations
+        self.results: list[ir.Value] = list(terminator.operands)
+
+    def ops(self) -> list[Op]:
+        """The body, which must hold nothing but ops of our dialects."""
+        return [read(operation) for operation in self.body]
+
+    def argument_attributes(self, name: str, kind: Kind) -> dict[int, Any]:
+        return self._entries("arg_attrs", name, kind)
+
+    def result_attributes(self, name: str, kind: Kind) -> dict[int, Any]:
+        return self._entries("res_attrs", name, kind)
+
+    def strides(self) -> list[Shape]:
+        """The element strides of each argument."""
+        given = self.argument_attributes(STRIDES, Kind.SIZES)
+        types: list[TensorType] = [type_of(argument) for argument in self.arguments]
+        return [given.get(number, contiguous_strides(type_.shape)) for number, type_ in enumerate(types)]
+
+    def writes(self) -> dict[int, int]:
+        """For each result that goes into an argument's memory, that argument's position."""
+        return self.result_attributes(WRITES, Kind.INT)
+
+    def _entries(self, group: str, name: str, kind: Kind) -> dict[int, Any]:
+        entries = self.operation.attributes[group] if group in self.operation.attributes else ()
+        return {number: codec.decode(kind, entry[name]) for number, entry in enumerate(entries) if name in entry}
+
+
+def functions(module: ir.Module) -> dict[str, Function]:
+    return {function.name: function for function in map(Function, module.body.operations)}
+
+
+def symbols(module: ir.Module) -> dict[str, int]:
+    """Each symbolic size with its typical value, sorted by name."""
+    attributes = module.operation.attributes
+    return codec.decode_hints(attributes[SYMBOLS]) if SYMBOLS in attributes else {}
+
+
+def callee(operation: ir.OpView) -> str | None:
+    """The function that `operation` calls, if it is a `func.call`."""
+    return operation.attributes["callee"].value if operation.operation.name == "func.call" else None
+
+
+def source_line(location: ir.Location) -> tuple[str, int] | None:
+    return (location.filename, location.start_line) if location.is_a_file() else None
+
+
+@contextlib.contextmanager
+def blaming(operation: ir.OpView) -> Iterator[None]:
+    """Put the op's place and name in front of an `IRError`."""
+    try:
+        yield
+    except IRError as error:
+        line = source_line(operation.location)
+        place = f"{line[0]}:{line[1]}: " if line else ""
+        raise IRError(f"{place}{operation.operation.name}: {error}") from None

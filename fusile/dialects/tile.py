@@ -1,0 +1,158 @@
+"""The `tile` dialect: a grid of programs that load, compute on, reduce, multiply and store masked blocks.
+
+A block's axes have names, and elementwise ops broadcast by name. `range` introduces an axis; its lanes at or past the
+extent are off, and no load or store touches memory for them. Index arithmetic is one expression, in the names of the
+op's `!tile.variable` operands and of the module's symbolic sizes. Loops are `scf.for`.
+
+The function `main` is the launch plan: `temporary`, `advance`, `check`, and a `func.call` for each launch.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fusile.dialects.array import check_bitcast
+from fusile.dialects.elementwise import ELEMENTWISE, REDUCIBLE, Elementwise, check_combine
+from fusile.dialects.opdef import Kind, OpDef, Role, require
+from fusile.dialects.sizes import Size
+from fusile.dialects.types import BOOL, INDEX, INT64, BlockType, BufferType, DType, Shape, Type, VariableType
+
+Axes = tuple[tuple[str, int], ...]
+
+
+def _blocks(*operands: Type) -> list[BlockType]:
+    blocks = [operand for operand in operands if isinstance(operand, BlockType)]
+    require(len(blocks) == len(operands), "it takes blocks")
+    return blocks
+
+
+def _element(buffer: Type) -> DType:
+    require(isinstance(buffer, BufferType), "it takes a buffer")
+    assert isinstance(buffer, BufferType)
+    return buffer.dtype
+
+
+def joint_axes(*operands: Type) -> Axes:
+    """The axes that any of the operands varies along, by name."""
+    sizes: dict[str, int] = {}
+    for operand in operands:
+        for name, size in operand.axes if isinstance(operand, BlockType | VariableType) else ():
+            require(sizes.setdefault(name, size) == size, f"axis {name} has blocks of {sizes[name]} and of {size}")
+    return tuple(sorted(sizes.items()))
+
+
+def _index_axes(variables: tuple[Type, ...]) -> Axes:
+    require(all(isinstance(variable, VariableType) for variable in variables), "it takes variables")
+    return joint_axes(*variables)
+
+
+def _elementwise(row: Elementwise) -> OpDef:
+    def infer(*operands: Type) -> BlockType:
+        return BlockType(joint_axes(*operands), row.result_dtype(*(block.dtype for block in _blocks(*operands))))
+
+    return OpDef(row.name, ("x", "y", "z")[: row.arity], infer, role=Role.MAP, cost=row.cost)
+
+
+def _bitcast(x: Type, dtype: DType) -> BlockType:
+    (block,) = _blocks(x)
+    check_bitcast(block.dtype, dtype)
+    return BlockType(block.axes, dtype)
+
+
+def _scalar(*variables: Type, value: Size) -> Type:
+    require(not _index_axes(variables), "its variables must be scalars")
+    return INDEX
+
+
+def _range(start: Type, name: str, block: int, extent: Size, simd: int) -> VariableType:
+    require(start == INDEX and block > 0, "it takes an index, and a positive block size")
+    return VariableType(name, ((name, block),) if block > 1 else ())
+
+
+def _bind(value: Type, name: str) -> VariableType:
+    (block,) = _blocks(value)
+    require(block.dtype == INT64, f"it takes int64, not {block.dtype}")
+    return VariableType(name, block.axes)
+
+
+def _load(buffer: Type, *variables: Type, offset: Size, guards: Shape) -> BlockType:
+    return BlockType(_index_axes(variables), _element(buffer))
+
+
+def _store(buffer: Type, value: Type, *variables: Type, offset: Size, guards: Shape) -> None:
+    (block,) = _blocks(value)
+    require(block.dtype == _element(buffer), f"it cannot store {block.dtype} in a buffer of {_element(buffer)}")
+    require(set(block.axes) <= set(_index_axes(variables)), "the value has an axis that the variables lack")
+
+
+def _reduce(x: Type, combine: str, axis: str) -> BlockType:
+    (block,) = _blocks(x)
+    require(combine in REDUCIBLE, f"combine must be one of {', '.join(REDUCIBLE)}, not {combine!r}")
+    check_combine(combine, block.dtype)
+    require(axis in dict(block.axes), f"the block has no axis {axis}")
+    return BlockType(tuple(pair for pair in block.axes if pair[0] != axis), block.dtype)
+
+
+def _dot(lhs: Type, rhs: Type, accumulator: Type, axis: str) -> BlockType:
+    left, right, result = _blocks(lhs, rhs, accumulator)
+    require(left.dtype == right.dtype == result.dtype, "operands must have one dtype")
+    kept = {pair for pair in joint_axes(left, right) if pair[0] != axis}
+    require(
+        kept <= set(result.axes) and axis not in dict(result.axes), f"the accumulator must have all axes but {axis}"
+    )
+    return result
+
+
+def _argsort(keys: Type, order: Type, length: Size) -> None:
+    require(_element(keys).name in ("uint32", "uint64"), "keys must be uint32 or uint64")
+    require(_element(order) == INT64, "the order must be int64")
+
+
+def _check(failed: Type, detail: Type, number: int) -> None:
+    require((_element(failed), _element(detail)) == (BOOL, INT64), "it takes a buffer of bool and one of int64")
+
+
+def _buffer(dtype: DType, **placement: Any) -> BufferType:
+    return BufferType(dtype)
+
+
+_ACCESS = {"offset": Kind.SIZE, "guards": Kind.SIZES}
+
+_KERNEL_OPS = [
+    # This program's position along one axis of the kernel's `tile.grid`.
+    OpDef("program_id", (), lambda name, axis: VariableType(name, ()), {"name": Kind.TEXT, "axis": Kind.INT}),
+    # start, start + 1, ..., `block` of them. `simd` is 1 for an axis that should lie across the lanes of a vector.
+    OpDef("range", ("start",), _range, {"name": Kind.TEXT, "block": Kind.INT, "extent": Kind.SIZE, "simd": Kind.INT}),
+    # Names an index that comes from data.
+    OpDef("bind", ("value",), _bind, {"name": Kind.TEXT}),
+    OpDef("scalar", ("*variables",), _scalar, {"value": Kind.SIZE}),
+    OpDef("index", ("*variables",), lambda *v, value: BlockType(_index_axes(v), INT64), {"value": Kind.SIZE}),
+    # Which lanes of a range are on.
+    OpDef("live", ("range",), lambda *v: BlockType(_index_axes(v), BOOL)),
+    # Where no guard is negative.
+    OpDef("inside", ("*variables",), lambda *v, guards: BlockType(_index_axes(v), BOOL), {"guards": Kind.SIZES}),
+    OpDef("constant", (), lambda value, axes: BlockType(axes, value.dtype), {"value": Kind.SCALAR, "axes": Kind.AXES}),
+    # A lane that is off, or has a negative guard, touches no memory, and loads an unspecified value.
+    OpDef("load", ("buffer", "*variables"), _load, _ACCESS),
+    OpDef("store", ("buffer", "value", "*variables"), _store, _ACCESS, has_result=False),
+    OpDef("cast", ("x",), lambda x, dtype: BlockType(_blocks(x)[0].axes, dtype), {"dtype": Kind.DTYPE}, role=Role.MAP),
+    OpDef("bitcast", ("x",), _bitcast, {"dtype": Kind.DTYPE}, role=Role.MAP),
+    # Combines every lane of an axis, on or off.
+    OpDef("reduce", ("x",), _reduce, {"combine": Kind.TEXT, "axis": Kind.TEXT}),
+    # accumulator + the sum of lhs*rhs over the lanes of `axis` that are on.
+    OpDef("dot", ("lhs", "rhs", "accumulator"), _dot, {"axis": Kind.TEXT}),
+    # Memory that is private to a program.
+    OpDef("scratch", (), _buffer, {"dtype": Kind.DTYPE, "length": Kind.SIZE}),
+    # Fills `order` with the stable order of `keys`, which it may overwrite.
+    OpDef("argsort", ("keys", "order"), _argsort, {"length": Kind.SIZE}, has_result=False),
+]
+
+_PLAN_OPS = [
+    # The memory that starts `offset` bytes into the call's arena, whose size is the function's `tile.arena`.
+    OpDef("temporary", (), _buffer, {"dtype": Kind.DTYPE, "offset": Kind.SIZE}),
+    # The same buffer from `offset` elements on, so that kernels that differ only in where they start are one kernel.
+    OpDef("advance", ("buffer",), lambda buffer, offset: BufferType(_element(buffer)), {"offset": Kind.SIZE}),
+    OpDef("check", ("failed", "detail"), _check, {"number": Kind.INT}, has_result=False),
+]
+
+OPS = {op.name: op for op in [*_KERNEL_OPS, *map(_elementwise, ELEMENTWISE.values()), *_PLAN_OPS]}

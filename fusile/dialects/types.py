@@ -1,0 +1,84 @@
+"""The types of both dialects, as Python values. `codec` converts them to and from MLIR's."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from fusile.dialects.sizes import Size, product
+
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[Size, ...]
+
+BOOL = np.dtype(np.bool_)
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+
+ELEMENT_NAMES: dict[DType, str] = {
+    BOOL: "i1",
+    **{np.dtype(f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"uint{bits}"): f"ui{bits}" for bits in (8, 16, 32, 64)},
+    BFLOAT16: "bf16",
+    FLOAT16: "f16",
+    FLOAT32: "f32",
+    FLOAT64: "f64",
+}
+"""Every supported dtype, with its name in MLIR."""
+
+
+def kind_of(dtype: DType) -> str:
+    """One of `b`, `i`, `u` and `f`. NumPy itself gives bfloat16 the kind `V`."""
+    return "f" if dtype == BFLOAT16 else dtype.kind
+
+
+class TensorType(NamedTuple):
+    """An immutable array: `tensor<?x19xf32, ["B"]>`, where the encoding spells each `?`."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+
+
+class BlockType(NamedTuple):
+    """What one program holds at a time: `tensor<4x16xf32, "i j">`. It has only the named axes that it varies along."""
+
+    axes: tuple[tuple[str, int], ...]
+    dtype: DType
+
+
+class BufferType(NamedTuple):
+    """Memory that a kernel addresses by element offset: `memref<?xf32>`."""
+
+    dtype: DType
+
+
+class VariableType(NamedTuple):
+    """A name for use in index expressions: `!tile.variable`. The op that defines it gives the name and the axes."""
+
+    name: str
+    axes: tuple[tuple[str, int], ...]
+
+
+class IndexType(NamedTuple):
+    """A bound or the counter of an `scf.for`: `index`."""
+
+    name: str = "index"
+
+
+INDEX = IndexType()
+
+Type: TypeAlias = TensorType | BlockType | BufferType | VariableType | IndexType
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    """Element strides in C order."""
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))

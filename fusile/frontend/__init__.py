@@ -1,0 +1,1 @@
+"""The frontend: traces NumPy code into the array dialect and calls the compiled result."""

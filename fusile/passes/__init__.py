@@ -1,0 +1,1 @@
+"""Passes: each takes an MLIR module and returns a new one."""

@@ -1,0 +1,1 @@
+"""Tools for looking inside: the command line, benchmark and check."""
