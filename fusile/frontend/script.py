@@ -1,0 +1,87 @@
+"""The Python that runs on each call of a compiled function.
+
+Tracing appends to it whatever it read and assumed, in order. Replaying those lines finds this call's operands, or
+finds that the trace does not apply. Only names made here and literals made by `repr` enter the source; every other
+object is reached through the namespace.
+"""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Callable
+from typing import Any
+
+from fusile.dialects.sizes import Call, Size, terms_of
+
+
+class Miss:
+    """What a script returns when an assumption of its trace does not hold."""
+
+    def __init__(self, assumption: str) -> None:
+        self.assumption = assumption
+
+
+class Script:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {}
+        self._constants: dict[int, str] = {}
+        self._variables: dict[str, str] = {}
+        self._conditions: set[str] = set()
+
+    def constant(self, value: object) -> str:
+        """An expression for this very object."""
+        if value is None or type(value) is bool or type(value) is int and 0 <= value < 2**64:
+            return repr(value)
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = f"c{len(self._constants)}"
+            self.namespace[name] = value
+        return self._constants[id(value)]
+
+    def let(self, expression: str) -> str:
+        """A variable that holds `expression`, which must have no side effect."""
+        if expression.isidentifier():
+            return expression
+        if expression not in self._variables:
+            name = self._variables[expression] = f"v{len(self._variables)}"
+            self.lines.append(f"{name} = {expression}")
+        return self._variables[expression]
+
+    def require(self, condition: str, assumption: str) -> None:
+        """Add a guard. `assumption` says in the user's words what it checks."""
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self.lines.append(f"if not ({condition}): return {self.constant(Miss(assumption))}")
+
+    def attribute(self, owner: str, name: str) -> str:
+        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
+            return f"{owner}.{name}"
+        return f"getattr({owner}, {self.constant(name)})"
+
+    def call(self, function: Callable[..., Any], *arguments: str) -> str:
+        return f"{self.constant(function)}({', '.join(arguments)})"
+
+    def function(self, ending: list[str]) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+        """A function of `(args, kwargs)` that replays the lines so far, and then runs `ending`."""
+        # A read that fails is a miss like any other: tracing again raises the error at the user's own line.
+        failed = self.constant(Miss("everything that the function reads can still be read and computed"))
+        body = ["try:", *(f"    {line}" for line in self.lines), "except Exception:", f"    return {failed}", *ending]
+        namespace = dict(self.namespace)
+        exec(compile("\n    ".join(["def run(args, kwargs):", *body]), "<frozen fusile call>", "exec"), namespace)
+        return namespace.pop("run")
+
+
+def size_expression(size: Size, variables: dict[str, str]) -> str:
+    """Python for `size`, given the variable that holds each symbol."""
+
+    def spell(atom: str) -> str:
+        if not isinstance(atom, Call):
+            return variables[atom]
+        left, right = size_expression(atom.left, variables), size_expression(atom.right, variables)
+        return f"({left} // ({right} or 1))" if atom.function == "//" else f"{atom.function}({left}, {right})"
+
+    terms = [
+        " * ".join([str(coefficient)] * (coefficient != 1 or not atoms) + [spell(atom) for atom in atoms])
+        for atoms, coefficient in terms_of(size)
+    ]
+    return terms[0] if len(terms) == 1 and terms[0].isalnum() else f"({' + '.join(terms)})"

@@ -1,0 +1,194 @@
+"""One run of a function on traced values: the IR that it builds, and what it assumes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from fusile.dialects import sizes
+from fusile.dialects.builder import Builder, new_module
+from fusile.dialects.reading import Op
+from fusile.dialects.sizes import Size
+from fusile.dialects.types import Shape, TensorType
+from fusile.errors import Error, Place, TraceError, make_error
+from fusile.frontend.places import user_place
+from fusile.frontend.script import Script, size_expression
+
+OP_LIMIT = 50_000
+ITERATION_LIMIT = 1_000_000
+"""For loops that make no ops, such as a `while` that never ends."""
+
+_LOOP_FIX = "replace the loop by operations on whole arrays, or jit only its body and keep the loop outside."
+
+
+class _ThreadState(threading.local):
+    trace: Trace | None = None
+
+
+_state = _ThreadState()
+
+
+def fail(cause: str, fix: str | None = None, kind: type[Exception] | None = None) -> TraceError:
+    """An error at the user's line, to be raised. `kind` is the class that NumPy raises for the same mistake."""
+    return make_error(cause, fix, kind, user_place())
+
+
+def active() -> Trace | None:
+    return _state.trace
+
+
+def current() -> Trace:
+    if _state.trace is None:
+        raise escaped()
+    return _state.trace
+
+
+def escaped() -> TraceError:
+    return fail(
+        "This value was made while a jitted function was traced, and means nothing in another call or thread.",
+        "return the value from the jitted function, and use what the call returns.",
+    )
+
+
+class Trace:
+    """Make it inside a `workspace()`."""
+
+    def __init__(self) -> None:
+        self.module = new_module()
+        self.builder = Builder(self.module)
+        self.script = Script()
+        self.operands: list[str] = []
+        """The script's expression for each argument of `main`."""
+        self.hints: dict[str, int] = {}
+        """Each symbol's value in the example."""
+        self.variables: dict[str, str] = {}
+        """The script's variable for each symbol."""
+        self.invented: set[str] = set()
+        """The symbols of `Spec`s, whose hints no caller gave."""
+        self.checks: list[tuple[Callable[[int], Error], Place | None]] = []
+        self.specialized: dict[Place | None, list[object]] = {}
+        """The values that each line needed at trace time."""
+        self._loops: Counter[Place] = Counter()
+        self._iterations = self._ops = 0
+        self._locations: dict[Place | None, ir.Location] = {None: ir.Location.unknown()}
+        self._decided: dict[Size, bool] = {}
+
+    @contextlib.contextmanager
+    def activated(self) -> Iterator[None]:
+        outer, _state.trace = _state.trace, self
+        try:
+            yield
+        finally:
+            _state.trace = outer
+
+    def op(self, name: str, /, *values: ir.Value, **attributes: Any) -> ir.Value:
+        self.count_op()
+        place = user_place()
+        if place not in self._locations:
+            assert place is not None
+            self._locations[place] = ir.Location.file(place.file, place.line, 0)
+        self.builder.location = self._locations[place]
+        return self.builder.op(name, *values, **attributes)
+
+    def type_of(self, value: ir.Value) -> TensorType:
+        try:
+            return self.builder.type_of(value)
+        except KeyError:
+            raise escaped() from None
+
+    def producer(self, value: ir.Value) -> Op | None:
+        return self.builder.producers.get(value)
+
+    def argument(self, type_: TensorType, expression: str, strides: Shape | None = None) -> ir.Value:
+        """An argument of `main`, whose operand on each call is the script's `expression`."""
+        self.operands.append(expression)
+        return self.builder.argument(type_, strides)
+
+    def table(self, array: np.ndarray) -> ir.Value:
+        """A constant array. It is a hidden argument, because the IR's constants have one value throughout."""
+        private = np.array(array, array.dtype.newbyteorder("="), order="C")
+        private.flags.writeable = False
+        return self.argument(TensorType(private.shape, private.dtype), self.script.constant(private))
+
+    def check(self, failed: ir.Value, detail: ir.Value, make_error: Callable[[int], Error]) -> None:
+        """Raise `make_error(detail)` at run time if `failed`. It outlives the trace, so must hold no IR value."""
+        self.op("check", failed, detail, number=len(self.checks))
+        self.checks.append((make_error, user_place()))
+
+    def symbol(self, expression: str, hint: int, name: str | None = None) -> Size:
+        """A new symbolic size, whose value on each call is the script's `expression`."""
+        if name is None:
+            name = next(f"n{n}" for n in range(len(self.hints) + 1) if f"n{n}" not in self.hints)
+        self.hints[name], self.variables[name] = hint, self.script.let(expression)
+        return sizes.symbol(name)
+
+    def expression(self, size: Size) -> str:
+        return size_expression(size, self.variables)
+
+    def hint(self, size: Size) -> int:
+        """The value of `size` in the example. Nothing is guarded, so it may steer only choices that are all right."""
+        return sizes.evaluate(size, self.hints)
+
+    def holds(self, size: Size) -> bool:
+        """Whether `size >= 0`: proved, or else decided by the example and guarded."""
+        if isinstance(size, int):
+            return size >= 0
+        if size not in self._decided:
+            answer = self._decided[size] = self.hint(size) >= 0
+            if not sizes.is_nonnegative(size if answer else -1 - size):
+                self._guard(size, ">=" if answer else "<", 0)
+        return self._decided[size]
+
+    def equal(self, a: Size, b: Size) -> bool:
+        """Whether two sizes are equal: proved, or else decided by the example and guarded."""
+        if isinstance(a - b, int):
+            return a == b
+        answer = self.hint(a) == self.hint(b)
+        if answer or not sizes.differ(a, b):
+            self._guard(a, "==" if answer else "!=", b)
+        return answer
+
+    def specialize(self, size: Size) -> int:
+        """The value of `size` in the example, which the trace is then good for alone."""
+        if isinstance(size, int):
+            return size
+        if not self.invented.isdisjoint(size.symbols):
+            raise fail(
+                f"This needs the value of the size {size}, which a Spec leaves open.",
+                "give that axis a number in the Spec, or use operations on whole arrays, which work for any size.",
+            )
+        value = self.hint(size)
+        self._guard(size, "==", value)
+        self.note_specialized(value)
+        return value
+
+    def note_specialized(self, value: object) -> None:
+        self.specialized.setdefault(user_place(), []).append(value)
+
+    def _guard(self, left: Size, relation: str, right: Size) -> None:
+        place = user_place()
+        self.script.require(
+            f"{self.expression(left)} {relation} {self.expression(right)}",
+            f"{left} {relation} {right}" + (f" (at {place.file}:{place.line})" if place else ""),
+        )
+
+    def count_op(self) -> None:
+        self._ops += 1
+        if self._ops > OP_LIMIT:
+            raise self._too_long(f"Tracing unrolls Python loops, and this passed the limit of {OP_LIMIT:,} operations.")
+
+    def count_iteration(self, loop: Place) -> None:
+        self._loops[loop] += 1
+        self._iterations += 1
+        if self._iterations > ITERATION_LIMIT:
+            raise self._too_long(f"Tracing runs Python loops, and this passed the limit of {ITERATION_LIMIT:,} turns.")
+
+    def _too_long(self, cause: str) -> TraceError:
+        busiest = self._loops.most_common(1)
+        return make_error(cause, _LOOP_FIX, place=busiest[0][0] if busiest else user_place())
