@@ -102,12 +102,16 @@ class Emitter:
         name: str,
         parameters: Sequence[tuple[DType, int]],
         private: bool = False,
+        cold: bool = False,
     ) -> None:
+        """Calls to a `cold` function are laid out, and given registers, as if they almost never ran."""
         self.module, self.target = module, target
         self.location = ir.Location.unknown()
         attributes = {"sym_name": ir.StringAttr.get(name)}
         if private:
             attributes |= {"sym_visibility": attr('"private"'), "llvm.linkage": attr("#llvm.linkage<internal>")}
+        if cold:
+            attributes["passthrough"] = attr('["cold"]')
         self._function = ir.Operation.create(
             "func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body)
         )
