@@ -23,8 +23,8 @@ _LOWERING = """builtin.module(cse, convert-scf-to-cf, convert-vector-to-llvm, co
     convert-arith-to-llvm, convert-cf-to-llvm, convert-func-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts)"""
 
 # llvmlite takes this lock around each call into LLVM. Holding it over a fork keeps the child from inheriting it taken.
-_lock = ffi.lib._lock
-os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
+lock = ffi.lib._lock
+os.register_at_fork(before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__)
 
 _library_numbers = itertools.count()
 
@@ -79,7 +79,7 @@ class Library:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
-        with _lock:
+        with lock:
             self._tracker = builder.link(_linker(), f"fusile{next(_library_numbers)}")
 
     def __getitem__(self, name: str) -> int:
@@ -89,7 +89,7 @@ class Library:
 @contextlib.contextmanager
 def _prepared(llvm_ir: str, target: Target, level: int) -> Iterator[tuple[binding.TargetMachine, binding.ModuleRef]]:
     # A context never frees its types and constants, so each compile has its own.
-    with _lock, binding.create_context() as context, binding.parse_assembly(llvm_ir, context) as module:
+    with lock, binding.create_context() as context, binding.parse_assembly(llvm_ir, context) as module:
         machine = _machine(target.triple, target.cpu, target.features, level)
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()

@@ -1,0 +1,91 @@
+"""Loading the native runtime, whose source is the LLVM IR in this folder. Each part loads once, and stays."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
+
+from fusile.backends import cache
+from fusile.backends.cpu import host, llvm
+from fusile.errors import Error
+from fusile.passes.target import Target
+
+_CALLED_BY_PROGRAMS = ("fusile_launch", "fusile_acquire", "fusile_release")
+_USED_FROM_PYTHON = (
+    "fusile_reset_threads",
+    "fusile_retain_limit",
+    "fusile_retained",
+    "fusile_method",
+    "fusile_numpy_allocator",
+    "fusile_capsule_name",
+)
+_SORTS = {"fusile_argsort32": 32, "fusile_argsort64": 64}
+_NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyDataMem_SetHandler": 304}
+"""Places in NumPy's table of C functions, which are part of its ABI."""
+
+
+def link(code: bytes, exports: Iterable[str]) -> llvm.Library:
+    """Load generated code, and the parts of the runtime that it calls."""
+    imports = {name: address(name) for name in (*_CALLED_BY_PROGRAMS, *_SORTS) if name.encode() in code}
+    return llvm.Library(code, exports, imports)
+
+
+def address(name: str) -> int:
+    """Where a function or a global of the runtime is."""
+    with llvm.lock:
+        return (_sort(_SORTS[name]) if name in _SORTS else _core())[name]
+
+
+def core_source(target: Target) -> str:
+    """The thread pool and the memory pool, which need nothing but the C library."""
+    machine = target.triple.partition("-")[0].replace("arm64", "aarch64")
+    if machine not in ("x86_64", "aarch64"):
+        raise Error(f"fusile runs on x86-64 and 64-bit Arm processors, and this one is {machine}.")
+    return _read("libc", machine, "memory", "threads")
+
+
+def sort_source(bits: int) -> str:
+    return _read("libc", "sort").replace("BITS", str(bits)).replace("WIDEN", "bitcast" if bits == 64 else "zext")
+
+
+@functools.cache
+def _core() -> llvm.Library:
+    if object.__basicsize__ != 16:
+        raise Error("fusile does not run on free-threaded or debugging builds of Python.\nFix: use a standard build.")
+    threads, target = host.thread_count(), host.host_target()
+    source = core_source(target) + _read("numpy_allocator", "python")
+    # Optimising would add 50 ms to the first call, and save a call a few nanoseconds.
+    library = _load(source, target, 0, (*_CALLED_BY_PROGRAMS, *_USED_FROM_PYTHON), _numpy_symbols())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    ctypes.c_int64.from_address(library["fusile_retain_limit"]).value = min(1 << 30, memory // 8)
+    reset_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library["fusile_reset_threads"])
+    reset_threads(threads)
+    os.register_at_fork(after_in_child=lambda: reset_threads(threads))
+    return library
+
+
+@functools.cache
+def _sort(bits: int) -> llvm.Library:
+    return _load(sort_source(bits), host.host_target(), 1, [f"fusile_argsort{bits}"], {})
+
+
+def _load(source: str, target: Target, level: int, exports: Iterable[str], imports: Mapping[str, int]) -> llvm.Library:
+    code = cache.fetch(cache.key_of(source, target), lambda: llvm.to_object(source, target, level))
+    return llvm.Library(code, exports, imports)
+
+
+def _read(*names: str) -> str:
+    return "".join(Path(__file__).with_name(f"{name}.ll").read_text("ascii") for name in names)
+
+
+def _numpy_symbols() -> dict[str, int]:
+    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    table = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(_multiarray_umath._ARRAY_API, None)
+    functions = {name: table[place] for name, place in _NUMPY_API.items()}
+    return {"numpy_ndarray": id(np.ndarray), "numpy_memmap": id(np.memmap), **functions}
