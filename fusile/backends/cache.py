@@ -65,7 +65,7 @@ def fetch(key: str, build: Callable[[], bytes]) -> bytes:
 
 @contextlib.contextmanager
 def _opened() -> Iterator[int]:
-    """A descriptor of the folder. All access goes through it, so the folder that was checked is the one that is used."""
+    """A descriptor of the folder. All access goes through it, so nobody can swap the folder once it is checked."""
     path = directory()
     path.mkdir(0o700, parents=True, exist_ok=True)
     folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

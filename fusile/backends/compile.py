@@ -45,8 +45,8 @@ def resolve_target(name: str) -> Target:
 class Compiled:
     """A traced module, compiled for a target. Make it inside the module's workspace, which it may outlive.
 
-    `launch(*operands)` takes an array or scalar for each argument of `main`, and then an int for each symbol. It returns
-    the results that are new arrays, or None, having done nothing, if the operands are not what `main` declares.
+    `launch(*operands)` takes an array or scalar for each argument of `main`, and then an int for each symbol. It
+    returns the results that are new arrays, or None, having done nothing, if the operands do not fit `main`.
     `profile(*operands)` runs it too, and returns the seconds that each launch of a kernel took.
     """
 

@@ -60,7 +60,7 @@ def _core() -> llvm.Library:
         raise Error("fusile does not run on free-threaded or debugging builds of Python.\nFix: use a standard build.")
     threads, target = host.thread_count(), host.host_target()
     source = core_source(target) + _read("numpy_allocator", "python")
-    # Optimising would add 50 ms to the first call, and save a call a few nanoseconds.
+    # Optimising would add 50 ms to the first call, and save a call about 10 ns an operand.
     library = _load(source, target, 0, (*_CALLED_BY_PROGRAMS, *_USED_FROM_PYTHON), _numpy_symbols())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     ctypes.c_int64.from_address(library["fusile_retain_limit"]).value = min(1 << 30, memory // 8)

@@ -76,7 +76,8 @@ reverse:
   br i1 %more_items, label %reverse, label %sorted_in_spare
 
 mixed:
-  %modest = icmp ule i64 %n, 64
+  %rank_limit = udiv i64 2048, BITS
+  %modest = icmp ule i64 %n, %rank_limit
   br i1 %modest, label %rank, label %split
 
 split:

@@ -28,6 +28,7 @@
 
 @units_left = internal global i64 0, align 64
 @pool_taken = internal global i64 0, align 64
+@last_short_launch = internal global i64 0
 
 ; Set the number of threads, before the first launch and again in a forked child. With no memory, it is one.
 define void @fusile_reset_threads(i64 %count) nounwind cold {
@@ -97,13 +98,17 @@ prepare:
   br i1 %ready, label %size_team, label %done
 
 size_team:
-  ; A thread pays for itself from about 16,384 cycles on.
-  %worthwhile = lshr i64 %work, 14
+  ; A thread pays for itself from about 8,192 cycles on.
+  %worthwhile = lshr i64 %work, 13
   %useful = call i64 @llvm.smin.i64(i64 %worthwhile, i64 %programs)
   %limit = load i64, ptr @thread_limit
   %team = call i64 @llvm.smin.i64(i64 %useful, i64 %limit)
   %parallel = icmp sgt i64 %team, 1
-  br i1 %parallel, label %take_pool, label %alone
+  br i1 %parallel, label %weigh, label %alone
+
+weigh:
+  %pays = call i1 @pool_pays(i64 %work)
+  br i1 %pays, label %take_pool, label %alone
 
 take_pool:
   ; A second caller does not queue: it has a core of its own to work on.
@@ -133,6 +138,29 @@ done:
   %block = load ptr, ptr %scratch
   call void @fusile_release(ptr %block)
   ret i64 %status
+}
+
+; Waking a worker costs the caller 10 microseconds, and the worker arrives some 50 later. A short launch is over by
+; then, so it wakes nobody unless it closely follows another, which suggests that more will come.
+define internal i1 @pool_pays(i64 %work) nounwind {
+entry:
+  %threads = load ptr, ptr @threads
+  %asleep = getelementptr %Thread, ptr %threads, i64 1, i32 1
+  %state = load atomic i64, ptr %asleep monotonic, align 8
+  %awake = icmp eq i64 %state, 0
+  %long = icmp sge i64 %work, 262144
+  %surely = or i1 %awake, %long
+  br i1 %surely, label %yes, label %check_clock
+
+check_clock:
+  %time = call i64 @now()
+  %previous = atomicrmw xchg ptr @last_short_launch, i64 %time monotonic
+  %gap = sub i64 %time, %previous
+  %closely = icmp ult i64 %gap, 150000
+  ret i1 %closely
+
+yes:
+  ret i1 true
 }
 
 ; The caller's part: deal out the shares, work, and wait for the units that others still hold.

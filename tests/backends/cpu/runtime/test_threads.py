@@ -132,6 +132,8 @@ def scenario_threads_start_late_and_sleep_when_idle():
         if states() == ["S"] * 3:
             break
     assert states() == ["S"] * 3
+    launch(lambda begin, end, _: ranges.append((begin, end)), 1000, work=100_000)
+    assert ranges == [(0, 1000)] * 2  # Too short to be worth waking them for.
     assert len(set(on_every_thread(lambda _: threading.get_native_id()))) == 4
 
 
