@@ -126,8 +126,9 @@ def ulp_errors(name, arrays, actual, exact):
     info = np.finfo(actual.dtype)
     rounded = exact.astype(actual.dtype)
     size = abs(exact)
-    if name.startswith("logaddexp"):  # The larger argument and the logarithm that is added to it may cancel.
-        size = np.fmax(size, abs(np.maximum(*arrays)))
+    if name.startswith("logaddexp"):  # It is the larger argument plus a logarithm, and the two terms may cancel.
+        larger = np.maximum(*arrays)
+        size = np.fmax(size, np.fmax(abs(larger), abs(exact - larger)))
     exponent = np.frexp(np.clip(size, info.tiny, info.max))[1]
     beyond = np.ldexp(exact.dtype.type(1), info.maxexp)  # Where infinity would be if it were the next float.
     distance = abs(np.clip(actual.astype(exact.dtype), -beyond, beyond) - np.clip(exact, -beyond, beyond))

@@ -31,7 +31,7 @@ _NEGLIGIBLE = 2.0**-60
 def exp(x: Val) -> Val:
     """`exp(r) * s * s` with `s = 2**n`: one factor alone could not reach both the subnormals and infinity."""
     form = FORMATS[x.dtype]
-    # At the lower limit `s` is exactly zero, so a very negative `x` takes no slow path for underflow.
+    # At the lower limit `s` is exactly zero, so a very negative `x` never makes a slow subnormal.
     x = clamp(x, -2 * form.bias * _LN2, (form.bias + 2) * _LN2)
     n, biased = nearest(x, _LOG2_E / 2, form.bias)
     high, low = for_exponents(LN2, x.dtype)

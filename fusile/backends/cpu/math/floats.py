@@ -213,8 +213,6 @@ def decompose(x: Val) -> tuple[Val, Val]:
     """
     form = FORMATS[x.dtype]
     unit = 1 << form.fraction_bits
-    # Adding `unit` takes the positive normal numbers, and nothing else, to 2*unit and above.
-    unusual = to_bits(x) + unit < 2 * unit
     offset = float(unit + form.bias)
 
     def repair() -> list[Val]:
@@ -224,7 +222,10 @@ def decompose(x: Val) -> tuple[Val, Val]:
         others = select(x.eq(0), like(x, math.inf), math.nan)
         return [x * select(tiny, like(x, unit), 1), select(x > 0, positive, others)]
 
-    normal, offsets = rarely(unusual, [x, like(x, offset)], repair)
+    normal, offsets = x, like(x, offset)
+    if x.known is None or not form.smallest_normal <= x.known < math.inf:
+        # Adding `unit` takes the positive normal numbers, and nothing else, to 2*unit and above.
+        normal, offsets = rarely(to_bits(x) + unit < 2 * unit, [normal, offsets], repair)
     root = int(x.dtype.type(math.sqrt(0.5)).view(form.integer))
     bits = unsigned(normal) + (form.bias * unit - root)
     exponent = from_bits((bits >> form.fraction_bits) | ((form.bias + form.fraction_bits) * unit))

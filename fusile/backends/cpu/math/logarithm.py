@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from fusile.backends.cpu.emit import Operand, Val
+from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.math import coefficients
 from fusile.backends.cpu.math.exponential import exp_of_pair
 from fusile.backends.cpu.math.floats import (
@@ -119,7 +119,7 @@ def _scaled_log(m: Val, factor: Fraction) -> tuple[Val, Val]:
     return product, fma(left * right, high, fma(f, low, error))
 
 
-def _log1p(x: Val, doublings: Operand | None = None) -> Val:
+def _log1p(x: Val, doublings: Val | None = None) -> Val:
     """`log((1 + x) * 2**doublings)`."""
     u = x + 1
     m, e = decompose(u)

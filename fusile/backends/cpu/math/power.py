@@ -37,21 +37,10 @@ from fusile.backends.cpu.math.floats import (
 )
 from fusile.dialects.types import FLOAT32, FLOAT64
 
-_SHORTCUTS = {
-    -1: lambda x: 1 / x,
-    0: lambda x: like(x, 1),
-    0.5: sqrt,  # As in NumPy with a scalar exponent. C's pow differs at -0 and -inf.
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: (x * x) * (x * x),
-}
-
 
 def power(x: Val, y: Val) -> Val:
-    if y.known is not None and float(y.known) in _SHORTCUTS:
-        return _SHORTCUTS[float(y.known)](x)
-    a = absolute(x)
+    # LLVM folds the logarithm of a constant base.
+    a = absolute(x) if x.known is None else like(x, abs(x.known))
     magnitude = (_power_32 if x.dtype == FLOAT32 else _power_64)(*decompose(a), y)
 
     def repair() -> list[Val]:
