@@ -9,19 +9,17 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from mlir import ir
 
 from fusile.backends import cache
-from fusile.backends.cpu import host, llvm
+from fusile.backends.cpu import host, llvm, lower
 from fusile.backends.cpu.launcher import Launch, Launcher, Signature
 from fusile.dialects.context import workspace
 from fusile.errors import Error, make_error
+from fusile.passes import pipeline, report
 from fusile.passes.target import NAMED_TARGETS, Target
-
-if TYPE_CHECKING:
-    from fusile.passes.report import Kernel
 
 _EXTENSIONS = {
     **dict.fromkeys(["traced", "optimized", "fused", "tiled", "vector", "llvm-dialect"], "mlir"),
@@ -72,17 +70,13 @@ class Compiled:
         return self.stages["traced"]
 
     @functools.cached_property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[report.Kernel]:
         """One entry for each launch."""
-        from fusile.passes import report
-
         with self.stages.reopened() as module:
             modules = dict(_run_passes(module, self.target))
             return report.describe(modules["fused"], modules["tiled"])
 
     def explain(self) -> str:
-        from fusile.passes import report
-
         return report.explain(self.kernels)
 
 
@@ -131,8 +125,6 @@ class _Stages(Mapping[str, str]):
 
 
 def _run_passes(module: ir.Module, target: Target) -> Iterator[tuple[str, ir.Module]]:
-    from fusile.passes import pipeline
-
     for name, run in pipeline.STAGES.items():
         module = run(module, target)
         yield name, module
@@ -140,8 +132,6 @@ def _run_passes(module: ir.Module, target: Target) -> Iterator[tuple[str, ir.Mod
 
 def _run_to_llvm(traced: ir.Module, target: Target) -> Iterator[tuple[str, ir.Module]]:
     """Each stage's module in turn. It is good only until the next is asked for."""
-    from fusile.backends.cpu import lower
-
     for name, module in _run_passes(traced, target):
         yield name, module
     module = lower.lower(module, target)
