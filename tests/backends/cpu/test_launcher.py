@@ -173,6 +173,8 @@ def test_calls_leak_nothing():
             assert launch(0.5, x, x.size) and not launch(1e9, x, x.size) and not launch(0.5, x, -1)
             with pytest.raises(CheckFailed):
                 fail()
+        # CPython's attribute cache holds on to a varying number of the names that NumPy looks up.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         gc.collect()
         return tracemalloc.get_traced_memory()[0], sys.getrefcount(x), sys.getrefcount(x.dtype)
 
