@@ -35,7 +35,7 @@ class Builder:
         self.location = ir.Location.unknown()
         self.producers: dict[ir.Value, Op] = {}
         self._types: dict[ir.Value, Any] = {}
-        self._dialect, self._definitions = dialect, DIALECTS[dialect]
+        self._dialect, self.definitions = dialect, DIALECTS[dialect]
         self._argument_attributes: list[dict[str, ir.Attribute]] = []
         attributes = {"sym_name": ir.StringAttr.get(name)}
         if name != "main":
@@ -68,7 +68,7 @@ class Builder:
 
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
         """Make an op of this builder's dialect. Sequences must be tuples, and integers Python's own."""
-        definition = self._definitions[name]
+        definition = self.definitions[name]
         try:
             type_ = definition.infer(*[self._types[operand] for operand in operands], **attributes)
         except IRError as error:

@@ -168,8 +168,10 @@ def floor_divide(a: Size, b: Size, extents: Extents | None = None) -> Size:
     if isinstance(b, int):
         if b < 0:
             return floor_divide(-a, -b, extents)
-        if b <= 1 or isinstance(a, int):
-            return a // max(b, 1)
+        if b <= 1:
+            return a
+        if isinstance(a, int):
+            return a // b
     quotient, rest = _long_divide(a, b)
     if is_nonnegative(rest, extents) and is_nonnegative(b - 1 - rest, extents) or rest == 0:
         return quotient

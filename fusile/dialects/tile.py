@@ -19,6 +19,13 @@ from fusile.dialects.types import BOOL, INDEX, INT64, BlockType, BufferType, DTy
 
 Axes = tuple[tuple[str, int], ...]
 
+GRID = "tile.grid"
+"""On a kernel: how many programs there are along each axis."""
+CYCLES = "tile.cycles"
+"""On a kernel: a rough count of the cycles that all of its programs take."""
+ARENA = "tile.arena"
+"""On `main`: how many bytes its temporaries need."""
+
 
 def _blocks(*operands: Type) -> list[BlockType]:
     blocks = [operand for operand in operands if isinstance(operand, BlockType)]

@@ -1,0 +1,201 @@
+"""Loads and stores of one vector, each by the cheapest means that its offsets and masks allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusile.backends.cpu.emit import Emitter, Val, attr
+from fusile.backends.cpu.indices import Position, conjunction
+from fusile.dialects.sizes import Size, constant_term
+from fusile.dialects.types import BOOL, DType
+
+_BYTE = np.dtype(np.uint8)
+_WIDEST_SKIP = 4
+"""Up to this stride, loading the elements in between and dropping them is faster than loading lane by lane."""
+
+
+@dataclass(frozen=True)
+class Access:
+    pointer: Val
+    dtype: DType
+    offset: Size
+    guards: tuple[Size, ...]
+
+    @property
+    def stored(self) -> DType:
+        return _BYTE if self.dtype == BOOL else self.dtype
+
+    def address(self, at: Position, ahead: int = 0) -> Val:
+        """Of the first lane, or `ahead` elements on."""
+        offset = at.fold(self.offset)
+        constant = constant_term(offset)
+        base = self.pointer
+        if offset != constant:
+            base = at.emit.address(base, Position(at.emit, at.values, {}).first(offset - constant), self.dtype)
+        return at.emit.address(base, constant + ahead, self.dtype)
+
+    def decode(self, value: Val) -> Val:
+        return value.ne(0) if self.dtype == BOOL else value
+
+    def encode(self, value: Val) -> Val:
+        return value.emit.resize(value, _BYTE) if self.dtype == BOOL else value
+
+
+def load(access: Access, at: Position) -> Val:
+    return access.decode(_load(access, at))
+
+
+def store(access: Access, at: Position, value: Val) -> None:
+    """Guards on a store are the same for every lane."""
+    at.emit.branch(at.holds(access.guards), lambda: _store(access, at, access.encode(value)))
+
+
+def _load(access: Access, at: Position) -> Val:
+    emit, lanes, dtype = at.emit, at.lanes, access.stored
+    slopes = [at.slope(size) for size in (access.offset, *access.guards)]
+    if lanes is None or all(slope == 0 for slope in slopes):
+        if not access.guards:
+            return emit.load(access.address(at), dtype)
+        return emit.load(emit.select(at.holds(access.guards), access.address(at), emit.stack(8)), dtype)
+    if not access.guards:
+        return _load_unguarded(access, at)
+    if None in slopes[1:]:
+        return _load_lane_by_lane(access, at)
+    # A guard that is linear holds in every lane if it holds at both ends.
+    ends = (at.at_lane(0), at.at_lane(lanes.live - 1))
+    everywhere = conjunction(emit, (end.holds(access.guards) for end in ends))
+    like = [emit.constant(0, dtype, lanes.width)]
+
+    def at_an_edge() -> list[Val]:
+        somewhere = conjunction(emit, (_either(*(end.holds([guard]) for end in ends)) for guard in access.guards))
+        return emit.branch(somewhere, lambda: [_load_lane_by_lane(access, at)], lambda: like, like)
+
+    return emit.branch(everywhere, lambda: [emit.splat(_load_unguarded(access, at), lanes.width)], at_an_edge, like)[0]
+
+
+def _either(a: Val, b: Val) -> Val:
+    return a | b if a.known is None or b.known is None else a if a.known else b
+
+
+def _load_unguarded(access: Access, at: Position) -> Val:
+    assert at.lanes is not None
+    emit, dtype, slope, width, live = at.emit, access.stored, at.slope(access.offset), at.lanes.width, at.lanes.live
+    if slope == 0:
+        return emit.load(access.address(at), dtype)
+    if slope == 1 and not at.lanes.is_full and _prefers_mask(at, dtype):
+        zeros = emit.constant(0, dtype, width)
+        operands = access.address(at), at.live_mask(), zeros
+        return emit.op("llvm.intr.masked.load", dtype, width, *operands, alignment=attr("1 : i32"))
+    if not isinstance(live, int):
+        return _load_lane_by_lane(access, at)
+    if isinstance(slope, int) and abs(slope) <= _WIDEST_SKIP:
+        lowest = min(0, slope * (live - 1))
+        span = emit.load(access.address(at, lowest), dtype, abs(slope) * (live - 1) + 1)
+        return pick(span, [lane * slope - lowest for lane in range(live)], width)
+    result = emit.constant(0, dtype, width)
+    for lane, address in enumerate(_lane_addresses(access, at, live)):
+        result = emit.insert(result, emit.load(address, dtype), lane)
+    return result
+
+
+def _store(access: Access, at: Position, value: Val) -> None:
+    emit, lanes, slope = at.emit, at.lanes, at.slope(access.offset)
+    if lanes is None:
+        return emit.store(access.address(at), value)
+    value, live = emit.splat(value, lanes.width), lanes.live
+    if slope == 1 and not lanes.is_full and _prefers_mask(at, value.dtype):
+        emit.create(
+            "llvm.intr.masked.store", [], [value, access.address(at), at.live_mask()], alignment=attr("1 : i32")
+        )
+    elif not isinstance(live, int):
+        _lane_loop(at, lambda lane, one: emit.store(access.address(one), emit.extract(value, lane)))
+    elif slope in (1, -1):
+        order = range(live) if slope == 1 else range(live - 1, -1, -1)
+        emit.store(access.address(at, -order[0]), pick(value, order, live))
+    else:
+        for lane, address in enumerate(_lane_addresses(access, at, live)):
+            emit.store(address, emit.extract(value, lane))
+
+
+def _prefers_mask(at: Position, dtype: DType) -> bool:
+    """Before AVX-512 a masked access is slow, so a length that is known goes in plain pieces."""
+    narrowest = at.emit.target.masked_bytes
+    assert at.lanes is not None
+    return 0 < narrowest <= dtype.itemsize and (narrowest == 1 or not isinstance(at.lanes.live, int))
+
+
+def _lane_addresses(access: Access, at: Position, live: int) -> list[Val]:
+    emit, slope = at.emit, at.slope(access.offset)
+    if slope is None:
+        offsets = at.each(access.offset)
+        return [emit.address(access.pointer, emit.extract(offsets, lane), access.dtype) for lane in range(live)]
+    addresses, step = [access.address(at)], slope if isinstance(slope, int) else at.first(slope)
+    while len(addresses) < live:
+        addresses.append(emit.address(addresses[-1], step, access.dtype))
+    return addresses
+
+
+def _load_lane_by_lane(access: Access, at: Position) -> Val:
+    """Small code, for the edges."""
+    assert at.lanes is not None
+    emit, dtype, width = at.emit, access.stored, at.lanes.width
+    slot = emit.stack(width * dtype.itemsize)
+    emit.store(slot, emit.constant(0, dtype, width))
+    _lane_loop(at, lambda lane, one: emit.store(emit.address(slot, lane, dtype), _load(access, one)))
+    return emit.load(slot, dtype, width)
+
+
+def _lane_loop(at: Position, body: Callable[[Val, Position], None]) -> None:
+    assert at.lanes is not None
+    at.emit.loop(0, at.lanes.live, 1, [], lambda lane: body(lane, at.at_lane(lane)))
+
+
+def pick(x: Val, lanes: Sequence[int], width: int) -> Val:
+    """Those lanes of `x`, padded with zeros to `width`."""
+    emit: Emitter = x.emit
+    if x.lanes == 1:
+        return emit.splat(x, width)
+    if width == 1:
+        return emit.extract(x, lanes[0])
+    if x.lanes == width and list(lanes) == list(range(width)):
+        return x
+    return emit.shuffle(x, emit.constant(0, x.dtype, x.lanes), [*lanes, *[x.lanes] * (width - len(lanes))])
+
+
+def load_transposed(access: Access, at: Position, count: int) -> list[Val]:
+    """`count` vectors at consecutive offsets, read as one short row for each lane."""
+    assert at.lanes is not None and isinstance(at.lanes.live, int)
+    emit, width, padded = at.emit, at.lanes.width, 1 << (count - 1).bit_length()
+    addresses = _lane_addresses(access, at, at.lanes.live)
+    rows = [pick(emit.load(address, access.stored, count), range(count), padded) for address in addresses]
+    vectors = _regroup(rows + rows[-1:] * (width - len(rows)), width)
+    evens, odds = range(0, 2 * width, 2), range(1, 2 * width, 2)
+    for _ in range(padded.bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2]))
+        vectors = [emit.shuffle(a, b, picks) for picks in (evens, odds) for a, b in pairs]
+    return [access.decode(vector) for vector in vectors[:count]]
+
+
+def store_transposed(access: Access, at: Position, values: list[Val]) -> None:
+    """The inverse of `load_transposed`."""
+    assert at.lanes is not None and isinstance(at.lanes.live, int)
+    emit, width, count = at.emit, at.lanes.width, len(values)
+    padded = 1 << (count - 1).bit_length()
+    vectors = [emit.splat(access.encode(value), width) for value in values + values[-1:] * (padded - count)]
+    woven = [source for lane in range(width) for source in (lane, width + lane)]
+    for _ in range(padded.bit_length() - 1):
+        pairs = zip(vectors[: padded // 2], vectors[padded // 2 :])
+        vectors = [emit.shuffle(a, b, half) for a, b in pairs for half in (woven[:width], woven[width:])]
+    for address, row in zip(_lane_addresses(access, at, at.lanes.live), _regroup(vectors, padded)):
+        emit.store(address, pick(row, range(count), count))
+
+
+def _regroup(vectors: list[Val], width: int) -> list[Val]:
+    """The same elements in the same order, in vectors of another power of two."""
+    while vectors[0].lanes < width:
+        joined = range(2 * vectors[0].lanes)
+        vectors = [a.emit.shuffle(a, b, joined) for a, b in zip(vectors[::2], vectors[1::2])]
+    return [pick(x, range(start, start + width), width) for x in vectors for start in range(0, x.lanes, width)]

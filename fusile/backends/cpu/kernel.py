@@ -1,0 +1,166 @@
+"""Lowers one kernel of the tile dialect: its grid, loops and scratch memory.
+
+The result is `void kernel(ptr arguments, i64 begin, i64 end, ptr scratch)`, which runs programs `begin` to `end`.
+`arguments` holds a word for each buffer, and then one for each symbolic size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+
+from fusile.backends.cpu.blocks import Block, Scope, Span
+from fusile.backends.cpu.dot import lower_dot
+from fusile.backends.cpu.emit import POINTER, Emitter, Val
+from fusile.backends.cpu.indices import evaluate, larger, smaller
+from fusile.backends.cpu.loops import Loop, ScratchPlan, read_body, sweep
+from fusile.dialects import reading
+from fusile.dialects.opdef import Kind
+from fusile.dialects.reading import Function, Op, type_of
+from fusile.dialects.sizes import Size, product
+from fusile.dialects.tile import CYCLES, GRID
+from fusile.dialects.types import INT64
+from fusile.passes.target import Target
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a launch must know about a kernel."""
+
+    programs: Size
+    cycles: Size
+    scratch: Size
+
+
+def lower_kernel(module: ir.Module, kernel: Function, symbols: Sequence[str], target: Target) -> Needs:
+    emit = Emitter(module, target, kernel.name, [(POINTER, 1), (INT64, 1), (INT64, 1), (POINTER, 1)], private=True)
+    arguments, begin, end, scratch = emit.parameters
+    count = len(kernel.arguments)
+    scope = Scope(
+        emit, {name: emit.load(emit.address(arguments, n, INT64), INT64) for n, name in enumerate(symbols, count)}
+    )
+    for number, argument in enumerate(kernel.arguments):
+        scope.values[argument] = emit.load(emit.address(arguments, number, INT64), POINTER)
+    grid = reading.attribute(kernel.operation, GRID, Kind.SIZES)
+    plan = ScratchPlan(scratch)
+    body = read_body(kernel.block)
+    scope.vector_axes.update(_vector_axes(body))
+
+    def program(number: Val) -> None:
+        ids = []
+        for size in reversed(grid[1:]):
+            divisor = larger(evaluate(emit, size, scope.symbols), 1) if not isinstance(size, int) else size
+            ids.append(number % divisor)
+            number = number / divisor
+        _Lowering([number, *reversed(ids)], plan).run(body, scope.child())
+
+    emit.loop(begin, end, 1, [], program)
+    emit.finish()
+    return Needs(product(grid), reading.attribute(kernel.operation, CYCLES, Kind.SIZE), plan.size)
+
+
+class _Lowering:
+    def __init__(self, program_ids: list[Val], scratch: ScratchPlan) -> None:
+        self._ids, self._scratch = program_ids, scratch
+
+    def run(self, body: Sequence[Op | Loop], scope: Scope) -> None:
+        for number, op in enumerate(body):
+            if isinstance(op, Loop):
+                self._loop(op, scope)
+            elif op.name == "range" and op.attributes["block"] > 1 and _has_dot(body[number:]):
+                return lower_dot(body[number:], scope, self._scratch)
+            elif op.name == "range":
+                return self._range(op, body[number + 1 :], scope)
+            elif op.name == "program_id":
+                scope.names[op.result] = op.attributes["name"]
+                scope.spans[op.attributes["name"]] = Span(self._ids[op.attributes["axis"]])
+            elif op.name == "scratch":
+                size = op.attributes["length"] * op.type.dtype.itemsize
+                scope.values[op.result] = self._scratch.place(op.result, size, scope)
+            elif op.name == "argsort":
+                keys, order = (scope.values[operand] for operand in op.operands)
+                length = evaluate(scope.emit, op.attributes["length"], scope.symbols)
+                scope.emit.call(f"fusile_argsort{8 * type_of(op.operands[0]).dtype.itemsize}", [keys, order, length])
+            else:
+                scope.compute(op)
+
+    def _range(self, op: Op, rest: Sequence[Op | Loop], scope: Scope) -> None:
+        """A range with no loop of its own: one block, which may be the ragged last."""
+        name, block, extent = (op.attributes[key] for key in ("name", "block", "extent"))
+        scope.names[op.result], start = name, scope.values[op.operands[0]]
+        if block == 1:
+            return self.run(rest, scope.child(**{name: Span(start)}))
+        if isinstance(start, int) and isinstance(extent, int) and (op.attributes["simd"] or extent - start == block):
+            live = min(block, extent - start) if op.attributes["simd"] else None
+            return self.run(rest, scope.child(**{name: Span(start, block, live)}))
+        start = scope.emit.constant(start) if isinstance(start, int) else start
+        stop = smaller(start + block, evaluate(scope.emit, extent, scope.symbols))
+        self._sweep(op, start, stop, scope, [], lambda inner, _: self.run(rest, inner))
+
+    def _loop(self, loop: Loop, scope: Scope) -> None:
+        head = loop.body[0]
+        assert isinstance(head, Op) and head.name == "range"
+        scope.names[head.result] = head.attributes["name"]
+        layouts = [self._layout(type_of(value).axes, scope) for value in loop.initial]
+
+        def flatten(inner: Scope, values: list[ir.Value]) -> list[Val]:
+            return [
+                scope.emit.splat(inner.values[value].at(spot), width)
+                for value, (axes, width) in zip(values, layouts)
+                for spot in scope.spots(axes)
+            ]
+
+        def unflatten(inner: Scope, values: list[ir.Value], parts: Sequence[Val]) -> None:
+            rest = iter(parts)
+            for value, (axes, _) in zip(values, layouts):
+                inner.values[value] = Block(axes, {tuple(spot.values()): next(rest) for spot in scope.spots(axes)})
+
+        def body(inner: Scope, parts: Sequence[Val]) -> list[Val]:
+            unflatten(inner, loop.arguments, parts)
+            self.run(loop.body[1:], inner)
+            return flatten(inner, loop.yields)
+
+        start, stop = (scope.values[bound] for bound in loop.bounds[:2])
+        initial = flatten(scope, loop.initial)
+        unflatten(
+            scope, loop.results, self._sweep(head, start, stop, scope, initial, body, scope.values[loop.bounds[2]])
+        )
+
+    def _layout(self, axes: tuple[tuple[str, int], ...], scope: Scope) -> tuple[tuple[str, ...], int]:
+        """The unrolled axes and the vector width of a carried block, which may span a loop that is still to come."""
+        width = next((size for name, size in axes if name in scope.vector_axes), 1)
+        return scope.unrolled(axes), width
+
+    def _sweep(
+        self,
+        head: Op,
+        start: int | Val,
+        stop: int | Val,
+        scope: Scope,
+        carried: list[Val],
+        body: Callable[[Scope, Sequence[Val]], list[Val] | None],
+        step: int | None = None,
+    ) -> list[Val]:
+        name, block, extent = (head.attributes[key] for key in ("name", "block", "extent"))
+        ragged = extent % block if isinstance(extent, int) else None
+
+        def visit(span: Span, parts: Sequence[Val]) -> list[Val] | None:
+            return body(scope.child(**{name: span}), parts)
+
+        if block == 1:
+            return scope.emit.loop(start, stop, step or 1, carried, lambda at, *parts: visit(Span(at), parts))
+        return sweep(scope.emit, start, stop, block, bool(head.attributes["simd"]), ragged, carried, visit)
+
+
+def _has_dot(body: Sequence[Op | Loop]) -> bool:
+    return any(isinstance(op, Loop) and op.dot is not None for op in body)
+
+
+def _vector_axes(body: Sequence[Op | Loop]) -> Iterator[str]:
+    for op in body:
+        if isinstance(op, Loop):
+            yield from _vector_axes(op.body)
+        elif op.name == "range" and op.attributes["simd"]:
+            yield op.attributes["name"]

@@ -1,0 +1,168 @@
+"""Restates the ops that would make poor kernels as they stand, in terms of others."""
+
+from __future__ import annotations
+
+import functools
+
+from mlir import ir
+
+from fusile.dialects.array import split_subscripts
+from fusile.dialects.opdef import Role
+from fusile.dialects.reading import Op
+from fusile.dialects.sizes import Size, product
+from fusile.dialects.types import FLOAT32, Shape, kind_of
+from fusile.passes import simplify
+from fusile.passes.rewrite import Rewriter, Rule, rewrite
+from fusile.passes.target import Target
+
+ENOUGH_ROWS = 8
+"""Fewer independent rows than this do not keep threads busy. It is fixed, so that no sum's order depends on them."""
+WORTH_SHARING = 1 << 16
+"""Elements, above which a kernel should run on several threads."""
+
+_CHUNK = 1 << 14
+_FEWEST_CHUNK_ROWS = 16
+_SHORT_CONTRACTION = 4
+_FEW_PARTS = 4
+_SMALL_CONCATENATION = 4096
+
+
+def decompose(module: ir.Module, target: Target) -> ir.Module:
+    """Split long reductions, turn thin contractions into sums, and write wide concatenations piece by piece."""
+    rules: dict[str, list[Rule]] = {name: list(rules) for name, rules in simplify.RULES.items()}
+    rules["reduce"] += [accumulate_in_float32, functools.partial(split_reduction, cache_bytes=target.l2_bytes)]
+    rules["contract"] += [accumulate_in_float32, sum_products]
+    return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts})
+
+
+def accumulate_in_float32(r: Rewriter, op: Op) -> ir.Value | None:
+    dtype = op.type.dtype
+    if kind_of(dtype) != "f" or dtype.itemsize > 2:
+        return None
+    wide = r.op(op.name, *(r.op("cast", operand, dtype=FLOAT32) for operand in op.operands), **op.attributes)
+    return r.op("cast", wide, dtype=dtype)
+
+
+def split_reduction(r: Rewriter, op: Op, cache_bytes: int) -> ir.Value | None:
+    """Reduce chunks of the outermost reduced axis, and then their results.
+
+    That gives threads something to share when few results come from many elements. It also lets a reduction down the
+    columns of a large array read a band of rows at a time.
+    """
+    (x,), axes, combine = op.operands, op.attributes["axes"], op.attributes["combine"]
+    shape = r.type_of(x).shape
+    lengths = [r.typical(size) for size in shape]
+    size, order = r.typical(product(shape)), [axis for axis in _memory_order(r, x) if shape[axis] != 1]
+    reduced = [axis for axis in order if axis in axes]
+    if size < WORTH_SHARING or not reduced:
+        return None
+    axis = next((axis for axis in reduced if lengths[axis] >= ENOUGH_ROWS), reduced[0])
+    inner = r.typical(product(shape[a] for a in order[order.index(axis) + 1 :]))
+    few_results = r.typical(op.type.size) < ENOUGH_ROWS
+    if order[-1] in axes:
+        rows = max(1, _CHUNK // inner) if few_results else lengths[axis]
+    elif few_results or lengths[axis] * inner * op.type.dtype.itemsize > cache_bytes // 2:
+        rows = max(_FEWEST_CHUNK_ROWS, _CHUNK // inner)
+    else:
+        return None
+    if isinstance(shape[axis], int):
+        rows = next((n for n in range(rows, 2 * rows) if lengths[axis] % n == 0), rows)
+    others = tuple(a + (a > axis) for a in axes if a != axis)
+    if lengths[axis] < 2 * rows or rows == 1 and not others:
+        return None
+
+    count = shape[axis] // rows
+    chunks = r.op("reshape", _span(r, x, axis, 0, count * rows), shape=(*shape[:axis], count, rows, *shape[axis + 1 :]))
+    partials = r.op("reduce", chunks, combine=combine, axes=tuple(sorted((axis + 1, *others))))
+    result = r.op("reduce", partials, combine=combine, axes=(axis - sum(a < axis for a in axes),))
+    if count * rows == shape[axis]:
+        return result
+    rest = _span(r, x, axis, count * rows, shape[axis] - count * rows)
+    return r.op(combine, result, r.op("reduce", rest, combine=combine, axes=axes))
+
+
+def sum_products(r: Rewriter, op: Op) -> ir.Value | None:
+    """A contraction that uses each element of its large operand once gains nothing from register tiles."""
+    left, right, result = split_subscripts(op.attributes["subscripts"])
+    sizes = {
+        label: size for x, part in zip(op.operands, (left, right)) for label, size in zip(part, r.type_of(x).shape)
+    }
+    summed = [label for label in left if label not in result]
+    depth = product(sizes[label] for label in summed)
+    matrices = [
+        (x, part)
+        for x, part, other in zip(op.operands, (left, right), (right, left))
+        if any(label not in other and sizes[label] != 1 for label in part)
+    ]
+    if len(matrices) == 1:
+        x, part = matrices[0]
+        fastest = next(part[axis] for axis in reversed(_memory_order(r, x)) if sizes[part[axis]] != 1)
+        thin = fastest in left and fastest in right
+    else:
+        thin = not matrices
+    if not thin and not (isinstance(depth, int) and depth <= _SHORT_CONTRACTION):
+        return None
+
+    labels = [*result, *summed]
+    shape = tuple(sizes[label] for label in labels)
+    factors = []
+    for x, part in zip(op.operands, (left, right)):
+        ordered = sorted(part, key=labels.index)
+        x = r.op("transpose", x, permutation=tuple(map(part.index, ordered)))
+        factors.append(r.op("broadcast", x, shape=shape, axes=tuple(map(labels.index, ordered))))
+    products = r.op("multiply", *factors)
+    return r.op("reduce", products, combine="add", axes=tuple(range(len(result), len(labels)))) if summed else products
+
+
+def write_parts(r: Rewriter, op: Op) -> ir.Value | None:
+    """A fused concatenation reads every part for every element, so many large parts are written one by one."""
+    axis = op.attributes["axis"]
+    parts = [part for operand in op.operands for part in _parts(r, operand, axis)]
+    if len(parts) <= _FEW_PARTS or len(parts) * r.typical(op.type.size) <= _SMALL_CONCATENATION:
+        return None
+    result = r.op("empty", shape=op.type.shape, dtype=op.type.dtype)
+    rank = len(op.type.shape)
+    start: Size = 0
+    for part in parts:
+        result = r.op("update_slice", result, part, starts=_replace((0,) * rank, axis, start), steps=(1,) * rank)
+        start += r.type_of(part).shape[axis]
+    return result
+
+
+def _parts(r: Rewriter, value: ir.Value, axis: int) -> list[ir.Value]:
+    parts, pending = [], [value]
+    while pending:
+        value = pending.pop()
+        inner = r.producer(value, "concatenate")
+        if inner is not None and inner.attributes["axis"] == axis:
+            pending += reversed(inner.operands)
+        else:
+            parts.append(value)
+    return parts
+
+
+def _replace(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _span(r: Rewriter, x: ir.Value, axis: int, start: Size, length: Size) -> ir.Value:
+    shape = r.type_of(x).shape
+    starts = _replace((0,) * len(shape), axis, start)
+    return r.op("slice", x, starts=starts, steps=(1,) * len(shape), shape=_replace(shape, axis, length))
+
+
+def _memory_order(r: Rewriter, value: ir.Value) -> list[int]:
+    """The axes of `value` from slowest to fastest, judged by the nearest array that it is read from."""
+    axes = list(range(len(r.type_of(value).shape)))
+    for _ in range(32):
+        op = r.producers.get(value)
+        if op is None:
+            strides = [abs(r.typical(stride)) for stride in r.strides[value]]
+            return [axis for _, axis in sorted(zip(strides, axes), key=lambda pair: -pair[0])]
+        if op.name == "transpose":
+            axes = [axes[op.attributes["permutation"].index(axis)] for axis in range(len(axes))]
+        elif op.definition.role is not Role.MAP and op.name != "slice":
+            break
+        full = [x for x in op.operands if not r.producer(x, "broadcast") and not r.producer(x, "constant")]
+        value = (full or op.operands)[0]
+    return axes

@@ -1,0 +1,51 @@
+"""The attributes in which the `fused` stage records its decisions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlir import ir
+
+from fusile.dialects import codec
+from fusile.dialects.opdef import Kind, require
+from fusile.dialects.reading import Function, attribute
+from fusile.dialects.reindexing import Index
+
+ANCHOR = "fusile.anchor"
+"""On a kernel: what gives it its loops."""
+INDICES = "fusile.indices"
+"""On a kernel: the loop variables of each result. Results share a loop where they share a name."""
+REASON = "fusile.reason"
+"""On a kernel: why its first result is stored."""
+OVERWRITABLE = "fusile.overwritable"
+"""On a kernel's argument: a result may be stored in this argument's memory."""
+BUFFERS = "fusile.buffers"
+"""On an op of `main`: the memory of each result, as `argument0`, `result0` or `temporary0`."""
+TEMPORARIES = "fusile.temporaries"
+"""On `main`: the size of each temporary, in bytes."""
+
+IN_PLACE_ANCHORS = ("update", "scatter")
+SPECIAL_ANCHORS = (*IN_PLACE_ANCHORS, "cumulate", "sort")
+
+
+def kernel_attributes(anchor: str, indices: Sequence[Index], reason: str) -> dict[str, ir.Attribute]:
+    return {
+        ANCHOR: codec.encode(Kind.TEXT, anchor),
+        INDICES: ir.ArrayAttr.get([codec.encode(Kind.SIZES, index) for index in indices]),
+        REASON: codec.encode(Kind.TEXT, reason),
+    }
+
+
+def anchor_of(kernel: Function) -> str:
+    anchor = attribute(kernel.operation, ANCHOR, Kind.TEXT)
+    require(anchor and INDICES in kernel.operation.attributes, f"{kernel.name} is not a kernel: run fuse first")
+    return anchor
+
+
+def indices_of(kernel: Function) -> list[Index]:
+    return [codec.decode(Kind.SIZES, index) for index in kernel.operation.attributes[INDICES]]
+
+
+def buffers_of(operation: ir.OpView) -> list[str]:
+    require(BUFFERS in operation.attributes, f"{operation.operation.name} has no buffers: run plan-memory first")
+    return attribute(operation, BUFFERS, Kind.TEXT).split()

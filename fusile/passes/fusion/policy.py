@@ -1,0 +1,193 @@
+"""Whether an op may be, and should be, computed inside the kernels that read it. A refusal is its reason, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlir import ir
+
+from fusile.dialects.opdef import Role
+from fusile.dialects.reading import Op, type_of
+from fusile.dialects.sizes import evaluate, name_of
+from fusile.passes.decompose import ENOUGH_ROWS, WORTH_SHARING
+from fusile.passes.fusion.group import Group, Use, names, trips
+from fusile.passes.indexing import REDUCTIONS
+from fusile.passes.target import Target
+
+# Costs are in instructions for one element, as in the op table.
+_MEMORY_PASS = 6
+"""Writing or reading an element that is not in the nearest caches."""
+_NEGLIGIBLE = 4
+"""Per element, beside whatever else a kernel does."""
+_LAUNCH = 20_000
+"""Another kernel, whatever its size."""
+MOST_WEIGHT = 1200
+"""Beyond this LLVM's time stops being linear, and a longer kernel saves no more traffic than two."""
+_TRACKED = 12
+
+
+class Cone(NamedTuple):
+    """What computing a value from stored arrays would take, if everything that can be fused were."""
+
+    cost: int
+    inputs: frozenset[ir.Value]
+    origins: frozenset[ir.Value]
+    """The inputs, looking through reductions too."""
+
+
+class Policy:
+    def __init__(
+        self,
+        arguments: Sequence[ir.Value],
+        written: set[ir.Value],
+        ops: Sequence[Op],
+        hints: dict[str, int],
+        target: Target,
+    ) -> None:
+        self._hints, self._target, self._written = hints, target, written
+        self._producers = {op.result: op for op in ops}
+        self.cones = {argument: self._stored(argument) for argument in arguments}
+        for op in ops:
+            if op.result is not None:
+                self.cones[op.result] = self._cone(op)
+
+    def size(self, value: ir.Value) -> int:
+        return max(evaluate(type_of(value).size, self._hints), 1)
+
+    def needs_own_kernel(self, op: Op) -> str | None:
+        if op.name == "update_slice":
+            base, update = op.operands
+            producer = self._producers.get(base)
+            is_stored = base in self._written or producer is not None and producer.definition.role is Role.OTHER
+            is_stored = is_stored or producer is not None and producer.name == "empty"
+            is_dense = all(step == 1 for step in op.attributes["steps"]) and 4 * self.size(update) >= self.size(base)
+            return "it is written in place" if is_stored or not is_dense else None
+        return {
+            "scatter": "it is written in place",
+            "cumulate": "each of its elements needs the one before",
+            "argsort": "a sort needs its whole row",
+        }.get(op.name)
+
+    def refusal(self, op: Op, uses: Sequence[Use]) -> str | None:
+        if op.definition.role is Role.SOURCE:
+            return None
+        if any(use.group.weight > MOST_WEIGHT for use in uses):
+            return "the kernel that reads it is already as long as is useful"
+        if op.definition.role is Role.REINDEX:
+            return None
+        if op.name not in (*REDUCTIONS, "contract"):
+            return self._repeats_too_much(op, uses)
+        if len(uses) > 1:
+            return f"it is read in {len(uses)} places, and would be computed for each"
+        (use,) = uses
+        if use.access.guarded or use.group.variables.is_indirect(use.access.at):
+            return "it is read through padding, a concatenation or an index array"
+        if use.group.has_contraction:
+            return "it is read by a kernel that already has a contraction"
+        if use.group.is_special and use.group.root.name != "update_slice":
+            return f"it is read by a {use.group.anchor}"
+        return self._contraction(op, use) if op.name == "contract" else self._reduction(op, use)
+
+    def splits_rows_badly(self, use: Use, work: int) -> str | None:
+        """For a value that would be computed once a row, in a kernel that then works through its rows."""
+        group, rows = use.group, use.free
+        if group.rows is not None:
+            return None if rows == group.rows else "the kernel that reads it runs along other rows"
+        if not rows <= names(group.loops):
+            return "it would be computed again for each element that reads it"
+        leading = rows == names(group.loops[: len(rows)])
+        length = trips(group.loops) // trips(group.loops_over(rows))
+        if not leading and 4 * self._target.vector_bytes * length > self._target.l2_bytes // 2:
+            return "its columns are too long to stay in cache between two passes"
+        return self._starves_threads(trips(group.loops_over(rows)), work + trips(group.loops))
+
+    def is_whole(self, op: Op, use: Use) -> bool:
+        """Whether `use` visits every element of the result exactly once."""
+        extents, axes = use.group.variables.extents, [i for i in use.access.at if i != 0]
+        sizes = tuple(1 if i == 0 else extents.get(name_of(i) or "") for i in use.access.at)
+        plain = not use.access.guarded and not use.group.variables.is_indirect(use.access.at)
+        return plain and sizes == op.type.shape and len(set(axes)) == len(axes)
+
+    def _repeats_too_much(self, op: Op, uses: Sequence[Use]) -> str | None:
+        size, cone = self.size(op.result), self.cones[op.result]
+        evaluations, kernels = sum(use.evaluations for use in uses), len({use.group for use in uses})
+        if len(uses) == 1 and evaluations <= size or cone.cost <= _NEGLIGIBLE and len(uses) <= 16:
+            return None
+        streams = sum(self.size(value) >= size for value in cone.inputs)
+        saved = size * _MEMORY_PASS * (1 + kernels - (kernels - 1) * streams)
+        # Each use is another copy of the code, however few elements it covers.
+        if (evaluations - size) * cone.cost <= saved + _LAUNCH and (len(uses) - 1) * cone.cost <= 64:
+            return None
+        if kernels > 1:
+            return f"{kernels} kernels read it, and storing it costs less than computing it in each"
+        times = max(len(uses), round(evaluations / size))
+        return f"it would be computed {times} times over, which costs more than storing it"
+
+    def _reduction(self, op: Op, use: Use) -> str | None:
+        group, work = use.group, self.size(op.operands[0])
+        if trips(group.loops_over(use.free)) > self.size(op.result):
+            return "it would be computed again for each element that reads it"
+        if group.reduces_last_axis not in (None, reduces_last_axis(op)) and work > WORTH_SHARING // 16:
+            if use.free <= names(group.loops):
+                return "the kernel that reads it reduces along another axis"
+        if is_per_row(use):
+            return self.splits_rows_badly(use, work)
+        if use.free != names(use.enclosing):
+            return "it would be computed again for each element that reads it"
+        return self._starves_threads(trips(group.loops if group.rows is None else group.loops_over(group.rows)), work)
+
+    def _contraction(self, op: Op, use: Use) -> str | None:
+        group = use.group
+        if group.reduces_last_axis is not None or group.rows is not None:
+            return "it is read by a reduction, which needs whole rows and not tiles"
+        domain = names(group.loops)
+        results = all(group.variables.loops_in(index) == domain for index in group.results.values())
+        if not (self.is_whole(op, use) and use.free == domain and results):
+            return "it is sliced, reshaped or broadcast before it is read"
+        return None
+
+    def _starves_threads(self, rows: int, work: int) -> str | None:
+        if rows < ENOUGH_ROWS and work >= WORTH_SHARING:
+            return "the kernel that reads it would have too few rows to share among threads"
+        return None
+
+    def _stored(self, value: ir.Value) -> Cone:
+        large = frozenset([value] if self.size(value) > 1 else [])
+        return Cone(1, large, large)
+
+    def _cone(self, op: Op) -> Cone:
+        cones = [self.cones[operand] for operand in op.operands]
+        origins = _union([cone.origins for cone in cones])
+        if op.name in REDUCTIONS:
+            return self._stored(op.result)._replace(origins=origins)
+        if op.name == "contract" or self.needs_own_kernel(op):
+            return self._stored(op.result)
+        own = 0 if op.name == "constant" else op.definition.cost
+        cost = own + sum(self.cones[operand].cost for operand in set(op.operands))
+        return Cone(min(cost, MOST_WEIGHT), _union([cone.inputs for cone in cones]), origins)
+
+
+def is_per_row(use: Use) -> bool:
+    """Whether the value changes with only some of the loops over the kernel's results."""
+    domain = names(use.group.loops)
+    return use.free < domain or use.group.rows is not None and not use.group.rows <= use.free
+
+
+def reduces_last_axis(op: Op) -> bool:
+    shape = type_of(op.operands[0]).shape
+    axes = op.attributes["axes"] if op.name == "reduce" else (op.attributes["axis"],)
+    return max((axis for axis, size in enumerate(shape) if size != 1), default=None) in axes
+
+
+def can_take_sibling(group: Group) -> bool:
+    return not group.is_special and not group.has_contraction and group.weight <= MOST_WEIGHT // 2
+
+
+def _union(sets: Sequence[frozenset[ir.Value]]) -> frozenset[ir.Value]:
+    """Capped, so that the analysis stays linear. The last operands are the most recent, and win."""
+    result: frozenset[ir.Value] = frozenset()
+    for members in reversed(sets):
+        if len(result) + len(members) <= _TRACKED:
+            result |= members
+    return result

@@ -1,0 +1,34 @@
+"""Every pass by name, and the order in which they run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from mlir import ir
+
+from fusile.passes.cleanup import cse, dce
+from fusile.passes.decompose import decompose
+from fusile.passes.fusion import fuse
+from fusile.passes.plan_memory import plan_memory
+from fusile.passes.simplify import simplify
+from fusile.passes.target import Target
+from fusile.passes.tiling import tile
+
+Pass = Callable[[ir.Module, Target], ir.Module]
+
+PASSES: dict[str, Pass] = {
+    run.__name__.replace("_", "-"): run for run in (simplify, cse, dce, decompose, fuse, plan_memory, tile)
+}
+
+
+def _sequence(*passes: Pass) -> Pass:
+    return lambda module, target: functools.reduce(lambda module, run: run(module, target), passes, module)
+
+
+# Simplification merges equal ops as it goes, so it needs no separate CSE.
+STAGES: dict[str, Pass] = {
+    "optimized": _sequence(simplify, dce),
+    "fused": _sequence(decompose, fuse, plan_memory),
+    "tiled": tile,
+}

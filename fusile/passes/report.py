@@ -1,0 +1,146 @@
+"""What the compiler made of a function, for people to read."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from mlir import ir
+
+from fusile.dialects import reading, sizes
+from fusile.dialects.array import split_subscripts
+from fusile.dialects.opdef import Kind, Role
+from fusile.dialects.reading import Function, Op, type_of
+from fusile.dialects.sizes import Size
+from fusile.dialects.tile import GRID
+from fusile.passes import fused
+from fusile.passes.indexing import IN_PLACE, REDUCTIONS
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch of a program."""
+
+    name: str
+    """Launches of equal kernels share a name, and one copy of the code."""
+    kind: str
+    """map, reduction, contraction, update, scatter, cumulate or sort."""
+    ops: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    lines: tuple[str, ...]
+    """The source lines that it covers, as `file:line`."""
+    _reason: str = field(repr=False)
+    _schedule: str = field(repr=False)
+    _bytes: Size = field(repr=False)
+    _operations: Size = field(repr=False)
+
+
+def traffic(kernel: Kernel, symbols: Mapping[str, int]) -> tuple[int, int]:
+    """The least number of bytes that the kernel must move, and its arithmetic ops. A math function counts as one."""
+    return sizes.evaluate(kernel._bytes, symbols), sizes.evaluate(kernel._operations, symbols)
+
+
+def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
+    before, after = reading.functions(fused_module), reading.functions(tiled_module)
+    calls = [[op for op in functions["main"].body if reading.callee(op)] for functions in (before, after)]
+    schedules = {name: _schedule(function) for name, function in after.items() if name != "main"}
+    kernels = []
+    for call, launch in zip(*calls):
+        kernel, name = before[str(reading.callee(call))], str(reading.callee(launch))
+        ops = kernel.ops()
+        lines = sorted({line for op in ops if (line := reading.source_line(op.location))})
+        places = fused.buffers_of(call)
+        kernels.append(
+            Kernel(
+                name,
+                fused.anchor_of(kernel),
+                tuple(_label(op) for op in ops if op.definition.role is not Role.SOURCE) or ("copy",),
+                tuple(str(type_of(argument)) for argument in kernel.arguments),
+                tuple(f"{type_of(result)} in {place}" for result, place in zip(kernel.results, places)),
+                tuple(f"{file}:{line}" for file, line in lines),
+                reading.attribute(kernel.operation, fused.REASON, Kind.TEXT, ""),
+                schedules[name],
+                _bytes(kernel, ops),
+                sizes.total(map(_operations, ops)),
+            )
+        )
+    return kernels
+
+
+def explain(kernels: Sequence[Kernel]) -> str:
+    distinct = len({kernel.name for kernel in kernels})
+    heading = f"{len(kernels)} kernel{'s' * (len(kernels) != 1)}" + f", {distinct} distinct" * (distinct < len(kernels))
+    paragraphs = [heading]
+    for kernel in kernels:
+        ops = ", ".join(name + f" x{count}" * (count > 1) for name, count in Counter(kernel.ops).items())
+        rows = {
+            "source": _short_lines(kernel.lines),
+            "fuses": ops,
+            "reads": ", ".join(kernel.inputs),
+            "writes": ", ".join(kernel.outputs),
+            "runs as": kernel._schedule,
+            "stored": f"because {kernel._reason}",
+        }
+        body = [f"  {label:<8}{text}" for label, text in rows.items() if text]
+        paragraphs.append("\n".join([f"{kernel.name}: {kernel.kind}", *body]))
+    return "\n\n".join(paragraphs)
+
+
+def _short_lines(lines: Sequence[str]) -> str:
+    by_file: dict[str, list[str]] = {}
+    for file, _, number in (line.rpartition(":") for line in lines):
+        by_file.setdefault(os.path.basename(file), []).append(number)
+    return "; ".join(f"{file}:{', '.join(numbers)}" for file, numbers in by_file.items())
+
+
+def _label(op: Op) -> str:
+    return f"{op.name}({op.attributes['combine']})" if "combine" in op.attributes else op.name
+
+
+def _bytes(kernel: Function, ops: list[Op]) -> Size:
+    """An array that is only sliced, gathered from or updated counts for the part that is touched."""
+    touched = {value: type_of(value).size for value in (*kernel.arguments, *kernel.results)}
+    parts: dict[ir.Value, list[Size]] = {}
+    for op in ops:
+        for number, operand in enumerate(op.operands):
+            is_part = number == 0 and op.name in ("slice", "gather")
+            parts.setdefault(operand, []).append(op.type.size if is_part else type_of(operand).size)
+    for argument in kernel.arguments:
+        touched[argument] = sizes.minimum(touched[argument], sizes.total(parts.get(argument, [touched[argument]])))
+    if fused.anchor_of(kernel) in fused.IN_PLACE_ANCHORS and ops[-1].name in IN_PLACE:
+        touched |= {kernel.arguments[0]: 0, kernel.results[0]: type_of(ops[-1].operands[1]).size}
+    return sizes.total(touched[value] * type_of(value).dtype.itemsize for value in (*kernel.arguments, *kernel.results))
+
+
+def _operations(op: Op) -> Size:
+    if op.name == "contract":
+        left, _, result = split_subscripts(op.attributes["subscripts"])
+        shape = type_of(op.operands[0]).shape
+        return 2 * op.type.size * sizes.product(size for label, size in zip(left, shape) if label not in result)
+    if op.name in (*REDUCTIONS, "cumulate"):
+        return type_of(op.operands[0]).size
+    return op.type.size if op.definition.role is Role.MAP and op.name not in ("cast", "bitcast") else 0
+
+
+def _schedule(kernel: Function) -> str:
+    programs = sizes.product(reading.attribute(kernel.operation, GRID, Kind.SIZES))
+    loops = {op.attributes["name"]: op.attributes for op in _ranges(kernel.block)}
+    blocks = [
+        f"{loop['block']} of {loop['extent']}" + " (vectors)" * loop["simd"]
+        for loop in loops.values()
+        if loop["block"] > 1
+    ]
+    return f"{programs} program{'s' * (programs != 1)}, " + (
+        "in blocks of " + " by ".join(blocks) if blocks else "scalar"
+    )
+
+
+def _ranges(block: ir.Block) -> Iterator[Op]:
+    for operation in block.operations:
+        if operation.operation.name == "tile.range":
+            yield reading.read(operation)
+        for region in operation.regions:
+            yield from _ranges(region.blocks[0])

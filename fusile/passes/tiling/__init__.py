@@ -1,0 +1,130 @@
+"""Tiling: turns each fused kernel into a grid of programs over blocks, and `main` into a launch plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from mlir import ir
+
+from fusile.dialects import codec, reading
+from fusile.dialects.builder import Builder, new_module
+from fusile.dialects.opdef import Kind, require
+from fusile.dialects.reading import Function, type_of
+from fusile.dialects.sizes import Size, ceil_divide, constant_term, product
+from fusile.dialects.tile import ARENA, CYCLES, GRID
+from fusile.dialects.types import BufferType, DType, Shape, contiguous_strides
+from fusile.passes import fused
+from fusile.passes.target import Target
+from fusile.passes.tiling.axes import tidy_axes
+from fusile.passes.tiling.contraction import schedule_contraction
+from fusile.passes.tiling.nest import Nest, build_nest
+from fusile.passes.tiling.schedule import choose_schedule
+from fusile.passes.tiling.writer import KernelWriter
+
+_CACHE_LINE = 64
+
+
+def tile(module: ir.Module, target: Target) -> ir.Module:
+    """Lower a fused module, whose memory is planned, to the tile dialect."""
+    return _Tiler(module, target).module
+
+
+class _Tiler:
+    def __init__(self, source: ir.Module, target: Target) -> None:
+        self._kernels, self._symbols, self._target = reading.functions(source), reading.symbols(source), target
+        require("main" in self._kernels, "the module needs a function called main")
+        main = self._kernels["main"]
+        sizes = reading.attribute(main.operation, fused.TEMPORARIES, Kind.SIZES)
+        require(sizes is not None, "memory is not planned: run fuse and plan-memory first")
+        self.module = new_module(self._symbols)
+        self._main = Builder(self.module, dialect="tile")
+        self._written: dict[Hashable, str] = {}
+
+        writes = main.writes()
+        fresh = [result for number, result in enumerate(main.results) if number not in writes]
+        self._buffers: dict[tuple[str, DType], ir.Value] = {}
+        for stem, values in (("argument", main.arguments), ("result", fresh)):
+            for number, dtype in enumerate(type_of(value).dtype for value in values):
+                self._buffers[f"{stem}{number}", dtype] = self._main.argument(BufferType(dtype))
+        self._strided = {f"argument{n}": s for n, s in main.argument_attributes(reading.STRIDES, Kind.SIZES).items()}
+        self._places = {argument: f"argument{number}" for number, argument in enumerate(main.arguments)}
+        self._offsets: dict[str, Size] = {}
+        arena: Size = 0
+        for number, size in enumerate(sizes):
+            self._offsets[f"temporary{number}"] = arena
+            arena += ceil_divide(size, _CACHE_LINE) * _CACHE_LINE
+
+        for operation in main.body:
+            self._main.location = operation.location
+            if operation.results:
+                self._places.update(zip(operation.results, fused.buffers_of(operation)))
+            if name := reading.callee(operation):
+                self._launch(self._kernels[name], [*operation.operands, *operation.results])
+            elif (op := reading.read(operation)).name == "check":
+                self._main.op("check", *map(self._buffer, op.operands), **op.attributes)
+        self._main.finish(attributes={ARENA: codec.encode(Kind.SIZE, arena)})
+
+    def _buffer(self, value: ir.Value) -> ir.Value:
+        key = place, dtype = self._places[value], type_of(value).dtype
+        if key not in self._buffers:
+            self._buffers[key] = self._main.op("temporary", dtype=dtype, offset=self._offsets[place])
+        return self._buffers[key]
+
+    def _strides(self, value: ir.Value) -> Shape:
+        return self._strided.get(self._places[value]) or contiguous_strides(type_of(value).shape)
+
+    def _launch(self, kernel: Function, values: list[ir.Value]) -> None:
+        nest = build_nest(kernel, [self._strides(value) for value in values], self._symbols)
+        tidy_axes(nest)
+        starts = _rebase(nest, len(values))
+        buffers = [self._buffer(values[number]) for number in starts]
+        buffers = [self._main.op("advance", b, offset=at) if at else b for b, at in zip(buffers, starts.values())]
+        key = _signature(nest)
+        if key not in self._written:
+            self._written[key] = kernel.name
+            self._write(kernel.name, nest, [type_of(values[number]).dtype for number in starts])
+        self._main.call(self._written[key], buffers)
+
+    def _write(self, name: str, nest: Nest, dtypes: list[DType]) -> None:
+        schedule = schedule_contraction(nest, self._target) or choose_schedule(nest, self._target)
+        builder = Builder(self.module, name, "tile")
+        builder.location = nest.stores[0].location
+        writer = KernelWriter(builder, nest, schedule, [builder.argument(BufferType(dtype)) for dtype in dtypes])
+        writer.write()
+        points = product(nest.variables.extents[name] for name in schedule.grid)
+        cycles = points * math.ceil(16 * schedule.cycles * (8 if nest.scratch else 1)) // 16
+        builder.finish(
+            attributes={GRID: codec.encode(Kind.SIZES, tuple(writer.grid)), CYCLES: codec.encode(Kind.SIZE, cycles)}
+        )
+
+
+def _rebase(nest: Nest, count: int) -> dict[int, int]:
+    """Renumber the buffers in use, and move each to its first access. Returns how far each old number moved."""
+    accesses = [node for node in nest.nodes if node.kind in ("load", "store")]
+    starts: dict[int, int] = {}
+    for node in sorted(accesses, key=lambda node: node.detail):
+        if node.detail < count:
+            starts.setdefault(node.detail, constant_term(node.expressions[0]))
+    numbers = {old: new for new, old in enumerate(starts)}
+    for node in accesses:
+        node.expressions = (node.expressions[0] - starts.get(node.detail, 0), *node.expressions[1:])
+        node.detail = numbers.get(node.detail, node.detail - count + len(starts))
+    return starts
+
+
+def _signature(nest: Nest) -> Hashable:
+    """Equal for kernels that would compile to the same code."""
+    numbers = {node: number for number, node in enumerate(nest.nodes)}
+    nodes = tuple(
+        (
+            node.kind,
+            node.dtype,
+            tuple(numbers[operand] for operand in node.operands),
+            node.expressions,
+            node.detail.tobytes() if node.kind == "constant" else node.detail,
+            tuple((name, nest.variables.extents[name]) for name in node.bound),
+        )
+        for node in nest.nodes
+    )
+    return nodes, nest.serial, tuple(nest.scratch)

@@ -1,0 +1,124 @@
+"""The schedule of a contraction: each program makes one tile of the result, a slab of the inner axis at a time."""
+
+from __future__ import annotations
+
+import math
+
+from fusile.dialects.sizes import Size
+from fusile.dialects.types import DType
+from fusile.passes.target import Target
+from fusile.passes.tiling.axes import fuse_loops, stride
+from fusile.passes.tiling.nest import Nest, Node, cone
+from fusile.passes.tiling.schedule import Schedule
+
+_TOO_SMALL = 512
+"""Multiply-adds in one product, below which packing costs more than it saves."""
+_DEEPEST = 2048
+"""Bytes of one row of the left operand in a slab. A register tile's rows then stay in the first-level cache."""
+_STREAMED_ROWS = 16
+"""Rows of the right operand that are read side by side when it is used once, and so is not packed."""
+
+
+def register_tile(target: Target, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
+    """How many rows, and how many vectors of columns, to accumulate in registers."""
+    lanes = target.vector_bytes // dtype.itemsize
+    spare = 1 if target.has_fma and dtype.kind == "f" else 2
+
+    def cycles(shape: tuple[int, int]) -> tuple[float, int]:
+        """For one element: two multiply-adds or two loads a cycle, and four cycles before a sum can be added to."""
+        height, width = shape
+        tall = rows if isinstance(rows, int) else 960
+        full, rest = divmod(-(-(columns if isinstance(columns, int) else 960) // lanes), width)
+        steps = [
+            max(height * n / 2, (height + n) * 0.55, 4) + 0.1 * (height + 2 * n) if n else 0 for n in (width, rest)
+        ]
+        return -(-tall // height) * (full * steps[0] + steps[1]), height * width
+
+    shapes = [(h, w) for h in range(1, 13) for w in range(1, 9) if h * w + w + spare <= target.registers]
+    return min(shapes, key=cycles)
+
+
+def schedule_contraction(nest: Nest, target: Target) -> Schedule | None:
+    """None if the kernel is better off as a plain sum of products."""
+    node = next((node for node in nest.nodes if node.kind == "contract" and node.bound), None)
+    if node is None:
+        return None
+    variables, store = nest.variables, nest.stores[0]
+    trips = {name: variables.typical(variables.extents[name]) for name in (*store.bound, *node.bound)}
+    lhs, rhs = node.operands
+    own = {
+        side: [name for name in store.bound if name in side.free - other.free]
+        for side, other in ((lhs, rhs), (rhs, lhs))
+    }
+    if not own[lhs] and not own[rhs]:
+        return None
+
+    # Vectors run along the result's fastest axis, unless that is much shorter than one.
+    lanes = target.vector_bytes // node.dtype.itemsize
+    n = max(own[lhs] + own[rhs], key=lambda name: (min(4 * trips[name], lanes), store.bound.index(name)))
+    if n in own[lhs]:
+        lhs, rhs = rhs, lhs
+    m = max(own[lhs], key=trips.__getitem__, default=None)
+    if math.prod(trips[name] for name in (*node.bound, n)) * (trips[m] if m else 1) < _TOO_SMALL:
+        return None
+    node.operands = lhs, rhs
+    while len(node.bound) > 1:
+        fuse_loops(nest, *node.bound[-2:])
+    (k,) = node.bound
+
+    extents, size = variables.extents, node.dtype.itemsize
+    height, width = register_tile(target, node.dtype, extents[m] if m else 1, extents[n])
+    width *= lanes
+    rows, columns, depth = trips[m] if m else 1, trips[n], variables.typical(extents[k])
+    batch = [name for name in store.bound if name not in (m, n)]
+    batches = math.prod(trips[name] for name in batch)
+    if is_streamed(nest, rhs, n, extents[m] if m else 1, height):
+        slab, most_columns = _STREAMED_ROWS, target.l1_bytes // 2 // (height * size)
+    else:
+        slab = _even_part(extents[k], _DEEPEST // size)
+        most_columns = target.l2_bytes // 2 // (min(slab, max(depth, 64)) * size)
+    most_columns = max(width, min(most_columns, 4096 // size * 2) // width * width)
+    most_rows = max(height, target.l2_bytes * 2 // (most_columns * size) // height * height)
+    tile_rows, tile_columns = _share(rows, columns, batches, (height, width), (most_rows, most_columns), target.cores)
+    if m and not isinstance(extents[m], int):
+        tile_rows = max(tile_rows, 16 * height)
+    if not isinstance(extents[n], int):
+        tile_columns = max(tile_columns, 2 * width)
+
+    blocks = {n: tile_columns, k: max(slab, 2)} | ({m: tile_rows} if m else {})
+    cycles = depth / lanes
+    chunks = dict.fromkeys(batch, 1) | {name: blocks[name] for name in (m, n) if name}
+    if batch:
+        chunks[batch[-1]] = math.ceil(4000 / (cycles * rows * columns))
+    return Schedule((*batch, n, *([m] if m else [])), blocks, frozenset([n]), chunks=chunks, cycles=cycles, is_dot=True)
+
+
+def is_streamed(nest: Nest, rhs: Node, n: str, rows: Size, height: int) -> bool:
+    loads = [node for node in cone([rhs]) if node.kind == "load" and n in node.free]
+    return isinstance(rows, int) and rows <= height and all(stride(nest, load, n) <= 1 for load in loads)
+
+
+def _even_part(extent: Size, most: int) -> int:
+    """The size of the fewest equal parts that are no larger than `most`."""
+    if not isinstance(extent, int):
+        return most
+    return math.ceil(extent / math.ceil(extent / most))
+
+
+def _share(
+    rows: int, columns: int, batches: int, unit: tuple[int, int], most: tuple[int, int], cores: int
+) -> tuple[int, int]:
+    """The tile that finishes soonest, counting its packing, and the cores that a last round leaves idle."""
+
+    def sizes(extent: int, step: int, limit: int) -> set[int]:
+        fewest = math.ceil(extent / limit)
+        return {math.ceil(extent / parts / step) * step for parts in range(fewest, fewest + 4 * cores)}
+
+    def time(tile: tuple[int, int]) -> float:
+        height, width = tile
+        rounds = math.ceil(batches * math.ceil(rows / height) * math.ceil(columns / width) / cores)
+        height, width = min(height, rows), min(width, columns)
+        return rounds * (height * width + 12 * width + 6 * height)
+
+    tiles = [(h, w) for h in sizes(rows, unit[0], most[0]) for w in sizes(columns, unit[1], most[1])]
+    return min(sorted(tiles), key=time)

@@ -1,0 +1,256 @@
+"""One kernel as scalar formulas over loop variables, with all reindexing folded into offsets.
+
+This is tiling's side table. It says what is computed, and nothing yet about order or blocks.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlir import ir
+
+from fusile.dialects.opdef import Role, require
+from fusile.dialects.reading import Function, Op, type_of
+from fusile.dialects.reindexing import Index, flatten
+from fusile.dialects.sizes import Size, is_nonnegative, name_of, product, symbols_of
+from fusile.dialects.types import BOOL, INT64, DType, Shape, contiguous_strides
+from fusile.passes import fused
+from fusile.passes.indexing import IN_PLACE, Access, Step, Variables, step_back, step_from_root
+from fusile.passes.tiling.sort_keys import sort_key
+
+SUMS = ("reduce", "argreduce", "contract")
+"""The kinds of node that bind loop variables."""
+
+
+@dataclass(eq=False)
+class Node:
+    """`kind` is an elementwise op, or one of constant, index, inside, load, store, bind, cumulate and `SUMS`."""
+
+    kind: str
+    dtype: DType
+    operands: tuple[Node, ...]
+    location: ir.Location
+    expressions: tuple[Size, ...] = ()
+    """An offset and its guards, the guards of `inside`, or the value of `index`."""
+    detail: Any = None
+    """A buffer's number, a constant, a `combine`, or the name that `bind` gives."""
+    bound: tuple[str, ...] = ()
+    """The loops that a sum or a store runs, outermost first."""
+    is_volatile: bool = False
+    """A load of memory that the kernel writes, which must stay inside every loop."""
+    free: frozenset[str] = frozenset()
+    """The loop variables that it changes with."""
+
+
+@dataclass
+class Nest:
+    variables: Variables
+    nodes: list[Node] = field(default_factory=list)
+    """Operands come first."""
+    stores: list[Node] = field(default_factory=list)
+    serial: tuple[str, ...] = ()
+    """The loops of a scatter, cumulate or sort whose order matters."""
+    scratch: list[tuple[DType, Size]] = field(default_factory=list)
+    """Buffers that are numbered after the kernel's own."""
+
+    def find_free_variables(self) -> None:
+        loops = frozenset(name for node in self.nodes for name in node.bound)
+        for node in self.nodes:
+            inner = frozenset().union(*(operand.free for operand in node.operands))
+            inner |= loops if node.is_volatile else symbols_of(*node.expressions) & loops
+            node.free = inner.union(node.bound) if node.kind == "store" else inner.difference(node.bound)
+
+
+def cone(roots: Iterable[Node]) -> Iterator[Node]:
+    """The roots and all that they are made from, in no particular order."""
+    pending, seen = list(roots), set()
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending += node.operands
+
+
+def build_nest(kernel: Function, strides: Sequence[Shape], hints: dict[str, int]) -> Nest:
+    """`strides` are those of each argument, then of each result."""
+    return NestBuilder(kernel, strides, hints).nest
+
+
+class NestBuilder:
+    def __init__(self, kernel: Function, strides: Sequence[Shape], hints: dict[str, int]) -> None:
+        self.nest = Nest(Variables(hints))
+        self._variables, self._strides = self.nest.variables, strides
+        self._numbers = {argument: number for number, argument in enumerate(kernel.arguments)}
+        self._wanted: dict[ir.Value, dict[Access, Step | None]] = defaultdict(dict)
+        self._made: dict[Hashable, Node] = {}
+        self._values: dict[tuple[ir.Value, Access], Node] = {}
+        self._binds: dict[str, Node] = {}
+        self._location = ir.Location.unknown()
+        ops, indices = kernel.ops(), fused.indices_of(kernel)
+        root = ops.pop() if fused.anchor_of(kernel) in fused.SPECIAL_ANCHORS else None
+        shapes = [type_of(root.operands[1] if root and root.name in IN_PLACE else x).shape for x in kernel.results]
+        require(list(map(len, indices)) == list(map(len, shapes)), f"{kernel.name} needs an index for each result")
+        for index, shape in zip(indices, shapes):
+            self._variables.extents |= {name: size for i, size in zip(index, shape) if (name := name_of(i))}
+
+        if root is None:
+            wanted = [(result, Access(index)) for result, index in zip(kernel.results, indices)]
+        else:
+            target, step = step_from_root(root, indices[0], self._variables)
+            wanted = list(zip(root.operands[root.name in IN_PLACE :], step.accesses))
+        self._expand(ops, wanted)
+        self._location = (root or ops[-1]).location if root or ops else self._location
+        values = [self._value(*pair) for pair in wanted]
+        first = len(kernel.arguments)
+        if root is None:
+            for number, (value, index) in enumerate(zip(values, indices), first):
+                self._store(number, value, flatten(index, strides[number]), index)
+        else:
+            self._special(root, first, indices[0], target, step, values)
+        live = set(cone(self.nest.stores))
+        self.nest.nodes = [node for node in self.nest.nodes if node in live]
+
+    def _expand(self, ops: list[Op], wanted: list[tuple[ir.Value, Access]]) -> None:
+        for value, access in wanted:
+            self._wanted[value][access] = None
+        for op in reversed(ops):
+            for access in self._wanted[op.result]:
+                step = self._wanted[op.result][access] = step_back(op, access, self._variables)
+                for operand, source in zip(op.operands, step.accesses):
+                    self._wanted[operand][source] = None
+        # A gather's indices name variables that its table is then read with, whichever of the two comes first.
+        producers = {op.result: op for op in ops}
+        pending = list(wanted)
+        while pending:
+            value, access = pending[-1]
+            if value in self._numbers or (value, access) in self._values:
+                pending.pop()
+                continue
+            op, found = producers[value], self._wanted[value][access]
+            assert found is not None
+            inputs = list(zip(op.operands, found.accesses))
+            self._location = op.location
+            missing = [pair for pair in inputs if pair[0] not in self._numbers and pair not in self._values]
+            if found.indirect and not any(pair in missing for pair in inputs[1:]):
+                self._bind(found, [self._value(*pair) for pair in inputs[1:]])
+            if missing:
+                pending.append(missing[-1] if found.indirect else missing[0])
+            else:
+                self._values[value, access] = self._compute(op, access, found, [self._value(*pair) for pair in inputs])
+
+    def _value(self, value: ir.Value, access: Access) -> Node:
+        if value not in self._numbers:
+            return self._values[value, access]
+        number, (shape, dtype) = self._numbers[value], type_of(value)
+        offset = flatten(access.at, self._strides[number])
+        guards = self._empty_table_guards(access.at)
+        if access.guarded and self._strides[number] == contiguous_strides(shape):
+            # A neighbour in the same array is safe to read, and then only the array's two ends need care.
+            guards += self._within((offset,), (product(shape),))
+        elif access.guarded:
+            guards += self._within(access.at, shape)
+        return self._node("load", dtype, expressions=(offset, *guards), detail=number)
+
+    def _within(self, index: Index, shape: Shape) -> tuple[Size, ...]:
+        return self._unproved(guard for i, size in zip(index, shape) for guard in (i, size - 1 - i))
+
+    def _unproved(self, guards: Iterable[Size]) -> tuple[Size, ...]:
+        return tuple(guard for guard in guards if not is_nonnegative(guard, self._variables.extents))
+
+    def _empty_table_guards(self, index: Index) -> tuple[Size, ...]:
+        """Clamping keeps an index in range only if the axis has an element."""
+        extents = self._variables.extents
+        return self._unproved(extents[name] - 1 for name in sorted(symbols_of(*index).intersection(self._binds)))
+
+    def _compute(self, op: Op, access: Access, step: Step, operands: list[Node]) -> Node:
+        dtype, attributes = op.type.dtype, op.attributes
+        if op.definition.role is Role.REINDEX or op.name == "gather":
+            return operands[0]
+        if op.definition.role is Role.MAP:
+            return self._node(op.name, dtype, *operands)
+        if op.name in ("constant", "empty"):
+            return self.constant(attributes.get("value", dtype.type(0)))
+        if op.name in ("iota", "size"):
+            return self._node("index", INT64, expressions=access.at or (attributes["value"],))
+        if op.name in ("concatenate", "update_slice"):
+            chosen = 0 if op.name == "concatenate" else 1
+            index, shape = step.accesses[chosen].at, type_of(op.operands[chosen]).shape
+            if op.name == "concatenate":
+                guards = self._unproved([shape[attributes["axis"]] - 1 - index[attributes["axis"]]])
+            else:
+                cut = [a for a, size in enumerate(shape) if size != op.type.shape[a]]
+                guards = self._within(tuple(index[a] for a in cut), tuple(shape[a] for a in cut))
+            if not guards or any(is_nonnegative(-1 - guard, self._variables.extents) for guard in guards):
+                return operands[1 - chosen if guards else chosen]
+            inside = self._node("inside", BOOL, expressions=guards)
+            return self._node("where", dtype, inside, operands[chosen], operands[1 - chosen])
+        require(op.name in SUMS, f"{op.name} can only be the root of a kernel")
+        if op.name == "argreduce":
+            operands.append(self._node("index", INT64, expressions=(step.accesses[0].at[attributes["axis"]],)))
+        return self._node(op.name, dtype, *operands, detail=attributes.get("combine"), bound=step.bound)
+
+    def _bind(self, step: Step, indices: list[Node]) -> None:
+        for name, index in zip(step.indirect, indices):
+            last = self._node("index", INT64, expressions=(self._variables.extents[name] - 1,))
+            clamped = self.apply("maximum", self.apply("minimum", index, last), self.constant(INT64.type(0)))
+            self._binds[name] = self._node("bind", INT64, clamped, detail=name)
+
+    def _special(self, root: Op, number: int, domain: Index, target: Index, step: Step, values: list[Node]) -> None:
+        value, attributes = values[0], root.attributes
+        offset = flatten(target, self._strides[number])
+        guards: tuple[Size, ...] = ()
+        if root.name == "scatter":
+            self._bind(step, values[1:])
+            guards = self._empty_table_guards(target)
+            self.nest.serial = _names(step.accesses[1].at)
+            if attributes["combine"] != "replace":
+                old = self._node("load", value.dtype, expressions=(offset, *guards), detail=number, is_volatile=True)
+                value = self.apply(attributes["combine"], old, value)
+        elif root.name != "update_slice":
+            position = domain[attributes["axis"]]
+            self.nest.serial = _names((position,))
+            if root.name == "argsort":
+                value = self._sort(value, number, position, root.type.shape[attributes["axis"]], domain)
+            elif self.nest.serial:
+                value = self._node(
+                    "cumulate", value.dtype, value, expressions=(position,), detail=attributes["combine"]
+                )
+        self._store(number, value, offset, domain, guards)
+
+    def _sort(self, value: Node, number: int, position: Size, length: Size, domain: Index) -> Node:
+        """Stores the row's keys in scratch memory, and gives the load of its order."""
+        key = sort_key(self, value)
+        self.nest.scratch = [(key.dtype, 2 * length), (INT64, 2 * length)]
+        self._store(number + 1, key, position, domain)
+        return self._node("load", INT64, expressions=(position,), detail=number + 2, is_volatile=True)
+
+    def _store(self, number: int, value: Node, offset: Size, domain: Index, guards: tuple[Size, ...] = ()) -> None:
+        store = self._node(
+            "store", value.dtype, value, expressions=(offset, *guards), detail=number, bound=_names(domain)
+        )
+        self.nest.stores.append(store)
+
+    def constant(self, value: Any) -> Node:
+        return self._node("constant", value.dtype, detail=value)
+
+    def apply(self, name: str, *operands: Node, dtype: DType | None = None) -> Node:
+        return self._node(name, dtype or operands[-1].dtype, *operands)
+
+    def _node(self, kind: str, dtype: DType, *operands: Node, **fields: Any) -> Node:
+        """Equal nodes are one. The `bind` of each variable in an expression comes after the other operands."""
+        named = symbols_of(*fields.get("expressions", ())).intersection(self._binds)
+        operands += tuple(self._binds[name] for name in sorted(named))
+        identity = fields["detail"].tobytes() if kind == "constant" else tuple(fields.items())
+        key = kind, dtype, operands, identity
+        if key not in self._made:
+            self._made[key] = Node(kind, dtype, operands, self._location, **fields)
+            self.nest.nodes.append(self._made[key])
+        return self._made[key]
+
+
+def _names(index: Index) -> tuple[str, ...]:
+    return tuple(name for name in map(name_of, index) if name)
