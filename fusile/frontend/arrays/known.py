@@ -1,0 +1,121 @@
+"""Values that do not depend on the function's array arguments. They are computed only when Python asks for them."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from collections import ChainMap
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from fusile.dialects import interpreter, sizes
+from fusile.dialects.opdef import Kind
+from fusile.dialects.reading import Op
+from fusile.dialects.types import DType
+from fusile.frontend.scalars import Scalar, concrete
+from fusile.frontend.trace import Trace, current
+
+
+class _Depends(enum.IntEnum):
+    NOTHING = 0
+    SCALARS = 1
+    """On symbolic sizes or run-time Python scalars, which can be specialised."""
+    ARRAYS = 2
+
+
+@dataclass
+class _Knowledge:
+    arrays: dict[ir.Value, np.ndarray] = field(default_factory=dict)
+    scalars: dict[ir.Value, Scalar] = field(default_factory=dict)
+    verdicts: dict[ir.Value, _Depends] = field(default_factory=dict)
+
+
+_KNOWLEDGE: weakref.WeakKeyDictionary[Trace, _Knowledge] = weakref.WeakKeyDictionary()
+
+
+def _knowledge() -> _Knowledge:
+    trace = current()
+    return _KNOWLEDGE.get(trace) or _KNOWLEDGE.setdefault(trace, _Knowledge())
+
+
+def table(array: np.ndarray) -> ir.Value:
+    """A value with the present contents of `array`."""
+    frozen = np.array(array, order="C")
+    frozen.flags.writeable = False
+    value, knowledge = current().table(frozen), _knowledge()
+    knowledge.arrays[value], knowledge.verdicts[value] = frozen, _Depends.NOTHING
+    return value
+
+
+def operand(scalar: Scalar, dtype: DType) -> ir.Value:
+    """A run-time Python scalar as a value. Asking for its contents specialises the function on it."""
+    value, knowledge = scalar.operand(dtype), _knowledge()
+    knowledge.scalars[value], knowledge.verdicts[value] = scalar, _Depends.SCALARS
+    return value
+
+
+def is_known(value: ir.Value) -> bool:
+    return _dependence(value) < _Depends.ARRAYS
+
+
+def is_fixed(value: ir.Value) -> bool:
+    """Whether `compute` would have nothing to specialise."""
+    return _dependence(value) is _Depends.NOTHING
+
+
+def _dependence(value: ir.Value) -> _Depends:
+    verdicts = _knowledge().verdicts
+    for needed, producer in _ancestry(value, verdicts):
+        if producer is None:
+            verdicts[needed] = _Depends.ARRAYS
+        else:
+            own = _Depends.SCALARS if _symbols(producer) else _Depends.NOTHING
+            verdicts[needed] = max([own, *(verdicts[operand] for operand in producer.operands)])
+    return verdicts[value]
+
+
+def compute(value: ir.Value) -> np.ndarray:
+    """The read-only contents of a known value. The sizes and scalars that it depends on are specialised."""
+    trace, knowledge = current(), _knowledge()
+    arrays = ChainMap({}, knowledge.arrays)
+    for needed, producer in _ancestry(value, arrays, leaves=knowledge.scalars):
+        if producer is None:
+            with np.errstate(all="ignore"):
+                arrays[needed] = np.asarray(concrete(knowledge.scalars[needed]), trace.type_of(needed).dtype)
+        else:
+            symbols = {name: trace.specialize(sizes.symbol(name)) for name in _symbols(producer)}
+            operands = [arrays[operand] for operand in producer.operands]
+            arrays[needed] = interpreter.evaluate(producer.definition, operands, producer.attributes, symbols)
+    result = knowledge.arrays[value] = arrays[value].view()
+    result.flags.writeable = False
+    return result
+
+
+def _symbols(producer: Op) -> frozenset[str]:
+    mentioned: list[Any] = []
+    for key, kind in producer.definition.attributes.items():
+        if kind in (Kind.SIZE, Kind.SIZES, Kind.SHAPE):
+            mentioned += [producer.attributes[key]] if kind is Kind.SIZE else producer.attributes[key]
+    return sizes.symbols_of(*mentioned)
+
+
+def _ancestry(
+    value: ir.Value, done: Container[ir.Value], leaves: Container[ir.Value] = ()
+) -> Iterator[tuple[ir.Value, Op | None]]:
+    """What `value` depends on, operands first, with each one's op. The caller adds each to `done`."""
+    trace, stack = current(), [value]
+    while stack:
+        top = stack[-1]
+        if top in done:
+            stack.pop()
+            continue
+        producer = None if top in leaves else trace.producer(top)
+        waiting = [operand for operand in producer.operands if operand not in done] if producer else []
+        if waiting:
+            stack += waiting
+        else:
+            yield stack.pop(), producer

@@ -1,0 +1,90 @@
+"""Strides as NumPy would have them. They never address memory: they decide view or copy, and a result's order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from fusile.dialects import sizes
+from fusile.dialects.sizes import Size
+from fusile.dialects.types import Shape
+from fusile.frontend.trace import current
+
+Order = tuple[int, ...]
+"""Axes, from the outermost in memory to the innermost."""
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    strides: list[Size] = [1] * len(shape)
+    stride: Size = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = stride
+        stride = stride * shape[axis]
+    return tuple(strides)
+
+
+def is_dense(shape: Shape, strides: Shape, order: Sequence[int]) -> bool:
+    """Whether the elements lie with no gaps in `order`."""
+    expected = dense_strides(shape, order)
+    return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, strides, expected))
+
+
+def _magnitude(stride: Size) -> int:
+    """A stride's size for ranking axes. A symbol counts as at least 2, so that the order holds for larger values."""
+    if isinstance(stride, int):
+        return abs(stride)
+    hints = {name: max(2, current().hint(sizes.symbol(name))) for name in stride.symbols}
+    return abs(sizes.evaluate(stride, hints))
+
+
+def memory_order(shape: Shape, strides: Shape) -> Order:
+    """The order that `copy(order="K")` keeps."""
+    axes = tuple(range(len(shape)))
+    for order in (axes, axes[::-1]):
+        if is_dense(shape, strides, order):
+            return order
+    return tuple(sorted(axes, key=lambda axis: -_magnitude(strides[axis])))
+
+
+def shared_order(rank: int, operands: Iterable[tuple[Shape, Shape]]) -> Order:
+    """The order of a ufunc's result, from each operand's shape and strides. Where they disagree, C order wins."""
+    if rank < 2:
+        return tuple(range(rank))
+    rows = [
+        [0] * (rank - len(shape)) + [0 if size == 1 else _magnitude(stride) for size, stride in zip(shape, strides)]
+        for shape, strides in operands
+    ]
+    inner_first: list[int] = []
+    for axis in reversed(range(rank)):
+        place = len(inner_first)
+        for position in reversed(range(len(inner_first))):
+            other = inner_first[position]
+            votes = [row[axis] < row[other] for row in rows if row[axis] and row[other]]
+            if not all(votes):
+                break
+            if votes:
+                place = position
+        inner_first.insert(place, axis)
+    return tuple(reversed(inner_first))
+
+
+def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+    """The strides of a reshape in C order, or None if NumPy has to copy."""
+    if 0 in shape:
+        return dense_strides(target)
+    # Axes that are dense among themselves act as one run, which may be cut anywhere.
+    runs: list[tuple[Size, Size]] = []
+    for size, stride in zip(reversed(shape), reversed(strides)):
+        if size == 1:
+            continue
+        if runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        else:
+            runs.append((size, stride))
+    result: list[Size] = []
+    taken: Size = 1
+    for size in reversed(target):
+        if len(runs) > 1 and taken == runs[0][0]:
+            runs, taken = runs[1:], 1
+        result.append(taken * (runs[0][1] if runs else 1))
+        taken = taken * size
+    return tuple(reversed(result)) if len(runs) <= 1 else None

@@ -1,0 +1,274 @@
+"""The object that stands for an array, or a NumPy scalar, while a function is traced."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from fusile.dialects.sizes import Size, product
+from fusile.dialects.types import DType, Shape, kind_of
+from fusile.errors import Error
+from fusile.frontend.arrays import known, layout, views
+from fusile.frontend.arrays.dispatch import ATTRIBUTES, METHODS, unsupported
+from fusile.frontend.scalars import from_size
+from fusile.frontend.trace import Trace, current, escaped, fail
+
+
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """One allocation. A write through any of its views replaces `value`."""
+
+    trace: Trace
+    value: ir.Value
+    strides: Shape
+    argument: ir.Value | None = None
+    """The argument whose memory this is, if the caller owns it."""
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments, **keywords: METHODS[name](self, *arguments, **keywords)
+
+
+def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda self: ufunc(self)
+
+
+def _binary(ufunc: np.ufunc) -> Callable[..., Any]:
+    def apply(self: Tracer, other: Any) -> Any:
+        if getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        return self.__array_ufunc__(ufunc, "__call__", self, other)
+
+    return apply
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    """The operator, and its reflected and in-place forms."""
+
+    def reflected(self: Tracer, other: Any) -> Any:
+        return self.__array_ufunc__(ufunc, "__call__", other, self)
+
+    def in_place(self: Tracer, other: Any) -> Any:
+        return self.__array_ufunc__(ufunc, "__call__", self, other, out=None if self.is_scalar else (self,))
+
+    return _binary(ufunc), reflected, in_place
+
+
+class Tracer:
+    """A view of a buffer. `sizes`, `spacing` and `offset` are NumPy's shape, strides and offset, in elements.
+
+    The offset is None for a view that was chosen by an index known only at run time.
+    """
+
+    __slots__ = (
+        *("buffer", "steps", "sizes", "dtype", "spacing", "offset", "writeable", "is_scalar"),
+        *("_loaded", "__weakref__"),
+    )
+    __array_priority__ = 100
+    __hash__: Any = None
+
+    def __init__(self, buffer: Buffer, *, writeable: bool = True, is_scalar: bool = False) -> None:
+        """The whole of `buffer`."""
+        type_ = buffer.trace.type_of(buffer.value)
+        self.buffer = buffer
+        self.steps: tuple[views.Step, ...] = ()
+        self.sizes: Shape = type_.shape
+        self.dtype: DType = type_.dtype
+        self.spacing: Shape = buffer.strides
+        self.offset: Size | None = 0
+        self.writeable, self.is_scalar = writeable and not is_scalar, is_scalar
+        self._loaded = (buffer.value, buffer.value)
+
+    @staticmethod
+    def new(value: ir.Value, order: Sequence[int] | None = None, *, scalar: bool = False) -> Tracer:
+        """A new array with its axes in memory `order`. With `scalar`, rank 0 gives a NumPy scalar, as from a ufunc."""
+        trace = current()
+        shape = trace.type_of(value).shape
+        return Tracer(Buffer(trace, value, layout.dense_strides(shape, order)), is_scalar=scalar and not shape)
+
+    def derive(self, step: views.Step, shape: Shape, strides: Shape, moved: Size | None = 0) -> Tracer:
+        """A view of this view, which starts `moved` elements further on."""
+        if self.is_scalar:
+            return Tracer.new(self.load()).derive(step, shape, strides, moved)
+        view = Tracer(self.buffer, writeable=self.writeable)
+        view.steps, view._loaded = views.extend(self.steps, step), (None, None)
+        view.sizes, view.dtype, view.spacing = shape, self.dtype, strides
+        view.offset = None if self.offset is None or moved is None else self.offset + moved
+        return view
+
+    def region(self, region: views.Region) -> Tracer:
+        return self.derive(region, region.shape, region.strides(self.spacing), region.offset(self.spacing))
+
+    def load(self) -> ir.Value:
+        """The present contents."""
+        self._require_trace()
+        if self._loaded[0] is not self.buffer.value:
+            self._loaded = (self.buffer.value, views.read(self.buffer.value, self.steps))
+        return self._loaded[1]
+
+    def store(self, value: ir.Value) -> None:
+        """Replace the contents by `value`, which has exactly this shape and dtype."""
+        self._require_trace()
+        if not self.writeable:
+            raise fail("assignment destination is read-only", "Write to a copy: `x = x.copy()`.", ValueError)
+        if 0 not in self.sizes:
+            self.buffer.value = views.write(self.buffer.value, self.steps, value)
+
+    def _require_trace(self) -> None:
+        if current() is not self.buffer.trace:
+            raise escaped()
+
+    def contents(self, user: str = "This call", fix: str | None = None) -> Any:
+        """The value for Python's use, which only an array that does not depend on the arguments has."""
+        value = known_value(self)
+        if value is None:
+            raise fail(f"{user} needs the value of a {self!r}, which is unknown until the compiled function runs.", fix)
+        return value[()] if self.is_scalar else value
+
+    @property
+    def order(self) -> layout.Order:
+        return layout.memory_order(self.sizes, self.spacing)
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.dtype)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance(x, np.ndarray)` and `np.isscalar(x)` answer as they would for the real thing."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(from_size, self.sizes))
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        view = self.reshape(shape)
+        if view.buffer is not self.buffer:
+            raise fail("Incompatible shape for in-place modification.", "Use `x.reshape(...)`.", AttributeError)
+        self.steps, self.sizes, self.spacing, self._loaded = view.steps, view.sizes, view.spacing, view._loaded
+
+    @property
+    def ndim(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def size(self) -> Any:
+        return from_size(product(self.sizes))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ATTRIBUTES:
+            return ATTRIBUTES[name](self)
+        if name in METHODS:
+            return functools.partial(METHODS[name], self)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if hasattr(self.__class__, name):
+            if known_value(self) is not None:
+                return getattr(self.contents(), name)
+            raise unsupported(f"The array attribute `{name}`")
+        raise fail(f"'numpy.{self.__class__.__name__}' object has no attribute '{name}'", kind=AttributeError)
+
+    def __repr__(self) -> str:
+        return f"traced {self.dtype.name}[{','.join(map(str, self.sizes))}]"
+
+    def __format__(self, specification: str) -> str:
+        value = known_value(self)
+        return repr(self) if value is None else format(value, specification)
+
+    def __len__(self) -> int:
+        if not self.sizes:
+            raise fail("len() of unsized object", kind=TypeError)
+        return current().specialize(self.sizes[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
+
+    def __bool__(self) -> bool:
+        if not current().equal(product(self.sizes), 1):
+            raise fail(
+                "The truth value of an array that does not have exactly one element is ambiguous.",
+                "Select element by element with np.where(condition, a, b).",
+                ValueError,
+            )
+        fix = "Compute both results and select one with np.where(condition, a, b)."
+        return bool(self.contents("This condition", fix))
+
+    def _number(self, convert: Callable[[Any], Any], user: str, fix: str) -> Any:
+        try:
+            return convert(self.contents(user, fix))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise error if isinstance(error, Error) else fail(str(error), kind=type(error)) from None
+
+    def __index__(self) -> int:
+        fix = "A shape, an axis or a count cannot depend on array values. Pass it as a Python int."
+        return self._number(operator.index, "This use as a Python int", fix)
+
+    def __int__(self) -> int:
+        return self._number(int, "int()", "Keep it a NumPy value, with `x.astype(int)`.")
+
+    def __float__(self) -> float:
+        return self._number(float, "float()", "Keep it a NumPy value, and use NumPy's functions on it, not `math`'s.")
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None:
+            return self._number(round, "round()", "Keep it a NumPy value, with `np.rint(x)`.")
+        return self.round(digits)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        fix = "Only NumPy's own functions, called from Python code, can take a traced array. See docs/numpy.md."
+        return np.array(self.contents("Code outside NumPy's Python interface", fix), dtype, copy=copy or None)
+
+    def __copy__(self) -> Tracer:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: Any) -> Tracer:
+        return self.copy("K")
+
+    def __reduce__(self) -> Any:
+        raise unsupported("Pickling an array")
+
+    __array_ufunc__ = _forward("__array_ufunc__")
+    __array_function__ = _forward("__array_function__")
+    __getitem__ = _forward("__getitem__")
+    __setitem__ = _forward("__setitem__")
+    __pow__ = _forward("__pow__")
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __divmod__, __rdivmod__ = _arithmetic(np.divmod)[:2]
+    __rpow__, __ipow__ = _arithmetic(np.power)[1:]
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
+    __eq__ = _forward("__eq__")
+    __ne__ = _forward("__ne__")
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+
+
+def known_value(tracer: Tracer) -> np.ndarray | None:
+    """A read-only array with the tracer's contents, or None if they depend on an array argument.
+
+    Whatever symbolic sizes and Python scalars the contents depend on are specialised. A NumPy scalar has rank 0.
+    """
+    value = tracer.load()
+    return known.compute(value) if known.is_known(value) else None

@@ -1,0 +1,129 @@
+"""Ops on IR values, each left out when it would change nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from fusile.dialects.sizes import Size
+from fusile.dialects.types import INT64, DType, Shape
+from fusile.frontend.trace import current, fail
+
+
+def op(name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
+    return current().op(name, *operands, **attributes)
+
+
+def shape_of(value: ir.Value) -> Shape:
+    return current().type_of(value).shape
+
+
+def dtype_of(value: ir.Value) -> DType:
+    return current().type_of(value).dtype
+
+
+def constant(number: Any, dtype: DType, shape: Shape = ()) -> ir.Value:
+    with np.errstate(all="ignore"):
+        return op("constant", value=dtype.type(number), shape=shape)
+
+
+def filled(size: Size, shape: Shape = ()) -> ir.Value:
+    """An int64 array whose every element is `size`."""
+    return constant(size, INT64, shape) if isinstance(size, int) else spread(op("size", value=size), shape, ())
+
+
+def splat_of(value: ir.Value) -> Any:
+    """The one number that fills `value`, or None."""
+    producer = current().producer(value)
+    return producer.attributes["value"] if producer and producer.name == "constant" else None
+
+
+def cast(value: ir.Value, dtype: DType) -> ir.Value:
+    return value if dtype_of(value) == dtype else op("cast", value, dtype=dtype)
+
+
+def transpose(value: ir.Value, permutation: Iterable[int]) -> ir.Value:
+    permutation = tuple(permutation)
+    return value if list(permutation) == sorted(permutation) else op("transpose", value, permutation=permutation)
+
+
+def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def reshape(value: ir.Value, shape: Shape) -> ir.Value:
+    return value if shape_of(value) == shape else op("reshape", value, shape=shape)
+
+
+def restate(value: ir.Value, shape: Shape) -> ir.Value:
+    """`value`, with its sizes spelled as in `shape`. A guard must have found them equal."""
+    if shape_of(value) == shape:
+        return value
+    return op("slice", value, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
+
+
+def positions(shape: Shape, axis: int) -> ir.Value:
+    """Each element's index along `axis`."""
+    return spread(op("iota", shape=(shape[axis],)), shape, (axis,))
+
+
+def spread(value: ir.Value, shape: Shape, axes: tuple[int, ...]) -> ir.Value:
+    """Make the axes of `value` the given `axes` of `shape`, and repeat it along the others."""
+    return value if shape_of(value) == shape else op("broadcast", value, shape=shape, axes=axes)
+
+
+def broadcast(value: ir.Value, shape: Shape) -> ir.Value:
+    """Stretch `value` to `shape` by NumPy's rule."""
+    source = shape_of(value)
+    if source == shape:
+        return value
+    first = len(shape) - len(source)
+    fitted = [_fit(size, target) for size, target in zip(source, shape[first:])]
+    sizes = tuple(size for size in fitted if size is not None)
+    if first < 0 or len(sizes) < len(source):
+        raise fail(
+            f"could not broadcast an array of shape {show(source)} into shape {show(shape)}",
+            "Make the sizes equal, or add axes of size 1 with `None`.",
+            ValueError,
+        )
+    if (number := splat_of(value)) is not None:
+        return op("constant", value=number, shape=shape)
+    return spread(restate(value, sizes), shape, tuple(range(first, len(shape))))
+
+
+def _fit(size: Size, target: Size) -> Size | None:
+    if size == 1 or size == target:
+        return size
+    return target if current().equal(size, target) else 1 if current().equal(size, 1) else None
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    """The shape that all of `shapes` broadcast to."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    result: list[Size] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            other = result[axis]
+            if other == 1:
+                result[axis] = size
+            elif (fitted := _fit(size, other)) is None and not current().equal(other, 1):
+                raise fail(
+                    f"operands could not be broadcast together with shapes {' '.join(map(show, shapes))}",
+                    "Counting from the last axis, sizes must be equal or 1. Add axes of size 1 with `None`.",
+                    ValueError,
+                )
+            elif fitted is None or (fitted != 1 and isinstance(size, int)):
+                result[axis] = size
+    return tuple(result)
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return a == b or (len(a) == len(b) and all(map(current().equal, a, b)))
+
+
+def show(shape: Shape) -> str:
+    return f"({','.join(map(str, shape))}{',' if len(shape) == 1 else ''})"

@@ -1,0 +1,195 @@
+"""The steps that lead from a buffer to a view. Each reads its source, and writes an update back into it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from mlir import ir
+
+from fusile.dialects.sizes import Size, total
+from fusile.dialects.types import DType, Shape
+from fusile.frontend.arrays import values
+from fusile.frontend.arrays.values import op, shape_of
+
+
+class Step(Protocol):
+    def read(self, source: ir.Value) -> ir.Value: ...
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        """`source`, with what `read` gives replaced by `update`."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """Any mix of slicing, integer indexing, transposing, new axes and broadcasting.
+
+    Axis k of the source is read at `starts[k] + steps[k] * i`, where i runs along the view's axis `axes[k]`. If that is
+    None, the source's axis is fixed at its start. The view repeats along the axes that no source axis follows.
+    """
+
+    shape: Shape
+    starts: Shape
+    steps: tuple[int, ...]
+    axes: tuple[int | None, ...]
+
+    @staticmethod
+    def rearranging(shape: Shape, axes: tuple[int | None, ...]) -> Region:
+        return Region(shape, (0,) * len(axes), (1,) * len(axes), axes)
+
+    def then(self, after: Region) -> Region:
+        moves = [(0, 1, None) if k is None else (after.starts[k], after.steps[k], after.axes[k]) for k in self.axes]
+        return Region(
+            after.shape,
+            tuple(start + step * move[0] for start, step, move in zip(self.starts, self.steps, moves)),
+            tuple(step * move[1] for step, move in zip(self.steps, moves)),
+            tuple(move[2] for move in moves),
+        )
+
+    def strides(self, source: Shape) -> Shape:
+        moved = {axis: step * stride for axis, step, stride in zip(self.axes, self.steps, source)}
+        return tuple(moved.get(axis, 0) for axis in range(len(self.shape)))
+
+    def offset(self, strides: Shape) -> Size:
+        return total(start * stride for start, stride in zip(self.starts, strides))
+
+    @property
+    def lengths(self) -> Shape:
+        return tuple(1 if axis is None else self.shape[axis] for axis in self.axes)
+
+    @property
+    def followed(self) -> list[int]:
+        return [axis for axis in self.axes if axis is not None]
+
+    @property
+    def _steps(self) -> tuple[int, ...]:
+        return tuple(1 if length == 1 else step for length, step in zip(self.lengths, self.steps))
+
+    def _covers(self, source: ir.Value) -> bool:
+        return self.lengths == shape_of(source) and set(self.starts) <= {0} and set(self._steps) <= {1}
+
+    def read(self, source: ir.Value) -> ir.Value:
+        if 0 in self.shape:
+            return values.constant(0, values.dtype_of(source), self.shape)
+        if not self._covers(source):
+            source = op("slice", source, starts=self.starts, steps=self._steps, shape=self.lengths)
+        followed = self.followed
+        source = values.reshape(source, tuple(self.shape[axis] for axis in followed))
+        source = values.transpose(source, values.inverse(followed))
+        return values.spread(source, self.shape, tuple(sorted(followed)))
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        followed = self.followed
+        kept = sorted(followed)
+        update = values.reshape(update, tuple(self.shape[axis] for axis in kept))
+        update = values.reshape(values.transpose(update, map(kept.index, followed)), self.lengths)
+        if self._covers(source):
+            return update
+        return op("update_slice", source, update, starts=self.starts, steps=self._steps)
+
+
+@dataclass(frozen=True)
+class Reshape:
+    shape: Shape
+
+    def read(self, source: ir.Value) -> ir.Value:
+        return values.reshape(source, self.shape)
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        return values.reshape(update, shape_of(source))
+
+
+@dataclass(frozen=True)
+class Bitcast:
+    dtype: DType
+
+    def read(self, source: ir.Value) -> ir.Value:
+        return _reinterpret(source, self.dtype)
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        return _reinterpret(update, values.dtype_of(source))
+
+
+def _reinterpret(value: ir.Value, dtype: DType) -> ir.Value:
+    # The IR's bool has no bits to show, and is a byte that is 0 or 1 in NumPy.
+    has_bool = "b" in (dtype.kind, values.dtype_of(value).kind)
+    return values.cast(value, dtype) if has_bool else op("bitcast", value, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Window:
+    axis: int
+    length: Size
+
+    def read(self, source: ir.Value) -> ir.Value:
+        return op("window", source, axis=self.axis, length=self.length)
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        raise AssertionError("a view of windows is read-only")
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """The elements at `indices` along `axes`, laid out as by `gather`. The indices have one shape, and are in range."""
+
+    axes: tuple[int, ...]
+    indices: tuple[ir.Value, ...]
+    combine: str = "replace"
+
+    def read(self, source: ir.Value) -> ir.Value:
+        return op("gather", source, *self.indices, axes=self.axes)
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        return op("scatter", source, update, *self.indices, axes=self.axes, combine=self.combine)
+
+    def write_within(self, region: Region, source: ir.Value, update: ir.Value) -> ir.Value:
+        """Write into `region` of `source` with one scatter, so that the rest of the region is never copied."""
+        rank = len(shape_of(self.indices[0]))
+        free = [axis for axis in range(len(region.shape)) if axis not in self.axes]
+        placed = dict(zip(region.axes, zip(region.starts, region.steps, shape_of(source))))
+        whole = [axis for axis in region.followed if axis in free and placed[axis] == (0, 1, region.shape[axis])]
+        # A free axis that is not a whole axis of the source becomes one more axis of the indices.
+        partial = [axis for axis in free if axis not in whole]
+        shape = shape_of(self.indices[0]) + tuple(region.shape[axis] for axis in partial)
+        update = values.transpose(update, [*range(rank), *(rank + free.index(axis) for axis in partial + whole)])
+
+        def index(axis: int | None, start: Size, step: int) -> ir.Value:
+            if axis is None:
+                return values.filled(start, shape)
+            if axis in partial:
+                along = values.positions(shape, rank + partial.index(axis))
+            else:
+                along = values.spread(self.indices[self.axes.index(axis)], shape, tuple(range(rank)))
+            along = along if step == 1 else op("multiply", along, values.filled(step, shape))
+            return along if start == 0 else op("add", along, values.filled(start, shape))
+
+        axes = tuple(k for k, axis in enumerate(region.axes) if axis not in whole)
+        indices = tuple(index(region.axes[k], region.starts[k], region.steps[k]) for k in axes)
+        return Pick(axes, indices, self.combine).write(source, update)
+
+
+def extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
+    """`steps` and then `step`, as one step where two can be."""
+    last = steps[-1] if steps else None
+    if isinstance(last, Region) and isinstance(step, Region):
+        return (*steps[:-1], last.then(step))
+    if isinstance(last, Reshape) and isinstance(step, Reshape):
+        return (*steps[:-1], step)
+    return (*steps, step)
+
+
+def read(source: ir.Value, steps: tuple[Step, ...]) -> ir.Value:
+    for step in steps:
+        source = step.read(source)
+    return source
+
+
+def write(source: ir.Value, steps: tuple[Step, ...], update: ir.Value) -> ir.Value:
+    match steps:
+        case ():
+            return update
+        case (Region() as region, Pick() as pick) if not set(pick.axes).isdisjoint(region.axes):
+            return pick.write_within(region, source, update)
+        case (step,):
+            return step.write(source, update)
+    return steps[0].write(source, write(steps[0].read(source), steps[1:], update))

@@ -1,0 +1,144 @@
+"""What an array tells about itself, and its small methods."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fusile.dialects.sizes import product
+from fusile.frontend.arrays import Tracer, values
+from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_sequence, to_shape, weak_type
+from fusile.frontend.arrays.dispatch import implements, unsupported
+from fusile.frontend.arrays.views import Bitcast
+from fusile.frontend.numpy.common import axis_tuple, is_c, is_fortran, np_, stand_in
+from fusile.frontend.scalars import from_size
+from fusile.frontend.trace import fail
+
+implements(attribute="itemsize")(lambda x: x.dtype.itemsize)
+implements(attribute="nbytes")(lambda x: from_size(product(x.sizes) * x.dtype.itemsize))
+implements(attribute="strides")(lambda x: tuple(from_size(stride * x.dtype.itemsize) for stride in x.spacing))
+implements(attribute="device")(lambda x: "cpu")
+implements(np.shape)(lambda a: () if weak_type(a) else as_tracer(a).shape)
+implements(np.ndim)(lambda a: 0 if weak_type(a) else as_tracer(a).ndim)
+implements(np.real, attribute="real")(lambda val: val if weak_type(val) else as_tracer(val))
+implements(method="conj")(lambda x: x)
+implements(method="conjugate")(lambda x: x)
+implements(method="nonzero")(np.nonzero)
+
+
+@implements(np.size)
+def size(a: Any, axis: Any = None) -> Any:
+    x = as_tracer(a)
+    return from_size(product(x.sizes[k] for k in axis_tuple(axis, x.ndim)))
+
+
+@implements(np.broadcast_shapes)
+def broadcast_shapes(*shapes: Any) -> tuple[Any, ...]:
+    return tuple(map(from_size, values.common_shape(*map(to_shape, shapes))))
+
+
+@implements(np.imag, attribute="imag")
+def imag(val: Any) -> Tracer:
+    x = as_tracer(val)
+    zeros = Tracer.new(values.constant(0, x.dtype, x.sizes), scalar=x.is_scalar)
+    zeros.writeable = False
+    return zeros
+
+
+def _ask_of_stand_ins(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return function(*map(stand_in, arguments), **keywords)
+
+
+for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
+    implements(_function)(functools.partial(_ask_of_stand_ins, _function))
+
+
+@implements(method="item")
+def item(x: Tracer, *index: Any) -> Any:
+    return x.contents("`item()`", "Keep it a NumPy value: index it with `x[i]`, or `x[()]` if it has no axes.").item(
+        *index
+    )
+
+
+@implements(method="tolist")
+def tolist(x: Tracer) -> Any:
+    return x.contents("`tolist()`", "Keep it an array, or convert it after the call.").tolist()
+
+
+@implements(method="fill")
+def fill(x: Tracer, value: Any) -> None:
+    if is_sequence(value):
+        raise ValueError("setting an array element with a sequence.")
+    x.store(as_value(value, x.dtype, x.sizes))
+
+
+@implements(method="view")
+def view(x: Tracer, dtype: Any = None, type: Any = None) -> Tracer:
+    if type not in (None, np.ndarray):
+        raise unsupported(f"A view as a {type.__name__}")
+    dtype = x.dtype if dtype is None or dtype is np.ndarray else as_dtype(dtype)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise unsupported("A view with another item size", "Take the bytes apart with shifts and masks.")
+    result = x[...] if dtype == x.dtype else x.derive(Bitcast(dtype), x.sizes, x.spacing)
+    result.dtype = dtype
+    return result[()] if x.is_scalar else result
+
+
+@implements(attribute="flags")
+class Flags:
+    def __init__(self, x: Tracer) -> None:
+        self._array = x
+        self.c_contiguous = self.contiguous = is_c(x)
+        self.f_contiguous = self.fortran = is_fortran(x)
+
+    @property
+    def writeable(self) -> bool:
+        return self._array.writeable
+
+    @writeable.setter
+    def writeable(self, allowed: bool) -> None:
+        x = self._array
+        if x.buffer.argument is not None and not x.steps:
+            raise unsupported("Changing an argument's flags", "Change them before the call.")
+        if allowed and not x.writeable and x.steps:
+            raise unsupported("Making a read-only view writeable", "Write to a copy.")
+        x.writeable = bool(allowed)
+
+    def __getitem__(self, key: str) -> bool:
+        return getattr(self, {"C": "contiguous", "F": "fortran", "W": "writeable"}.get(key, key.lower()))
+
+    def __getattr__(self, name: str) -> Any:
+        raise fail(f"The flag `{name}` is not modelled in a compiled function.", kind=AttributeError)
+
+
+@implements(method="setflags")
+def setflags(x: Tracer, write: bool | None = None) -> None:
+    if write is not None:
+        Flags(x).writeable = write
+
+
+@implements(attribute="flat")
+class Flat:
+    """`x.flat`: the elements in C order, whatever the layout."""
+
+    def __init__(self, x: Tracer) -> None:
+        self._array = x
+
+    def __len__(self) -> int:
+        return len(self._array.ravel())
+
+    def __iter__(self) -> Iterator[Tracer]:
+        return iter(self._array.ravel())
+
+    def __getitem__(self, key: Any) -> Tracer:
+        return self._array.flatten()[key]
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        x = self._array
+        elements, source = x.flatten(), as_tracer(item, x.dtype)
+        # Unlike an array, this repeats a short right side.
+        elements[key] = np_.resize(source, elements[key].shape) if source.ndim else source
+        x.store(values.reshape(elements.load(), x.sizes))

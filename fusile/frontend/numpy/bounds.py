@@ -1,0 +1,116 @@
+"""Range checks on integer arrays. A check that the value's origin already proves is left out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from mlir import ir
+
+from fusile.dialects import sizes
+from fusile.dialects.opdef import Role
+from fusile.dialects.sizes import Size, is_nonnegative
+from fusile.dialects.types import BOOL, INT64
+from fusile.frontend.arrays import Tracer, known, values
+from fusile.frontend.arrays.values import op
+from fusile.frontend.numpy.common import np_, size_scalar
+from fusile.frontend.trace import current, fail
+
+Interval: TypeAlias = "tuple[Size, Size]"
+"""Both ends are included."""
+
+_ANY: Interval = (-(2**63), 2**63 - 1)
+
+
+def interval(value: ir.Value, depth: int = 8) -> Interval:
+    """Limits on the elements of an int64 value."""
+    producer = current().producer(value)
+    if producer is None or not depth:
+        return _ANY
+    name, operands, attributes = producer.name, producer.operands, producer.attributes
+    if name in ("constant", "size"):
+        number = attributes["value"] if name == "size" else int(attributes["value"])
+        return number, number
+    if name == "iota":
+        return 0, attributes["shape"][0] - 1
+    if name in ("argsort", "argreduce"):
+        return 0, values.shape_of(operands[0])[attributes["axis"]] - 1
+    if name == "cast" and (source := values.dtype_of(operands[0])).kind in "bu" and source.itemsize < 8:
+        return 0, 1 if source == BOOL else 256**source.itemsize - 1
+    if producer.definition.role is Role.REINDEX or name == "gather":
+        return interval(operands[0], depth - 1)
+    if name not in ("add", "subtract", "multiply", "maximum", "minimum", "remainder"):
+        return _ANY
+    (a, b), (c, d) = (interval(operand, depth - 1) for operand in operands)
+    if name in ("maximum", "minimum"):
+        pick = getattr(sizes, name)
+        return pick(a, c), pick(b, d)
+    if name == "remainder":
+        return (0, d - 1) if is_nonnegative(c - 1) else _ANY
+    if name == "multiply" and not (is_nonnegative(a) and is_nonnegative(c)):
+        return _ANY
+    ends = {"add": (a + c, b + d), "subtract": (a - d, b - c), "multiply": (a * c, b * d)}[name]
+    may_wrap = any(abs(coefficient) > 2**62 for end in ends for _, coefficient in sizes.terms_of(end))
+    return _ANY if may_wrap else ends
+
+
+def _within(ends: Interval, low: Size, high: Size | None) -> bool:
+    return is_nonnegative(ends[0] - low) and (high is None or is_nonnegative(high - ends[1]))
+
+
+def require_within(
+    value: ir.Value, low: Size, high: Size | None, kind: type[Exception], message: Callable[[int], str]
+) -> Interval:
+    """Raise `kind` unless each element lies from `low` to `high`: now if they are fixed, or else at run time."""
+    ends, shape = interval(value), values.shape_of(value)
+    if 0 in shape or _within(ends, low, high):
+        return ends
+    if known.is_fixed(value):
+        contents = known.compute(value)
+        ends = int(contents.min()), int(contents.max())
+        if _within(ends, low, high):
+            return ends
+        if isinstance(low, int) and isinstance(high, int | None):
+            raise fail(message(int(ends[0] if ends[0] < low else ends[1])), kind=kind)  # type: ignore[arg-type, operator]
+
+    def extreme(combine: str) -> Tracer:
+        return Tracer.new(op("reduce", value, combine=combine, axes=tuple(range(len(shape)))) if shape else value)
+
+    detail = extreme("minimum")
+    failed = detail < size_scalar(low)
+    if high is not None:
+        largest = extreme("maximum")
+        failed, detail = failed | (largest > size_scalar(high)), np_.where(failed, detail, largest)
+    require(failed, kind, message, detail)
+    return ends
+
+
+def require(failed: Tracer, kind: type[Exception], message: Callable[[int], str], detail: Tracer | None = None) -> None:
+    """Raise `kind` at run time if the scalar `failed` is true."""
+    number = values.constant(0, INT64) if detail is None else detail.load()
+    current().check(failed.load(), number, lambda found: fail(message(found), kind=kind))
+
+
+def position(index: Tracer, size: Size, axis: int) -> ir.Value:
+    """An integer array as indices from 0 into an axis of `size`."""
+    value = values.cast(index.load(), INT64)
+    lowest, _ = require_within(value, -size, size - 1, IndexError, lambda found: out_of_bounds(found, axis, size))
+    if is_nonnegative(lowest):
+        return value
+    signed = Tracer.new(value)
+    return np_.where(signed < 0, signed + size_scalar(size), signed).load()
+
+
+def out_of_bounds(index: Size, axis: int, size: Size) -> str:
+    return f"index {index} is out of bounds for axis {axis} with size {size}"
+
+
+def by_mode(index: Tracer, size: Size, mode: str) -> Tracer:
+    """An int64 `index` wrapped or clipped to `size`, or left to be checked, as a `mode=` keyword asks."""
+    if mode == "wrap":
+        return index % size_scalar(size)
+    if mode == "clip":
+        return np_.minimum(np_.maximum(index, 0), size_scalar(size - 1))
+    if mode != "raise":
+        raise ValueError(f"clipmode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
+    return index

@@ -1,0 +1,115 @@
+"""How a call reaches our implementation: by NumPy's dispatch protocols, or by `lookup` before NumPy sees it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fusile.dialects.types import ELEMENT_NAMES
+from fusile.errors import Error
+from fusile.frontend.arrays import Tracer, known, wrap_known
+from fusile.frontend.arrays.dispatch import (
+    FUNCTIONS,
+    Implementation,
+    implements,
+    reporting,
+    unsupported,
+    value_dependent,
+)
+from fusile.frontend.numpy import creation, special, ufunc_methods, ufuncs
+from fusile.frontend.scalars import Scalar, concrete
+
+_UFUNC_METHODS: dict[str, Implementation] = {
+    "__call__": reporting(ufuncs.call),
+    "reduce": reporting(ufunc_methods.reduce),
+    "accumulate": reporting(ufunc_methods.accumulate),
+    "outer": reporting(ufunc_methods.outer),
+    "at": reporting(ufunc_methods.at),
+}
+_SCALAR_TYPES = {dtype.type for dtype in ELEMENT_NAMES} | {np.longlong, np.ulonglong}
+
+
+def lookup(function: Any) -> Callable[..., Any] | None:
+    """Our version of a NumPy or SciPy function, a ufunc, a ufunc's bound method or a scalar type, if we have one."""
+    if type(function) is np.ufunc:
+        return _ufunc_method(function, "__call__")
+    if type(function) is type(np.add.at) and type(function.__self__) is np.ufunc:
+        return _ufunc_method(function.__self__, function.__name__)
+    if type(function) is type and function in _SCALAR_TYPES:
+        return functools.partial(reporting(creation.scalar), function)
+    try:
+        return FUNCTIONS.get(function) or special.function_for(function)
+    except TypeError:
+        # An object that cannot be hashed is none of NumPy's functions.
+        return None
+
+
+def _ufunc_method(ufunc: np.ufunc, method: str) -> Implementation | None:
+    if ufunc.signature:
+        return FUNCTIONS.get(ufunc) if method == "__call__" else None
+    if method in _UFUNC_METHODS and ufuncs.is_supported(ufunc):
+        return functools.partial(_UFUNC_METHODS[method], ufunc)
+    return None
+
+
+@implements(method="__array_ufunc__")
+def _array_ufunc(_: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+    if implementation := _ufunc_method(ufunc, method):
+        return implementation(*inputs, **keywords)
+    name = f"The ufunc `{ufunc.__name__}{'' if method == '__call__' else '.' + method}`"
+    if method == "at":
+        raise unsupported(name)
+    return _on_known_values(name, getattr(ufunc, method), inputs, keywords)
+
+
+@implements(method="__array_function__")
+def _array_function(_: Tracer, function: Any, types: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if implementation := FUNCTIONS.get(function):
+        return implementation(*arguments, **keywords)
+    return _on_known_values(f"`{function.__module__}.{function.__name__}`", function, arguments, keywords)
+
+
+_VALUE_DEPENDENT = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.trim_zeros)
+
+
+def _on_known_values(name: str, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """NumPy itself can run any function of arrays that were made inside the traced one. The result is a constant."""
+    if "out" in keywords or not all(known.is_known(x.load()) for x in _tracers([arguments, list(keywords.values())])):
+        raise _refusal(name, function)
+    return _wrapped(function(*_unwrapped(arguments), **{key: _unwrapped(item) for key, item in keywords.items()}))
+
+
+def _refusal(name: str, function: Any) -> Error:
+    if function in _VALUE_DEPENDENT:
+        return value_dependent(f"the result of {name}")
+    return unsupported(name)
+
+
+def _tracers(item: Any) -> Iterator[Tracer]:
+    if isinstance(item, Tracer):
+        yield item
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from _tracers(part)
+
+
+def _unwrapped(item: Any) -> Any:
+    if isinstance(item, Tracer):
+        return item.contents()
+    if type(item) is Scalar:
+        return concrete(item)
+    return type(item)(map(_unwrapped, item)) if type(item) in (list, tuple) else item
+
+
+def _wrapped(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        tracer = wrap_known(item)
+        # A view of an operand is read-only, since a write to it could not reach the operand.
+        tracer.writeable = item.flags.writeable
+        return tracer
+    if isinstance(item, list | tuple):
+        return getattr(item, "_make", type(item))(map(_wrapped, item))
+    return item

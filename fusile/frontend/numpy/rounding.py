@@ -1,0 +1,43 @@
+"""Elementwise functions that are not ufuncs."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from fusile.dialects.types import FLOAT64
+from fusile.frontend.arrays import Tracer
+from fusile.frontend.arrays.convert import as_tracer
+from fusile.frontend.arrays.dispatch import implements
+from fusile.frontend.numpy.common import converted, deliver, np_, result_dtype, working
+
+
+@implements(np.round, np.around, method="round")
+def round_(a: Any, decimals: Any = 0, out: Any = None) -> Tracer:
+    """Each step rounds to the array's dtype, as in NumPy: here, more precision would give other whole numbers."""
+    x, decimals = as_tracer(a), operator.index(decimals)
+    dtype = result_dtype(np.round, x, decimals=decimals)
+    if x.kind in "iu" and decimals >= 0:
+        result = +x
+    elif decimals == 0:
+        result = np_.rint(x)
+    else:
+        x, scale = x if x.kind == "f" else converted(x, FLOAT64), float(f"1e{abs(decimals)}")
+        result = np_.rint(x * scale) / scale if decimals > 0 else np_.rint(x / scale) * scale
+    return deliver(converted(result, dtype), out, "same_kind")
+
+
+@implements(np.fix)
+def fix(x: Any, out: Any = None) -> Tracer:
+    return np_.trunc(as_tracer(x), out=out)
+
+
+@implements(np.sinc)
+def sinc(x: Any) -> Tracer:
+    x = as_tracer(x)
+    dtype = result_dtype(np.sinc, x)
+    angle = converted(x, working(dtype)) * math.pi
+    return converted(np_.where(angle == 0, 1, np_.sin(angle) / angle)[()], dtype)

@@ -1,0 +1,59 @@
+"""`scipy.special`. SciPy is never imported: a function of it can only be called once the user has done that."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fusile.frontend.arrays import Tracer
+from fusile.frontend.arrays.convert import as_tracer
+from fusile.frontend.arrays.dispatch import Implementation, reporting
+from fusile.frontend.numpy.common import converted, np_, promoted, working
+
+
+def is_scipys(function: Any) -> bool:
+    return getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
+
+
+def function_for(function: Any) -> Implementation | None:
+    name = getattr(function, "__name__", None) if type(function) is type(is_scipys) else None
+    return SCIPY_FUNCTIONS[name] if name in SCIPY_FUNCTIONS and is_scipys(function) else None
+
+
+def _finite_peak(x: Tracer, axis: Any) -> Tracer:
+    peak = x.max(axis, keepdims=True, initial=-np.inf if x.kind == "f" else None)
+    return np_.where(np_.isfinite(peak), peak, 0)
+
+
+def softmax(x: Any, axis: Any = None) -> Tracer:
+    x = as_tracer(x)
+    wide = converted(x, working(x.dtype))
+    weights = np_.exp(wide - wide.max(axis, keepdims=True))
+    result = weights / weights.sum(axis, keepdims=True)
+    return converted(result, x.dtype) if x.kind == "f" else result
+
+
+def log_softmax(x: Any, axis: Any = None) -> Tracer:
+    x = as_tracer(x)
+    wide = converted(x, working(x.dtype))
+    shifted = wide - _finite_peak(wide, axis)
+    result = shifted - np_.log(np_.exp(shifted).sum(axis, keepdims=True))
+    return converted(result, x.dtype) if x.kind == "f" else result
+
+
+def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+    """The largest terms are counted apart from the rest, so that `log1p` keeps a result near 0 accurate."""
+    a = as_tracer(a)
+    dtype = promoted(a, 0.0)
+    x = np_.atleast_1d(converted(a, working(dtype)))
+    peak = x.max(axis, keepdims=True, initial=-np.inf)
+    is_peak = x == peak
+    count = is_peak.sum(axis, x.dtype, keepdims=True)
+    rest = np_.exp(x - peak).sum(axis, keepdims=True, where=~is_peak)
+    result = np_.where(np_.isfinite(peak), np_.log1p(rest / count) + np_.log(count) + peak, peak)
+    return converted(result if keepdims else result.squeeze(axis), dtype)[()]
+
+
+SCIPY_FUNCTIONS = {function.__name__: reporting(function) for function in (softmax, log_softmax, logsumexp)}  # type: ignore[attr-defined, arg-type]

@@ -1,0 +1,175 @@
+"""A ufunc's `reduce`, `accumulate`, `outer` and `at`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from fusile.dialects.elementwise import REDUCIBLE, identity
+from fusile.dialects.types import BOOL, INT64, DType
+from fusile.frontend.arrays import Tracer, values
+from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_sequence, join
+from fusile.frontend.arrays.dispatch import unsupported
+from fusile.frontend.arrays.values import op
+from fusile.frontend.numpy import bounds, indexing, ufuncs
+from fusile.frontend.numpy.common import (
+    NO_VALUE,
+    axis_index,
+    axis_tuple,
+    cut,
+    deliver,
+    destination,
+    np_,
+    order_for,
+    resized,
+    working,
+)
+from fusile.frontend.numpy.formulas import primitive
+from fusile.frontend.trace import current
+
+
+@functools.lru_cache(maxsize=1024)
+def _fold_dtype(ufunc: Any, source: DType, dtype: DType | None, out: DType | None) -> DType:
+    if ufunc.nin != 2 or ufunc.nout != 1:
+        raise ValueError("only a ufunc with two inputs and one output can reduce or accumulate")
+    loop = ufunc.resolve_dtypes((out, source, None), signature=(dtype, None, None), casting="unsafe", reduction=True)
+    return as_dtype(loop[0])
+
+
+def _prepare(ufunc: np.ufunc, x: Tracer, dtype: Any, out: Any) -> tuple[ir.Value, str, DType]:
+    """The value to fold, the op that folds it, and the result's dtype."""
+    given = None if dtype is None else as_dtype(dtype)
+    result = _fold_dtype(ufunc, x.dtype, given, None if out is None else destination(out).dtype)
+    combine = primitive(ufunc.__name__, result)
+    if combine is None or (combine == "power" and result.kind == "i"):
+        raise unsupported(f"Folding {result} with `{ufunc.__name__}`")
+    return values.cast(values.cast(x.load(), result), working(result)), combine, result
+
+
+def reduced_axes(x: Tracer, axis: Any) -> tuple[int, ...]:
+    """NumPy lets an array of rank 0 be reduced along axis 0 or -1."""
+    if not x.ndim and type(axis) is int and axis in (0, -1):
+        return ()
+    if isinstance(axis, list):
+        raise TypeError("'list' object cannot be interpreted as an integer")
+    return tuple(sorted(axis_tuple(axis, x.ndim)))
+
+
+def finish_reduction(value: ir.Value, x: Tracer, axes: tuple[int, ...], keepdims: Any) -> Tracer:
+    """The array for `value`, which is `x` without `axes`."""
+    order = order_for("K", x.ndim, [x])
+    if keepdims is not NO_VALUE and keepdims:
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.sizes))
+        return Tracer.new(values.reshape(value, shape), order, scalar=True)
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    return Tracer.new(value, [kept.index(axis) for axis in order if axis in kept], scalar=True)
+
+
+def reduce(
+    ufunc: np.ufunc,
+    /,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = NO_VALUE,
+    where: Any = True,
+) -> Tracer:
+    x, name = as_tracer(array), ufunc.__name__
+    axes = reduced_axes(x, axis)
+    value, combine, result = _prepare(ufunc, x, dtype, out)
+    wide = working(result)
+    has_start = ufunc.identity is not None if initial is NO_VALUE else initial is not None
+    if not has_start and not all(current().holds(x.sizes[axis] - 1) for axis in axes):
+        raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
+    if combine not in REDUCIBLE and ufunc.identity is None and len(axes) > 1:
+        raise ValueError(f"reduction operation '{name}' is not reorderable, so at most one axis may be specified")
+    if where is not True and where is not NO_VALUE:
+        if not has_start:
+            raise ValueError(f"reduction operation '{name}' has no identity, so a where mask needs 'initial'")
+        if combine not in REDUCIBLE and ufunc.identity is None:
+            raise unsupported(f"`where` in `{name}.reduce`")
+        neutral = values.constant(identity(combine, wide) if combine in REDUCIBLE else ufunc.identity, wide, x.sizes)
+        value = op("where", as_value(ufuncs.as_mask(where), BOOL, x.sizes), value, neutral)
+
+    if initial is NO_VALUE:
+        initial = None if combine in REDUCIBLE else ufunc.identity
+    if is_sequence(initial):
+        raise ValueError("initial must be a scalar")
+    start = None if initial is None else values.cast(as_value(initial, result), wide)
+    if not axes and start is None and combine == "add":
+        # The sum of -0.0 alone is 0.0.
+        start = values.constant(0, wide)
+    if axes and combine in REDUCIBLE:
+        value = op("reduce", value, combine=combine, axes=axes)
+    else:
+        for axis in reversed(axes):
+            first = start if axis == axes[0] else values.constant(ufunc.identity, wide)
+            value = _fold_left(value, combine, axis, first)
+    if start is not None and (combine in REDUCIBLE or not axes):
+        value = op(combine, values.broadcast(start, values.shape_of(value)), value)
+    return deliver(finish_reduction(values.cast(value, result), x, axes, keepdims), out)
+
+
+def _fold_left(value: ir.Value, combine: str, axis: int, start: ir.Value | None) -> ir.Value:
+    if start is not None:
+        value = join([values.broadcast(start, resized(values.shape_of(value), axis, 1)), value], axis)
+    partial = Tracer.new(op("cumulate", value, combine=combine, axis=axis))
+    return cut(partial, axis, partial.sizes[axis] - 1, 1).squeeze(axis).load()
+
+
+def accumulate(ufunc: np.ufunc, /, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Tracer:
+    x = as_tracer(array)
+    if not x.ndim:
+        raise TypeError("cannot accumulate on a scalar")
+    if axis is None and x.ndim > 1:
+        raise ValueError("accumulate does not allow multiple axes")
+    axis = axis_index(0 if axis is None else axis, x.ndim)
+    value, combine, result = _prepare(ufunc, x, dtype, out)
+    value = values.cast(op("cumulate", value, combine=combine, axis=axis), result)
+    return deliver(Tracer.new(value, order_for("K", x.ndim, [x])), out)
+
+
+def outer(ufunc: np.ufunc, a: Any, b: Any, /, **keywords: Any) -> Any:
+    if ufunc.nin != 2:
+        raise ValueError("outer product only supported for binary functions")
+    a, b = as_tracer(a), as_tracer(b)
+    return ufuncs.call(ufunc, np_.expand_dims(a, tuple(range(a.ndim, a.ndim + b.ndim))), b, **keywords)
+
+
+def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
+    """Unlike `a[indices] += b`, this applies the ufunc once for each time that an index appears."""
+    a, name = destination(a), ufunc.__name__
+    if ufunc.nout != 1 or (b is None) != (ufunc.nin == 1):
+        raise ValueError(f"`{name}.at` needs a ufunc with one output, and a second operand exactly if it is binary")
+    others = [] if b is None else [as_tracer(b)]
+    place = indexing.locate(a, indices)
+    if not place.may_repeat():
+        place.write(ufuncs.call(ufunc, place.read(), *others))
+        return
+    if b is None:
+        raise unsupported(f"`{name}.at` with indices that may repeat", f"Write `a[i] = np.{name}(a[i])`.")
+    loop = ufuncs.loop_dtypes(ufunc, [a, *others], [None], "unsafe")
+    combine = primitive(name, a.dtype)
+    wraps_alike = loop[0].kind in "iu" and a.kind in "iu" and name in _MODULAR
+    # A Python float is float64 here. Rounding it first differs from NumPy by no more than a reordered sum does.
+    rounds_alike = a.kind == "f" and name in _ROUNDING
+    monotonic = a.kind != "b" and name in _EXTREMA and (a.kind == "f" or loop[0].kind in "iu")
+    if combine is None or not (set(loop) == {a.dtype} or wraps_alike or rounds_alike or monotonic):
+        raise unsupported(f"`{name}.at` on {a.dtype} with {others[0].dtype}", f"Cast the second operand to {a.dtype}.")
+    if monotonic and a.kind != "f" and loop[0] != a.dtype:
+        limits, message = np.iinfo(a.dtype), f"`{name}.at` got {{}}, which is out of bounds for {a.dtype}"
+        bounds.require_within(as_value(others[0], INT64), limits.min, limits.max, OverflowError, message.format)
+    if combine == "power" and a.kind == "i":
+        message = "Integers to negative integer powers are not allowed."
+        bounds.require_within(as_value(others[0], INT64), 0, None, ValueError, lambda _: message)
+    place.write(others[0], combine)
+
+
+_MODULAR = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
+_ROUNDING = ("add", "subtract", "multiply", "divide")
+_EXTREMA = ("maximum", "minimum", "fmax", "fmin")
