@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
-import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from mlir import ir
+from mlir._mlir_libs._mlir import globals as mlir_globals
 from mlir.dialects import irdl
 
 from fusile.dialects import array, tile
@@ -21,9 +20,9 @@ DEFINITIONS = {f"{dialect}.{name}": op for dialect, ops in DIALECTS.items() for 
 
 _UPSTREAM = ["arith", "cf", "func", "irdl", "llvm", "math", "scf", "ub", "vector"]
 
-# The bindings try to import `mlir.dialects.<name>` for each op that they wrap, and do not remember a failure.
-for _name in DIALECTS:
-    sys.modules.setdefault(f"mlir.dialects.{_name}", types.ModuleType(f"mlir.dialects.{_name}"))
+# Otherwise the bindings try to import `mlir.dialects.<name>` for each op that they wrap. For our dialects that fails
+# again every time, and for upstream's it takes longer than a compile. A module that is imported by name still works.
+mlir_globals.dialect_search_modules = []
 
 _local = threading.local()
 _Result = TypeVar("_Result")

@@ -33,7 +33,7 @@ def simplify(module: ir.Module, target: Target) -> ir.Module:
 def fold_empty(r: Rewriter, op: Op) -> ir.Value | None:
     """No later pass has to think about an axis that is known to be empty."""
     if 0 in op.type.shape:
-        return r.splat(0, op.type)
+        return r.op("empty", shape=op.type.shape, dtype=op.type.dtype)
     empty = [0 in r.type_of(operand).shape for operand in op.operands]
     if not any(empty):
         return None
@@ -159,7 +159,7 @@ _BY_NAME: list[tuple[str, Rule]] = [
 
 
 def _rules_for(definition: OpDef) -> list[Rule]:
-    rules: list[Rule] = [fold_empty] if definition.has_result and definition.name != "constant" else []
+    rules: list[Rule] = [fold_empty] if definition.has_result and definition.name != "empty" else []
     if definition.role is Role.REINDEX or definition.name in _EXACT:
         rules.append(fold_constants)
     return rules + [rule for names, rule in _BY_NAME if definition.name in names.split()]

@@ -76,6 +76,7 @@ class _Tiler:
 
     def _launch(self, kernel: Function, values: list[ir.Value]) -> None:
         nest = build_nest(kernel, [self._strides(value) for value in values], self._symbols)
+        require(0 not in nest.variables.extents.values(), f"{kernel.name} has an empty axis: run simplify first")
         tidy_axes(nest)
         starts = _rebase(nest, len(values))
         buffers = [self._buffer(values[number]) for number in starts]
