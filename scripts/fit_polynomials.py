@@ -73,6 +73,7 @@ FITS = [
     Fit("SIN", "sin(r) = r + r**3 P(r**2)", (0, 0.6172), {32: 3, 64: 6}, odd(mp.sin), (0, 0.635)),
     Fit("COS", "cos(r) = 1 + r**2 P(r**2)", (0, 0.6172), {32: 4, 64: 7},
         lambda z: ((mp.cos(mp.sqrt(z)) - 1) / z, z / mp.cos(mp.sqrt(z))), (0, 0.635)),
+    Fit("TAN", "tan(r) = r + r**3 P(r**2)", (0, 0.6172), {32: 7, 64: 14}, odd(mp.tan), (0, 0.635)),
     Fit("ARCSIN", "arcsin(s) = s + s**3 P(s**2)", (0, 0.25), {32: 5, 64: 12}, odd(mp.asin)),
     Fit("ARCTAN", "arctan(t) = t + t**3 P(t**2)", (0, 1), {32: 8, 64: 20}, odd(mp.atan)),
     Fit("ERF", "erf(x) = 1 - exp(-x - x P(x))", (0, 6), {32: 8, 64: 23}, erf_exponent, (0, 4)),

@@ -108,13 +108,14 @@ def rarely(mask: Val, usual: Sequence[Val], repair: Callable[[], Sequence[Val]])
 
 
 def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
-    """From the lowest power up. A long one runs as two chains, in its even and odd powers, to halve the latency."""
-    if len(coefficients) > 9:
+    """From the lowest power up. A long one takes its terms in independent groups of four, to cut the latency."""
+    terms = [like(x, coefficient) for coefficient in coefficients]
+    if len(terms) > 9:
         # The first terms stay in order, because their rounding is most of the error.
+        groups = [_horner(x, terms[start : start + 4]) for start in range(2, len(terms), 4)]
         square = x * x
-        tail = fma(_horner(square, coefficients[3::2]), x, _horner(square, coefficients[2::2]))
-        return fma(fma(tail, x, coefficients[1]), x, coefficients[0])
-    return _horner(x, coefficients)
+        terms = [*terms[:2], _horner(square * square, groups)]
+    return _horner(x, terms)
 
 
 def fitted(x: Val, table: dict[int, list[float]]) -> Val:
@@ -122,10 +123,16 @@ def fitted(x: Val, table: dict[int, list[float]]) -> Val:
     return polynomial(x, table[FORMATS[x.dtype].bits])
 
 
-def _horner(x: Val, coefficients: Sequence[float]) -> Val:
-    total = like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
+def odd_series(x: Val, table: dict[int, list[float]]) -> Val:
+    """`x + x**3 P(x**2)`."""
+    z = x * x
+    return fma(x * z, fitted(z, table), x)
+
+
+def _horner(x: Val, terms: Sequence[Val]) -> Val:
+    total = terms[-1]
+    for term in reversed(terms[:-1]):
+        total = fma(total, x, term)
     return total
 
 

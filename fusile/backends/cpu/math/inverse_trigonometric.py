@@ -13,6 +13,7 @@ from fusile.backends.cpu.math.floats import (
     flip_sign,
     fma,
     like,
+    odd_series,
     select,
     sqrt,
     to_bits,
@@ -43,7 +44,7 @@ def _folded_arcsin(a: Val) -> tuple[Val, Val]:
 def arctan(x: Val) -> Val:
     a = absolute(x)
     steep = a > 1
-    angle = _arctan(select(steep, 1 / a, a))
+    angle = odd_series(select(steep, 1 / a, a), coefficients.ARCTAN)
     high, low = constant_pair(PI / 2, x.dtype)
     return flip_sign(select(steep, high - (angle - low), angle), x)
 
@@ -53,13 +54,7 @@ def arctan2(y: Val, x: Val) -> Val:
     steep, backward = rise > run, to_bits(x) < 0
     ratio = select(steep, run, rise) / select(steep, rise, run)
     # Two zeros lie on the axis, and two infinities on the diagonal.
-    angle = _arctan(select(rise.eq(run), select(run.eq(0), like(x, 0), 1), ratio))
+    angle = odd_series(select(rise.eq(run), select(run.eq(0), like(x, 0), 1), ratio), coefficients.ARCTAN)
     right_angles = select(steep, 1, select(backward, like(x, 2), 0))
     high, low = constant_pair(PI / 2, x.dtype)
     return flip_sign(fma(right_angles, high, fma(right_angles, low, select(steep ^ backward, -angle, angle))), y)
-
-
-def _arctan(t: Val) -> Val:
-    """For `t` from 0 to 1."""
-    z = t * t
-    return fma(t * z, fitted(z, coefficients.ARCTAN), t)

@@ -104,7 +104,11 @@ def _beyond_linear(f: Val) -> tuple[Val, Val]:
     """Two factors of `log(1 + f) - f`."""
     if f.dtype == FLOAT32:
         return f * f, fitted(f, coefficients.LOG1P)
-    # A division costs less than the 13 more terms that float64 would need. Note that 2s = f - s f.
+    return _beyond_linear_by_ratio(f)  # A division costs less than the many terms that float64 would need.
+
+
+def _beyond_linear_by_ratio(f: Val) -> tuple[Val, Val]:
+    """The same, a little more accurately, from the series in `s = f / (f + 2)`. Note that `2s = f - s f`."""
     s = f / (f + 2)
     z = s * s
     return s, fma(z, fitted(z, coefficients.LOG_RATIO), -f)
@@ -113,7 +117,7 @@ def _beyond_linear(f: Val) -> tuple[Val, Val]:
 def _scaled_log(m: Val, factor: Fraction) -> tuple[Val, Val]:
     """`log(m) * factor`, as a leading term and a smaller one."""
     f = m - 1
-    left, right = _beyond_linear(f)
+    left, right = _beyond_linear_by_ratio(f)
     high, low = constant_pair(factor, m.dtype)
     product, error = exact_product(f, high)
     return product, fma(left * right, high, fma(f, low, error))

@@ -22,7 +22,7 @@ from fusile.backends.cpu.math.floats import (
 
 
 def fmod(x: Val, y: Val) -> Val:
-    """Long division, as many bits at a time as keep each step exact. One step is the rule, and 84 the most."""
+    """Long division, as many bits at a time as keep each step exact. One step is the rule, and 90 are enough."""
     emit, form = x.emit, FORMATS[x.dtype]
     unit = 1 << form.fraction_bits
     step = form.fraction_bits - 1 if emit.target.has_fma else form.fraction_bits // 2 - 1

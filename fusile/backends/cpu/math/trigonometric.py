@@ -20,6 +20,7 @@ from fusile.backends.cpu.math.floats import (
     flip_sign,
     fma,
     nearest,
+    odd_series,
     pieces,
     rarely,
     select,
@@ -45,13 +46,12 @@ def cos(x: Val) -> Val:
 
 def tan(x: Val) -> Val:
     quadrant, r = _reduce(absolute(x), round_once=True)
-    odd, sine, cosine = quadrant << (FORMATS[x.dtype].bits - 1), _sin(r), _cos(r)
-    return flip_sign(select(odd < 0, cosine, sine) / select(odd < 0, sine, cosine), odd ^ to_bits(x))
+    t = odd_series(r, coefficients.TAN)
+    return flip_sign(select(quadrant << (FORMATS[x.dtype].bits - 1) < 0, -1 / t, t), x)
 
 
 def _sin(r: Val) -> Val:
-    z = r * r
-    return fma(r * z, fitted(z, coefficients.SIN), r)
+    return odd_series(r, coefficients.SIN)
 
 
 def _cos(r: Val) -> Val:
@@ -71,50 +71,68 @@ def _reduce(a: Val, round_once: bool = False) -> list[Val]:
         r, n, parts = convert(a, FLOAT64), convert(n, FLOAT64), pieces(PI / 2, 33, 33, 33)
     r = fma(n, -parts[0], r)
     if r.dtype == a.dtype and (round_once or not has_fma):
+        # Otherwise each piece adds a rounding: too much with four pieces, or for `tan`, which magnifies it.
         product, product_low = exact_product(n, -parts[1]) if has_fma else (n * -parts[1], 0)
         r, low = exact_sum(r, product)
-        low = low + product_low
-        for part in parts[2:]:
-            low = fma(n, -part, low)
-        r = r + low
+        r = r + _subtract_multiples(low + product_low, n, parts[2:])
     else:
-        for part in parts[1:]:
-            r = fma(n, -part, r)
+        r = _subtract_multiples(r, n, parts[1:])
     usual = [quadrant, convert(r, a.dtype)]
-    return rarely(a > limit, usual, lambda: _reduce_huge_lanes(a, limit, usual))
+    return rarely(a > limit, usual, lambda: _reduce_large(a, limit, usual))
 
 
-def _reduce_huge_lanes(a: Val, limit: float, usual: list[Val]) -> list[Val]:
-    """`usual`, with each lane above `limit` done again. The loop is a function of its own, to keep kernels small."""
+def _subtract_multiples(r: Val, n: Val, parts: list[float]) -> Val:
+    for part in parts:
+        r = fma(n, -part, r)
+    return r
+
+
+def _reduce_large(a: Val, limit: float, usual: list[Val]) -> list[Val]:
+    """`usual`, with each lane above `limit` done again. This is a function of its own, to keep kernels small."""
     name, types = f"fusile.reduce_angles.{a.dtype}x{a.lanes}", [(value.dtype, value.lanes) for value in usual]
     if not a.emit.defines(name):
         emit = Emitter(a.emit.module, a.emit.target, name, [(a.dtype, a.lanes), *types], private=True, cold=True)
-        angles, *given = emit.parameters
-
-        def redo(lane: Val, quadrants: Val, remainders: Val) -> list[Val]:
-            angle = emit.extract(angles, lane)
-
-            def exactly() -> list[Val]:
-                quadrant, r = _reduce_huge(convert(angle, FLOAT64))
-                return [emit.resize(quadrant, quadrants.dtype), convert(r, a.dtype)]
-
-            quadrant, r = rarely(
-                angle > limit, [emit.extract(quadrants, lane), emit.extract(remainders, lane)], exactly
-            )
-            return [emit.insert(quadrants, quadrant, lane), emit.insert(remainders, r, lane)]
-
-        emit.finish(*emit.loop(0, a.lanes, 1, given, redo))
+        angle, quadrant, r = emit.parameters
+        if a.dtype == FLOAT32:
+            wide_quadrant, wide_r = _reduce(convert(angle, FLOAT64))
+            again = [emit.resize(wide_quadrant, quadrant.dtype), convert(wide_r, FLOAT32)]
+        else:
+            again = _reduce_lane_by_lane(angle, limit)
+        emit.finish(*(select(angle > limit, new, old) for new, old in zip(again, (quadrant, r))))
     return a.emit.call(name, [a, *usual], types)
 
 
-def _reduce_huge(a: Val) -> tuple[Val, Val]:
-    """Payne and Hanek's reduction of one float64: its digits times just those of 2/pi that matter modulo 4."""
+def _reduce_lane_by_lane(a: Val, limit: float) -> list[Val]:
+    """Only the lanes above `limit` mean anything in the result."""
+    emit, words = a.emit, np.array(coefficients.TWO_OVER_PI, _UINT64)
+    table, angles, quadrants = emit.stack(words.nbytes), emit.stack(8 * a.lanes), emit.stack(8 * a.lanes)
+    emit.store(table, emit.constant(words, _UINT64, len(words)))
+    emit.store(angles, a)
+    emit.store(quadrants, to_bits(a))
+
+    def visit(lane: Val) -> None:
+        place = emit.address(angles, lane, FLOAT64)
+        angle = emit.load(place, FLOAT64)
+
+        def reduce() -> None:
+            quadrant, r = _payne_hanek(angle, table)
+            emit.store(emit.address(quadrants, lane, INT64), quadrant)
+            emit.store(place, r)
+
+        emit.branch(angle > limit, reduce)
+
+    emit.loop(0, a.lanes, 1, [], visit)
+    return [emit.load(quadrants, INT64, a.lanes), emit.load(angles, FLOAT64, a.lanes)]
+
+
+def _payne_hanek(a: Val, table: Val) -> tuple[Val, Val]:
+    """Reduce one large float64, by multiplying its digits by just those of 2/pi that matter modulo 4."""
     emit, bits = a.emit, unsigned(a)
     digits = (bits & (2**52 - 1)) | 2**52
     # `a` is digits * 2**e. The window of 192 bits starts at the bit of 2/pi that is worth 2**(1 - e).
     start = (bits >> 52) - (1075 - 62)
-    table = emit.constant(np.array(coefficients.TWO_OVER_PI, _UINT64), _UINT64, len(coefficients.TWO_OVER_PI))
-    words, shift = [emit.extract(table, (start >> 6) + i) for i in range(4)], start & 63
+    words = [emit.load(emit.address(table, (start >> 6) + i, _UINT64), _UINT64) for i in range(4)]
+    shift = start & 63
     first, second, third = ((word << shift) | (after >> 1 >> (63 - shift)) for word, after in zip(words, words[1:]))
 
     carried = _high_product(digits, third)
