@@ -53,7 +53,10 @@ class RandomProgram:
             result = getattr(self, self.random.choice(steps))(x, self.builder.type_of(x).shape)
             if result is not None and self.is_exact(self.arrays[result]):
                 self.values.append(result)
-        self.results = [self.values[-1], *self.random.sample(self.values, min(len(self.values), self.random.randint(0, 2)))]
+        self.results = [
+            self.values[-1],
+            *self.random.sample(self.values, min(len(self.values), self.random.randint(0, 2))),
+        ]
         self.writes = {}
         for number, result in enumerate(self.results):
             fits = [
@@ -133,7 +136,9 @@ class RandomProgram:
     def region(self, shape):
         starts, steps, lengths = [], [], []
         for size in shape:
-            start, step, cut = self.random.choice([(0, 1, 0), (0, 1, 0), (1, 1, 1), (0, 1, 1), (1, 1, 2), (0, 2, 0), (0, -1, 0)])
+            start, step, cut = self.random.choice(
+                [(0, 1, 0), (0, 1, 0), (1, 1, 1), (0, 1, 1), (1, 1, 2), (0, 2, 0), (0, -1, 0)]
+            )
             start, cut = (start, cut) if self.count(size) >= cut else (0, 0)
             is_one = self.count(size) > 2 and self.random.random() < 0.1
             starts.append(self.random.randint(0, 2) if is_one else size - 1 if step < 0 else start)
@@ -145,7 +150,11 @@ class RandomProgram:
         axes = self.random.sample(range(len(shape)), self.random.randint(1, min(2, len(shape))))
         rest = tuple(size for axis, size in enumerate(shape) if axis not in axes)
         front = self.new_shape(MOST_ELEMENTS // max(1, self.count(*rest)))[:2]
-        return tuple(axes), [self.argument(front, INT64, -2, self.count(shape[axis]) + 2) for axis in axes], front + rest
+        return (
+            tuple(axes),
+            [self.argument(front, INT64, -2, self.count(shape[axis]) + 2) for axis in axes],
+            front + rest,
+        )
 
     def step_map(self, x, shape):
         name = self.random.choice(["add", "subtract", "multiply", "maximum", "minimum", "where", "remainder"])
@@ -202,7 +211,9 @@ class RandomProgram:
             self.random.shuffle(factors)
         new = [1] * self.random.randint(0, 1)
         for factor in factors:
-            new[-1:] = [new[-1] * factor] if new and (len(new) > 3 or self.random.random() < 0.4) else [*new[-1:], factor]
+            new[-1:] = (
+                [new[-1] * factor] if new and (len(new) > 3 or self.random.random() < 0.4) else [*new[-1:], factor]
+            )
         return self.op("reshape", x, shape=tuple(new))
 
     def step_slice(self, x, shape):
@@ -246,7 +257,9 @@ class RandomProgram:
             result += [label] * (role != "summed")
         for label in "xy"[: self.random.choice([0, 1, 1, 1, 2])]:
             largest = max(self.count(*(other[n] for n in part)) for part in (right, result))
-            other[label] = self.new_size(min(MOST_ELEMENTS // max(1, largest), 20_000_000 // max(1, self.count(*other.values()))))
+            other[label] = self.new_size(
+                min(MOST_ELEMENTS // max(1, largest), 20_000_000 // max(1, self.count(*other.values())))
+            )
             right.append(label)
             result.append(label)
         if len(result) > 4 or len(shape) > 5 or np.abs(self.arrays[x].astype(float)).max(initial=0) > 50:

@@ -131,6 +131,8 @@ class Policy:
         if group.reduces_last_axis not in (None, reduces_last_axis(op)) and work > WORTH_SHARING // 16:
             if use.free <= names(group.loops):
                 return "the kernel that reads it reduces along another axis"
+        if not reduces_last_axis(op) and not use.free <= names(group.loops) and work >= WORTH_SHARING:
+            return "its columns are reduced a band of rows at a time, so that memory is read in order"
         if is_per_row(use):
             return self.splits_rows_badly(use, work)
         if use.free != names(use.enclosing):

@@ -1,0 +1,12 @@
+import pytest
+
+from fusile.backends.compile import resolve_target
+from fusile.backends.cpu.host import can_run
+from tests.backends.random_ir import check_seed
+
+TARGETS = [name for name in ("cpu", "cpu:avx2", "cpu:sse4") if can_run(resolve_target(name))]
+
+
+@pytest.mark.parametrize("seed", range(360))
+def test_compiled_code_agrees_with_the_interpreter(seed):
+    check_seed(seed, TARGETS[seed % len(TARGETS)], reparse=seed % 10 == 0)
