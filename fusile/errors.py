@@ -15,6 +15,10 @@ class IRError(Error):
     """IR that does not parse, or that breaks a rule of its dialect."""
 
 
+class RecompileWarning(UserWarning):
+    """A jitted function keeps compiling for new values of the same thing."""
+
+
 class Place(NamedTuple):
     """A line of the user's code."""
 
@@ -57,4 +61,4 @@ def error_class(kind: type[Exception] | None) -> type[TraceError]:
 def make_error(
     cause: str, fix: str | None = None, kind: type[Exception] | None = None, place: Place | None = None
 ) -> TraceError:
-    return error_class(kind)(cause, fix, place)
+    return error_class(kind)(cause, fix, place)  # type: ignore[arg-type]

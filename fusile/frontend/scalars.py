@@ -82,7 +82,7 @@ class Scalar:
         if not limits.min <= whole.value <= limits.max:
             cause = f"Python integer {whole.value} out of bounds for {dtype}"
             raise fail(cause, "convert the array to a wider dtype first, with astype.", OverflowError)
-        script.require(f"{limits.min} <= {whole.variable} <= {limits.max}", f"a Python integer fits {dtype}")
+        self.trace.assume(f"{limits.min} <= {whole.variable} <= {limits.max}", f"a Python integer fits {dtype}")
         return whole.variable
 
     def specialize(self) -> Any:
@@ -90,13 +90,12 @@ class Scalar:
         trace = self.trace
         if self._size is not None:
             return trace.specialize(self._size)
-        trace.script.require(same_number(self.variable, self.value), f"a Python scalar is {self.value!r}")
-        trace.note_specialized(self.value)
+        trace.assume(same_number(self.variable, self.value), f"a Python scalar is {self.value!r}", specializes=True)
         return self.value
 
     def __bool__(self) -> bool:
         truth = bool(self.value)
-        self.trace.script.require(self.variable if truth else f"not {self.variable}", f"a condition is {truth}")
+        self.trace.assume(self.variable if truth else f"not {self.variable}", f"a condition is {truth}")
         return truth
 
     def __index__(self) -> int:
@@ -253,7 +252,7 @@ def as_size(number: Any) -> Size:
         magnitude = number.variable if number.value >= 0 else f"-1 - {number.variable}"
         if abs(number.value) >= 2**48:
             return number.specialize()
-        trace.script.require(f"0 <= {magnitude} < {2**48}", "an integer that is used as a size keeps its sign")
+        trace.assume(f"0 <= {magnitude} < {2**48}", "an integer that is used as a size keeps its sign")
         symbol = trace.symbol(magnitude, max(number.value, -1 - number.value))
         number._size = symbol if number.value >= 0 else -1 - symbol
     return number._size

@@ -7,8 +7,9 @@ object is reached through the namespace.
 
 from __future__ import annotations
 
+import itertools
 import keyword
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fusile.dialects.sizes import Call, Size, terms_of
@@ -17,8 +18,10 @@ from fusile.dialects.sizes import Call, Size, terms_of
 class Miss:
     """What a script returns when an assumption of its trace does not hold."""
 
-    def __init__(self, assumption: str) -> None:
+    def __init__(self, assumption: str, subject: object = None) -> None:
         self.assumption = assumption
+        self.subject = subject
+        """Set if the trace was specialised on a value that could change without end: equal for each such value."""
 
 
 class Script:
@@ -28,6 +31,7 @@ class Script:
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}
         self._conditions: set[str] = set()
+        self._numbers = itertools.count()
 
     def constant(self, value: object) -> str:
         """An expression for this very object."""
@@ -38,20 +42,29 @@ class Script:
             self.namespace[name] = value
         return self._constants[id(value)]
 
+    def fresh(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def unpack(self, expression: str, count: int) -> list[str]:
+        """Variables for the items of a sequence, whose length must already be guarded."""
+        names = [self.fresh() for _ in range(count)]
+        self.lines += [f"{', '.join(names)}, = {expression}"] if names else []
+        return names
+
     def let(self, expression: str) -> str:
         """A variable that holds `expression`, which must have no side effect."""
         if expression.isidentifier():
             return expression
         if expression not in self._variables:
-            name = self._variables[expression] = f"v{len(self._variables)}"
+            name = self._variables[expression] = self.fresh()
             self.lines.append(f"{name} = {expression}")
         return self._variables[expression]
 
-    def require(self, condition: str, assumption: str) -> None:
+    def require(self, condition: str, assumption: str, subject: object = None) -> None:
         """Add a guard. `assumption` says in the user's words what it checks."""
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.lines.append(f"if not ({condition}): return {self.constant(Miss(assumption))}")
+            self.lines.append(f"if not ({condition}): return {self.constant(Miss(assumption, subject))}")
 
     def attribute(self, owner: str, name: str) -> str:
         if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
@@ -61,14 +74,19 @@ class Script:
     def call(self, function: Callable[..., Any], *arguments: str) -> str:
         return f"{self.constant(function)}({', '.join(arguments)})"
 
-    def function(self, ending: list[str]) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-        """A function of `(args, kwargs)` that replays the lines so far, and then runs `ending`."""
+    def function(self, ending: list[str]) -> Callable[..., Any]:
+        """A function of `(args, kwargs, launch)` that replays the lines so far, and then runs `ending`."""
         # A read that fails is a miss like any other: tracing again raises the error at the user's own line.
-        failed = self.constant(Miss("everything that the function reads can still be read and computed"))
+        failed = self.constant(Miss("all that the function reads can be read, and its Python arithmetic succeeds"))
         body = ["try:", *(f"    {line}" for line in self.lines), "except Exception:", f"    return {failed}", *ending]
+        source = "\n    ".join(["def run(args, kwargs, launch):", *body])
         namespace = dict(self.namespace)
-        exec(compile("\n    ".join(["def run(args, kwargs):", *body]), "<frozen fusile call>", "exec"), namespace)
+        exec(compile(source, "<frozen fusile call>", "exec"), namespace)
         return namespace.pop("run")
+
+
+def tuple_expression(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
 
 
 def size_expression(size: Size, variables: dict[str, str]) -> str:

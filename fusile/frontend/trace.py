@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from mlir import ir
@@ -20,6 +21,9 @@ from fusile.errors import Error, Place, TraceError, make_error
 from fusile.frontend.places import user_place
 from fusile.frontend.script import Script, size_expression
 
+if TYPE_CHECKING:
+    from fusile.frontend.outside import Outside
+
 OP_LIMIT = 50_000
 ITERATION_LIMIT = 1_000_000
 """For loops that make no ops, such as a `while` that never ends."""
@@ -29,9 +33,23 @@ _LOOP_FIX = "replace the loop by operations on whole arrays, or jit only its bod
 
 class _ThreadState(threading.local):
     trace: Trace | None = None
+    eager = False
+    inline = False
+    """Whether either of the others is set. A jitted call tests only this."""
 
 
-_state = _ThreadState()
+thread_state = _ThreadState()
+
+
+@contextlib.contextmanager
+def mode(trace: Trace | None, eager: bool = False) -> Iterator[None]:
+    """Set what a jitted function does when this thread calls it: join a trace, run as plain Python, or neither."""
+    outer = thread_state.trace, thread_state.eager, thread_state.inline
+    thread_state.trace, thread_state.eager, thread_state.inline = trace, eager, eager or trace is not None
+    try:
+        yield
+    finally:
+        thread_state.trace, thread_state.eager, thread_state.inline = outer
 
 
 def fail(cause: str, fix: str | None = None, kind: type[Exception] | None = None) -> TraceError:
@@ -40,13 +58,13 @@ def fail(cause: str, fix: str | None = None, kind: type[Exception] | None = None
 
 
 def active() -> Trace | None:
-    return _state.trace
+    return thread_state.trace
 
 
 def current() -> Trace:
-    if _state.trace is None:
+    if thread_state.trace is None:
         raise escaped()
-    return _state.trace
+    return thread_state.trace
 
 
 def escaped() -> TraceError:
@@ -58,6 +76,8 @@ def escaped() -> TraceError:
 
 class Trace:
     """Make it inside a `workspace()`."""
+
+    outside: Outside
 
     def __init__(self) -> None:
         self.module = new_module()
@@ -72,20 +92,16 @@ class Trace:
         self.invented: set[str] = set()
         """The symbols of `Spec`s, whose hints no caller gave."""
         self.checks: list[tuple[Callable[[int], Error], Place | None]] = []
-        self.specialized: dict[Place | None, list[object]] = {}
-        """The values that each line needed at trace time."""
+        self.reserved: set[str] = set()
+        """The names that the user gave to symbols."""
+        self.specialized: set[str] = set()
+        """The symbols whose values Python needed."""
+        self.swallowed: TraceError | None = None
+        """An error that the user's code caught, but that NumPy would not have raised."""
         self._loops: Counter[Place] = Counter()
         self._iterations = self._ops = 0
         self._locations: dict[Place | None, ir.Location] = {None: ir.Location.unknown()}
         self._decided: dict[Size, bool] = {}
-
-    @contextlib.contextmanager
-    def activated(self) -> Iterator[None]:
-        outer, _state.trace = _state.trace, self
-        try:
-            yield
-        finally:
-            _state.trace = outer
 
     def op(self, name: str, /, *values: ir.Value, **attributes: Any) -> ir.Value:
         self.count_op()
@@ -124,7 +140,8 @@ class Trace:
     def symbol(self, expression: str, hint: int, name: str | None = None) -> Size:
         """A new symbolic size, whose value on each call is the script's `expression`."""
         if name is None:
-            name = next(f"n{n}" for n in range(len(self.hints) + 1) if f"n{n}" not in self.hints)
+            names = map("n{}".format, itertools.count(len(self.hints)))
+            name = next(name for name in names if name not in self.hints and name not in self.reserved)
         self.hints[name], self.variables[name] = hint, self.script.let(expression)
         return sizes.symbol(name)
 
@@ -164,19 +181,18 @@ class Trace:
                 "give that axis a number in the Spec, or use operations on whole arrays, which work for any size.",
             )
         value = self.hint(size)
-        self._guard(size, "==", value)
-        self.note_specialized(value)
+        self.specialized |= size.symbols
+        self.assume(f"{self.expression(size)} == {value}", f"{size} == {value}", specializes=True)
         return value
 
-    def note_specialized(self, value: object) -> None:
-        self.specialized.setdefault(user_place(), []).append(value)
-
     def _guard(self, left: Size, relation: str, right: Size) -> None:
+        self.assume(f"{self.expression(left)} {relation} {self.expression(right)}", f"{left} {relation} {right}")
+
+    def assume(self, condition: str, assumption: str, specializes: bool = False) -> None:
+        """Guard a condition that the user's current line relies on."""
         place = user_place()
-        self.script.require(
-            f"{self.expression(left)} {relation} {self.expression(right)}",
-            f"{left} {relation} {right}" + (f" (at {place.file}:{place.line})" if place else ""),
-        )
+        where = f" at {place.file}:{place.line}" if place else ""
+        self.script.require(condition, assumption + where, place if specializes else None)
 
     def count_op(self) -> None:
         self._ops += 1

@@ -1,0 +1,342 @@
+"""Calls in rewritten code. What happens depends on whose function it is.
+
+- The user's runs as a private, rewritten copy.
+- NumPy's runs as our implementation.
+- One of Python's own that only moves objects about runs as it is, on stand-ins.
+- Any other runs once, now, on the real values. That needs them to be known, and the function to be repeatable.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType, MappingProxyType, MethodType, MethodWrapperType
+from typing import Any
+
+import numpy as np
+
+from fusile.dialects.types import ELEMENT_NAMES
+from fusile.errors import Error
+from fusile.frontend import attributes, containers, operands, repeatable, trees
+from fusile.frontend.arrays import Tracer, known_value, wrap_known
+from fusile.frontend.numpy import lookup
+from fusile.frontend.outside import Outside
+from fusile.frontend.places import is_library_module
+from fusile.frontend.private import is_users, private_copy
+from fusile.frontend.scalars import NUMBERS, Scalar, concrete, replay
+from fusile.frontend.trace import active, current, fail, mode
+
+_TRANSPARENT = frozenset(
+    "abc bisect builtins collections copy dataclasses functools heapq inspect itertools logging operator pprint types "
+    "typing warnings weakref".split()
+)
+_TAKE_FUNCTION_FIRST = frozenset("map filter reduce starmap takewhile dropwhile filterfalse".split())
+_TAKE_KEY = frozenset("sorted sort min max groupby nlargest nsmallest".split())
+_USE_SPECIAL_METHODS = frozenset(
+    "abs all any bool divmod enumerate filter float format int iter len list map max min next pow reduce repr reversed "
+    "round set sorted str sum tuple zip".split()
+)
+_DISPATCHERS = (np.ufunc, type(np.concatenate))
+
+
+class Inlined:
+    """A compiled function. Within a trace it stands for the Python that it was made from."""
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def outside() -> Outside:
+    return current().outside
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    kind = type(function)
+    if function is super and not args:
+        return _implicit_super(sys._getframe(1))
+    if kind is type(len) and function in _READ_FRAME:
+        return _READ_FRAME[function](sys._getframe(1), *args, **kwargs)
+    trace = active()
+    if trace is None:
+        return function(*args, **kwargs)
+    if is_users(function):
+        return _private(function)(*args, **kwargs)
+    if implementation := lookup(function):
+        return implementation(*map(_for_numpy, args), **{key: _for_numpy(value) for key, value in kwargs.items()})
+    if issubclass(kind, functools.partial):
+        return call(function.func, *function.args, *args, **{**function.keywords, **kwargs})
+    if kind is MethodType and is_users(function.__func__):
+        return call(function.__func__, function.__self__, *args, **kwargs)
+    if issubclass(kind, Inlined):
+        return function._inline(args, kwargs)
+    if is_users(attributes.find_member(kind.__mro__, "__call__")):
+        return call(attributes.find_member(kind.__mro__, "__call__"), function, *args, **kwargs)
+    if isinstance(function, type) and not is_library_module(function.__module__) or _is_contextlib_class(function):
+        return _instantiate(function, args, kwargs)
+    if kind is MethodWrapperType and hasattr(function.__objclass__, function.__name__):
+        return call(getattr(function.__objclass__, function.__name__), function.__self__, *args, **kwargs)
+    if kind is FunctionType and is_users(getattr(function, "__wrapped__", None)):
+        if hasattr(function, "dispatch") and args:
+            return call(function.dispatch(attributes.type_of(args[0])), *args, **kwargs)
+        if _package_of(function) == "numpy":  # Decorated with np.errstate.
+            return call(function.__wrapped__, *args, **kwargs)
+    if (special := _SPECIAL.get(id(function))) and (result := special(*args, **kwargs)) is not NotImplemented:
+        return result
+    package = _package_of(function)
+    repeatable.require(outside(), function, args, kwargs)
+    if package == "fusile":
+        return function(*map(containers.opened, args), **kwargs)
+    if _is_arithmetic(function, package) and not kwargs and Scalar in map(type, args):
+        if all(type(argument) in (Scalar, *NUMBERS) for argument in args):
+            return replay(function, *args)
+    if package in _TRANSPARENT:
+        return _call_transparent(function, package, args, kwargs)
+    if isinstance(function, _DISPATCHERS) and Tracer in map(type, args):
+        return function(*map(containers.opened, args), **kwargs)
+    return _call_now(function, args, kwargs)
+
+
+def _private(function: Any) -> Any:
+    from fusile.frontend import hooks  # It is built on this module.
+
+    return private_copy(outside(), function, hooks)
+
+
+def _package_of(function: Any) -> str:
+    """The top-level package that implements a callable."""
+    function = getattr(function, "__func__", function)
+    if type(function) is FunctionType:
+        module = function.__globals__.get("__name__")
+    elif isinstance(function, type):
+        module = function.__module__
+    elif hasattr(function, "__objclass__"):
+        module = function.__objclass__.__module__
+    elif type(function).__name__ in ("builtin_function_or_method", "builtin_method"):
+        owner = function.__self__
+        owner = trees.native_base(owner if isinstance(owner, type) else type(owner))
+        module = function.__module__ or owner.__module__
+    else:
+        # A cache must see real values, and keep real results.
+        module = "" if hasattr(function, "cache_info") else type(function).__module__
+    return (module or "").partition(".")[0].lstrip("_")
+
+
+def _is_contextlib_class(function: Any) -> bool:
+    return isinstance(function, type) and function.__module__ == "contextlib"
+
+
+def _is_arithmetic(function: Any, package: str) -> bool:
+    return package == "math" or any(function is other for other in (*NUMBERS, min, max, pow))
+
+
+def _for_numpy(value: Any) -> Any:
+    return functools.partial(call, value) if is_users(value) else containers.opened(value)
+
+
+def _instantiate(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if type(kind).__call__ is not type.__call__:
+        return _call_now(kind, args, kwargs)
+    if kind.__new__ is not object.__new__:
+        instance = call(kind.__new__, kind, *args, **kwargs)
+    else:
+        instance = kind(*args, **kwargs) if kind.__init__ is object.__init__ else object.__new__(kind)
+    if isinstance(instance, kind) and kind.__init__ is not object.__init__:
+        call(attributes.load_attribute(type(instance), "__init__"), instance, *args, **kwargs)
+    return instance
+
+
+def _call_transparent(function: Any, package: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    uses_special_methods = name in _USE_SPECIAL_METHODS or package in ("operator", "itertools")
+    reads_attributes = package in ("copy", "dataclasses") or type(function) is operator.attrgetter
+
+    def prepare(value: Any) -> Any:
+        if reads_attributes:
+            return _snapshot(value)
+        return operands.operand(value) if uses_special_methods else containers.opened(value)
+
+    hooked = int(name in _TAKE_FUNCTION_FIRST and bool(args) and callable(args[0]))
+    if name in _TAKE_KEY and kwargs.get("key") is not None:
+        kwargs["key"] = functools.partial(call, kwargs["key"])
+    prepared = [*(functools.partial(call, first) for first in args[:hooked]), *map(prepare, args[hooked:])]
+    if name == "accumulate":
+        prepared[1:] = [functools.partial(call, combine) if combine else None for combine in args[1:]]
+    return operands.unwrapped(function(*prepared, **kwargs))
+
+
+def _snapshot(value: Any) -> Any:
+    """A captured object as a new one that holds stand-ins throughout, for code that reads it unseen."""
+    value = containers.opened(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    if type(value) is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    known = outside().find(value)
+    if known is None or not known.is_record:
+        return value
+    return trees.rebuild(type(value), {name: _snapshot(item) for name, item in outside().attributes(value).items()})
+
+
+def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trace, name = current(), repeatable.name_of(function)
+    lent: list[tuple[Tracer, np.ndarray, np.ndarray]] = []
+
+    def reveal(value: Any) -> Any:
+        value = containers.opened(value)
+        if type(value) is Tracer:
+            contents = known_value(value)
+            if contents is None:
+                fix = "write it with the NumPy functions in docs/numpy.md, or call it outside the compiled function."
+                raise fail(
+                    f"`{name}` is not supported in a compiled function: it needs the values of a {value!r}.", fix
+                )
+            if value.is_scalar:
+                return contents[()]
+            lent.append((value, contents, contents.copy()))
+            return lent[-1][2]
+        if type(value) in (list, tuple):
+            return type(value)(map(reveal, value))
+        if type(value) is dict:
+            return {key: reveal(item) for key, item in value.items()}
+        if type(value) is slice:
+            return slice(*reveal((value.start, value.stop, value.step)))
+        if is_users(value) and not hasattr(function, "cache_info"):
+            return functools.partial(call_back, value)
+        if (known := trace.outside.find(value)) and known.is_record:
+            trace.outside.require_identity(value, known.source)
+            for item in trace.outside.attributes(value).values():
+                concrete(item)
+        return concrete(value)
+
+    def call_back(callback: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with mode(trace):
+            return reveal(call(callback, *map(adopt, args), **kwargs))
+
+    args, kwargs = reveal(args), reveal(kwargs)
+    try:
+        with mode(None):
+            result = function(*args, **kwargs)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        if isinstance(error, Error) or hasattr(function, "cache_info"):
+            raise
+        raise fail(str(error), f"check the arguments of `{name}`.", type(error)) from error
+    repeatable.note_result(trace.outside, result)
+    for tracer, before, after in lent:
+        if not trees.same(before, after):
+            tracer[...] = after
+    if isinstance(result, np.ndarray) and any(np.may_share_memory(result, copy) for *_, copy in lent):
+        result = result.view()
+        result.flags.writeable = False  # A write to it would not reach the array that it is a view of.
+    if type(result) is list or isinstance(result, tuple) and any(isinstance(item, np.ndarray) for item in result):
+        return getattr(result, "_make", type(result))(map(adopt, result))
+    return adopt(result)
+
+
+def adopt(value: Any) -> Any:
+    """The stand-in for an object that code other than the user's has produced."""
+    state = outside()
+    if known := state.find(value):
+        return known.stand_in if value is known.original else value
+    if type(value) is np.ndarray and value.dtype in ELEMENT_NAMES:
+        if id(value) not in state.adopted:
+            tracer = wrap_known(value)
+            tracer.writeable = value.flags.writeable
+            state.adopted[id(value)] = value, tracer
+        return state.adopted[id(value)][1]
+    return value
+
+
+def is_instance(value: Any, classes: Any) -> bool:
+    return isinstance(value.value if type(value) is Scalar else value, classes)
+
+
+def _getattr(owner: Any, name: str, *default: Any) -> Any:
+    try:
+        return attributes.load_attribute(owner, name)
+    except AttributeError:
+        if not default:
+            raise
+        return default[0]
+
+
+def _hasattr(owner: Any, name: str) -> bool:
+    if type(owner) is Tracer or type(owner) is Scalar:
+        return hasattr(attributes.type_of(owner), name)
+    return _getattr(owner, name, _hasattr) is not _hasattr
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if type(value) is Tracer and value.ndim else len(operands.container(value))
+
+
+def _print(*values: Any, **keywords: Any) -> None:
+    """Shows a run-time number's value in this trace, without specialising on it."""
+    print(*(value.value if type(value) is Scalar else value for value in values), **keywords)
+
+
+def _build_class(*args: Any, **kwargs: Any) -> type:
+    kind = builtins.__build_class__(*args, **kwargs)
+    outside().local_classes.add(kind)
+    return kind
+
+
+def _implicit_super(frame: FrameType) -> Any:
+    variables = frame.f_locals
+    if "__class__" not in variables or not frame.f_code.co_argcount:
+        raise RuntimeError("super(): no arguments")
+    return super(variables["__class__"], variables[frame.f_code.co_varnames[0]])
+
+
+def _vars(frame: FrameType, *owner: Any) -> Any:
+    if not owner:
+        return dict(frame.f_locals)
+    return attributes.load_attribute(owner[0], "__dict__")
+
+
+def _globals(frame: FrameType) -> Any:
+    original = frame.f_globals.original  # type: ignore[attr-defined]
+    return MappingProxyType(outside().root(original, "globals()")) if active() else original
+
+
+def _evaluate(frame: FrameType, *args: Any, **kwargs: Any) -> Any:
+    raise fail("`eval` and `exec` are not supported in a compiled function.", "call them outside it.")
+
+
+def _breakpoint(frame: FrameType) -> None:
+    raise fail("A compiled function has no values to inspect.", "call it under `with fs.eager():`.")
+
+
+_READ_FRAME: dict[Any, Callable[..., Any]] = {
+    locals: _vars,
+    vars: _vars,
+    globals: _globals,
+    eval: _evaluate,
+    exec: _evaluate,
+    breakpoint: _breakpoint,
+}
+
+_SPECIAL: dict[int, Callable[..., Any]] = {
+    id(function): replacement
+    for function, replacement in [
+        (isinstance, is_instance),
+        (type, lambda *args, **kwargs: attributes.type_of(*args) if len(args) == 1 else NotImplemented),
+        (getattr, _getattr),
+        (hasattr, _hasattr),
+        (setattr, lambda owner, name, value: attributes.assign_attribute(value, owner, name)),
+        (delattr, lambda owner, name: attributes.delete_attribute(owner, name)),
+        (object.__getattribute__, lambda owner, name: attributes.load_plainly(owner, name)),
+        (object.__setattr__, lambda owner, name, value: attributes.assign_plainly(owner, name, value)),
+        (object.__delattr__, lambda owner, name: attributes.assign_plainly(owner, name)),
+        (len, _len),
+        (print, _print),
+        (builtins.__build_class__, _build_class),
+        (math.prod, lambda items, start=1: functools.reduce(operator.mul, operands.operand(items), start)),
+        (os.getenv, lambda key, default=None: outside().root(os.environ, "os.environ").get(key, default)),
+    ]
+}
+"""By id, since a callable need not be hashable. Each may decline with NotImplemented."""

@@ -1,0 +1,20 @@
+"""What the earlier traces of one function saw, which decides what the next one leaves to run time."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+
+class History:
+    def __init__(self) -> None:
+        self.generalizes = True
+        self.fixed: set[Hashable] = set()
+        """What stays constant however often it changes, because the function needs its value."""
+        self._seen: dict[Hashable, list[object]] = {}
+
+    def varies(self, subject: Hashable, value: object, times: int) -> bool:
+        """Note that `subject` has `value` in this trace. True once it has had `times` different values."""
+        seen = self._seen.setdefault(subject, [])
+        if len(seen) < times and value not in seen:
+            seen.append(value)
+        return len(seen) >= times and self.generalizes and subject not in self.fixed

@@ -1,0 +1,84 @@
+"""Everything that rewritten code calls. With no trace active, each hook does what the instruction would have done."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from fusile.errors import Place, TraceError
+from fusile.frontend.attributes import assign_attribute, delete_attribute, load_attribute, type_of
+from fusile.frontend.calls import call, is_instance
+from fusile.frontend.operands import container, operand
+from fusile.frontend.scalars import Scalar, concrete
+from fusile.frontend.trace import active
+
+__all__ = [
+    "assign_attribute",
+    "call",
+    "call_unpacking",
+    "caught",
+    "container",
+    "count_iteration",
+    "delete_attribute",
+    "identical",
+    "imported",
+    "load_attribute",
+    "load_from_super",
+    "match_class",
+    "operand",
+]
+
+
+def call_unpacking(caller: Any, function: Any, arguments: Any, keywords: Any = None) -> Any:
+    return caller(function, *operand(arguments), **keywords or {})
+
+
+def load_from_super(function: Any, kind: type, instance: Any, name: str) -> Any:
+    return load_attribute(function(kind, instance), name)
+
+
+def imported(value: Any, module: Any, name: str) -> Any:
+    return load_attribute(module, name) if isinstance(module, ModuleType) and name in vars(module) else value
+
+
+def identical(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if Scalar in (type(a), type(b)):
+        return type_of(a) is type_of(b) and concrete(a) is concrete(b)
+    trace = active()
+    if trace and (first := trace.outside.find(a)) and (second := trace.outside.find(b)):
+        return trace.outside.identical(first, second)
+    return False
+
+
+def match_class(subject: Any, kind: type, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
+    if not is_instance(subject, kind):
+        return None
+    names = getattr(kind, "__match_args__", None)
+    matches_itself = names is None and issubclass(
+        kind, int | float | str | bytes | tuple | list | dict | set | frozenset
+    )
+    if positional > (1 if matches_itself else len(names or ())):
+        raise TypeError(f"{kind.__name__}() does not accept {positional} positional sub-patterns")
+    try:
+        found = (
+            [subject] * positional
+            if matches_itself
+            else [load_attribute(subject, n) for n in (names or ())[:positional]]
+        )
+        return (*found, *(load_attribute(subject, name) for name in keywords))
+    except AttributeError:
+        return None
+
+
+def caught(error: BaseException) -> BaseException:
+    """Note an error that only tracing raises, since a handler for it would take a path that NumPy does not."""
+    if type(error) is TraceError and (trace := active()):
+        trace.swallowed = trace.swallowed or error
+    return error
+
+
+def count_iteration(loop: Place, _: None) -> None:
+    if trace := active():
+        trace.count_iteration(loop)

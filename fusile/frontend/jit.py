@@ -1,0 +1,221 @@
+"""`jit`: finding the program that fits a call, and tracing one when none does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, overload
+
+from fusile.backends.compile import resolve_target
+from fusile.dialects.context import workspace
+from fusile.errors import RecompileWarning
+from fusile.frontend import calls
+from fusile.frontend.history import History
+from fusile.frontend.outside import Outside
+from fusile.frontend.places import user_place
+from fusile.frontend.program import OPERANDS_DIFFER, Program
+from fusile.frontend.results import Ending
+from fusile.frontend.script import Miss
+from fusile.frontend.signature import Signature
+from fusile.frontend.trace import Trace, fail, mode, thread_state
+
+_MOST_PROGRAMS = 128
+"""A call tries a function's programs in turn, so the oldest are dropped. The disk cache still has their code."""
+_TRACES_BEFORE_WARNING = 8
+_ATTEMPTS = 3
+"""Another thread may change what a trace has read before the program first runs."""
+
+_Parameters = int | str | Iterable[int | str]
+_Dynamic = Mapping[Any, Mapping[int, str]] | None
+
+
+@overload
+def jit(
+    fn: Callable[..., Any],
+    target: str = ...,
+    static: _Parameters = ...,
+    dynamic: _Dynamic = ...,
+    donate: _Parameters = ...,
+) -> Jitted: ...
+@overload
+def jit(
+    fn: None = ..., target: str = ..., static: _Parameters = ..., dynamic: _Dynamic = ..., donate: _Parameters = ...
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(
+    fn: Any = None, target: str = "cpu", static: _Parameters = (), dynamic: _Dynamic = None, donate: _Parameters = ()
+) -> Any:
+    """Compile a NumPy function when it is called. Use it as `jit(fn)`, `@jit` or `@jit(...)`.
+
+    `static` lists the parameters, by name or position, whose values are constants of the program. `dynamic` maps
+    parameters to the axes whose sizes are not, as in `{"x": {0: "B"}}`. `donate` lists those whose memory the results
+    may take over.
+    """
+    if fn is None:
+        return functools.partial(jit, target=target, static=static, dynamic=dynamic, donate=donate)
+    if not callable(fn):
+        raise fail(f"jit takes a function, not a {type(fn).__name__}.", "pass its options by keyword.", TypeError)
+    return Jitted(fn, target, static, dynamic, donate)
+
+
+def eager() -> contextlib.AbstractContextManager[None]:
+    """In this block and thread, jitted functions run as plain Python on NumPy, so `print` and `pdb` see values."""
+    return mode(thread_state.trace, eager=True)
+
+
+class Jitted(calls.Inlined):
+    """A function that compiles when it is called."""
+
+    def __init__(self, function: Callable[..., Any], target: str, static: Any, dynamic: Any, donate: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, (target, static, dynamic, donate)
+        self._target = resolve_target(target)
+        self._signature = Signature(function, static, dynamic, donate)
+        self._recent: tuple[Program, ...] = ()
+        self._programs: tuple[Program, ...] = ()
+        """The same, in the order in which a call tries them."""
+        self._history = History()
+        self._misses: Counter[object] = Counter()
+        self._made_in = thread_state.trace and weakref.ref(thread_state.trace)
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not thread_state.inline:
+            for program in self._programs:
+                result = program._run(args, kwargs, program._launch)
+                if type(result) is not Miss:
+                    return result
+        return self._call_slowly(args, kwargs)
+
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Program:
+        """The program for these arguments, in which a `Spec` may stand for any array."""
+        resolved = self._target if target is None else resolve_target(target)
+        program = self._trace(args, kwargs, resolved, History(), accepts_specs=True)
+        if resolved == self._target:
+            with self._lock():
+                self._keep(program)
+        return program
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else Method(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name, as a function is, if that name leads here."""
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (jit, (self._function, *self._options))
+
+    def __repr__(self) -> str:
+        return f"<jitted {self._function!r}>"
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outside = calls.outside()
+        # One that the trace has made itself holds stand-ins already.
+        is_local = self._made_in is not None and self._made_in() is outside.trace
+        function = self._function if is_local else outside.root(self._function, self._signature.name)
+        return calls.call(function, *args, **kwargs)
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if thread_state.trace:
+            return self._inline(args, kwargs)
+        if thread_state.eager or os.environ.get("FUSILE_EAGER", "0").lower() not in ("", "0", "false", "no", "off"):
+            return self._function(*args, **kwargs)
+        for _ in range(_ATTEMPTS):
+            program = self._program_for(args, kwargs)
+            result = program._run(args, kwargs, program._launch)
+            if type(result) is not Miss:
+                return result
+        raise fail(
+            f"`{self._signature.name}` reads something that keeps changing. It assumed that {result.assumption}.",
+            "read it outside the function, and pass the value in.",
+        )
+
+    def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        """The program that a call with these arguments runs. It is compiled now if there is none."""
+        with self._lock():
+            for program in self._programs:
+                if program._operands(args, kwargs) is not None:
+                    return program
+            program = self._trace(args, kwargs, self._target, self._history, accepts_specs=False)
+            previous = self._recent[:1]
+            self._keep(program)
+        for stale in previous:
+            self._count_miss(stale._run(args, kwargs, lambda *operands: None))
+        return program
+
+    def _lock(self) -> threading.RLock:
+        """A forked child gets its own, since a thread that it lacks may hold the parent's."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _keep(self, program: Program) -> None:
+        """Programs for fixed sizes are faster, so they are tried first."""
+        self._recent = (program, *self._recent[: _MOST_PROGRAMS - 1])
+        self._programs = tuple(sorted(self._recent, key=lambda kept: kept._is_symbolic))
+
+    def _count_miss(self, miss: Miss) -> None:
+        if miss.subject is None or miss is OPERANDS_DIFFER and self._history.generalizes and not self._history.fixed:
+            return
+        self._misses[miss.subject] += 1
+        if self._misses[miss.subject] == _TRACES_BEFORE_WARNING - 1:
+            message = (
+                f"`{self._signature.name}` has compiled {_TRACES_BEFORE_WARNING} times for one reason. The last "
+                f"program assumed that {miss.assumption}. Keep that the same from call to call, or do not use it for "
+                "a Python loop, a branch or an axis. If it is a parameter with few values, list it in static=."
+            )
+            place = user_place()
+            warnings.warn_explicit(message, RecompileWarning, *(place[:2] if place else (__file__, 0)))
+
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, history: History, accepts_specs: bool
+    ) -> Program:
+        """Trace with what has kept changing left to run time, or, where the function does not allow that, without."""
+        self._signature.check(args, kwargs, self._function)
+        while True:
+            with workspace():
+                trace = Trace()
+                outside = trace.outside = Outside(trace, history, accepts_specs)
+                try:
+                    with mode(trace):
+                        ending = self._run_traced(outside, args, kwargs)
+                    needed = {
+                        subject
+                        for subject, size in outside.inputs.generalized.items()
+                        if str(size) in trace.specialized
+                    }
+                    if needed:
+                        history.fixed |= needed
+                        continue
+                    program = Program(trace, ending, target, self._function, self._signature.name)
+                    break
+                except Exception:
+                    if not outside.inputs.generalized and not outside.has_varying_numbers:
+                        raise
+            # If this fails too, the arguments were at fault, and the function may generalise another time.
+            program = self._trace(args, kwargs, target, History(), accepts_specs)
+            history.generalizes = False
+            return program
+        for effect in ending.once:
+            effect()
+        return program
+
+    def _run_traced(self, outside: Outside, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending:
+        positional, keywords = self._signature.capture(outside, args, kwargs)
+        result = calls.call(outside.root(self._function, self._signature.name), *positional, **keywords)
+        if outside.trace.swallowed:
+            raise outside.trace.swallowed
+        return Ending(outside, result)
+
+
+class Method(functools.partial[Any]):
+    """A jitted function, bound to an instance."""
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func.compile(*self.args, *args, **kwargs)  # type: ignore[attr-defined]

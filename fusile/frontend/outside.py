@@ -1,0 +1,310 @@
+"""What a trace reads from outside the function, and stores there: arguments, globals, closures and their parts.
+
+The user's code never touches such state while it is traced. It gets stand-ins: a tracer for an array, a `Scalar` for a
+number, a copy or a proxy for a container. Each read leaves a guard in the script, and each store is held back, to be
+replayed after every call.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import dataclasses
+import enum
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import BuiltinMethodType, CellType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from fusile.frontend import containers, trees
+from fusile.frontend.arrays import Tracer, wrap_known
+from fusile.frontend.history import History
+from fusile.frontend.inputs import Inputs
+from fusile.frontend.places import is_library_module
+from fusile.frontend.scalars import NUMBERS, Scalar, same_number
+from fusile.frontend.spec import Spec
+from fusile.frontend.trace import Trace, escaped, fail
+
+DELETED = object()
+"""Stands in a store for `del`."""
+
+_MANY_CONSTANTS = 32
+"""A container of more plain values than this is data. It is guarded as a whole, and its numbers are constants."""
+
+
+class Role(enum.Enum):
+    """How a value reached the function, which decides whether a number in it is a constant."""
+
+    ARGUMENT = enum.auto()
+    """Numbers are run-time values."""
+    CAPTURED = enum.auto()
+    """Floats are run-time values. Integers tend to be sizes and axes, so are constants until they change."""
+    SETTING = enum.auto()
+    """A default, or a field of a dataclass argument: any number is a constant until it is seen to change."""
+    STATIC = enum.auto()
+    """Numbers and arrays are constants."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a value is found on each call."""
+
+    expression: str
+    path: str
+    """What the user calls it."""
+    role: Role = Role.CAPTURED
+    axes: Mapping[int, str] = field(default_factory=dict)
+    eager: bool = False
+    """Whether it is part of an argument's pytree, all of whose leaves are inputs, used or not."""
+
+    def part(self, expression: str, suffix: str) -> Source:
+        return Source(expression, self.path + suffix, self.role, self.axes, self.eager)
+
+
+@dataclass(eq=False)
+class Captured:
+    """An object with an identity, and what the user's code sees in its place."""
+
+    original: Any
+    source: Source
+    stand_in: Any
+    is_record: bool = False
+    """Whether it is an instance that is known by its type and attributes, so that another can take its place."""
+    stores: dict[str, Any] = field(default_factory=dict)
+    """The attributes that the trace has assigned."""
+
+
+class Outside:
+    def __init__(self, trace: Trace, history: History, accepts_specs: bool) -> None:
+        self.trace, self.script, self.history = trace, trace.script, history
+        self.inputs = Inputs(trace, history)
+        self.objects: dict[int, Captured] = {}
+        """By the id of the original, and of the stand-in."""
+        self.containers: list[containers.Proxy] = []
+        self.cells: dict[int, tuple[CellType, CellType, Any]] = {}
+        """By the id of a closure's cell: that cell, its private copy, and what the copy held at first."""
+        self.namespaces: dict[int, Any] = {}
+        """By the id of a module's globals: their private counterpart."""
+        self.functions: dict[Any, Any] = {}
+        """The private copy of each function."""
+        self.local_classes: set[type] = set()
+        self.adopted: dict[int, tuple[np.ndarray, Tracer]] = {}
+        """By id, the arrays that NumPy itself has made during the trace."""
+        self.seeded: dict[int, object] = {}
+        """By id, the random generators that the trace has made from seeds."""
+        self.has_varying_numbers = False
+        self._accepts_specs = accepts_specs
+        self._values: dict[str, Any] = {}
+        self._paths: Counter[str] = Counter()
+
+    def find(self, value: object) -> Captured | None:
+        return self.objects.get(id(value))
+
+    def root(self, value: Any, path: str, role: Role = Role.CAPTURED) -> Any:
+        """Capture an object that needs no guard to be found again."""
+        known = self.find(value)
+        return known.stand_in if known else self.capture(value, Source(self.script.constant(value), path, role))
+
+    def capture(self, value: Any, source: Source) -> Any:
+        """The stand-in for `value`, guarded so that on a later call `source` holds something that it fits as well."""
+        variable = self.script.let(source.expression)
+        if variable not in self._values:
+            self._values[variable] = self._stand_in(value, source.part(variable, ""))
+        return self._values[variable]
+
+    def _stand_in(self, value: Any, source: Source) -> Any:
+        kind = type(value)
+        if kind is Tracer or kind is Scalar or kind is containers.Proxy:
+            raise escaped()
+        if kind in NUMBERS or isinstance(value, np.number | np.bool_) or trees.is_bfloat16(value):
+            return self._number(value, source)
+        if trees.is_plain(value) and not isinstance(value, tuple):
+            return self.constant(value, source)
+        if isinstance(value, tuple):
+            return self._tuple(value, source)
+        if kind is MethodType or kind is slice or isinstance(value, functools.partial):
+            return self._composite(value, source)
+        if kind is Spec and source.eager:
+            if not self._accepts_specs:
+                raise fail("A Spec has no values to compute with.", "pass it to .compile() instead.", TypeError)
+            return self.inputs.add(value, source.expression, self._unique(source.path), source.axes)
+        if known := self.find(value):
+            assumption = f"`{source.path}` is `{known.source.path}`"
+            self.script.require(f"{source.expression} is {known.source.expression}", assumption)
+            return known.stand_in
+        if isinstance(value, np.ndarray):
+            return self._array(value, source)
+        if containers.base_of(value):
+            return self._container(value, source)
+        return self._object(value, source)
+
+    def register(self, original: Any, source: Source, stand_in: Any) -> Any:
+        self.objects[id(original)] = self.objects[id(stand_in)] = Captured(original, source, stand_in)
+        return stand_in
+
+    def require_type(self, value: Any, source: Source) -> None:
+        condition = f"type({source.expression}) is {self.script.constant(type(value))}"
+        self.script.require(condition, f"`{source.path}` is of type {type(value).__name__}")
+
+    def require_identity(self, value: Any, source: Source) -> None:
+        constant = self.script.constant(value)
+        if source.expression != constant:
+            relation = "==" if type(value) in (BuiltinMethodType, MethodWrapperType) else "is"
+            self._require_value(f"{source.expression} {relation} {constant}", "the same object", source)
+
+    def constant(self, value: Any, source: Source) -> Any:
+        """Guard that `source` holds an equal value of the same type."""
+        variable, kept = source.expression, self.script.constant(trees.frozen(value))
+        if type(value) is float:
+            condition = f"{variable} is {kept} or type({variable}) is float and {same_number(variable, value)}"
+        elif type(value) in (int, str):
+            condition = f"type({variable}) is {type(value).__name__} and {variable} == {kept}"
+        elif value is None or type(value) is bool:
+            condition = f"{variable} is {kept}"
+        else:
+            condition = f"{variable} is {kept} or {self.script.call(trees.same, variable, kept)}"
+        self._require_value(condition, trees.abridged(value), source)
+        return value
+
+    def _require_value(self, condition: str, description: str, source: Source) -> None:
+        subject = None if source.role is Role.STATIC else source.path
+        self.script.require(condition, f"`{source.path}` is {description}", subject)
+
+    def _unique(self, path: str) -> str:
+        """Two helpers may each have a global of one name, and their histories must not mix."""
+        self._paths[path] += 1
+        return path if self._paths[path] == 1 else f"{path} ({self._paths[path]})"
+
+    def _number(self, value: Any, source: Source) -> Any:
+        is_integral = isinstance(value, int | np.integer | np.bool_)
+        path = self._unique(source.path)
+        if source.role is Role.STATIC:
+            return self.constant(value, source)
+        if source.role is Role.SETTING or source.role is Role.CAPTURED and is_integral:
+            if not self.history.varies((path, type(value)), repr(value), 2):
+                return self.constant(value, source)
+            self.has_varying_numbers = True
+        if type(value) not in NUMBERS:
+            return self.inputs.add(value, source.expression, path, {})
+        self.require_type(value, source)
+        return Scalar(value, source.expression)
+
+    def _array(self, value: np.ndarray, source: Source) -> Tracer:
+        if source.role is Role.STATIC:
+            tracer = wrap_known(self.constant(value, source))
+            tracer.writeable = False
+            return tracer
+        tracer = self.inputs.add(value, source.expression, self._unique(source.path), source.axes)
+        return self.register(value, source, tracer)
+
+    def items(self, values: list[Any], expression: str, suffixes: list[str], source: Source) -> list[Any]:
+        """Stand-ins for all the items of a container, which `expression` iterates over."""
+        if len(values) > _MANY_CONSTANTS and all(map(trees.is_plain, values)):
+            return self.constant(values, source.part(self.script.let(f"list({expression})"), ""))
+        self.script.require(f"len({source.expression}) == {len(values)}", f"`{source.path}` has {len(values)} items")
+        parts = map(source.part, self.script.unpack(expression, len(values)), suffixes)
+        return [self.capture(value, part) for value, part in zip(values, parts)]
+
+    def _tuple(self, value: tuple[Any, ...], source: Source) -> Any:
+        if type(value) is not tuple and not hasattr(value, "_fields") and is_library_module(type(value).__module__):
+            return self.constant(value, source)
+        self.require_type(value, source)
+        suffixes = [f".{name}" for name in getattr(value, "_fields", ())] or [f"[{n}]" for n in range(len(value))]
+        return tuple.__new__(type(value), self.items(list(value), source.expression, suffixes, source))
+
+    def _composite(self, value: Any, source: Source) -> Any:
+        """An object that is made anew each time, such as a bound method, and so has no identity to guard."""
+        self.require_type(value, source)
+
+        def part(name: str) -> Any:
+            return self.capture(getattr(value, name), source.part(f"{source.expression}.{name}", f".{name}"))
+
+        if type(value) is slice:
+            return slice(part("start"), part("stop"), part("step"))
+        if type(value) is MethodType:
+            return MethodType(part("__func__"), part("__self__"))
+        return type(value)(part("func"), *part("args"), **part("keywords"))
+
+    def _container(self, value: Any, source: Source) -> Any:
+        self.require_type(value, source)
+        proxy = self.register(value, source, containers.Proxy(self, value, source))
+        self.containers.append(proxy)
+        if source.eager and type(value) in containers.COPYABLE:
+            self.objects[id(value)].stand_in = containers.contents(proxy)
+        return self.objects[id(value)].stand_in
+
+    def _object(self, value: Any, source: Source) -> Any:
+        kind = type(value)
+        exports_memory = hasattr(kind, "__array__") or hasattr(kind, "__array_interface__")
+        if exports_memory or kind in (bytearray, memoryview, array.array):
+            cause = f"`{source.path}` is a {kind.__name__}, whose contents a compiled function cannot follow."
+            raise fail(cause, "convert it with np.asarray outside the function.", TypeError)
+        is_record = kind is SimpleNamespace or not is_library_module(kind.__module__)
+        if not is_record or isinstance(value, type | ModuleType | enum.Enum):
+            self.require_identity(value, source)
+            return self.register(value, Source(self.script.constant(value), source.path), value)
+        self.require_type(value, source)
+        self.objects[id(value)] = Captured(value, Source(source.expression, source.path), value, is_record=True)
+        if source.eager and dataclasses.is_dataclass(value):
+            fields = dataclasses.replace(source, role=Role.STATIC if source.role is Role.STATIC else Role.SETTING)
+            for name in trees.attributes_of(value):
+                self.attribute(value, name, fields)
+        return value
+
+    def attribute(self, owner: Any, name: str, source: Source | None = None) -> Any:
+        """Read an attribute of a captured object."""
+        captured = self.objects[id(owner)]
+        original, source = captured.original, source or captured.source
+        if holder := self._holder(captured, name):
+            if holder.stores[name] is DELETED:
+                raise AttributeError(f"{type(original).__name__!r} object has no attribute {name!r}")
+            return holder.stores[name]
+        try:
+            value = getattr(original, name)
+        except AttributeError:
+            condition = f"not hasattr({source.expression}, {self.script.constant(name)})"
+            self.script.require(condition, f"`{source.path}` has no attribute {name}")
+            raise
+        return self.capture(value, source.part(self.script.attribute(source.expression, name), f".{name}"))
+
+    def _holder(self, captured: Captured, name: str) -> Captured | None:
+        """The object itself, or the class that it inherits `name` from, if the trace has assigned `name` there."""
+        original = captured.original
+        for owner in (original, *(original if isinstance(original, type) else type(original)).__mro__):
+            if (known := self.find(owner)) and name in known.stores:
+                return known
+            if name in getattr(owner, "__dict__", ()):
+                break
+        return None
+
+    def attributes(self, owner: Any) -> dict[str, Any]:
+        """All the attributes of a captured instance, as the trace has left them."""
+        captured = self.objects[id(owner)]
+        names = list(trees.attributes_of(captured.original))
+        listed = f"list({self.script.call(trees.attributes_of, captured.source.expression)})"
+        assumption = f"`{captured.source.path}` has the same attributes"
+        self.script.require(f"{listed} == {self.script.constant(names)}", assumption)
+        present = {**dict.fromkeys(names), **captured.stores}
+        return {name: self.attribute(owner, name) for name, stored in present.items() if stored is not DELETED}
+
+    def cell(self, cell: CellType, name: str) -> CellType:
+        """The private copy of a closure's cell, which all the functions that share the cell share."""
+        if id(cell) not in self.cells:
+            copy, first = CellType(), DELETED
+            with contextlib.suppress(ValueError):  # The variable is not bound yet.
+                first = cell.cell_contents
+            if first is not DELETED:
+                first = self.capture(first, Source(f"{self.script.constant(cell)}.cell_contents", name))
+                copy.cell_contents = first
+            self.cells[id(cell)] = cell, copy, first
+        return self.cells[id(cell)][1]
+
+    def identical(self, a: Captured, b: Captured) -> bool:
+        if a is not b:
+            condition = f"{a.source.expression} is not {b.source.expression}"
+            self.script.require(condition, f"`{a.source.path}` is not `{b.source.path}`")
+        return a is b

@@ -1,0 +1,176 @@
+"""One trace of a function, compiled."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fusile.backends.compile import Compiled
+from fusile.dialects import reading, sizes
+from fusile.dialects.builder import declare_symbols
+from fusile.dialects.context import workspace
+from fusile.dialects.interpreter import CheckFailed, interpret
+from fusile.dialects.reading import Op
+from fusile.dialects.types import TensorType, contiguous_strides
+from fusile.dialects.verify import parse
+from fusile.errors import Error, Place, TraceError
+from fusile.frontend import calls
+from fusile.frontend.results import Ending
+from fusile.frontend.script import Miss
+from fusile.frontend.trace import Trace, active, fail
+from fusile.passes.target import Target
+
+if TYPE_CHECKING:
+    from fusile.passes.report import Kernel
+
+OPERANDS_DIFFER = Miss("each array has the same dtype, shape and layout", subject="arrays")
+
+_Arguments = tuple[Any, ...]
+_Keywords = dict[str, Any]
+
+
+class Program(calls.Inlined):
+    """A function compiled for one kind of arguments. `jitted.compile` makes it, and it never compiles again."""
+
+    def __init__(self, trace: Trace, ending: Ending, target: Target, function: Any, name: str) -> None:
+        self._function, self._name = function, name
+        inputs, symbols = trace.outside.inputs, sorted(trace.hints)
+        self._symbols = symbols
+        self._is_symbolic = bool(symbols)
+        self._written = {array.position for array in ending.written}
+        self._accepts_copies = not ending.written and not ending.aliases_inputs and not inputs.operand_strides
+        self._expected = [
+            (array.position, array.path, trace.type_of(array.value), inputs.operand_strides.get(array.position))
+            for array in inputs.arrays
+        ]
+        variables = [variable for variable, _ in ending.arrays.values()]
+        results = [value for _, value in ending.arrays.values()]
+        writes = {len(results) + number: array.position for number, array in enumerate(ending.written)}
+        trace.builder.finish([*results, *ending.written.values()], writes)
+        # A typical value that is a power of two lets nearby sizes share an entry of the disk cache.
+        declare_symbols(trace.module, {name: 1 << max(trace.hints[name] - 1, 0).bit_length() for name in symbols})
+        self._compiled = Compiled(trace.module, target, name)
+        self._launch = self._compiled.launch
+        self._run = trace.script.function([*_launch_lines(trace, symbols, variables), *ending.lines])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active():
+            return self._inline(args, kwargs)
+        result = self._run(args, kwargs, self._launch)
+        if result is OPERANDS_DIFFER and self._accepts_copies:
+            result = self._run(args, kwargs, lambda *operands: self._launch(*map(_in_c_order, operands)))
+        if type(result) is Miss:
+            raise self._refusal(result, args, kwargs)
+        return result
+
+    @property
+    def stages(self) -> Mapping[str, str]:
+        """The text of the program after each stage of the compiler, in order."""
+        return self._compiled.stages
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return self._compiled.kernels
+
+    def explain(self) -> str:
+        """What fused, what did not, and why."""
+        return self._compiled.explain()
+
+    def __repr__(self) -> str:
+        return f"<Program {self._name}({', '.join(f'{path}: {type_}' for _, path, type_, _ in self._expected)})>"
+
+    def _inline(self, args: _Arguments, kwargs: _Keywords) -> Any:
+        return calls.call(calls.outside().root(self._function, self._name), *args, **kwargs)
+
+    def _operands(self, args: _Arguments, kwargs: _Keywords) -> _Arguments | None:
+        """What a call would launch with, or None if the program does not fit the arguments. Nothing runs."""
+        operands = self._gather(args, kwargs)
+        return None if operands is None or self._mismatch(operands) else operands
+
+    def _gather(self, args: _Arguments, kwargs: _Keywords) -> _Arguments | None:
+        seen: list[_Arguments] = []
+        self._run(args, kwargs, lambda *operands: seen.append(operands))
+        return seen[0] if seen else None
+
+    def _interpret(self, args: _Arguments, kwargs: _Keywords, observe: Callable[[Op, Any], None] | None = None) -> Any:
+        """Call it, with the traced IR run by NumPy. `observe` sees each op and its result."""
+
+        def launch(*operands: Any) -> tuple[Any, ...] | None:
+            if self._mismatch(operands):
+                return None
+            with workspace():
+                module = parse(self._compiled.traced)
+                main = reading.functions(module)["main"]
+                arrays = [np.asarray(x, reading.type_of(value).dtype) for x, value in zip(operands, main.arguments)]
+                results = interpret(module, arrays, self._sizes(operands), observe)
+                writes = main.writes()
+            for number, position in writes.items():
+                operands[position][...] = results[number]
+            return tuple(result for number, result in enumerate(results) if number not in writes)
+
+        result = self._run(args, kwargs, launch)
+        if type(result) is Miss:
+            raise self._refusal(result, args, kwargs)
+        return result
+
+    def _sizes(self, operands: _Arguments) -> dict[str, int]:
+        return dict(zip(self._symbols, operands[len(operands) - len(self._symbols) :]))
+
+    def _mismatch(self, operands: _Arguments) -> tuple[str, type[Exception]] | None:
+        """Why the launch refuses these operands, if it does, and the class of error that suits that."""
+        values = self._sizes(operands)
+        for position, path, type_, strides in self._expected:
+            array = operands[position]
+            if type(array) not in (np.ndarray, np.memmap) and not isinstance(array, np.generic):
+                return f"`{path}` is a {type(array).__name__}, not a {type_}", TypeError
+            shape = tuple(sizes.evaluate(size, values) for size in type_.shape)
+            if (array.shape, array.dtype) != (shape, type_.dtype):
+                bound = "".join(f", {name} = {values[name]}" for name in sorted(sizes.symbols_of(*type_.shape)))
+                kind = ValueError if array.dtype == type_.dtype else TypeError
+                return f"`{path}` is a {TensorType(array.shape, array.dtype)}, not a {type_}{bound}", kind
+            steps = tuple(
+                sizes.evaluate(step, values) * array.itemsize for step in strides or contiguous_strides(shape)
+            )
+            if array.size and any(size > 1 and a != b for size, a, b in zip(shape, array.strides, steps)):
+                return f"`{path}` has the strides {array.strides}, not {steps}", ValueError
+            if position in self._written and not array.flags.writeable:
+                return f"`{path}`, which the function writes, is read-only", ValueError
+        return None
+
+    def _refusal(self, miss: Miss, args: _Arguments, kwargs: _Keywords) -> Error:
+        fix = "call the jitted function, which compiles again when it needs to, or compile one more program."
+        operands = self._gather(args, kwargs)
+        if mismatch := operands and self._mismatch(operands):
+            return fail(f"This program does not fit its arguments: {mismatch[0]}.", fix, mismatch[1])
+        cause = f"This program was compiled on an assumption that does not hold here: {miss.assumption}."
+        return fail(cause, fix, ValueError)
+
+
+def _launch_lines(trace: Trace, symbols: list[str], results: list[str]) -> list[str]:
+    script, checks = trace.script, trace.checks
+    operands = [*trace.operands, *(trace.variables[name] for name in symbols)]
+    return [
+        "try:",
+        f"    results = launch({', '.join(operands)})",
+        f"except {script.constant(CheckFailed)} as failure:",
+        f"    raise {script.call(_check_error, script.constant(checks), 'failure')} from None",
+        f"if results is None: return {script.constant(OPERANDS_DIFFER)}",
+        *([f"{', '.join(results)}, = results"] if results else []),
+    ]
+
+
+def _check_error(checks: list[tuple[Callable[[int], Error], Place | None]], failure: CheckFailed) -> Error:
+    make_error, place = checks[failure.number]
+    error = copy.copy(make_error(failure.detail))
+    if isinstance(error, TraceError):
+        error.place = place
+    return error
+
+
+def _in_c_order(operand: Any) -> Any:
+    if type(operand) not in (np.ndarray, np.memmap):
+        return operand
+    return np.asarray(operand, None if operand.dtype.isnative else operand.dtype.newbyteorder("="), order="C")

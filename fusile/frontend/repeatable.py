@@ -1,0 +1,82 @@
+"""Refusing the library calls whose result differs each time. A trace would freeze the first one."""
+
+from __future__ import annotations
+
+import datetime
+import random
+from typing import Any
+
+import numpy as np
+
+from fusile.frontend.outside import Outside
+from fusile.frontend.trace import fail
+
+_GENERATORS = (
+    *(np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence),
+    random.Random.__base__,
+)
+
+_CLOCKS = "time monotonic perf_counter process_time thread_time clock_gettime".split()
+_VARYING = {
+    "time": {*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), "localtime", "gmtime", "ctime", "asctime", "strftime"},
+    "datetime": {"now", "utcnow", "today"},
+    "posix": {"urandom", "getrandom", "getpid", "times", "stat", "listdir"},
+    "uuid": {"uuid1", "uuid4"},
+    "secrets": {"choice", "randbelow", "token_bytes", "token_hex", "token_urlsafe"},
+    "builtins": {"input"},
+    "io": {"read", "readline", "readlines"},
+    "pathlib": {"read_text", "read_bytes"},
+    "queue": {"get", "get_nowait"},
+    "numpy": {"load", "loadtxt", "genfromtxt", "fromfile", "memmap"},
+    "scipy": {"rvs"},
+}
+
+
+def _module_of(function: Any) -> str:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, datetime.date):
+        return "datetime"
+    return str(getattr(function, "__module__", None) or type(function if owner is None else owner).__module__)
+
+
+def name_of(function: Any) -> str:
+    module, name = _module_of(function), getattr(function, "__name__", type(function).__name__)
+    public = ".".join(part for part in module.split(".") if not part.startswith("_") and part != "mtrand")
+    return f"{public}.{name}" if public and public != "builtins" else name
+
+
+def require(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    module, arguments = _module_of(function), [*args, *kwargs.values()]
+    if _draws_unseeded(outside, function, module, arguments):
+        raise fail(
+            f"`{name_of(function)}` gives new numbers on each call, but would run only when tracing.",
+            "draw the numbers outside the function and pass them in, or make a generator with a seed inside it.",
+        )
+    if getattr(function, "__name__", None) in _VARYING.get(module.partition(".")[0].lstrip("_"), ()):
+        raise fail(
+            f"`{name_of(function)}` can give a new result on each call, but would run only when tracing.",
+            "call it outside the function, and pass the result in.",
+        )
+
+
+def _draws_unseeded(outside: Outside, function: Any, module: str, arguments: list[Any]) -> bool:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, _GENERATORS):  # type: ignore[arg-type]
+        return id(owner) not in outside.seeded
+    if module != "random" and not module.startswith("numpy.random"):
+        return False
+    makes_generator = function is np.random.default_rng or isinstance(function, type)
+    if not makes_generator or not arguments or function is random.SystemRandom:
+        return True
+    return arguments[0] is None or _is_generator(arguments[0]) and id(arguments[0]) not in outside.seeded
+
+
+def _is_generator(value: object) -> bool:
+    return isinstance(value, _GENERATORS)  # type: ignore[arg-type]
+
+
+def note_result(outside: Outside, result: Any) -> None:
+    """Remember the generators that the trace has made from seeds. Their draws are the same on every call."""
+    outside.seeded.update(
+        {id(item): item for item in (result if type(result) is list else [result]) if _is_generator(item)}
+    )

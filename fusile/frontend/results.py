@@ -1,0 +1,200 @@
+"""The end of a script: what follows the launch. It builds the function's result, and replays its stores."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict, deque
+from collections.abc import Callable
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from fusile.frontend import calls, containers, trees
+from fusile.frontend.arrays import Export, Tracer, export, final_value
+from fusile.frontend.inputs import Input
+from fusile.frontend.outside import DELETED, Captured, Outside
+from fusile.frontend.places import is_library_module
+from fusile.frontend.private import Namespace
+from fusile.frontend.scalars import Scalar
+from fusile.frontend.script import tuple_expression
+from fusile.frontend.trace import fail
+
+
+class Ending:
+    """Make it inside the trace, once the function has returned `result`."""
+
+    def __init__(self, outside: Outside, result: Any) -> None:
+        self._outside, self._script = outside, outside.script
+        self.lines: list[str] = []
+        self.arrays: dict[object, tuple[str, ir.Value]] = {}
+        """For each buffer that the launch returns, its variable and its value."""
+        self.once: list[Callable[[], None]] = []
+        """Side effects that belong to tracing, as `print` does."""
+        self.aliases_inputs = False
+        self._inputs = {array.value: array for array in outside.inputs.arrays}
+        self._rendered: dict[int, tuple[Any, str | None]] = {}
+        self._changed: list[Captured] = []
+        self.written: dict[Input, ir.Value] = {}
+        for array in outside.inputs.arrays:
+            if (value := final_value(array.tracer)) is not None:
+                self.written[array] = value
+                self.lines += [f"{array.variable}[...] = {array.staged}"] if array.staged else []
+        outside.inputs.require_separate(list(self.written))
+        self._replay_stores()
+        self.lines.append(f"return {self._render(result)}")
+
+    def _replay_stores(self) -> None:
+        outside, script = self._outside, self._script
+        for captured in dict.fromkeys(list(outside.objects.values())):
+            native: Any = trees.native_base(type(captured.original))
+            for name, value in captured.stores.items():
+                place = captured.source.expression, script.constant(name)
+                if value is DELETED:
+                    self.lines.append(script.call(_delete_attribute, *place))
+                else:
+                    self.lines.append(script.call(native.__setattr__, *place, self._render(value)))
+                self._changed.append(captured)
+        for namespace in outside.namespaces.values():
+            for name, value in namespace.stores().items():
+                self.lines.append(
+                    f"{script.constant(namespace.original)}[{script.constant(name)}] = {self._render(value)}"
+                )
+        for cell, copy, first in outside.cells.values():
+            with contextlib.suppress(ValueError):  # The variable is not bound.
+                if copy.cell_contents is not first:
+                    self.lines.append(f"{script.constant(cell)}.cell_contents = {self._render(copy.cell_contents)}")
+        for proxy in outside.containers:
+            count = len(self.lines)
+            self._replay_container(proxy)
+            self._changed += [outside.objects[id(proxy)]] * (len(self.lines) > count)
+        # A store to one object would have been seen through another name for it.
+        for kind in dict.fromkeys(type(captured.original) for captured in self._changed):
+            names = dict.fromkeys(c.source.expression for c in outside.objects.values() if type(c.original) is kind)
+            if len(names) > 1:
+                condition = f"len({{*map(id, {tuple_expression(names)})}}) == {len(names)}"
+                script.require(condition, f"a {kind.__name__} that is changed is reached by only one name")
+
+    def _replay_container(self, proxy: containers.Proxy) -> None:
+        variable, copied = proxy.source.expression, proxy.copied
+        if copied is not None:
+            if containers.is_changed(proxy):
+                items = copied.items() if isinstance(copied, dict) else copied
+                self.lines.append(self._script.call(containers.refill, variable, self._render(list(items))))
+            return
+        for key, value in proxy.stored.items():
+            self.lines.append(f"{variable}[{self._script.constant(key)}] = {self._render(value)}")
+        if not proxy.is_read and not proxy.source.eager and all(map(trees.is_plain, proxy.appended)):
+            self.once += [lambda: proxy.original.extend(proxy.appended)] if proxy.appended else []
+        elif proxy.appended:
+            self.lines.append(f"{variable}.extend({self._render(proxy.appended)})")
+
+    def _render(self, value: Any) -> str:
+        """An expression for what `value` is on each call. One object gives one object, however often it appears."""
+        if type(value) is Scalar:
+            return value.variable
+        if type(value) is not Tracer and trees.is_plain(value):
+            return self._script.constant(value)
+        if known := self._outside.find(value):
+            if type(value) is not Tracer or export(value).is_whole:
+                return known.source.expression
+        if id(value) not in self._rendered:
+            self._rendered[id(value)] = value, None
+            expression = self._build(calls.adopt(value))
+            if not expression.isidentifier():
+                self.lines.append(f"{(variable := self._script.fresh())} = {expression}")
+                expression = variable
+            self._rendered[id(value)] = value, expression
+        if (rendered := self._rendered[id(value)][1]) is None:
+            raise fail(f"A {type(value).__name__} that leaves the function contains itself.", "break the cycle.")
+        return rendered
+
+    def _build(self, value: Any) -> str:
+        script, kind = self._script, type(value)
+        if kind is Tracer:
+            return self._array(export(value))
+        if kind is np.ndarray:
+            return f"{script.constant(value.copy())}.copy()"
+        if kind is slice:
+            return f"slice{tuple_expression(map(self._render, (value.start, value.stop, value.step)))}"
+        if isinstance(value, tuple):
+            items = tuple_expression(map(self._render, value))
+            return items if kind is tuple else script.call(tuple.__new__, script.constant(kind), items)
+        if kind in containers.COPYABLE or isinstance(value, dict) and is_library_module(kind.__module__):
+            return self._container(value)
+        if kind is SimpleNamespace or trees.native_base(kind) is object and not is_library_module(kind.__module__):
+            if kind not in self._outside.local_classes and not _is_enum(value):
+                return script.call(trees.rebuild, script.constant(kind), self._container(trees.attributes_of(value)))
+        if _is_constant(value) and value not in self._outside.local_classes:
+            return script.constant(value)
+        raise fail(
+            f"A {kind.__name__} that is made inside a compiled function cannot be returned or stored outside it.",
+            "use arrays, numbers and strings, in tuples, lists, dicts, or instances of a class defined outside it.",
+        )
+
+    def _container(self, value: Any) -> str:
+        if isinstance(value, dict):
+            items = "{" + ", ".join(f"{self._render(key)}: {self._render(item)}" for key, item in value.items()) + "}"
+        else:
+            items = f"[{', '.join(map(self._render, value))}]"
+        if type(value) is defaultdict:
+            return self._script.call(defaultdict, self._render(value.default_factory), items)
+        if type(value) is deque:
+            return self._script.call(deque, items, repr(value.maxlen))
+        return items if type(value) in (list, dict) else self._script.call(type(value), items)
+
+    def _array(self, result: Export) -> str:
+        script, unit = self._script, result.dtype.itemsize
+        if result.is_argument:
+            source = self._inputs[result.value]
+            base, unit = source.variable, source.unit
+            if source.tracer.is_scalar:
+                return base
+            self.aliases_inputs = True
+            dtype = result.dtype.newbyteorder(source.example.dtype.byteorder) if source.staged else result.dtype
+        else:
+            base, dtype = self.arrays.setdefault(result.buffer, (script.fresh(), result.value))[0], result.dtype
+        if not result.is_whole:
+            size = self._outside.trace.expression
+            shape = tuple_expression(map(size, result.shape))
+            strides = tuple_expression(size(stride * unit) for stride in result.strides)
+            layout = shape, script.constant(dtype), size(result.offset * unit), strides
+            base = script.call(_view, base, *layout, repr(bool(result.writeable)))
+        return f"{base}[()]" if result.is_scalar else base
+
+
+def _is_enum(value: object) -> bool:
+    return hasattr(type(value), "__members__")
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether `value` is the same object on every call, and holds nothing of the trace."""
+    if type(value) is FunctionType:
+        return type(value.__globals__) is not Namespace
+    return _is_enum(value) or isinstance(value, type | np.ufunc | type(np.concatenate))
+
+
+def _delete_attribute(owner: Any, name: str) -> None:
+    # The function may have assigned it first, which is not replayed.
+    with contextlib.suppress(AttributeError):
+        trees.native_base(type(owner)).__delattr__(owner, name)  # type: ignore[call-arg, arg-type]
+
+
+def _view(
+    base: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...], writeable: bool
+) -> np.ndarray:
+    """A view that starts `offset` bytes from the first element of `base`."""
+    if 0 in shape:
+        view = np.empty(shape, dtype)
+    elif base.flags.forc:
+        view = np.ndarray(shape, dtype, base, offset, strides)
+    else:
+        # NumPy takes only contiguous memory as a buffer.
+        address, read_only = base.__array_interface__["data"]
+        interface = {"shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}", "version": 3}
+        owner = SimpleNamespace(base=base, __array_interface__={**interface, "data": (address + offset, read_only)})
+        view = np.asarray(owner).view(dtype)
+    if not writeable:
+        view.flags.writeable = False
+    return view

@@ -1,0 +1,131 @@
+"""Rewriting bytecode so that calls, attributes, operators and loops pass through hooks.
+
+NumPy's protocols miss `TABLE[x]`, `np.zeros(n)` and `math.sqrt(x)`, and say nothing of what a function reads. Patching
+NumPy would show in other threads, and rewriting source fails where there is none. So the trace runs a private copy.
+
+Every replacement leaves the stack as deep as the original instruction does, so the exception table stays right. A call
+has a spare slot beside its callable, for a method's `self`; filling that slot turns `f(x)` into `hooks.call(f, x)`.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import CodeType, ModuleType
+from typing import Any
+
+from bytecode import Bytecode, Instr, Label
+
+from fusile.errors import Place
+
+_SPARE_SLOT_FIRST = sys.version_info < (3, 13)
+_EXTRA_STACK = 8
+
+_OPERANDS = {
+    **dict.fromkeys(("BINARY_OP", "COMPARE_OP"), (1, 2)),
+    **dict.fromkeys(("UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT", "MATCH_SEQUENCE", "MATCH_MAPPING"), (1,)),
+    **dict.fromkeys(("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"), (1,)),
+    **dict.fromkeys(("SET_UPDATE", "BEFORE_WITH", "FORMAT_SIMPLE"), (1,)),
+    "FORMAT_WITH_SPEC": (2,),
+}
+"""Instructions that call special methods, with the stack depths of the objects that own those methods."""
+
+_CONTAINERS = {
+    **dict.fromkeys(("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR"), 2),
+    **dict.fromkeys(("BINARY_SLICE", "STORE_SLICE"), 3),
+    **dict.fromkeys(("CONTAINS_OP", "TO_BOOL", "UNARY_NOT", "POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE"), 1),
+    **{f"POP_JUMP_{way}_IF_{truth}": 1 for way in ("FORWARD", "BACKWARD") for truth in ("TRUE", "FALSE")},
+}
+"""Likewise, for instructions that need only part of a container."""
+
+
+def rewrite(code: CodeType, hooks: ModuleType) -> CodeType:
+    # Code objects from different files can compare equal.
+    return _rewrite(code, code.co_filename, hooks)
+
+
+@functools.lru_cache(maxsize=4096)
+def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
+    bytecode = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+    items = list(bytecode)
+    instructions = [item for item in items if isinstance(item, Instr)]
+    following = {id(a): b for a, b in zip(instructions, instructions[1:])}
+    passed: dict[Label, int] = {}
+    bytecode.clear()
+    for position, item in enumerate(items):
+        if isinstance(item, Label):
+            passed[item] = position
+        if not isinstance(item, Instr):
+            bytecode.append(item)
+            continue
+        replacement = _replace(item, following.get(id(item)), hooks)
+        if isinstance(item.arg, Label) and item.arg in passed and item.name != "JUMP_BACKWARD_NO_INTERRUPT":
+            head = next(other for other in items[passed[item.arg] :] if isinstance(other, Instr))
+            line = min(filter(None, (head.lineno, item.lineno)), default=code.co_firstlineno)
+            turn = functools.partial(hooks.count_iteration, Place(file, line, code.co_name))
+            replacement = [_constant(None), *_apply(turn, 1), Instr("POP_TOP"), *replacement]
+        for instruction in replacement:
+            instruction.location = item.location
+        bytecode.extend(replacement)
+    return bytecode.to_code(stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False)
+
+
+def _replace(instruction: Instr, following: Instr | None, hooks: Any) -> list[Instr]:
+    name = instruction.name
+    argument: Any = instruction.arg
+    following_name = following.name if following else None
+    before_callable = [_constant(hooks.call), Instr("SWAP", 2)]
+    match name:
+        case "LOAD_CONST" if isinstance(argument, CodeType):
+            return [_constant(rewrite(argument, hooks))]
+        case "PUSH_NULL" if following_name == "CALL_FUNCTION_EX":
+            return [_constant(None)]
+        case "PUSH_NULL":
+            return [_constant(hooks.call)] if _SPARE_SLOT_FIRST else before_callable
+        case "LOAD_GLOBAL" if argument[0]:
+            return [_constant(hooks.call), Instr(name, (False, argument[1]))]
+        case "CALL_FUNCTION_EX":
+            has_keywords = sys.version_info >= (3, 14) or argument & 1
+            return _apply(hooks.call_unpacking, 4 if has_keywords else 3)
+        case "LOAD_ATTR" | "LOAD_METHOD":
+            is_method, attribute = argument if isinstance(argument, tuple) else (name == "LOAD_METHOD", argument)
+            return [_constant(attribute), *_apply(hooks.load_attribute, 2), *(before_callable if is_method else ())]
+        case "LOAD_SUPER_ATTR":
+            is_method, _, attribute = argument
+            return [_constant(attribute), *_apply(hooks.load_from_super, 4), *(before_callable if is_method else ())]
+        case "STORE_ATTR":
+            return [_constant(argument), *_apply(hooks.assign_attribute, 3), Instr("POP_TOP")]
+        case "DELETE_ATTR":
+            return [_constant(argument), *_apply(hooks.delete_attribute, 2), Instr("POP_TOP")]
+        case "IMPORT_FROM":
+            return [instruction, Instr("COPY", 2), _constant(argument), *_apply(hooks.imported, 3)]
+        case "IS_OP":
+            return [*_apply(hooks.identical, 2), _constant(True), instruction]
+        case "MATCH_CLASS":
+            return [_constant(argument), *_apply(hooks.match_class, 4)]
+        case "PUSH_EXC_INFO":
+            return [instruction, *_apply(hooks.caught, 1)]
+        case "COPY" if following_name == "LOAD_SPECIAL":
+            return [*_apply(hooks.operand, 1), instruction]
+        case "FORMAT_VALUE":
+            return [*_at_depth(hooks.operand, 2 if argument & 4 else 1), instruction]
+        case "BINARY_OP" if getattr(argument, "name", None) == "SUBSCR":
+            return [*_at_depth(hooks.container, 2), instruction]
+    if name in _CONTAINERS:
+        return [*_at_depth(hooks.container, _CONTAINERS[name]), instruction]
+    return [*(step for depth in _OPERANDS.get(name, ()) for step in _at_depth(hooks.operand, depth)), instruction]
+
+
+def _constant(value: Any) -> Instr:
+    return Instr("LOAD_CONST", value)
+
+
+def _apply(hook: Any, count: int) -> list[Instr]:
+    """Replace the top `count` items of the stack by the hook's result for them."""
+    sink = [Instr("SWAP", depth) for depth in range(count + 1, 1, -1)]
+    prepare = [Instr("PRECALL", count - 1)] if sys.version_info < (3, 12) else []
+    return [_constant(hook), *sink, *prepare, Instr("CALL", count - 1)]
+
+
+def _at_depth(hook: Any, depth: int) -> list[Instr]:
+    return _apply(hook, 1) if depth == 1 else [Instr("SWAP", depth), *_apply(hook, 1), Instr("SWAP", depth)]

@@ -1,0 +1,92 @@
+"""A function's parameters, and what `static`, `dynamic` and `donate` say about them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from fusile.frontend.outside import Outside, Role, Source
+from fusile.frontend.spec import symbol_name
+from fusile.frontend.trace import fail
+
+_Kind = inspect.Parameter
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], static: Any, dynamic: Any, donate: Any) -> None:
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        try:
+            self._signature: inspect.Signature | None = inspect.signature(function)
+        except (TypeError, ValueError):
+            self._signature = None
+        anything = [_Kind("args", _Kind.VAR_POSITIONAL), _Kind("kwargs", _Kind.VAR_KEYWORD)]
+        parameters = list(self._signature.parameters.values()) if self._signature else anything
+        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._names = [p.name for p in parameters]
+        self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self._static = set(self._resolve_all("static", static))
+        if not isinstance(dynamic or {}, Mapping):
+            raise fail(f"dynamic={dynamic!r} is not a mapping.", 'write it as dynamic={"x": {0: "B"}}.', TypeError)
+        self._dynamic = {self._resolve("dynamic", key): _axes(axes) for key, axes in (dynamic or {}).items()}
+        for name in self._static.intersection([*self._dynamic, *self._resolve_all("donate", donate)]):
+            raise fail(f"`{name}` is static, so cannot also be dynamic or donated.", "list it only once.", ValueError)
+
+    def _resolve_all(self, option: str, keys: Any) -> list[str]:
+        several = isinstance(keys, Iterable) and not isinstance(keys, str)
+        return [self._resolve(option, key) for key in (keys if several else () if keys is None else (keys,))]
+
+    def _resolve(self, option: str, key: object) -> str:
+        fix = f"use the names or positions of its parameters: {', '.join(self._names) or 'it has none'}."
+        if type(key) is int:
+            count, is_variadic = len(self._positional), _Kind.VAR_POSITIONAL in self._rest
+            if key >= 0 and is_variadic or not is_variadic and -count <= key < count:
+                return self._name_at(key)
+        elif not isinstance(key, str):
+            raise fail(f"{option}= takes names and positions, not {key!r}.", fix, TypeError)
+        elif key in self._names or _Kind.VAR_KEYWORD in self._rest:
+            return key
+        raise fail(f"{option}= names {key!r}, which is not a parameter of `{self.name}`.", fix, ValueError)
+
+    def _name_at(self, position: int) -> str:
+        if position < len(self._positional):
+            return self._positional[position]
+        return f"{self._rest.get(_Kind.VAR_POSITIONAL, 'args')}[{position - len(self._positional)}]"
+
+    def _source(self, expression: str, name: str) -> Source:
+        whole = name.partition("[")[0] if name in self._names or "[" in name else self._rest.get(_Kind.VAR_KEYWORD, "")
+        role = Role.STATIC if {name, whole} & self._static else Role.ARGUMENT
+        return Source(expression, name, role, self._dynamic.get(name, self._dynamic.get(whole, {})), eager=True)
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any], function: Any) -> None:
+        # A wrapper may take other arguments than the function whose signature it shows.
+        if self._signature and not hasattr(function, "__wrapped__"):
+            try:
+                self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                fix = f"pass arguments for its parameters: {', '.join(self._names) or 'it has none'}."
+                raise fail(f"{self.name}(): {error}", fix, TypeError) from None
+
+    def capture(
+        self, outside: Outside, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Stand-ins for the arguments of a call."""
+        script = outside.script
+        outside.trace.reserved.update(name for axes in self._dynamic.values() for name in axes.values())
+        keywords = f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"
+        if len(kwargs) > 1 and _Kind.VAR_KEYWORD in self._rest:
+            keywords = f"list(kwargs) == {script.constant(list(kwargs))}"
+        passed = f"{len(args)} arguments are passed by position, and {', '.join(kwargs) or 'none'} by keyword"
+        for condition in (f"len(args) == {len(args)}", keywords, *(f"{script.constant(k)} in kwargs" for k in kwargs)):
+            script.require(condition, passed)
+        sources = map(self._source, script.unpack("args", len(args)), map(self._name_at, range(len(args))))
+        return list(map(outside.capture, args, sources)), {
+            key: outside.capture(value, self._source(f"kwargs[{script.constant(key)}]", key))
+            for key, value in kwargs.items()
+        }
+
+
+def _axes(axes: Any) -> dict[int, str]:
+    if not isinstance(axes, Mapping) or not all(type(axis) is int for axis in axes):
+        raise fail(f"{axes!r} does not map axes to names.", 'write it as dynamic={"x": {0: "B"}}.', TypeError)
+    return {axis: symbol_name(name) for axis, name in axes.items()}
