@@ -1,0 +1,53 @@
+"""Times fusile beside NumPy, PyTorch, torch.compile and jax.jit, each in a process of its own."""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import math
+import sys
+
+from benchmarks import measure, report
+from benchmarks.contenders import CONTENDERS
+from benchmarks.workloads import GROUPS, WORKLOADS
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description=__doc__, epilog=f"Workloads: {', '.join(WORKLOADS)}."
+    )
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"a group ({', '.join(GROUPS)}), a workload, a pattern such as 'softmax*', or 'compile' for compile time "
+        "(default: all)",
+    )
+    parser.add_argument(
+        "--only", type=lambda text: text.split(","), default=list(CONTENDERS), help=f"some of {','.join(CONTENDERS)}"
+    )
+    parser.add_argument("--scale", type=float, default=1, help="multiply the work of each workload by this")
+    parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
+    options = parser.parse_args()
+
+    if unknown := set(options.only) - set(CONTENDERS):
+        parser.error(f"there is no contender {unknown.pop()!r}")
+    if not 0 < options.scale < math.inf:
+        parser.error("--scale must be above 0")
+    chosen: list[str] = []
+    for name in options.names or [*GROUPS, "compile"]:
+        members = [workload.name for workload in WORKLOADS.values() if workload.group == name]
+        chosen += members or fnmatch.filter([*WORKLOADS, "compile"], name) or parser.error(f"nothing is named {name!r}")
+
+    with measure.running([name for name in CONTENDERS if name in options.only], options.scale) as run:
+        for workload in (workload for workload in WORKLOADS.values() if workload.name in chosen):
+            times = [f"{name} {report.duration(seconds)}" for name, seconds in run.measure(workload).seconds.items()]
+            print(f"{workload.name}: {', '.join(times)}", file=sys.stderr)
+        if "compile" in chosen and "fusile" in run.start_up:
+            run.measure_compile_time()
+        report.show(run, options.markdown)
+    return 1 if run.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

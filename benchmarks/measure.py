@@ -1,0 +1,110 @@
+"""Taking the contenders through each workload in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks import limits, overheads, worker
+from benchmarks.process import Process
+from benchmarks.workloads import Workload
+
+ROUNDS = 3
+OP_COUNTS = (100, 1_000, 10_000)
+
+
+@dataclass
+class Row:
+    workload: Workload
+    sizes: tuple[int, ...]
+    seconds: dict[str, float] = field(default_factory=dict)
+    first_call: dict[str, float] = field(default_factory=dict)
+    limit: tuple[float, str] | None = None
+    """The least seconds that the machine allows, and which of its limits decides that."""
+    extra_bytes: int | None = None
+
+    @property
+    def score(self) -> float | None:
+        peers = [seconds for name, seconds in self.seconds.items() if name != "fusile"]
+        return min(peers) / self.seconds["fusile"] if peers and "fusile" in self.seconds else None
+
+
+class Run:
+    """The contenders' processes, and all that has been measured in them."""
+
+    def __init__(self, folder: Path, scale: float) -> None:
+        self._case, self._scale = folder / "case.pickle", scale
+        self._processes: dict[str, Process] = {}
+        self._maker = Process()
+        self.fma_peak: float = self._maker.run(limits.fma_peak)
+        self.rows: list[Row] = []
+        self.start_up: dict[str, tuple[float, float]] = {}
+        self.compile_seconds: dict[str, list[float | None]] = {}
+        self.failures: list[str] = []
+
+    def enter(self, contender: str) -> None:
+        self._processes[contender] = Process()
+        if seconds := self._ask(contender, "start", worker.start, contender):
+            self.start_up[contender] = seconds
+
+    def measure(self, workload: Workload) -> Row:
+        row = Row(workload, workload.scaled(self._scale))
+        traffic, itemsize = self._maker.run(worker.write_case, workload.name, self._scale, self._case)
+        for name in self.start_up:
+            if seconds := self._ask(name, workload.name, worker.load, workload.function, self._case):
+                row.first_call[name] = seconds
+        for _ in range(ROUNDS):
+            for name in row.first_call:
+                if seconds := self._ask(name, workload.name, worker.time_round):
+                    row.seconds[name] = min(seconds, row.seconds.get(name, seconds))
+        if workload.flops_per_point:  # Other work on the machine can only lower a reading, so the best one counts.
+            self.fma_peak = max(self.fma_peak, self._maker.run(limits.fma_peak))
+        if workload.group != "call":
+            row.limit = max(
+                (traffic / self._maker.run(limits.bandwidth, traffic), "bandwidth"),
+                (workload.flops(self._scale) / (self.fma_peak * 4 / itemsize), "FMA peak"),
+            )
+        if "fusile" in row.seconds:
+            row.extra_bytes = self._ask("fusile", workload.name, overheads.extra_bytes)
+        self.rows.append(row)
+        return row
+
+    def measure_compile_time(self) -> None:
+        for name in overheads.PROGRAMS:
+            self.compile_seconds[name] = [
+                self._ask("fusile", f"{name} of {ops} ops", overheads.compile_seconds, name, ops) for ops in OP_COUNTS
+            ]
+
+    def bandwidth(self, footprint: int) -> float:
+        return self._maker.run(limits.bandwidth, footprint)
+
+    def close(self) -> None:
+        for process in (self._maker, *self._processes.values()):
+            process.close()
+
+    def _ask(self, contender: str, subject: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A failure is recorded and gives None, so that one does not cost the whole run."""
+        try:
+            return self._processes[contender].run(function, *arguments)
+        except Exception as error:
+            self.failures.append(f"{contender}, {subject}: {type(error).__name__}: {str(error).strip()}")
+            print(self.failures[-1], file=sys.stderr)
+            return None
+
+
+@contextlib.contextmanager
+def running(contenders: Sequence[str], scale: float) -> Iterator[Run]:
+    with tempfile.TemporaryDirectory(prefix="fusile-bench-") as folder:
+        for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "FUSILE_EAGER", "FUSILE_DUMP"):
+            os.environ.pop(name, None)
+        os.environ.update(FUSILE_CACHE_DIR=folder, TORCHINDUCTOR_COMPILE_THREADS="1")
+        with contextlib.closing(Run(Path(folder), scale)) as run:
+            for contender in contenders:
+                run.enter(contender)
+            yield run

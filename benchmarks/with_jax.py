@@ -1,0 +1,71 @@
+"""The workloads in `jax.numpy`, under the names that they have in `with_numpy`."""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import erf
+
+# These use only operators and methods, so they are JAX code as they stand.
+from benchmarks.with_numpy import (  # noqa: F401
+    column_stats,
+    embedding,
+    full_max,
+    full_sum,
+    halve_all,
+    matmul,
+    matmul_at,
+    matmul_bt,
+    multiply_add,
+    nearest_centroid,
+    stencil,
+    transpose_add,
+)
+
+
+def gelu(x):
+    return jax.nn.gelu(x, approximate=True)
+
+
+def swiglu(gate, up):
+    return jax.nn.silu(gate) * up
+
+
+def adam(p, g, m, v, lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, step=10):
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g * g
+    p = p - lr * (m / (1 - beta1**step)) / (jnp.sqrt(v / (1 - beta2**step)) + eps)
+    return p, m, v
+
+
+def normal_cdf(x):
+    return 0.5 * (1 + erf(x / 2**0.5))
+
+
+def black_scholes(spot, strike, years, rate=0.02, volatility=0.3):
+    spread = volatility * jnp.sqrt(years)
+    d1 = (jnp.log(spot / strike) + (rate + 0.5 * volatility**2) * years) / spread
+    discounted = strike * jnp.exp(-rate * years)
+    call = spot * normal_cdf(d1) - discounted * normal_cdf(d1 - spread)
+    return call, call - spot + discounted
+
+
+def haversine(lat1, lon1, lat2, lon2):
+    a = jnp.sin((lat2 - lat1) / 2) ** 2 + jnp.cos(lat1) * jnp.cos(lat2) * jnp.sin((lon2 - lon1) / 2) ** 2
+    return 2 * 6371.0 * jnp.arcsin(jnp.sqrt(a))
+
+
+def softmax(x):
+    return jax.nn.softmax(x, axis=-1)
+
+
+def layer_norm(x, gain, bias):
+    mean = x.mean(axis=-1, keepdims=True)
+    return (x - mean) * jax.lax.rsqrt(x.var(axis=-1, keepdims=True) + 1e-5) * gain + bias
+
+
+def rms_norm_residual(x, residual, gain):
+    h = x + residual
+    return h * jax.lax.rsqrt(jnp.mean(h * h, axis=-1, keepdims=True) + 1e-6) * gain
+
+
+def dense_gelu(x, weight, bias):
+    return gelu(x @ weight + bias)

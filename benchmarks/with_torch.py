@@ -1,0 +1,114 @@
+"""The workloads in PyTorch's fastest idioms, under the names that they have in `with_numpy`.
+
+A list holds rival spellings. Each is timed, and the fastest counts.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def gelu(x):
+    return F.gelu(x, approximate="tanh")
+
+
+def swiglu(gate, up):
+    return F.silu(gate).mul_(up)
+
+
+def adam(p, g, m, v, lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, step=10):
+    m = torch.lerp(m, g, 1 - beta1)
+    v = (beta2 * v).addcmul_(g, g, value=1 - beta2)
+    scale = (v / (1 - beta2**step)).sqrt_().add_(eps)
+    return torch.addcdiv(p, m, scale, value=-lr / (1 - beta1**step)), m, v
+
+
+def black_scholes(spot, strike, years, rate=0.02, volatility=0.3):
+    spread = volatility * torch.sqrt(years)
+    d1 = (torch.log(spot / strike) + (rate + 0.5 * volatility**2) * years) / spread
+    discounted = strike * torch.exp(-rate * years)
+    call = spot * torch.special.ndtr(d1) - discounted * torch.special.ndtr(d1 - spread)
+    return call, call - spot + discounted
+
+
+def haversine(lat1, lon1, lat2, lon2):
+    a = torch.sin((lat2 - lat1) / 2) ** 2 + torch.cos(lat1) * torch.cos(lat2) * torch.sin((lon2 - lon1) / 2) ** 2
+    return 2 * 6371.0 * torch.asin(torch.sqrt(a))
+
+
+def softmax(x):
+    return torch.softmax(x, dim=-1)
+
+
+def layer_norm(x, gain, bias):
+    return F.layer_norm(x, gain.shape, gain, bias, 1e-5)
+
+
+def rms_norm_residual(x, residual, gain):
+    return F.rms_norm(x + residual, gain.shape, gain, 1e-6)
+
+
+def _stats_at_once(x):
+    return torch.std_mean(x, dim=0, correction=0)[::-1]
+
+
+def _stats_in_two_passes(x):
+    mean = x.mean(dim=0)
+    return mean, (x - mean).square_().mean(dim=0).sqrt_()
+
+
+column_stats = [_stats_at_once, _stats_in_two_passes]
+
+
+def stencil(u):
+    return (u[1:-1, 1:-1] + u[:-2, 1:-1]).add_(u[2:, 1:-1]).add_(u[1:-1, :-2]).add_(u[1:-1, 2:]).mul_(0.2)
+
+
+def _nearest_by_cdist(points, centroids):
+    return torch.cdist(points, centroids).argmin(dim=1)
+
+
+def _nearest_by_broadcasting(points, centroids):
+    return ((points[:, None, :] - centroids[None, :, :]) ** 2).sum(dim=-1).argmin(dim=1)
+
+
+nearest_centroid = [_nearest_by_cdist, _nearest_by_broadcasting]
+
+
+def full_sum(x):
+    return x.sum()
+
+
+def full_max(x):
+    return x.max()
+
+
+def transpose_add(a, b):
+    return a.T + b
+
+
+def embedding(table, tokens):
+    return F.embedding(tokens, table)
+
+
+def matmul(a, b):
+    return a @ b
+
+
+def matmul_at(a, b):
+    return a.T @ b
+
+
+def matmul_bt(a, b):
+    return F.linear(a, b)
+
+
+def dense_gelu(x, weight, bias):
+    return gelu(torch.addmm(bias, x, weight))
+
+
+def multiply_add(a, b):
+    return torch.addcmul(a, a, b)
+
+
+def halve_all(tree):
+    return dict(zip(tree, torch._foreach_mul(list(tree.values()), 0.5)))

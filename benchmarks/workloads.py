@@ -1,0 +1,119 @@
+"""Each workload's function, sizes and inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+GROUPS = ("fused", "matmul", "call")
+
+Inputs = Callable[..., list[Any]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    group: str
+    name: str
+    function: str
+    """Its name in `with_numpy`, `with_torch` and `with_jax`."""
+    sizes: tuple[int, ...]
+    inputs: Inputs
+    """From a generator and the sizes to the arguments."""
+    grows: tuple[int, ...] = (0,)
+    """The sizes that share a change of scale."""
+    flops_per_point: int = 0
+    """The multiplies and adds that no algorithm avoids, for each point of `sizes`."""
+    bytes_read: Callable[..., int] | None = None
+    """From the arguments, if the function need not read all of them."""
+
+    def scaled(self, scale: float) -> tuple[int, ...]:
+        """Sizes that make `scale` times the work."""
+        factor = scale ** (1 / len(self.grows)) if self.grows else 1
+        return tuple(max(1, round(n * factor)) if axis in self.grows else n for axis, n in enumerate(self.sizes))
+
+    def arguments(self, scale: float) -> list[Any]:
+        return self.inputs(np.random.default_rng(0), *self.scaled(scale))
+
+    def flops(self, scale: float) -> int:
+        return self.flops_per_point * math.prod(self.scaled(scale))
+
+
+def _normal(*axes: str, dtype: type = np.float32) -> Inputs:
+    """One array for each string, whose digits pick its sizes: "01", "1" is a matrix and a row."""
+    return lambda rng, *sizes: [rng.standard_normal([sizes[int(n)] for n in shape], dtype) for shape in axes]
+
+
+def _uniform(*ranges: tuple[float, float], dtype: type = np.float64) -> Inputs:
+    return lambda rng, size: [rng.uniform(low, high, size).astype(dtype) for low, high in ranges]
+
+
+def _clusters(rng: np.random.Generator, count: int, width: int, clusters: int) -> list[Any]:
+    """Points lie near a centroid, so that rounding cannot change which is nearest."""
+    centroids = rng.standard_normal((clusters, width), np.float32)
+    noise = rng.standard_normal((count, width), np.float32)
+    return [centroids[rng.integers(clusters, size=count)] + 0.3 * noise, centroids]
+
+
+def _lookups(rng: np.random.Generator, count: int, rows: int, width: int) -> list[Any]:
+    return [rng.standard_normal((rows, width), np.float32), rng.integers(rows, size=count)]
+
+
+def _rows_looked_up(table: np.ndarray, tokens: np.ndarray) -> int:
+    return len(np.unique(tokens)) * table[0].nbytes + tokens.nbytes
+
+
+def _tree(rng: np.random.Generator, count: int, size: int) -> list[Any]:
+    return [{f"w{number:03}": rng.standard_normal(size, np.float32) for number in range(count)}]
+
+
+def _fused(name: str, sizes: tuple[int, ...], inputs: Inputs, **options: Any) -> Workload:
+    return Workload("fused", name, name.partition("/")[0], sizes, inputs, **options)
+
+
+def _matmul(name: str, sizes: tuple[int, ...], inputs: Inputs, grows: tuple[int, ...] = (0, 1, 2)) -> Workload:
+    return Workload("matmul", name, name.partition("/")[0], sizes, inputs, grows, flops_per_point=2)
+
+
+_UNIT, _LATITUDE, _LONGITUDE = (-1, 1), (-1.5, 1.5), (-3.1, 3.1)
+_PRODUCT = _normal("01", "12")
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        _fused("gelu", (4 << 20,), _normal("0")),
+        _fused("swiglu", (2048, 2048), _normal("01", "01")),
+        _fused("adam", (2 << 20,), _uniform(_UNIT, _UNIT, _UNIT, (0, 1), dtype=np.float32)),
+        _fused("black_scholes", (1 << 20,), _uniform((10, 50), (10, 50), (0.25, 5))),
+        _fused("haversine", (1 << 20,), _uniform(_LATITUDE, _LONGITUDE, _LATITUDE, _LONGITUDE)),
+        _fused("softmax", (4096, 1024), _normal("01")),
+        _fused("softmax/short", (100_000, 10), _normal("01")),
+        _fused("softmax/odd", (3001, 1013), _normal("01")),
+        _fused("layer_norm", (4096, 768), _normal("01", "1", "1")),
+        _fused("layer_norm/odd", (9973, 301), _normal("01", "1", "1")),
+        _fused("rms_norm_residual", (4096, 768), _normal("01", "01", "1")),
+        _fused("column_stats", (50_000, 100), _normal("01")),
+        _fused("stencil", (1500, 1500), _normal("01", dtype=np.float64), grows=(0, 1)),
+        _fused("nearest_centroid", (10_000, 32, 64), _clusters, flops_per_point=2),
+        _fused("full_sum", (4 << 20,), _uniform((0, 1), dtype=np.float32)),
+        _fused("full_max", (4 << 20,), _normal("0")),
+        _fused("transpose_add", (2048, 2048), _normal("10", "01"), grows=(0, 1)),
+        _fused("transpose_add/odd", (1531, 2039), _normal("10", "01"), grows=(0, 1)),
+        _fused("embedding", (16_384, 50_000, 256), _lookups, bytes_read=_rows_looked_up),
+        _matmul("matmul/square", (1024, 1024, 1024), _PRODUCT),
+        _matmul("dense_gelu", (512, 768, 3072), _normal("01", "12", "2")),
+        _matmul("matmul_at", (1024, 1024, 1024), _normal("10", "12")),
+        _matmul("matmul_bt", (1024, 1024, 1024), _normal("01", "21")),
+        _matmul("matmul/batched", (96, 128, 64, 128), _normal("012", "023"), grows=(0,)),
+        _matmul("matmul/vector", (1, 768, 3072), _PRODUCT, grows=(1, 2)),
+        _matmul("matmul/skinny", (8, 2048, 2048), _PRODUCT, grows=(1, 2)),
+        _matmul("matmul/float64", (768, 768, 768), _normal("01", "12", dtype=np.float64)),
+        _matmul("matmul/small_odd", (257, 513, 129), _PRODUCT),
+        _matmul("matmul/odd", (1001, 997, 1003), _PRODUCT),
+        Workload("call", "tiny_call", "multiply_add", (8,), _normal("0", "0"), grows=()),
+        Workload("call", "pytree_call", "halve_all", (100, 8), _tree, grows=()),
+    ]
+}
