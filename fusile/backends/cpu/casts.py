@@ -12,6 +12,9 @@ _UINT16, _UINT32, _UINT64 = np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(n
 HALVES = (FLOAT16, BFLOAT16)
 """The floats that are only stored. They compute as float32."""
 
+BFLOAT16_ROUNDS_ONCE = bool(np.array([1 + 2**-8 + 2**-40]).astype(BFLOAT16)[0] != 1)
+"""Before version 0.7, ml_dtypes rounds to float32 first. We do what the installed version does."""
+
 
 def cast(x: Val, dtype: DType) -> Val:
     emit, dtype = x.emit, np.dtype(dtype)
@@ -57,6 +60,8 @@ def _integer_to_float(x: Val, dtype: DType) -> Val:
 
 def _on_the_way_to_half(x: Val, dtype: DType) -> Val:
     """A float32 that rounds to the same `dtype` as `x` does."""
+    if dtype == BFLOAT16 and not BFLOAT16_ROUNDS_ONCE:
+        return cast(x, FLOAT32)
     if x.dtype.kind != "f":
         # An integer that float32 must round is infinite as a float16.
         if dtype == FLOAT16 or x.dtype.itemsize < 4:

@@ -13,10 +13,10 @@ from fusile.dialects.types import kind_of
 _WITHIN = {
     1.0: "cbrt power",
     1.5: "arccos exp2 hypot log10 log2",
-    2.0: "cos exp log log1p sin",
-    2.5: "arccosh arcsin arcsinh arctanh cosh expm1 sinh",
-    3.0: "arctan arctan2 erf tanh",
-    3.5: "erfc logaddexp logaddexp2 tan",
+    2.0: "arctan arctan2 cos exp log log1p sin",
+    2.5: "arccosh arcsin arcsinh arctanh cosh expm1 logaddexp sinh",
+    3.0: "erf logaddexp2 tan tanh",
+    3.5: "erfc",
 }
 BOUNDS = {name: bound for bound, names in _WITHIN.items() for name in names.split()}
 """The most ULP by which each function may be off, in float32 and float64, on any target."""

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from fusile.backends.cpu import casts
 from fusile.backends.cpu.casts import HALVES, cast
 from fusile.dialects.types import BFLOAT16, ELEMENT_NAMES, FLOAT16, kind_of
 from fusile.passes.target import NAMED_TARGETS
@@ -60,6 +61,19 @@ def test_casts_match_numpy(source, target):
             expected = np.where(fits, expected, by_the_rule(x, dtype))
         for actual in results:
             assert_same(actual, expected, f"cast to {dtype}", [x])
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="the reference needs a long double that holds an int64")
+@pytest.mark.parametrize("rounds_once", [False, True])
+@pytest.mark.parametrize("source", ["int32", "uint32", "int64", "uint64", "float64"])
+def test_both_roundings_to_bfloat16(source, rounds_once, monkeypatch):
+    monkeypatch.setattr(casts, "BFLOAT16_ROUNDS_ONCE", rounds_once)
+    x = values(np.dtype(source))
+    wide = x.astype(np.longdouble)
+    last_place = np.maximum(np.frexp(wide)[1] - 8, -133)
+    expected = (np.ldexp(np.rint(np.ldexp(wide, -last_place)), last_place) if rounds_once else x).astype(np.float32)
+    [actual] = Loop(lambda value: cast(value, BFLOAT16), [source], RUNNABLE[-1])(x)
+    assert_same(actual, expected.astype(BFLOAT16), "cast to bfloat16", [x])
 
 
 @every_source
