@@ -95,7 +95,11 @@ def _load_from_module(outside: Outside, module: ModuleType, name: str) -> Any:
 
 
 def _load_from_class(outside: Outside, kind: type, name: str) -> Any:
-    if kind in outside.local_classes or is_library_module(kind.__module__):
+    if kind in outside.local_classes:
+        owner = next((owner for owner in kind.__mro__ if name in vars(owner)), kind)
+        inherits_data = owner not in outside.local_classes and not hasattr(vars(owner)[name], "__get__")
+        return _load_from_class(outside, owner, name) if inherits_data else getattr(kind, name)
+    if is_library_module(kind.__module__):
         return getattr(kind, name)
     return outside.attribute(outside.root(kind, kind.__name__), name)
 

@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import functools
 import math
 import operator
@@ -28,7 +29,7 @@ from fusile.frontend.numpy import lookup
 from fusile.frontend.outside import Outside
 from fusile.frontend.places import is_library_module
 from fusile.frontend.private import is_users, private_copy
-from fusile.frontend.scalars import NUMBERS, Scalar, concrete, replay
+from fusile.frontend.scalars import NUMBERS, Scalar, concrete, in_example, replay
 from fusile.frontend.trace import active, current, fail, mode
 
 _TRANSPARENT = frozenset(
@@ -75,7 +76,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if issubclass(kind, Inlined):
         return function._inline(args, kwargs)
     if is_users(attributes.find_member(kind.__mro__, "__call__")):
-        return call(attributes.find_member(kind.__mro__, "__call__"), function, *args, **kwargs)
+        return call(attributes.load_attribute(kind, "__call__"), function, *args, **kwargs)
     if isinstance(function, type) and not is_library_module(function.__module__) or _is_contextlib_class(function):
         return _instantiate(function, args, kwargs)
     if kind is MethodWrapperType and hasattr(function.__objclass__, function.__name__):
@@ -226,6 +227,8 @@ def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             raise
         raise fail(str(error), f"check the arguments of `{name}`.", type(error)) from error
     repeatable.note_result(trace.outside, result)
+    if hasattr(function, "cache_info") and not isinstance(result, np.ndarray | tuple) and not trees.is_plain(result):
+        return trace.outside.root(result, f"{name}()")  # The cache hands the same object to other code.
     for tracer, before, after in lent:
         if not trees.same(before, after):
             tracer[...] = after
@@ -276,7 +279,34 @@ def _len(value: Any) -> Any:
 
 def _print(*values: Any, **keywords: Any) -> None:
     """Shows a run-time number's value in this trace, without specialising on it."""
-    print(*(value.value if type(value) is Scalar else value for value in values), **keywords)
+    print(*in_example(values), **keywords)
+
+
+def _replace(instance: Any, /, **changes: Any) -> Any:
+    if not dataclasses.is_dataclass(instance) or isinstance(instance, type):
+        return NotImplemented
+    kept = [field.name for field in dataclasses.fields(instance) if field.init and field.name not in changes]
+    return call(type(instance), **{name: attributes.load_attribute(instance, name) for name in kept}, **changes)
+
+
+def _fold(combine: Callable[[Any, Any], Any], items: Any, start: Any) -> Any:
+    for item in operands.operand(items):
+        start = combine(operands.operand(start), operands.operand(item))
+    return start
+
+
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    items = list(operands.operand(items))
+    kinds = set(map(attributes.type_of, (start, *items)))
+    if float not in kinds or not kinds.issubset(NUMBERS):
+        return _fold(operator.add, items, start)
+    # Python's own sum of floats is more exact than adding them in turn.
+    total = functools.partial(replay, _sum_of) if Scalar in map(type, (start, *items)) else _sum_of
+    return total(start, *items)
+
+
+def _sum_of(start: Any, *numbers: Any) -> Any:
+    return sum(numbers, start)
 
 
 def _build_class(*args: Any, **kwargs: Any) -> type:
@@ -320,7 +350,7 @@ _READ_FRAME: dict[Any, Callable[..., Any]] = {
     breakpoint: _breakpoint,
 }
 
-_SPECIAL: dict[int, Callable[..., Any]] = {
+_SPECIAL: dict[int, Any] = {
     id(function): replacement
     for function, replacement in [
         (isinstance, is_instance),
@@ -335,7 +365,9 @@ _SPECIAL: dict[int, Callable[..., Any]] = {
         (len, _len),
         (print, _print),
         (builtins.__build_class__, _build_class),
-        (math.prod, lambda items, start=1: functools.reduce(operator.mul, operands.operand(items), start)),
+        (math.prod, lambda items, start=1: _fold(operator.mul, items, start)),
+        (sum, _sum),
+        (dataclasses.replace, _replace),
         (os.getenv, lambda key, default=None: outside().root(os.environ, "os.environ").get(key, default)),
     ]
 }

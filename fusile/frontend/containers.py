@@ -93,6 +93,16 @@ class Proxy:
         script.require(condition, f"{key!r} is {relation} `{self.source.path}`")
         return relation == "in"
 
+    def __bool__(self) -> bool:
+        if self.copied is not None:
+            return bool(self.copied)
+        if self.stored or self.appended:
+            return True
+        self.is_read, truth = True, bool(self.original)
+        condition = self.source.expression if truth else f"not {self.source.expression}"
+        self.outside.script.require(condition, f"`{self.source.path}` is {'not ' * truth}empty")
+        return truth
+
     def __len__(self) -> int:
         if self.copied is not None or self._is_mapping() and self.stored:
             return len(contents(self))
@@ -117,7 +127,7 @@ def contents(proxy: Proxy) -> Any:
     outside, original, source, base = proxy.outside, proxy.original, proxy.source, proxy.base
     arguments = {deque: lambda: ((), original.maxlen), defaultdict: lambda: (original.default_factory,)}
     copied = proxy.copied = base(*arguments.get(base, tuple)())
-    outside.objects[id(copied)] = outside.objects[id(original)]
+    outside.objects[id(copied)] = outside.objects[id(proxy)]
     if proxy._is_mapping() or base is set:
         keys = list(original)
         kept = outside.script.constant(keys)
@@ -125,6 +135,9 @@ def contents(proxy: Proxy) -> Any:
         are_text = all(type(key) is str for key in keys)
         condition = f"{listed} == {kept}" if are_text else outside.script.call(trees.same, listed, kept)
         outside.script.require(condition, f"`{source.path}` has the keys {trees.abridged(keys)}", source.path)
+        for key in keys:
+            if not isinstance(key, tuple) and not trees.is_plain(key):
+                outside.root(key, f"a key of {source.path}")
         if base is set:
             copied.update(keys)
         else:

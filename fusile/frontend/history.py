@@ -8,6 +8,8 @@ from collections.abc import Hashable
 class History:
     def __init__(self) -> None:
         self.generalizes = True
+        self.merges = False
+        """Whether two names for one array or container get one stand-in, as they must if the function changes it."""
         self.fixed: set[Hashable] = set()
         """What stays constant however often it changes, because the function needs its value."""
         self._seen: dict[Hashable, list[object]] = {}

@@ -69,6 +69,10 @@ def eager() -> contextlib.AbstractContextManager[None]:
     return mode(thread_state.trace, eager=True)
 
 
+def _is_always_eager() -> bool:
+    return os.environ.get("FUSILE_EAGER", "").lower() not in ("", "0", "false", "no", "off")
+
+
 class Jitted(calls.Inlined):
     """A function that compiles when it is called."""
 
@@ -82,7 +86,7 @@ class Jitted(calls.Inlined):
         """The same, in the order in which a call tries them."""
         self._history = History()
         self._misses: Counter[object] = Counter()
-        self._made_in = thread_state.trace and weakref.ref(thread_state.trace)
+        self._made_in = weakref.ref(thread_state.trace) if thread_state.trace else None
         self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,9 +99,11 @@ class Jitted(calls.Inlined):
 
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Program:
         """The program for these arguments, in which a `Spec` may stand for any array."""
+        if thread_state.trace:
+            raise fail("A function cannot be compiled while another is traced.", "just call it, and it is inlined.")
         resolved = self._target if target is None else resolve_target(target)
         program = self._trace(args, kwargs, resolved, History(), accepts_specs=True)
-        if resolved == self._target:
+        if resolved == self._target and not _is_always_eager():
             with self._lock():
                 self._keep(program)
         return program
@@ -126,7 +132,7 @@ class Jitted(calls.Inlined):
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if thread_state.trace:
             return self._inline(args, kwargs)
-        if thread_state.eager or os.environ.get("FUSILE_EAGER", "0").lower() not in ("", "0", "false", "no", "off"):
+        if thread_state.eager or _is_always_eager():
             return self._function(*args, **kwargs)
         for _ in range(_ATTEMPTS):
             program = self._program_for(args, kwargs)
@@ -196,6 +202,9 @@ class Jitted(calls.Inlined):
                     program = Program(trace, ending, target, self._function, self._signature.name)
                     break
                 except Exception:
+                    if outside.duplicated:
+                        history.merges = True
+                        continue
                     if not outside.inputs.generalized and not outside.has_varying_numbers:
                         raise
             # If this fails too, the arguments were at fault, and the function may generalise another time.
@@ -218,4 +227,4 @@ class Method(functools.partial[Any]):
     """A jitted function, bound to an instance."""
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.func.compile(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+        return self.func.compile(*self.args, *args, **kwargs)._bound(*self.args)  # type: ignore[attr-defined]

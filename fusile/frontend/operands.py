@@ -72,10 +72,9 @@ def _forwarder_class(kind: type) -> type[Forwarder] | None:
 
 def _forward(name: str) -> Callable[..., Any]:
     def method(self: Forwarder, *arguments: Any) -> Any:
-        target = self.target
-        member = attributes.find_member(attributes.type_of(target).__mro__, name)
-        if type(member) is FunctionType:
-            result = calls.call(member, target, *map(unwrapped, arguments))
+        target, kind = self.target, attributes.type_of(self.target)
+        if type(attributes.find_member(kind.__mro__, name)) is FunctionType:
+            result = calls.call(attributes.load_attribute(kind, name), target, *map(unwrapped, arguments))
         elif type(target) is containers.Proxy:
             result = containers.member(target, name)(*map(unwrapped, arguments))
         else:

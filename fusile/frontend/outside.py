@@ -96,6 +96,8 @@ class Outside:
         """By id, the arrays that NumPy itself has made during the trace."""
         self.seeded: dict[int, object] = {}
         """By id, the random generators that the trace has made from seeds."""
+        self.duplicated: set[int] = set()
+        """The ids of what was reached twice and got two stand-ins, so that the program also fits two objects."""
         self.has_varying_numbers = False
         self._accepts_specs = accepts_specs
         self._values: dict[str, Any] = {}
@@ -106,8 +108,7 @@ class Outside:
 
     def root(self, value: Any, path: str, role: Role = Role.CAPTURED) -> Any:
         """Capture an object that needs no guard to be found again."""
-        known = self.find(value)
-        return known.stand_in if known else self.capture(value, Source(self.script.constant(value), path, role))
+        return self.capture(value, Source(self.script.constant(value), path, role))
 
     def capture(self, value: Any, source: Source) -> Any:
         """The stand-in for `value`, guarded so that on a later call `source` holds something that it fits as well."""
@@ -133,9 +134,12 @@ class Outside:
                 raise fail("A Spec has no values to compute with.", "pass it to .compile() instead.", TypeError)
             return self.inputs.add(value, source.expression, self._unique(source.path), source.axes)
         if known := self.find(value):
-            assumption = f"`{source.path}` is `{known.source.path}`"
-            self.script.require(f"{source.expression} is {known.source.expression}", assumption)
-            return known.stand_in
+            if self.history.merges or known.stand_in is value:
+                assumption = f"`{source.path}` is `{known.source.path}`"
+                if source.expression != known.source.expression:
+                    self.script.require(f"{source.expression} is {known.source.expression}", assumption)
+                return known.stand_in
+            self.duplicated.add(id(value))
         if isinstance(value, np.ndarray):
             return self._array(value, source)
         if containers.base_of(value):
@@ -143,12 +147,13 @@ class Outside:
         return self._object(value, source)
 
     def register(self, original: Any, source: Source, stand_in: Any) -> Any:
-        self.objects[id(original)] = self.objects[id(stand_in)] = Captured(original, source, stand_in)
+        captured = self.objects[id(stand_in)] = Captured(original, source, stand_in)
+        self.objects.setdefault(id(original), captured)
         return stand_in
 
     def require_type(self, value: Any, source: Source) -> None:
         condition = f"type({source.expression}) is {self.script.constant(type(value))}"
-        self.script.require(condition, f"`{source.path}` is of type {type(value).__name__}")
+        self.script.require(condition, f"`{source.path}` is of type {type(value).__name__}", kind=TypeError)
 
     def require_identity(self, value: Any, source: Source) -> None:
         constant = self.script.constant(value)
@@ -185,7 +190,7 @@ class Outside:
         if source.role is Role.STATIC:
             return self.constant(value, source)
         if source.role is Role.SETTING or source.role is Role.CAPTURED and is_integral:
-            if not self.history.varies((path, type(value)), repr(value), 2):
+            if not self.history.varies((path, type(value).__name__), repr(value), 2):
                 return self.constant(value, source)
             self.has_varying_numbers = True
         if type(value) not in NUMBERS:
@@ -234,8 +239,8 @@ class Outside:
         proxy = self.register(value, source, containers.Proxy(self, value, source))
         self.containers.append(proxy)
         if source.eager and type(value) in containers.COPYABLE:
-            self.objects[id(value)].stand_in = containers.contents(proxy)
-        return self.objects[id(value)].stand_in
+            self.objects[id(proxy)].stand_in = containers.contents(proxy)
+        return self.objects[id(proxy)].stand_in
 
     def _object(self, value: Any, source: Source) -> Any:
         kind = type(value)
@@ -304,7 +309,9 @@ class Outside:
         return self.cells[id(cell)][1]
 
     def identical(self, a: Captured, b: Captured) -> bool:
+        answer = a.original is b.original
         if a is not b:
-            condition = f"{a.source.expression} is not {b.source.expression}"
-            self.script.require(condition, f"`{a.source.path}` is not `{b.source.path}`")
-        return a is b
+            relation = "is" if answer else "is not"
+            condition = f"{a.source.expression} {relation} {b.source.expression}"
+            self.script.require(condition, f"`{a.source.path}` {relation} `{b.source.path}`")
+        return answer

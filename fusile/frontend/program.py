@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -85,6 +86,13 @@ class Program(calls.Inlined):
     def _inline(self, args: _Arguments, kwargs: _Keywords) -> Any:
         return calls.call(calls.outside().root(self._function, self._name), *args, **kwargs)
 
+    def _bound(self, instance: object) -> Program:
+        """This program of a method, with its first argument filled in."""
+        bound = copy.copy(self)
+        bound._run = lambda args, kwargs, launch: self._run((instance, *args), kwargs, launch)
+        bound._function = functools.partial(self._function, instance)
+        return bound
+
     def _operands(self, args: _Arguments, kwargs: _Keywords) -> _Arguments | None:
         """What a call would launch with, or None if the program does not fit the arguments. Nothing runs."""
         operands = self._gather(args, kwargs)
@@ -146,7 +154,7 @@ class Program(calls.Inlined):
         if mismatch := operands and self._mismatch(operands):
             return fail(f"This program does not fit its arguments: {mismatch[0]}.", fix, mismatch[1])
         cause = f"This program was compiled on an assumption that does not hold here: {miss.assumption}."
-        return fail(cause, fix, ValueError)
+        return fail(cause, fix, miss.kind)
 
 
 def _launch_lines(trace: Trace, symbols: list[str], results: list[str]) -> list[str]:

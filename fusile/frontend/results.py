@@ -17,7 +17,7 @@ from fusile.frontend.inputs import Input
 from fusile.frontend.outside import DELETED, Captured, Outside
 from fusile.frontend.places import is_library_module
 from fusile.frontend.private import Namespace
-from fusile.frontend.scalars import Scalar
+from fusile.frontend.scalars import Scalar, in_example
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.trace import fail
 
@@ -41,8 +41,12 @@ class Ending:
             if (value := final_value(array.tracer)) is not None:
                 self.written[array] = value
                 self.lines += [f"{array.variable}[...] = {array.staged}"] if array.staged else []
-        outside.inputs.require_separate(list(self.written))
         self._replay_stores()
+        changed = [*(array.example for array in self.written), *(captured.original for captured in self._changed)]
+        if not outside.duplicated.isdisjoint(map(id, changed)):
+            raise fail("The function changes an object that it reaches by two names.", "pass a copy as one of them.")
+        outside.inputs.require_separate(list(self.written))
+        self._require_one_name()
         self.lines.append(f"return {self._render(result)}")
 
     def _replay_stores(self) -> None:
@@ -69,12 +73,17 @@ class Ending:
             count = len(self.lines)
             self._replay_container(proxy)
             self._changed += [outside.objects[id(proxy)]] * (len(self.lines) > count)
-        # A store to one object would have been seen through another name for it.
+
+    def _require_one_name(self) -> None:
+        """A change to an object would have shown through any other name for it."""
+        everything = self._outside.objects.values()
         for kind in dict.fromkeys(type(captured.original) for captured in self._changed):
-            names = dict.fromkeys(c.source.expression for c in outside.objects.values() if type(c.original) is kind)
-            if len(names) > 1:
-                condition = f"len({{*map(id, {tuple_expression(names)})}}) == {len(names)}"
-                script.require(condition, f"a {kind.__name__} that is changed is reached by only one name")
+            changed = {c.source.expression for c in self._changed if type(c.original) is kind}
+            others = {c.source.expression for c in everything if type(c.original) is kind} - changed
+            if len(changed) + len(others) > 1:
+                ids, other_ids = (f"{{*map(id, {tuple_expression(sorted(names))})}}" for names in (changed, others))
+                condition = f"len({ids} - {other_ids}) == {len(changed)}"
+                self._script.require(condition, f"a {kind.__name__} that is changed is reached by only one name")
 
     def _replay_container(self, proxy: containers.Proxy) -> None:
         variable, copied = proxy.source.expression, proxy.copied
@@ -85,8 +94,9 @@ class Ending:
             return
         for key, value in proxy.stored.items():
             self.lines.append(f"{variable}[{self._script.constant(key)}] = {self._render(value)}")
-        if not proxy.is_read and not proxy.source.eager and all(map(trees.is_plain, proxy.appended)):
-            self.once += [lambda: proxy.original.extend(proxy.appended)] if proxy.appended else []
+        appended = [in_example(item, sizes_only=True) for item in proxy.appended]
+        if not proxy.is_read and not proxy.source.eager and all(map(trees.is_plain, appended)):
+            self.once += [lambda: proxy.original.extend(appended)] if appended else []
         elif proxy.appended:
             self.lines.append(f"{variable}.extend({self._render(proxy.appended)})")
 
@@ -178,7 +188,7 @@ def _is_constant(value: Any) -> bool:
 def _delete_attribute(owner: Any, name: str) -> None:
     # The function may have assigned it first, which is not replayed.
     with contextlib.suppress(AttributeError):
-        trees.native_base(type(owner)).__delattr__(owner, name)  # type: ignore[call-arg, arg-type]
+        trees.native_base(type(owner)).__delattr__(owner, name)  # type: ignore[call-arg]
 
 
 def _view(

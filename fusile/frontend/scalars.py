@@ -30,10 +30,11 @@ _SIZE_RULES: dict[Callable[..., Any], Callable[..., Size]] = {
 class Scalar:
     """A Python number that may differ on each call. `value` is the example's; using it unguarded freezes it."""
 
-    __slots__ = ("_operands", "_recipe", "_size", "_trace", "_variable", "value")
+    __slots__ = ("_operands", "_recipe", "_size", "_trace", "_variable", "is_size", "value")
 
     def __init__(self, value: Any, variable: str | None, size: Size | None = None) -> None:
         self.value, self._variable, self._size = value, variable, size
+        self.is_size = size is not None
         self._trace = current()
         self._recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
         self._operands: dict[DType, ir.Value] = {}
@@ -82,7 +83,9 @@ class Scalar:
         if not limits.min <= whole.value <= limits.max:
             cause = f"Python integer {whole.value} out of bounds for {dtype}"
             raise fail(cause, "convert the array to a wider dtype first, with astype.", OverflowError)
-        self.trace.assume(f"{limits.min} <= {whole.variable} <= {limits.max}", f"a Python integer fits {dtype}")
+        self.trace.assume(
+            f"{limits.min} <= {whole.variable} <= {limits.max}", f"a Python integer fits {dtype}", kind=OverflowError
+        )
         return whole.variable
 
     def specialize(self) -> Any:
@@ -261,6 +264,13 @@ def as_size(number: Any) -> Size:
 def from_size(size: Size) -> Any:
     """A size as the user's code sees it: an `int`, or a `Scalar` if it is symbolic."""
     return size if isinstance(size, int) else Scalar(current().hint(size), None, size)
+
+
+def in_example(value: Any, sizes_only: bool = False) -> Any:
+    """`value` with this trace's numbers filled in and nothing guarded, for a side effect that only tracing has."""
+    if type(value) is tuple:
+        return tuple(in_example(item, sizes_only) for item in value)
+    return value.value if type(value) is Scalar and (value.is_size or not sizes_only) else value
 
 
 def concrete(value: Any) -> Any:

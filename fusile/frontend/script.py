@@ -18,8 +18,8 @@ from fusile.dialects.sizes import Call, Size, terms_of
 class Miss:
     """What a script returns when an assumption of its trace does not hold."""
 
-    def __init__(self, assumption: str, subject: object = None) -> None:
-        self.assumption = assumption
+    def __init__(self, assumption: str, subject: object = None, kind: type[Exception] = ValueError) -> None:
+        self.assumption, self.kind = assumption, kind
         self.subject = subject
         """Set if the trace was specialised on a value that could change without end: equal for each such value."""
 
@@ -60,11 +60,13 @@ class Script:
             self.lines.append(f"{name} = {expression}")
         return self._variables[expression]
 
-    def require(self, condition: str, assumption: str, subject: object = None) -> None:
+    def require(
+        self, condition: str, assumption: str, subject: object = None, kind: type[Exception] = ValueError
+    ) -> None:
         """Add a guard. `assumption` says in the user's words what it checks."""
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.lines.append(f"if not ({condition}): return {self.constant(Miss(assumption, subject))}")
+            self.lines.append(f"if not ({condition}): return {self.constant(Miss(assumption, subject, kind))}")
 
     def attribute(self, owner: str, name: str) -> str:
         if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
@@ -77,12 +79,17 @@ class Script:
     def function(self, ending: list[str]) -> Callable[..., Any]:
         """A function of `(args, kwargs, launch)` that replays the lines so far, and then runs `ending`."""
         # A read that fails is a miss like any other: tracing again raises the error at the user's own line.
-        failed = self.constant(Miss("all that the function reads can be read, and its Python arithmetic succeeds"))
-        body = ["try:", *(f"    {line}" for line in self.lines), "except Exception:", f"    return {failed}", *ending]
+        failed = f"except Exception as error: return {self.call(_miss_for, 'error')}"
+        body = ["try:", *(f"    {line}" for line in self.lines), failed, *ending]
         source = "\n    ".join(["def run(args, kwargs, launch):", *body])
         namespace = dict(self.namespace)
         exec(compile(source, "<frozen fusile call>", "exec"), namespace)
         return namespace.pop("run")
+
+
+def _miss_for(error: Exception) -> Miss:
+    kind = type(error) if isinstance(error, ArithmeticError | ValueError) else TypeError
+    return Miss(f"what it reads can be read and computed with ({type(error).__name__}: {error})", kind=kind)
 
 
 def tuple_expression(items: Iterable[str]) -> str:

@@ -78,7 +78,7 @@ class Signature:
             keywords = f"list(kwargs) == {script.constant(list(kwargs))}"
         passed = f"{len(args)} arguments are passed by position, and {', '.join(kwargs) or 'none'} by keyword"
         for condition in (f"len(args) == {len(args)}", keywords, *(f"{script.constant(k)} in kwargs" for k in kwargs)):
-            script.require(condition, passed)
+            script.require(condition, passed, kind=TypeError)
         sources = map(self._source, script.unpack("args", len(args)), map(self._name_at, range(len(args))))
         return list(map(outside.capture, args, sources)), {
             key: outside.capture(value, self._source(f"kwargs[{script.constant(key)}]", key))

@@ -17,7 +17,7 @@ from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import Shape, TensorType
-from fusile.errors import Error, Place, TraceError, make_error
+from fusile.errors import Error, IRError, Place, TraceError, make_error
 from fusile.frontend.places import user_place
 from fusile.frontend.script import Script, size_expression
 
@@ -110,7 +110,10 @@ class Trace:
             assert place is not None
             self._locations[place] = ir.Location.file(place.file, place.line, 0)
         self.builder.location = self._locations[place]
-        return self.builder.op(name, *values, **attributes)
+        try:
+            return self.builder.op(name, *values, **attributes)
+        except IRError as error:
+            raise fail(str(error), "check the shapes and dtypes that this line works on.", ValueError) from error
 
     def type_of(self, value: ir.Value) -> TensorType:
         try:
@@ -188,11 +191,13 @@ class Trace:
     def _guard(self, left: Size, relation: str, right: Size) -> None:
         self.assume(f"{self.expression(left)} {relation} {self.expression(right)}", f"{left} {relation} {right}")
 
-    def assume(self, condition: str, assumption: str, specializes: bool = False) -> None:
+    def assume(
+        self, condition: str, assumption: str, specializes: bool = False, kind: type[Exception] = ValueError
+    ) -> None:
         """Guard a condition that the user's current line relies on."""
         place = user_place()
         where = f" at {place.file}:{place.line}" if place else ""
-        self.script.require(condition, assumption + where, place if specializes else None)
+        self.script.require(condition, assumption + where, place if specializes else None, kind)
 
     def count_op(self) -> None:
         self._ops += 1
