@@ -103,14 +103,20 @@ class Program(calls.Inlined):
         self._run(args, kwargs, lambda *operands: seen.append(operands))
         return seen[0] if seen else None
 
-    def _interpret(self, args: _Arguments, kwargs: _Keywords, observe: Callable[[Op, Any], None] | None = None) -> Any:
-        """Call it, with the traced IR run by NumPy. `observe` sees each op and its result."""
+    def _interpret(
+        self,
+        args: _Arguments,
+        kwargs: _Keywords,
+        observe: Callable[[Op, Any], None] | None = None,
+        stage: str = "traced",
+    ) -> Any:
+        """Call it, with the IR of a stage run by NumPy. `observe` sees each op and its result."""
 
         def launch(*operands: Any) -> tuple[Any, ...] | None:
             if self._mismatch(operands):
                 return None
             with workspace():
-                module = parse(self._compiled.traced)
+                module = parse(self.stages[stage])
                 main = reading.functions(module)["main"]
                 arrays = [np.asarray(x, reading.type_of(value).dtype) for x, value in zip(operands, main.arguments)]
                 results = interpret(module, arrays, self._sizes(operands), observe)
