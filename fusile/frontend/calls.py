@@ -8,28 +8,23 @@
 
 from __future__ import annotations
 
-import builtins
-import dataclasses
 import functools
-import math
 import operator
-import os
 import sys
-from collections.abc import Callable
-from types import FrameType, FunctionType, MappingProxyType, MethodType, MethodWrapperType
+from types import FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
 
 from fusile.dialects.types import ELEMENT_NAMES
 from fusile.errors import Error
-from fusile.frontend import attributes, containers, operands, repeatable, trees
+from fusile.frontend import attributes, containers, operands, repeatable, replacements, trees
 from fusile.frontend.arrays import Tracer, known_value, wrap_known
 from fusile.frontend.numpy import lookup
 from fusile.frontend.outside import Outside
 from fusile.frontend.places import is_library_module
 from fusile.frontend.private import is_users, private_copy
-from fusile.frontend.scalars import NUMBERS, Scalar, concrete, in_example, replay
+from fusile.frontend.scalars import NUMBERS, Scalar, concrete, replay
 from fusile.frontend.trace import active, current, fail, mode
 
 _TRANSPARENT = frozenset(
@@ -42,6 +37,7 @@ _USE_SPECIAL_METHODS = frozenset(
     "abs all any bool divmod enumerate filter float format int iter len list map max min next pow reduce repr reversed "
     "round set sorted str sum tuple zip".split()
 )
+_BUILT_IN_VALUES = frozenset({list, dict, set, str, tuple})
 _DISPATCHERS = (np.ufunc, type(np.concatenate))
 
 
@@ -59,12 +55,14 @@ def outside() -> Outside:
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     kind = type(function)
     if function is super and not args:
-        return _implicit_super(sys._getframe(1))
-    if kind is type(len) and function in _READ_FRAME:
-        return _READ_FRAME[function](sys._getframe(1), *args, **kwargs)
+        return replacements.implicit_super(sys._getframe(1))
+    if kind is type(len) and function in replacements.READING_FRAME:
+        return replacements.READING_FRAME[function](sys._getframe(1), *args, **kwargs)
     trace = active()
     if trace is None:
         return function(*args, **kwargs)
+    if kind is type(len) and type(function.__self__) in _BUILT_IN_VALUES and not kwargs:
+        return function(*map(containers.opened, args))
     if is_users(function):
         return _private(function)(*args, **kwargs)
     if implementation := lookup(function):
@@ -78,7 +76,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_users(attributes.find_member(kind.__mro__, "__call__")):
         return call(attributes.load_attribute(kind, "__call__"), function, *args, **kwargs)
     if isinstance(function, type) and not is_library_module(function.__module__) or _is_contextlib_class(function):
-        return _instantiate(function, args, kwargs)
+        return (instantiate if kind.__call__ is type.__call__ else _call_now)(function, args, kwargs)
     if kind is MethodWrapperType and hasattr(function.__objclass__, function.__name__):
         return call(getattr(function.__objclass__, function.__name__), function.__self__, *args, **kwargs)
     if kind is FunctionType and is_users(getattr(function, "__wrapped__", None)):
@@ -86,8 +84,14 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return call(function.dispatch(attributes.type_of(args[0])), *args, **kwargs)
         if _package_of(function) == "numpy":  # Decorated with np.errstate.
             return call(function.__wrapped__, *args, **kwargs)
-    if (special := _SPECIAL.get(id(function))) and (result := special(*args, **kwargs)) is not NotImplemented:
+    if (special := replacements.BY_ID.get(id(function))) and (result := special(*args, **kwargs)) is not NotImplemented:
         return result
+    return _call_library(function, args, kwargs)
+
+
+def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if getattr(function, "__objclass__", None) is np.ndarray and args and type(args[0]) is Tracer:
+        return getattr(args[0], function.__name__)(*args[1:], **kwargs)
     package = _package_of(function)
     repeatable.require(outside(), function, args, kwargs)
     if package == "fusile":
@@ -132,16 +136,16 @@ def _is_contextlib_class(function: Any) -> bool:
 
 
 def _is_arithmetic(function: Any, package: str) -> bool:
-    return package == "math" or any(function is other for other in (*NUMBERS, min, max, pow))
+    owner = getattr(function, "__objclass__", function)
+    return package == "math" or any(owner is other for other in (*NUMBERS, min, max, pow))
 
 
 def _for_numpy(value: Any) -> Any:
     return functools.partial(call, value) if is_users(value) else containers.opened(value)
 
 
-def _instantiate(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if type(kind).__call__ is not type.__call__:
-        return _call_now(kind, args, kwargs)
+def instantiate(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`type.__call__`."""
     if kind.__new__ is not object.__new__:
         instance = call(kind.__new__, kind, *args, **kwargs)
     else:
@@ -184,7 +188,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    trace, name = current(), repeatable.name_of(function)
+    trace, name = current(), repeatable.name_of(function, args)
     lent: list[tuple[Tracer, np.ndarray, np.ndarray]] = []
 
     def reveal(value: Any) -> Any:
@@ -193,6 +197,8 @@ def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             contents = known_value(value)
             if contents is None:
                 fix = "write it with the NumPy functions in docs/numpy.md, or call it outside the compiled function."
+                if name.startswith("math.") and hasattr(np, function.__name__):
+                    fix = f"use np.{function.__name__}."
                 raise fail(
                     f"`{name}` is not supported in a compiled function: it needs the values of a {value!r}.", fix
                 )
@@ -252,123 +258,3 @@ def adopt(value: Any) -> Any:
             state.adopted[id(value)] = value, tracer
         return state.adopted[id(value)][1]
     return value
-
-
-def is_instance(value: Any, classes: Any) -> bool:
-    return isinstance(value.value if type(value) is Scalar else value, classes)
-
-
-def _getattr(owner: Any, name: str, *default: Any) -> Any:
-    try:
-        return attributes.load_attribute(owner, name)
-    except AttributeError:
-        if not default:
-            raise
-        return default[0]
-
-
-def _hasattr(owner: Any, name: str) -> bool:
-    if type(owner) is Tracer or type(owner) is Scalar:
-        return hasattr(attributes.type_of(owner), name)
-    return _getattr(owner, name, _hasattr) is not _hasattr
-
-
-def _len(value: Any) -> Any:
-    return value.shape[0] if type(value) is Tracer and value.ndim else len(operands.container(value))
-
-
-def _print(*values: Any, **keywords: Any) -> None:
-    """Shows a run-time number's value in this trace, without specialising on it."""
-    print(*in_example(values), **keywords)
-
-
-def _replace(instance: Any, /, **changes: Any) -> Any:
-    if not dataclasses.is_dataclass(instance) or isinstance(instance, type):
-        return NotImplemented
-    kept = [field.name for field in dataclasses.fields(instance) if field.init and field.name not in changes]
-    return call(type(instance), **{name: attributes.load_attribute(instance, name) for name in kept}, **changes)
-
-
-def _fold(combine: Callable[[Any, Any], Any], items: Any, start: Any) -> Any:
-    for item in operands.operand(items):
-        start = combine(operands.operand(start), operands.operand(item))
-    return start
-
-
-def _sum(items: Any, /, start: Any = 0) -> Any:
-    items = list(operands.operand(items))
-    kinds = set(map(attributes.type_of, (start, *items)))
-    if float not in kinds or not kinds.issubset(NUMBERS):
-        return _fold(operator.add, items, start)
-    # Python's own sum of floats is more exact than adding them in turn.
-    total = functools.partial(replay, _sum_of) if Scalar in map(type, (start, *items)) else _sum_of
-    return total(start, *items)
-
-
-def _sum_of(start: Any, *numbers: Any) -> Any:
-    return sum(numbers, start)
-
-
-def _build_class(*args: Any, **kwargs: Any) -> type:
-    kind = builtins.__build_class__(*args, **kwargs)
-    outside().local_classes.add(kind)
-    return kind
-
-
-def _implicit_super(frame: FrameType) -> Any:
-    variables = frame.f_locals
-    if "__class__" not in variables or not frame.f_code.co_argcount:
-        raise RuntimeError("super(): no arguments")
-    return super(variables["__class__"], variables[frame.f_code.co_varnames[0]])
-
-
-def _vars(frame: FrameType, *owner: Any) -> Any:
-    if not owner:
-        return dict(frame.f_locals)
-    return attributes.load_attribute(owner[0], "__dict__")
-
-
-def _globals(frame: FrameType) -> Any:
-    original = frame.f_globals.original  # type: ignore[attr-defined]
-    return MappingProxyType(outside().root(original, "globals()")) if active() else original
-
-
-def _evaluate(frame: FrameType, *args: Any, **kwargs: Any) -> Any:
-    raise fail("`eval` and `exec` are not supported in a compiled function.", "call them outside it.")
-
-
-def _breakpoint(frame: FrameType) -> None:
-    raise fail("A compiled function has no values to inspect.", "call it under `with fs.eager():`.")
-
-
-_READ_FRAME: dict[Any, Callable[..., Any]] = {
-    locals: _vars,
-    vars: _vars,
-    globals: _globals,
-    eval: _evaluate,
-    exec: _evaluate,
-    breakpoint: _breakpoint,
-}
-
-_SPECIAL: dict[int, Any] = {
-    id(function): replacement
-    for function, replacement in [
-        (isinstance, is_instance),
-        (type, lambda *args, **kwargs: attributes.type_of(*args) if len(args) == 1 else NotImplemented),
-        (getattr, _getattr),
-        (hasattr, _hasattr),
-        (setattr, lambda owner, name, value: attributes.assign_attribute(value, owner, name)),
-        (delattr, lambda owner, name: attributes.delete_attribute(owner, name)),
-        (object.__getattribute__, lambda owner, name: attributes.load_plainly(owner, name)),
-        (object.__setattr__, lambda owner, name, value: attributes.assign_plainly(owner, name, value)),
-        (object.__delattr__, lambda owner, name: attributes.assign_plainly(owner, name)),
-        (len, _len),
-        (print, _print),
-        (builtins.__build_class__, _build_class),
-        (math.prod, lambda items, start=1: _fold(operator.mul, items, start)),
-        (sum, _sum),
-        (dataclasses.replace, _replace),
-        (os.getenv, lambda key, default=None: outside().root(os.environ, "os.environ").get(key, default)),
-    ]
-}
-"""By id, since a callable need not be hashable. Each may decline with NotImplemented."""

@@ -7,8 +7,9 @@ from typing import Any
 
 from fusile.errors import Place, TraceError
 from fusile.frontend.attributes import assign_attribute, delete_attribute, load_attribute, type_of
-from fusile.frontend.calls import call, is_instance
+from fusile.frontend.calls import call
 from fusile.frontend.operands import container, operand
+from fusile.frontend.replacements import is_instance
 from fusile.frontend.scalars import Scalar, concrete
 from fusile.frontend.trace import active
 

@@ -31,6 +31,7 @@ SIZES_BEFORE_SYMBOLIC = 3
 _SPEC_HINT = 960
 """Stands for a Spec's symbolic size while tracing: of a typical magnitude, and with many divisors."""
 
+_FEW_ARRAYS = 5
 _OVERLAP_EFFORT = 100_000
 
 
@@ -100,6 +101,8 @@ class Inputs:
                 # Axes that vary and are equal now are taken to be one size. If they part, the launch notices.
                 if size not in self._shared:
                     self._shared[size] = self.trace.symbol(expression, size)
+                    # Sizes 0 and 1 change what NumPy takes for contiguous, and so whether it makes a view or a copy.
+                    self.trace.holds(self._shared[size] - 2)
                 shape.append(self.generalized.setdefault(subject, self._shared[size]))
             else:
                 shape.append(size)
@@ -131,7 +134,9 @@ class Inputs:
                 strides[axis] = dense * sign if step else 0
             elif self.history.varies(subject, step, SIZES_BEFORE_SYMBOLIC) or not isinstance(dense, int):
                 magnitude = f"abs({variable}.strides[{axis}]) // {unit}"
-                strides[axis] = self.generalized.setdefault(subject, self.trace.symbol(magnitude, abs(step))) * sign
+                symbol = self.generalized[subject] = self.trace.symbol(magnitude, abs(step))
+                self.trace.equal(symbol, dense)  # Guards against a stride that closes the gap: that is another layout.
+                strides[axis] = symbol * sign
             else:
                 strides[axis] = step
             if step and example.shape[axis] > 1:
@@ -175,6 +180,11 @@ class Inputs:
         if written and len(ordered) > 1:
             arrays = tuple_expression(array.variable for array in ordered)
             condition = f"not {script.call(overlapping_pair, arrays, str(len(written)))}"
+            if len(ordered) <= _FEW_ARRAYS:
+                # Distinct arrays that own their memory are by far the usual case, and need no call.
+                owners = [f"{array.variable}.base is None" for array in ordered]
+                distinct = [f"{a.variable} is not {b.variable}" for a, b in itertools.combinations(ordered, 2)]
+                condition = f"{' and '.join(owners + distinct)} or {condition}"
             script.require(condition, "an array that is written shares no memory with another")
 
 
@@ -206,7 +216,7 @@ def overlapping_pair(arrays: Sequence[np.ndarray], written: int) -> tuple[int, i
         base is None or type(base) is np.ndarray and base.base is None for base in owners.values()
     ):
         return None
-    if len(arrays) <= 4:
+    if len(arrays) <= _FEW_ARRAYS:
         candidates: Any = itertools.combinations(range(len(arrays)), 2)
     else:
         candidates = _intersecting([byte_bounds(np.asarray(array)) for array in arrays])

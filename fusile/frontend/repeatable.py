@@ -39,8 +39,12 @@ def _module_of(function: Any) -> str:
     return str(getattr(function, "__module__", None) or type(function if owner is None else owner).__module__)
 
 
-def name_of(function: Any) -> str:
-    module, name = _module_of(function), getattr(function, "__name__", type(function).__name__)
+def name_of(function: Any, args: tuple[Any, ...] = ()) -> str:
+    """What the user calls a library's function, or the object of NumPy's that is indexed."""
+    module, name = _module_of(function), getattr(function, "__name__", "<>")
+    if name == "__getitem__" and args:
+        return next((f"numpy.{key}" for key, value in vars(np).items() if value is args[0]), name)
+    name = name if name.isidentifier() else type(function).__name__
     public = ".".join(part for part in module.split(".") if not part.startswith("_") and part != "mtrand")
     return f"{public}.{name}" if public and public != "builtins" else name
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -122,7 +122,7 @@ class Ending:
 
     def _build(self, value: Any) -> str:
         script, kind = self._script, type(value)
-        if kind is Tracer:
+        if issubclass(kind, Tracer):
             return self._array(export(value))
         if kind is np.ndarray:
             return f"{script.constant(value.copy())}.copy()"
@@ -131,8 +131,12 @@ class Ending:
         if isinstance(value, tuple):
             items = tuple_expression(map(self._render, value))
             return items if kind is tuple else script.call(tuple.__new__, script.constant(kind), items)
-        if kind in containers.COPYABLE or isinstance(value, dict) and is_library_module(kind.__module__):
+        if kind in containers.COPYABLE:
             return self._container(value)
+        if trees.native_base(kind) in (list, dict, OrderedDict) and kind not in self._outside.local_classes:
+            state = self._container(trees.attributes_of(value))
+            held = list(dict.items(value) if isinstance(value, dict) else list.__iter__(value))
+            return script.call(_subclassed, script.constant(kind), state, self._container(held))
         if kind is SimpleNamespace or trees.native_base(kind) is object and not is_library_module(kind.__module__):
             if kind not in self._outside.local_classes and not _is_enum(value):
                 return script.call(trees.rebuild, script.constant(kind), self._container(trees.attributes_of(value)))
@@ -183,6 +187,12 @@ def _is_constant(value: Any) -> bool:
     if type(value) is FunctionType:
         return type(value.__globals__) is not Namespace
     return _is_enum(value) or isinstance(value, type | np.ufunc | type(np.concatenate))
+
+
+def _subclassed(kind: type, attributes: dict[str, Any], items: list[Any]) -> Any:
+    instance, native = trees.rebuild(kind, attributes), trees.native_base(kind)
+    native.__init__(instance, items)  # type: ignore[misc]
+    return instance
 
 
 def _delete_attribute(owner: Any, name: str) -> None:

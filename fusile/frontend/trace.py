@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fusile.frontend.outside import Outside
 
 OP_LIMIT = 50_000
-ITERATION_LIMIT = 1_000_000
+ITERATION_LIMIT = 250_000
 """For loops that make no ops, such as a `while` that never ends."""
 
 _LOOP_FIX = "replace the loop by operations on whole arrays, or jit only its body and keep the loop outside."

@@ -61,6 +61,30 @@ def test_sizes_that_keep_changing_are_generalised(layout):
     assert programs(jitted) == 3
 
 
+def random_view(rng, base):
+    view = base.transpose(rng.permutation(3)) if rng.random() < 0.5 else base
+    steps = rng.choice([1, 1, 1, 2, -1], 3)
+    return view[tuple(slice(None, None, step) for step in steps)][: rng.choice([0, 1, 2, 3, 9, 9, 9])]
+
+
+@pytest.mark.filterwarnings("ignore::fusile.errors.RecompileWarning")
+@pytest.mark.parametrize("seed", range(2))
+def test_a_random_run_of_shapes_and_layouts(seed):
+    """Whether `reshape` gives a view decides what the write does, so a program that is reused wrongly shows."""
+
+    def function(x):
+        x.reshape(x.shape[0], x.shape[1] * x.shape[2])[:, ::2] += 100
+        return x[:, ::-1], x.sum(1)
+
+    jitted, rng = fs.jit(function), np.random.default_rng(seed)
+    for _ in range(40):
+        shape, choice = rng.integers(1, 6, 3), rng.integers(2**32)
+        bases = numbers(*shape), numbers(*shape)
+        ours, theirs = (random_view(np.random.default_rng(choice), base) for base in bases)
+        assert_same(jitted(ours), function(theirs))
+        assert_same(*bases)
+
+
 def test_a_general_program_does_not_take_what_it_does_not_fit():
     jitted = fs.jit(lambda x, y: x + y)
     for m, n in [(2, 2), (3, 3), (4, 4), (1, 5), (6, 1), (0, 0), (1, 1), (9, 9)]:
@@ -76,6 +100,17 @@ def test_strides_that_keep_changing_are_generalised():
     for step in [*range(2, 9), -2, -3]:
         agrees(jitted, numbers(100)[::step][:5])
     assert programs(jitted) == 4
+
+
+def test_a_general_stride_does_not_cover_a_dense_array():
+    @fs.jit
+    def jitted(x):
+        x.reshape(-1)[0] = -1
+
+    for width in (4, 5, 6, 7, 3):
+        x = numbers(2, width)[:, :3]
+        jitted(x)
+        assert (x[0, 0] == -1) == (width == 3)
 
 
 def test_a_size_that_python_needs_stays_fixed():

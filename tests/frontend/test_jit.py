@@ -4,9 +4,11 @@ import copy
 import dataclasses
 import functools
 import inspect
+import math
 import os
 import pickle
 import threading
+import warnings
 from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -240,6 +242,14 @@ def test_a_handler_cannot_hide_what_does_not_compile():
 
 def test_a_library_that_needs_values_is_refused():
     assert "numpy.linalg.svd" in refusal(fs.jit(lambda x: np.linalg.svd(x)), X, line="svd")
+    assert "np.sqrt" in refusal(fs.jit(lambda x: math.sqrt(x.sum())), X, line="math.sqrt")
+    assert "depends on array values" in refusal(fs.jit(lambda x: x[x > 2]), X, line="x > 2")
+
+
+def test_a_warning_points_at_the_users_line():
+    with pytest.warns(UserWarning, match="careful") as caught:
+        fs.jit(lambda: warnings.warn("careful", stacklevel=1))()
+    assert caught[0].filename == __file__
 
 
 def test_long_loops_are_refused(monkeypatch):

@@ -96,6 +96,11 @@ class Derived(Base):
         return False
 
 
+class Rows(list):
+    def total(self):
+        return np.asarray(sum(self))
+
+
 AFFINE = Affine(np.ones(3))
 
 
@@ -289,6 +294,10 @@ def libraries_on_known_values(x, s):
     return x * np.hanning(3), grid * x, np.r_[1.0, 2:4] + x, noise * x, x[:, order], x + ramp(3), np.finfo(x.dtype).eps
 
 
+def unbound_methods(x, s):
+    return np.ndarray.sum(x), (2.0).__mul__(s), s.is_integer(), Rows([x]), Rows([x, x]).total()
+
+
 def decorated_helpers(x, s):
     return describe(x), describe(s), quiet(x), fs.jit(lambda y: y * s + x)(x)
 
@@ -296,7 +305,7 @@ def decorated_helpers(x, s):
 CASES = [
     *(nested_functions, comprehensions, generators, higher_order, star_calls, classes, local_class, records),
     *(what_protocols_miss, type_tests, patterns, handlers, loops, imports, libraries_on_known_values),
-    decorated_helpers,
+    *(unbound_methods, decorated_helpers),
 ]
 
 
