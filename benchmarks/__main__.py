@@ -10,6 +10,7 @@ import sys
 from benchmarks import measure, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import GROUPS, WORKLOADS
+from fusile.tools.tables import duration
 
 
 def main() -> int:
@@ -41,7 +42,7 @@ def main() -> int:
 
     with measure.running([name for name in CONTENDERS if name in options.only], options.scale) as run:
         for workload in (workload for workload in WORKLOADS.values() if workload.name in chosen):
-            times = [f"{name} {report.duration(seconds)}" for name, seconds in run.measure(workload).seconds.items()]
+            times = [f"{name} {duration(seconds)}" for name, seconds in run.measure(workload).seconds.items()]
             print(f"{workload.name}: {', '.join(times)}", file=sys.stderr)
         if "compile" in chosen and "fusile" in run.start_up:
             run.measure_compile_time()

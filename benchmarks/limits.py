@@ -14,7 +14,7 @@ import numpy as np
 
 from fusile.backends.cpu import host, llvm
 
-_SECONDS, _TRIES = 0.02, 3
+_SECONDS, _TRIES = 0.005, 3
 _STREAMS = [(4, 0), (1, 1), (3, 1)]
 """The mixes of arrays read and arrays written that are tried."""
 
@@ -27,10 +27,9 @@ def fma_peak() -> float:
     count, lanes, trips = target.registers - 4, target.vector_bytes // 4, 4096
     loop = _loop(count, lambda n: [f"%next{n} = call VECTOR @llvm.fmuladd(VECTOR %x, VECTOR %x, VECTOR %sum{n})"])
     memory = [np.zeros(2 * target.vector_bytes, np.uint8) for _ in range(host.usable_cpus())]
-    return max(_rate(loop, memory, trips) for _ in range(5)) * trips * count * lanes * 2
+    return max(_rate(loop, memory, trips) for _ in range(2)) * trips * count * lanes * 2
 
 
-@functools.cache
 def bandwidth(footprint: int) -> float:
     """Bytes a second of the best streaming loop over `footprint` bytes, which decides the cache that they fit."""
     cores, width = host.usable_cpus(), host.host_target().vector_bytes

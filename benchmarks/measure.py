@@ -23,16 +23,23 @@ OP_COUNTS = (100, 1_000, 10_000)
 class Row:
     workload: Workload
     sizes: tuple[int, ...]
+    traffic: int
+    """The bytes that it must read and write."""
+    flops: int
+    """In float32's terms, so one of float64 counts twice."""
+    bandwidth: float = 0
     seconds: dict[str, float] = field(default_factory=dict)
     first_call: dict[str, float] = field(default_factory=dict)
-    limit: tuple[float, str] | None = None
-    """The least seconds that the machine allows, and which of its limits decides that."""
     extra_bytes: int | None = None
 
     @property
     def score(self) -> float | None:
         peers = [seconds for name, seconds in self.seconds.items() if name != "fusile"]
         return min(peers) / self.seconds["fusile"] if peers and "fusile" in self.seconds else None
+
+    def limit(self, fma_peak: float) -> tuple[float, str]:
+        """The least seconds that the machine allows, and which of its limits decides that."""
+        return max((self.traffic / self.bandwidth, "bandwidth"), (self.flops / fma_peak, "FMA peak"))
 
 
 class Run:
@@ -54,8 +61,8 @@ class Run:
             self.start_up[contender] = seconds
 
     def measure(self, workload: Workload) -> Row:
-        row = Row(workload, workload.scaled(self._scale))
         traffic, itemsize = self._maker.run(worker.write_case, workload.name, self._scale, self._case)
+        row = Row(workload, workload.scaled(self._scale), traffic, workload.flops(self._scale) * itemsize // 4)
         for name in self.start_up:
             if seconds := self._ask(name, workload.name, worker.load, workload.function, self._case):
                 row.first_call[name] = seconds
@@ -63,13 +70,11 @@ class Run:
             for name in row.first_call:
                 if seconds := self._ask(name, workload.name, worker.time_round):
                     row.seconds[name] = min(seconds, row.seconds.get(name, seconds))
-        if workload.flops_per_point:  # Other work on the machine can only lower a reading, so the best one counts.
-            self.fma_peak = max(self.fma_peak, self._maker.run(limits.fma_peak))
-        if workload.group != "call":
-            row.limit = max(
-                (traffic / self._maker.run(limits.bandwidth, traffic), "bandwidth"),
-                (workload.flops(self._scale) / (self.fma_peak * 4 / itemsize), "FMA peak"),
-            )
+            # Other work on the machine can only lower a limit's reading, so here too the best one counts.
+            if workload.group != "call":
+                row.bandwidth = max(row.bandwidth, self.bandwidth(row.traffic))
+            if row.flops:
+                self.fma_peak = max(self.fma_peak, self._maker.run(limits.fma_peak))
         if "fusile" in row.seconds:
             row.extra_bytes = self._ask("fusile", workload.name, overheads.extra_bytes)
         self.rows.append(row)

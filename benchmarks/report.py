@@ -6,52 +6,33 @@ import importlib.metadata
 import statistics
 from collections.abc import Iterator, Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from benchmarks.measure import OP_COUNTS, Row, Run
+from benchmarks.measure import OP_COUNTS, ROUNDS, Row, Run
 from benchmarks.workloads import GROUPS
 from fusile.backends.cpu import host
+from fusile.tools.tables import duration, table
 
 _MIB = 1 << 20
 _COMPILERS = ("fusile", "jax.jit")
 
+_Table = tuple[Sequence[str], Sequence[Sequence[str]]]
+"""Its columns and its rows."""
+
 
 def show(run: Run, markdown: bool) -> None:
-    console = Console(width=200, markup=False, highlight=False, emoji=False)
     for part in (*_machine(run), *_groups(run), *_first_calls(run), *_compile_times(run)):
-        if isinstance(part, Table):
-            part.box, part.show_edge = (box.MARKDOWN, True) if markdown else (box.SIMPLE_HEAD, False)
-        with console.capture() as capture:
-            console.print(part, soft_wrap=isinstance(part, str))
-        print("\n".join(line.rstrip() for line in capture.get().splitlines() if line.strip()), end="\n\n")
+        print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
     for failure in run.failures:
         print("Failed:", failure.splitlines()[0])
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    value, unit = (
-        (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
-    )
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
-
-
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
-    table = Table(columns[0])
-    for column in columns[1:]:
-        table.add_column(column, justify="right")
-    for row in rows:
-        table.add_row(*row)
-    return table
+def _duration(seconds: float | None) -> str:
+    return "-" if seconds is None else duration(seconds)
 
 
 def _machine(run: Run) -> Iterator[str]:
     packages = sorted({name.partition(".")[0] for name in run.start_up} | {"numpy"})
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    small, large = (run.bandwidth(size * _MIB) / 1e9 for size in (8, 256))
+    small, large = (max(run.bandwidth(size * _MIB) for _ in range(ROUNDS)) / 1e9 for size in (8, 256))
     yield (
         f"{host.usable_cpus()} cores of {host.host_target().cpu}; {versions}.\n"
         f"Measured FMA peak: {run.fma_peak / 1e9:.0f} GFLOP/s in float32. "
@@ -61,12 +42,12 @@ def _machine(run: Run) -> Iterator[str]:
     )
 
 
-def _groups(run: Run) -> Iterator[Table | str]:
+def _groups(run: Run) -> Iterator[_Table | str]:
     for group in GROUPS:
         rows = [row for row in run.rows if row.workload.group == group]
         if rows:
             columns = [group, "sizes", *run.start_up, "score", "of the limit", "extra"]
-            yield _table(columns, [_cells(row, list(run.start_up)) for row in rows])
+            yield (columns, [_cells(row, run) for row in rows])
         if scores := {row.workload.name: row.score for row in rows if row.score}:
             worst, missing = min(scores, key=scores.__getitem__), len(rows) - len(scores)
             yield (
@@ -75,19 +56,22 @@ def _groups(run: Run) -> Iterator[Table | str]:
             )
 
 
-def _cells(row: Row, contenders: Sequence[str]) -> list[str]:
-    ours = row.seconds.get("fusile")
+def _cells(row: Row, run: Run) -> list[str]:
+    share = "-"
+    if row.bandwidth and "fusile" in row.seconds:
+        least, bound = row.limit(run.fma_peak)
+        share = f"{least / row.seconds['fusile']:.0%} {bound}"
     return [
         row.workload.name,
         "×".join(map(str, row.sizes)),
-        *(duration(row.seconds.get(name)) for name in contenders),
+        *(_duration(row.seconds.get(name)) for name in run.start_up),
         f"{row.score:.2f}" if row.score else "-",
-        f"{row.limit[0] / ours:.0%} {row.limit[1]}" if row.limit and ours else "-",
+        share,
         "-" if row.extra_bytes is None else f"{row.extra_bytes / 1024:,.0f} KiB",
     ]
 
 
-def _first_calls(run: Run) -> Iterator[Table | str]:
+def _first_calls(run: Run) -> Iterator[_Table | str]:
     names = [name for name in _COMPILERS if name in run.start_up]
     rows = [row for row in run.rows if all(name in row.first_call for name in names)]
     if not names or not rows:
@@ -96,14 +80,14 @@ def _first_calls(run: Run) -> Iterator[Table | str]:
     times["median"] = [statistics.median(column) for column in zip(*times.values())]
     for number, label in enumerate(["import, once", "start-up, once"]):
         times[label] = [run.start_up[name][number] for name in names]
-    yield _table(["first call", *names], [[label, *map(duration, row)] for label, row in times.items()])
+    yield (["first call", *names], [[label, *map(_duration, row)] for label, row in times.items()])
     yield (
         "A first call traces, compiles and runs once, with no disk cache to draw on. Each process has already\n"
         "compiled one throwaway function, whose time is the start-up."
     )
 
 
-def _compile_times(run: Run) -> Iterator[Table]:
+def _compile_times(run: Run) -> Iterator[_Table]:
     if run.compile_seconds:
-        rows = [[name, *map(duration, seconds)] for name, seconds in run.compile_seconds.items()]
-        yield _table(["compile time", *(f"{ops:,} ops" for ops in OP_COUNTS)], rows)
+        rows = [[name, *map(_duration, seconds)] for name, seconds in run.compile_seconds.items()]
+        yield (["compile time", *(f"{ops:,} ops" for ops in OP_COUNTS)], rows)

@@ -1,8 +1,25 @@
 """fusile compiles plain NumPy code to fused native kernels."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from fusile.errors import Error
 from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
 
-__all__ = ["Error", "Program", "Spec", "eager", "jit"]
+__all__ = ["Error", "Program", "Spec", "benchmark", "check", "eager", "jit"]
+
+if TYPE_CHECKING:
+    from fusile.tools.benchmark import benchmark
+    from fusile.tools.check import check
+else:
+
+    def __getattr__(name: str) -> object:
+        """The tools load on first use, which keeps what they import out of `import fusile`."""
+        if name in ("benchmark", "check"):
+            return getattr(importlib.import_module(f"fusile.tools.{name}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,8 @@
+"""`python -m fusile` is the `fusile` command."""
+
+import sys
+
+from fusile.tools.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,132 @@
+"""`benchmark`: a function's time beside NumPy's, and where that time goes."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fusile.frontend.jit import jit
+from fusile.frontend.program import Program
+from fusile.passes.report import Kernel, traffic
+from fusile.tools.call import Call, on_numpy
+from fusile.tools.state import Saved, State
+from fusile.tools.tables import duration, figure, table
+
+_WARM_UP_SECONDS, _SECONDS, _LEAST_SAMPLES, _MOST_SAMPLES = 0.05, 0.25, 3, 1000
+_SAMPLE_SECONDS = 2e-4
+"""Shorter calls are timed in batches, which hides the cost of reading the clock."""
+
+_Sample = TypeVar("_Sample")
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One launch of a kernel. The rates count the least bytes that it must move, and a math function as one op."""
+
+    kernel: Kernel
+    seconds: float
+    gb_per_second: float
+    gflop_per_second: float
+
+
+@dataclass(frozen=True, repr=False)
+class Benchmark:
+    """The median times of a call. Print it for a table."""
+
+    name: str
+    seconds: float
+    numpy_seconds: float
+    compile_seconds: float
+    """Tracing and compiling. It is shorter if the disk cache has the code."""
+    kernels: tuple[KernelTime, ...]
+    """In the order of their launches."""
+
+    @property
+    def speedup(self) -> float:
+        return self.numpy_seconds / self.seconds
+
+    def __repr__(self) -> str:
+        summary = (
+            f"{self.name}: {duration(self.seconds)}, NumPy {duration(self.numpy_seconds)}, "
+            f"speed-up {figure(self.speedup)}x, compiled in {duration(self.compile_seconds)}"
+        )
+        columns = ["kernel", "kind", "source", "time", "GB/s", "GFLOP/s"]
+        return f"{summary}\n\n{table(columns, map(_cells, self.kernels), words=3)}" if self.kernels else summary
+
+
+def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark:
+    """Time `fn(*args, **kwargs)` compiled and on NumPy, and each of its kernels. `fn` may be jitted or plain.
+
+    Whatever `fn` writes to is put back after each call.
+    """
+    call = Call(fn, args, kwargs)
+    args, plain = call.args, call.plain
+    # A new jitted function has to compile, whatever the caller's has seen.
+    fresh = jit(plain, *call.jitted._options)
+    with call.state() as state:
+        before = time.perf_counter()
+        program = fresh.compile(*args, **kwargs)
+        compile_seconds = time.perf_counter() - before
+        # BLAS threads spin for a while after NumPy has used them, so NumPy comes last.
+        seconds = _time(lambda: program(*args, **kwargs), state)
+        kernels = _time_kernels(program, call, state)
+        with on_numpy():
+            numpy_seconds = _time(lambda: plain(*args, **kwargs), state)
+    return Benchmark(call.name, seconds, numpy_seconds, compile_seconds, kernels)
+
+
+def _time(run: Callable[[], object], state: State) -> float:
+    def sample(calls: int = 1) -> float:
+        before = time.perf_counter()
+        for _ in range(calls):
+            run()
+        return (time.perf_counter() - before) / calls
+
+    with state:
+        run()
+        written = state.changed()
+        quickest = min(_repeat(sample, written, _WARM_UP_SECONDS, 1))
+        calls = 1 if written else max(1, int(_SAMPLE_SECONDS / max(quickest, 1e-7)))
+        return statistics.median(_repeat(lambda: sample(calls), written, _SECONDS, _LEAST_SAMPLES))
+
+
+def _time_kernels(program: Program, call: Call, state: State) -> tuple[KernelTime, ...]:
+    def sample() -> list[float]:
+        return program._compiled.profile(*program._operands(call.args, call.kwargs) or ())
+
+    symbols = program._sizes(program._operands(call.args, call.kwargs) or ())
+    with state:
+        sample()
+        samples = _repeat(sample, state.changed(), _SECONDS, _LEAST_SAMPLES)
+    times = []
+    for kernel, seconds in zip(program.kernels, map(statistics.median, zip(*samples))):
+        moved, operations = traffic(kernel, symbols)
+        nanoseconds = max(seconds * 1e9, 1)
+        times.append(KernelTime(kernel, seconds, moved / nanoseconds, operations / nanoseconds))
+    return tuple(times)
+
+
+def _repeat(sample: Callable[[], _Sample], written: Sequence[Saved], seconds: float, least: int) -> list[_Sample]:
+    """Each sample starts from the same values, since repeated updates can drift into slow subnormals."""
+    samples: list[_Sample] = []
+    deadline = time.perf_counter() + seconds
+    while len(samples) < least or len(samples) < _MOST_SAMPLES and time.perf_counter() < deadline:
+        for saved in written:
+            saved.restore()
+        samples.append(sample())
+    return samples
+
+
+def _cells(timed: KernelTime) -> list[str]:
+    kernel = timed.kernel
+    source = (
+        os.path.basename(kernel.lines[0]) + f" (+{len(kernel.lines) - 1})" * (len(kernel.lines) > 1)
+        if kernel.lines
+        else ""
+    )
+    rates = map(figure, (timed.gb_per_second, timed.gflop_per_second))
+    return [kernel.name, kernel.kind, source, duration(timed.seconds), *rates]

@@ -1,0 +1,50 @@
+"""A function with its arguments, as the tools take them."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fusile.errors import make_error
+from fusile.frontend.jit import Jitted, Method, eager, jit
+from fusile.frontend.program import Program
+from fusile.frontend.spec import Spec
+from fusile.tools.state import State, walk
+
+
+class Call:
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if isinstance(function, Program) or not callable(function):
+            cause = f"This takes a function and its arguments, not a {type(function).__name__}."
+            raise make_error(cause, "pass the function itself, jitted or plain.", TypeError)
+        if isinstance(function, Method):
+            args, function = (*function.args, *args), function.func
+        self.jitted: Jitted = function if isinstance(function, Jitted) else jit(function)
+        self.plain, self.args, self.kwargs = self.jitted._function, args, kwargs
+        self.name = self.jitted._signature.name
+        self.arguments = self._named_arguments()
+        for path, value in walk(self.arguments):
+            if type(value) is Spec:
+                raise make_error(f"`{path}` is a Spec, which has no values to run on.", "pass an array.", TypeError)
+
+    def state(self) -> State:
+        return State({**self.arguments, f"{self.name}()": self.plain})
+
+    def _named_arguments(self) -> dict[str, Any]:
+        """By parameter, with the instance of a method as `self`."""
+        instance = {"self": self.plain.__self__} if inspect.ismethod(self.plain) else {}
+        try:
+            return instance | inspect.signature(self.plain).bind(*self.args, **self.kwargs).arguments
+        except (TypeError, ValueError):
+            return instance | {"args": self.args, "kwargs": self.kwargs}
+
+
+@contextlib.contextmanager
+def on_numpy() -> Iterator[None]:
+    """In this block a plain function runs wholly on NumPy, with the jitted functions that it calls."""
+    with eager(), np.errstate(all="ignore"):
+        yield

@@ -1,0 +1,81 @@
+"""Running passes on IR text."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Sequence
+
+from fusile.backends.cpu.lower import lower
+from fusile.dialects import reading, verify
+from fusile.dialects.context import workspace
+from fusile.errors import Error, IRError
+from fusile.passes import pipeline
+from fusile.passes.target import Target
+
+PASSES = {**pipeline.PASSES, "lower": lower}
+
+_SEPARATOR = re.compile(r"^(?=// -----)", re.MULTILINE)
+_PLACE = re.compile(r'(?:error: )?(?:loc\()?"?(?<![\w./])-"?:(\d+)(?::\d+)?\)?: ')
+"""How MLIR and the verifier spell a line of text that has no file name."""
+
+
+def optimize(source: bytes, file: str, passes: Sequence[str], target: Target) -> str:
+    """The text after the passes. Lines that start with `// -----` part modules, as in MLIR's own tests."""
+    if "lower" in passes[:-1]:
+        raise Error("lower must be the last pass, as it leaves the dialects that passes work on")
+    outputs, line = [], 1
+    for text in _SEPARATOR.split(_decode(source, file)):
+        if code := re.search(r"^[^\S\n]*(?!//)\S", text, re.MULTILINE):
+            try:
+                outputs.append(_run("\n" * (line - 1) + text, passes, target))
+            except IRError as error:
+                raise IRError(_located(str(error), file, line + text.count("\n", 0, code.start()))) from None
+        line += text.count("\n")
+    if not outputs:
+        raise IRError(f"{file}:1: there is no IR here")
+    return "\n// -----\n\n".join(outputs)
+
+
+def _decode(source: bytes, file: str) -> str:
+    """PowerShell redirects to UTF-16, and Windows editors add a byte order mark and carriage returns."""
+    encoding = "utf-16" if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return re.sub(r"\r\n?", "\n", source.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = source.count(b"\n", 0, error.start) + 1
+        raise IRError(f"{file}:{line}: this is not UTF-8 text") from None
+
+
+def _run(text: str, passes: Sequence[str], target: Target) -> str:
+    step = "the verifier"
+    with workspace():
+        try:
+            module = verify.parse(text)
+            if passes and "main" not in reading.functions(module):
+                raise IRError("passes need a function named @main")
+            for name in passes:
+                step = f"the pass {name}"
+                module = PASSES[name](module, target)
+                if name == "lower":
+                    module.operation.verify()
+                else:
+                    verify.verify(module)
+            return verify.to_text(module).rstrip("\n") + "\n"
+        except IRError as error:
+            cause = str(error)
+        except Exception as error:
+            # Valid IR can still be of another stage than a pass expects, or break a rule that only passes keep.
+            cause = f"{step} cannot work on this module ({type(error).__name__}: {error})"
+    # Raised out here, so that no traceback keeps MLIR objects beyond their workspace.
+    raise IRError(cause)
+
+
+def _located(message: str, file: str, module_line: int) -> str:
+    """One line that starts with the place: the op's if it is known, and otherwise the module's."""
+    if match := _PLACE.search(message):
+        module_line, message = int(match[1]), message[match.end() :]
+    elif "\nerror: " in message:
+        message = message.partition("\nerror: ")[2]
+    first_line = message.partition("\n")[0]
+    return f"{file}:{module_line}: {first_line}"
