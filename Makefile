@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv, so a fresh clone needs only Python 3.11 or later, and make.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: help demo test test-install lint bench fuzz
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
+
+demo: $(VENV)/has-fusile  ## Compile a few functions, and show their stages and their times beside NumPy
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/has-dev  ## Run the tests
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-install: $(VENV)/has-dev  ## Install a wheel and a git URL in a new environment, and run them outside the checkout
+	$(BIN)/python -m pytest -m install tests/test_install.py
+
+lint: $(VENV)/has-dev  ## Check style, formatting, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench  ## Time every workload beside NumPy, PyTorch and JAX; ARGS=--help lists the options
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: $(VENV)/has-dev  ## Compare compiled code with the interpreter on 2,000 random programs
+	$(BIN)/python -m tests.backends.random_ir 0 2000
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-fusile: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/has-dev $(VENV)/has-bench: $(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@ $(VENV)/has-fusile
