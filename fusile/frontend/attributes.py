@@ -66,6 +66,9 @@ def load_plainly(owner: Any, name: str) -> Any:
     if isinstance(member, property) and is_users(member.fget):
         _load_from_class(outside, kind, name)
         return calls.call(member.fget, owner)
+    if is_users(getter := find_member(type(member).__mro__, "__get__")):
+        if hasattr(member, "__set__") or name not in getattr(owner, "__dict__", ()):
+            return calls.call(getter, _descriptor(outside, member, name), owner, kind)
     if type(owner) is containers.Proxy and member is not _ABSENT and member is find_member(owner.base.__mro__, name):
         return containers.member(owner, name)
     if outside.find(owner) and type(owner) not in containers.COPYABLE:
@@ -81,6 +84,10 @@ def load_plainly(owner: Any, name: str) -> Any:
             _load_from_class(outside, kind, name)
     has_fallback = is_users(find_member(kind.__mro__, "__getattr__"))
     return calls.adopt(object.__getattribute__(owner, name) if has_fallback else getattr(owner, name))
+
+
+def _descriptor(outside: Outside, member: Any, name: str) -> Any:
+    return member if type(member) in outside.local_classes else outside.root(member, name)
 
 
 def _load_from_module(outside: Outside, module: ModuleType, name: str) -> Any:
@@ -144,7 +151,7 @@ def assign_plainly(owner: Any, name: str, value: Any = DELETED) -> None:
         accessor = member.fset if values else member.fdel
     else:
         accessor = find_member(type(member).__mro__, "__set__" if values else "__delete__")
-        accessor = functools.partial(accessor, member) if is_users(accessor) else None
+        accessor = functools.partial(accessor, _descriptor(outside, member, name)) if is_users(accessor) else None
     if isinstance(owner, type) and owner not in outside.local_classes:
         outside.root(owner, owner.__name__)
     if accessor:

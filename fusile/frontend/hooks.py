@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +10,7 @@ from fusile.errors import Place, TraceError
 from fusile.frontend.attributes import assign_attribute, delete_attribute, load_attribute, type_of
 from fusile.frontend.calls import call
 from fusile.frontend.operands import container, operand
+from fusile.frontend.private import is_users
 from fusile.frontend.replacements import is_instance
 from fusile.frontend.scalars import Scalar, concrete
 from fusile.frontend.trace import active
@@ -20,6 +22,7 @@ __all__ = [
     "caught",
     "container",
     "count_iteration",
+    "decorator",
     "delete_attribute",
     "identical",
     "imported",
@@ -32,6 +35,10 @@ __all__ = [
 
 def call_unpacking(caller: Any, function: Any, arguments: Any, keywords: Any = None) -> Any:
     return caller(function, *operand(arguments), **keywords or {})
+
+
+def decorator(function: Any) -> Any:
+    return functools.partial(call, function) if is_users(function) else function
 
 
 def load_from_super(function: Any, kind: type, instance: Any, name: str) -> Any:

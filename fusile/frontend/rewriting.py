@@ -20,6 +20,7 @@ from fusile.errors import Place
 
 _SPARE_SLOT_FIRST = sys.version_info < (3, 13)
 _EXTRA_STACK = 8
+_CALLS = ("PRECALL", "CALL")
 
 _OPERANDS = {
     **dict.fromkeys(("BINARY_OP", "COMPARE_OP"), (1, 2)),
@@ -70,7 +71,7 @@ def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
     return bytecode.to_code(stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False)
 
 
-def _replace(instruction: Instr, following: Instr | None, hooks: Any) -> list[Instr]:
+def _replace(instruction: Instr, following: Any, hooks: Any) -> list[Instr]:
     name = instruction.name
     argument: Any = instruction.arg
     following_name = following.name if following else None
@@ -84,6 +85,9 @@ def _replace(instruction: Instr, following: Instr | None, hooks: Any) -> list[In
             return [_constant(hooks.call)] if _SPARE_SLOT_FIRST else before_callable
         case "LOAD_GLOBAL" if argument[0]:
             return [_constant(hooks.call), Instr(name, (False, argument[1]))]
+        case "MAKE_FUNCTION" | "SET_FUNCTION_ATTRIBUTE" | "CALL" if following_name in _CALLS and not following.arg:
+            # A decorator is called as if it were a method of what it decorates, so there is no spare slot.
+            return [instruction, *_at_depth(hooks.decorator, 2)]
         case "CALL_FUNCTION_EX":
             has_keywords = sys.version_info >= (3, 14) or argument & 1
             return _apply(hooks.call_unpacking, 4 if has_keywords else 3)

@@ -119,6 +119,34 @@ def test_a_global(monkeypatch):
     follows(lambda: RATE, lambda value: monkeypatch.setitem(globals(), "RATE", value))
 
 
+class Rate:
+    def __get__(self, instance, owner):
+        return RATE
+
+
+class Described:
+    rate = Rate()
+
+
+def at_present_rate(function):
+    rate = RATE
+    return lambda: function() * rate
+
+
+def decorated():
+    @at_present_rate
+    @at_present_rate
+    def one():
+        return (lambda: 1)()
+
+    return one()
+
+
+@pytest.mark.parametrize("read", [lambda: Described().rate, decorated])
+def test_a_global_that_python_reads_implicitly(monkeypatch, read):
+    follows(read, lambda value: monkeypatch.setitem(globals(), "RATE", value))
+
+
 def test_a_global_of_a_helpers_module(monkeypatch):
     follows(lambda: helpers.scale(1), lambda value: monkeypatch.setattr(helpers, "FACTOR", value))
 
