@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -40,6 +42,20 @@ def bandwidth(footprint: int) -> float:
         trips = (len(memory[0]) // width - 1) // (reads + writes)  # One vector is lost to alignment.
         rates.append(_rate(_streams(reads, writes), memory, trips) * trips * width * (reads + writes))
     return max(rates)
+
+
+def other_work() -> float:
+    """The share of the CPUs' time that is in use while this process sleeps, or 0 if the system does not say."""
+
+    def ticks() -> np.ndarray:
+        return np.array(Path("/proc/stat").read_text().split()[1:9], np.int64)
+
+    with contextlib.suppress(OSError):
+        before = ticks()
+        time.sleep(0.1)
+        spent = ticks() - before
+        return 1 - spent[3:5].sum() / spent.sum() if spent.any() else 0  # Those two are idle and iowait.
+    return 0
 
 
 @functools.cache

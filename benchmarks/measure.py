@@ -54,6 +54,7 @@ class Run:
         self.start_up: dict[str, tuple[float, float]] = {}
         self.compile_seconds: dict[str, list[float | None]] = {}
         self.failures: list[str] = []
+        self.other_work = [limits.other_work()]
 
     def enter(self, contender: str) -> None:
         self._processes[contender] = Process()
@@ -77,6 +78,7 @@ class Run:
                 self.fma_peak = max(self.fma_peak, self._maker.run(limits.fma_peak))
         if "fusile" in row.seconds:
             row.extra_bytes = self._ask("fusile", workload.name, overheads.extra_bytes)
+        self.other_work.append(limits.other_work())
         self.rows.append(row)
         return row
 

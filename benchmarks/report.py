@@ -34,7 +34,8 @@ def _machine(run: Run) -> Iterator[str]:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     small, large = (max(run.bandwidth(size * _MIB) for _ in range(ROUNDS)) / 1e9 for size in (8, 256))
     yield (
-        f"{host.usable_cpus()} cores of {host.host_target().cpu}; {versions}.\n"
+        f"{host.usable_cpus()} cores of {host.host_target().cpu}; {versions}. "
+        f"Other work took {statistics.mean(run.other_work):.0%} of the CPUs.\n"
         f"Measured FMA peak: {run.fma_peak / 1e9:.0f} GFLOP/s in float32. "
         f"Bandwidth: {small:.0f} GB/s over 8 MiB, {large:.0f} GB/s over 256 MiB.\n"
         "Score is the fastest peer's time ÷ fusile's. A workload's limit is the FMA peak, or the bandwidth over as\n"

@@ -52,7 +52,7 @@ class Benchmark:
     def __repr__(self) -> str:
         summary = (
             f"{self.name}: {duration(self.seconds)}, NumPy {duration(self.numpy_seconds)}, "
-            f"speed-up {figure(self.speedup)}x, compiled in {duration(self.compile_seconds)}"
+            f"speed-up {figure(self.speedup)}x, compiled or loaded in {duration(self.compile_seconds)}"
         )
         columns = ["kernel", "kind", "source", "time", "GB/s", "GFLOP/s"]
         return f"{summary}\n\n{table(columns, map(_cells, self.kernels), words=3)}" if self.kernels else summary

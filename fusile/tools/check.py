@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fusile.backends.compile import Compiled
 from fusile.dialects import reading
 from fusile.dialects.context import workspace
 from fusile.dialects.opdef import Role
@@ -27,7 +29,7 @@ _TOLERANCES = {FLOAT64: 1e-11, FLOAT32: 1e-4, FLOAT16: 4e-3, BFLOAT16: 3e-2}
 _ARITHMETIC = ("reduce", "cumulate", "contract", "scatter")
 
 _BLAME = {
-    "traced": "The trace is the first to differ: run by NumPy, its IR does not give NumPy's answer.",
+    "traced": "The trace is the first to differ, before any pass or generated code.",
     "optimized": "A pass is the first to differ: the `traced` stage gives NumPy's answer, and `optimized` does not.",
     "fused": "A pass is the first to differ: the `optimized` stage gives NumPy's answer, and `fused` does not.",
     "code": "The generated code is the first to differ: every stage up to `fused` gives NumPy's answer.",
@@ -73,6 +75,8 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
         with state:
             program = call.jitted._program_for(args, kwargs)
     except Exception as error:
+        if any(frame.f_code is Compiled.__init__.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise  # The trace was sound, and there is no program to compare.
         refusal = _compare(expected, error, 0)
         return refusal or dataclasses.replace(refusal, stage="traced")
     tolerance = _coarsest_tolerance(program)
@@ -141,11 +145,12 @@ def _differences(expected: dict[str, Any], actual: dict[str, Any], tolerance: fl
             yield Comparison(message, path, None, want, got)
         elif isinstance(want, np.ndarray | np.generic | float):
             yield from _value_differences(path, np.asarray(want), np.asarray(got), tolerance)
-        elif want is not got and type(want) is not FunctionType and not trees.same(want, got):
+        elif want is not got and not isinstance(want, FunctionType | type) and not trees.same(want, got):
             yield Comparison(f"{path} is {want!r} in NumPy, but {got!r} in fusile.", path, None, want, got)
 
 
 def _describe(value: Any) -> str:
+    """Classes go by name, since a function may define one anew on each call."""
     if isinstance(value, np.ndarray):
         return f"an array of {TensorType(value.shape, value.dtype)}"
     kind = value if isinstance(value, type) else type(value)

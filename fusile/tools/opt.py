@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import faulthandler
+import multiprocessing
+import os
 import re
+import resource
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 from fusile.backends.cpu.lower import lower
 from fusile.dialects import reading, verify
@@ -28,7 +33,7 @@ def optimize(source: bytes, file: str, passes: Sequence[str], target: Target) ->
     for text in _SEPARATOR.split(_decode(source, file)):
         if code := re.search(r"^[^\S\n]*(?!//)\S", text, re.MULTILINE):
             try:
-                outputs.append(_run("\n" * (line - 1) + text, passes, target))
+                outputs.append(_run_apart("\n" * (line - 1) + text, passes, target))
             except IRError as error:
                 raise IRError(_located(str(error), file, line + text.count("\n", 0, code.start()))) from None
         line += text.count("\n")
@@ -45,6 +50,21 @@ def _decode(source: bytes, file: str) -> str:
     except UnicodeDecodeError as error:
         line = source.count(b"\n", 0, error.start) + 1
         raise IRError(f"{file}:{line}: this is not UTF-8 text") from None
+
+
+def _run_apart(text: str, passes: Sequence[str], target: Target) -> str:
+    """MLIR ends the process on some bad text, such as an op named `fusile.`, so a child process reads it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=_die_quietly) as child:
+        try:
+            return child.submit(_run, text, passes, target).result()
+        except BrokenExecutor:
+            raise IRError("MLIR gave up on this module: look for an op with no name, or very deep nesting") from None
+
+
+def _die_quietly() -> None:
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _run(text: str, passes: Sequence[str], target: Target) -> str:

@@ -109,6 +109,13 @@ def test_a_broken_stage_is_blamed(broken, blamed, monkeypatch, tmp_path):
         assert fs.check(in_place, X.copy(), y).where == "argument x"
 
 
+def test_a_failure_to_compile_is_not_blamed_on_the_trace(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSILE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setitem(pipeline.STAGES, "fused", lambda module, target: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fs.check(np.exp, X)
+
+
 @pytest.mark.parametrize(
     ("expected", "actual", "words"),
     [

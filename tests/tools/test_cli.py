@@ -167,6 +167,8 @@ def test_opt_takes_a_dump_down_to_vectors(fusile):
         ("", IR.replace("f32", "i32"), "2: fusile.exp: it is not defined for int32"),
         ("", f"{IR}// -----\n{IR.replace('add', 'sum')}", "11: "),
         ("", "\n\udcff", "2: this is not UTF-8"),
+        ("", IR.replace("fusile.add", "fusile."), "1: MLIR gave up"),
+        pytest.param("", "module attributes {a = " + "[" * 300_000, "1: ", id="deep"),
         ("--pass cse", IR.replace("@main", "@other"), "1: passes need a function named @main"),
         ("--pass lower", IR, "1: the module is not tiled: run tile first"),
     ],
