@@ -1,4 +1,4 @@
-"""From whatever NumPy accepts as an array to a traced one. Python's numbers stay weakly typed until a dtype is chosen."""
+"""From whatever NumPy accepts as an array to a traced one. Python's numbers stay weak until a dtype is chosen."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ _CANONICAL = {dtype: dtype for dtype in ELEMENT_NAMES}
 
 
 def as_dtype(specification: Any) -> DType:
+    if isinstance(specification, np.ndarray):
+        raise TypeError("Cannot construct a dtype from an array")
     dtype = np.dtype(specification)
     supported = _CANONICAL.get(dtype)
     if supported is None:
         names = ", ".join(dtype.name for dtype in ELEMENT_NAMES)
-        raise fail(f"The dtype {dtype} is not supported in a compiled function.", f"Use one of {names}.", TypeError)
+        raise fail(f"The dtype {dtype} is not supported in a compiled function.", f"use one of {names}.", TypeError)
     return supported
 
 
@@ -39,7 +41,7 @@ def weak_type(item: Any) -> type | None:
 
 def _foreign(item: object) -> Error:
     cause = f"A {type(item).__name__} is not supported in a compiled function, as its operations are not an array's."
-    return fail(cause, "Convert it with np.asarray before the call.", TypeError)
+    return fail(cause, "convert it with np.asarray before the call.", TypeError)
 
 
 def wrap_known(array: np.ndarray | np.generic) -> Tracer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,22 +21,41 @@ METHODS: dict[str, Implementation] = {}
 ATTRIBUTES: dict[str, Implementation] = {}
 """By the name of the array's attribute."""
 
-_MISUSES = (np.exceptions.AxisError, IndexError, OverflowError, ZeroDivisionError, ValueError, TypeError)
+_FIXES: dict[type[Exception], str] = {
+    np.exceptions.AxisError: "give an axis from -ndim to ndim - 1.",
+    IndexError: "check the index against the array's shape.",
+    OverflowError: "convert the array to a wider dtype first, with astype.",
+    ZeroDivisionError: "check the values of the operands.",
+    AttributeError: "check the name, and the type of the object.",
+    ValueError: "check the shapes and values of the operands.",
+    TypeError: "check the types and dtypes of the operands.",
+}
 
 
-def reporting(implementation: Implementation) -> Implementation:
+def misuse(kind: type[Exception], cause: str) -> Error:
+    """The error for something that NumPy rejects too, with an exception of that `kind`."""
+    kind = next(general for general in _FIXES if issubclass(kind, general))
+    return fail(cause, _FIXES[kind], kind)
+
+
+def reporting(implementation: Implementation, name: str) -> Implementation:
     """Give the user's line to the built-in exceptions with which an implementation, or NumPy, rejects arguments."""
 
-    @functools.wraps(implementation)
     def call(*arguments: Any, **keywords: Any) -> Any:
         try:
             return implementation(*arguments, **keywords)
         except Error:
             raise
-        except _MISUSES as error:
-            raise fail(str(error), kind=next(kind for kind in _MISUSES if isinstance(error, kind))) from error
+        except (IndexError, OverflowError, ZeroDivisionError, ValueError, TypeError) as error:
+            if type(error) is TypeError and (complaint := _BAD_SIGNATURE.match(str(error))):
+                fix = "check the call's arguments. docs/numpy.md names the few keywords that are not supported."
+                raise fail(f"{name}() {complaint[1]}", fix, TypeError) from None
+            raise misuse(type(error), str(error)) from error
 
     return call
+
+
+_BAD_SIGNATURE = re.compile(r"\S+\(\) ((got an unexpected|got multiple|got some|missing \d+ required) .*)")
 
 
 def implements(*functions: Any, method: str | None = None, attribute: str | None = None) -> Callable[[F], F]:
@@ -47,24 +66,24 @@ def implements(*functions: Any, method: str | None = None, attribute: str | None
     functions = tuple(getattr(np, item, None) if isinstance(item, str) else item for item in functions)
 
     def register(implementation: F) -> F:
-        checked = reporting(implementation)
-        FUNCTIONS.update(dict.fromkeys(filter(None, functions), checked))
+        for function in filter(None, functions):
+            FUNCTIONS[function] = reporting(implementation, function.__name__)
         if method:
-            METHODS[method] = checked
+            METHODS[method] = reporting(implementation, method)
         if attribute:
-            ATTRIBUTES[attribute] = checked
+            ATTRIBUTES[attribute] = reporting(implementation, attribute)
         return implementation
 
     return register
 
 
 def unsupported(what: str, fix: str | None = None) -> Error:
-    fix = fix or "Write it with the functions listed in docs/numpy.md, or do it outside the compiled function."
+    fix = fix or "write it with the functions listed in docs/numpy.md, or do it outside the compiled function."
     return fail(f"{what} is not supported in a compiled function.", fix)
 
 
 def value_dependent(what: str) -> Error:
     return fail(
         f"The shape of {what} depends on array values, which are unknown until the compiled function runs.",
-        "Keep the full shape: select with np.where(mask, x, 0), or reduce with `where=mask`.",
+        "keep the full shape: select with np.where(mask, x, 0), or reduce with `where=mask`.",
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 
 from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
@@ -11,6 +12,7 @@ from fusile.frontend.trace import current
 
 Order = tuple[int, ...]
 """Axes, from the outermost in memory to the innermost."""
+Equal = Callable[[Size, Size], bool]
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -22,10 +24,28 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
-def is_dense(shape: Shape, strides: Shape, order: Sequence[int]) -> bool:
+class Coincidences:
+    """Compares sizes that may be equal for some values of their symbols, such as a batch of 1.
+
+    What holds in the example is guarded. What does not is only noted in `denied`, as a guard on it is needless
+    unless the answer comes to matter.
+    """
+
+    def __init__(self) -> None:
+        self.denied: list[tuple[Size, Size]] = []
+
+    def __call__(self, a: Size, b: Size) -> bool:
+        if current().hint(a) == current().hint(b):
+            return current().equal(a, b)
+        if not sizes.differ(a, b):
+            self.denied.append((a, b))
+        return False
+
+
+def is_dense(shape: Shape, strides: Shape, order: Sequence[int], equal: Equal = operator.eq) -> bool:
     """Whether the elements lie with no gaps in `order`."""
     expected = dense_strides(shape, order)
-    return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, strides, expected))
+    return 0 in shape or all(a == b or equal(size, 1) or equal(a, b) for size, a, b in zip(shape, strides, expected))
 
 
 def _magnitude(stride: Size) -> int:
@@ -67,23 +87,23 @@ def shared_order(rank: int, operands: Iterable[tuple[Shape, Shape]]) -> Order:
     return tuple(reversed(inner_first))
 
 
-def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+def reshaped_strides(shape: Shape, strides: Shape, target: Shape, equal: Equal = operator.eq) -> Shape | None:
     """The strides of a reshape in C order, or None if NumPy has to copy."""
     if 0 in shape:
         return dense_strides(target)
     # Axes that are dense among themselves act as one run, which may be cut anywhere.
     runs: list[tuple[Size, Size]] = []
     for size, stride in zip(reversed(shape), reversed(strides)):
-        if size == 1:
+        if equal(size, 1):
             continue
-        if runs and stride == runs[-1][0] * runs[-1][1]:
+        if runs and equal(stride, runs[-1][0] * runs[-1][1]):
             runs[-1] = (runs[-1][0] * size, runs[-1][1])
         else:
             runs.append((size, stride))
     result: list[Size] = []
     taken: Size = 1
     for size in reversed(target):
-        if len(runs) > 1 and taken == runs[0][0]:
+        if len(runs) > 1 and equal(taken, runs[0][0]):
             runs, taken = runs[1:], 1
         result.append(taken * (runs[0][1] if runs else 1))
         taken = taken * size

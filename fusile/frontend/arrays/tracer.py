@@ -15,9 +15,12 @@ from fusile.dialects.sizes import Size, product
 from fusile.dialects.types import DType, Shape, kind_of
 from fusile.errors import Error
 from fusile.frontend.arrays import known, layout, views
-from fusile.frontend.arrays.dispatch import ATTRIBUTES, METHODS, unsupported
+from fusile.frontend.arrays.dispatch import ATTRIBUTES, METHODS, misuse, unsupported
 from fusile.frontend.scalars import from_size
-from fusile.frontend.trace import Trace, current, escaped, fail
+from fusile.frontend.trace import Trace, active, current, escaped, fail
+
+_ABOUT_MEMORY = ("base", "ctypes", "data", "resize")
+"""Attributes that a copy of the contents would answer wrongly."""
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +32,8 @@ class Buffer:
     strides: Shape
     argument: ir.Value | None = None
     """The argument whose memory this is, if the caller owns it."""
+    unequal: tuple[tuple[Size, Size], ...] = ()
+    """Sizes at whose equality NumPy would have made a view where we copied. A write is what makes that matter."""
 
 
 def _forward(name: str) -> Callable[..., Any]:
@@ -39,9 +44,15 @@ def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
     return lambda self: ufunc(self)
 
 
+def _defers(x: Tracer, ufunc: np.ufunc, other: Any) -> bool:
+    """Whether an operator is the other operand's business. `[0] * np.int64(3)` repeats the list."""
+    repeats = ufunc is np.multiply and x.is_scalar and isinstance(other, list | tuple | str)
+    return repeats or getattr(other, "__array_ufunc__", True) is None
+
+
 def _binary(ufunc: np.ufunc) -> Callable[..., Any]:
     def apply(self: Tracer, other: Any) -> Any:
-        if getattr(other, "__array_ufunc__", True) is None:
+        if _defers(self, ufunc, other):
             return NotImplemented
         return self.__array_ufunc__(ufunc, "__call__", self, other)
 
@@ -52,6 +63,8 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     """The operator, and its reflected and in-place forms."""
 
     def reflected(self: Tracer, other: Any) -> Any:
+        if _defers(self, ufunc, other):
+            return NotImplemented
         return self.__array_ufunc__(ufunc, "__call__", other, self)
 
     def in_place(self: Tracer, other: Any) -> Any:
@@ -71,7 +84,6 @@ class Tracer:
         *("_loaded", "__weakref__"),
     )
     __array_priority__ = 100
-    __hash__: Any = None
 
     def __init__(self, buffer: Buffer, *, writeable: bool = True, is_scalar: bool = False) -> None:
         """The whole of `buffer`."""
@@ -116,15 +128,18 @@ class Tracer:
         """Replace the contents by `value`, which has exactly this shape and dtype."""
         self._require_trace()
         if not self.writeable:
-            raise fail("assignment destination is read-only", "Write to a copy: `x = x.copy()`.", ValueError)
+            raise fail("assignment destination is read-only", "write to a copy: `x = x.copy()`.", ValueError)
+        for a, b in self.buffer.unequal:
+            current().equal(a, b)
+        self.buffer.unequal = ()
         if 0 not in self.sizes:
             self.buffer.value = views.write(self.buffer.value, self.steps, value)
 
     def _require_trace(self) -> None:
-        if current() is not self.buffer.trace:
+        if self.buffer.trace is not current():
             raise escaped()
 
-    def contents(self, user: str = "This call", fix: str | None = None) -> Any:
+    def contents(self, user: str = "This call", fix: str = "make the call outside the function.") -> Any:
         """The value for Python's use, which only an array that does not depend on the arguments has."""
         value = known_value(self)
         if value is None:
@@ -134,6 +149,11 @@ class Tracer:
     @property
     def order(self) -> layout.Order:
         return layout.memory_order(self.sizes, self.spacing)
+
+    @property
+    def is_argument(self) -> bool:
+        """Whether this is the caller's own array object, and not a view of it."""
+        return self.buffer.argument is not None and not self.steps
 
     @property
     def kind(self) -> str:
@@ -150,9 +170,11 @@ class Tracer:
 
     @shape.setter
     def shape(self, shape: Any) -> None:
+        if self.is_argument:
+            raise unsupported("Changing an argument's shape in place", "use `x = x.reshape(...)`.")
         view = self.reshape(shape)
         if view.buffer is not self.buffer:
-            raise fail("Incompatible shape for in-place modification.", "Use `x.reshape(...)`.", AttributeError)
+            raise fail("Incompatible shape for in-place modification.", "use `x.reshape(...)`.", AttributeError)
         self.steps, self.sizes, self.spacing, self._loaded = view.steps, view.sizes, view.spacing, view._loaded
 
     @property
@@ -164,20 +186,30 @@ class Tracer:
         return from_size(product(self.sizes))
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if not hasattr(self.__class__, name):
+            raise misuse(AttributeError, f"'numpy.{self.__class__.__name__}' object has no attribute '{name}'")
         if name in ATTRIBUTES:
             return ATTRIBUTES[name](self)
         if name in METHODS:
             return functools.partial(METHODS[name], self)
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if hasattr(self.__class__, name):
-            if known_value(self) is not None:
-                return getattr(self.contents(), name)
+        if name in _ABOUT_MEMORY or known_value(self) is None:
             raise unsupported(f"The array attribute `{name}`")
-        raise fail(f"'numpy.{self.__class__.__name__}' object has no attribute '{name}'", kind=AttributeError)
+        return getattr(self.contents(), name)
+
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise misuse(TypeError, "unhashable type: 'numpy.ndarray'")
+        return hash(self.contents("A key of a dict or set", "keep the table in an array, and index that."))
 
     def __repr__(self) -> str:
         return f"traced {self.dtype.name}[{','.join(map(str, self.sizes))}]"
+
+    def __str__(self) -> str:
+        """Printing must not specialise the function, so it shows only contents that are the same on every call."""
+        is_fixed = self.buffer.trace is active() and known.is_fixed(self.load())
+        return str(self.contents()) if is_fixed else repr(self)
 
     def __format__(self, specification: str) -> str:
         value = known_value(self)
@@ -185,7 +217,7 @@ class Tracer:
 
     def __len__(self) -> int:
         if not self.sizes:
-            raise fail("len() of unsized object", kind=TypeError)
+            raise misuse(TypeError, "len() of unsized object")
         return current().specialize(self.sizes[0])
 
     def __iter__(self) -> Iterator[Any]:
@@ -198,35 +230,35 @@ class Tracer:
         if not current().equal(product(self.sizes), 1):
             raise fail(
                 "The truth value of an array that does not have exactly one element is ambiguous.",
-                "Select element by element with np.where(condition, a, b).",
+                "select element by element with np.where(condition, a, b).",
                 ValueError,
             )
-        fix = "Compute both results and select one with np.where(condition, a, b)."
+        fix = "compute both results and select one with np.where(condition, a, b)."
         return bool(self.contents("This condition", fix))
 
     def _number(self, convert: Callable[[Any], Any], user: str, fix: str) -> Any:
         try:
             return convert(self.contents(user, fix))
         except (TypeError, ValueError, OverflowError) as error:
-            raise error if isinstance(error, Error) else fail(str(error), kind=type(error)) from None
+            raise error if isinstance(error, Error) else misuse(type(error), str(error)) from None
 
     def __index__(self) -> int:
-        fix = "A shape, an axis or a count cannot depend on array values. Pass it as a Python int."
+        fix = "a shape, an axis or a count cannot depend on array values. Pass it as a Python int."
         return self._number(operator.index, "This use as a Python int", fix)
 
     def __int__(self) -> int:
-        return self._number(int, "int()", "Keep it a NumPy value, with `x.astype(int)`.")
+        return self._number(int, "int()", "keep it a NumPy value, with `x.astype(int)`.")
 
     def __float__(self) -> float:
-        return self._number(float, "float()", "Keep it a NumPy value, and use NumPy's functions on it, not `math`'s.")
+        return self._number(float, "float()", "keep it a NumPy value, and use NumPy's functions on it, not `math`'s.")
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None:
-            return self._number(round, "round()", "Keep it a NumPy value, with `np.rint(x)`.")
+            return self._number(round, "round()", "keep it a NumPy value, with `np.rint(x)`.")
         return self.round(digits)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        fix = "Only NumPy's own functions, called from Python code, can take a traced array. See docs/numpy.md."
+        fix = "only NumPy's own functions, called from Python code, can take a traced array. See docs/numpy.md."
         return np.array(self.contents("Code outside NumPy's Python interface", fix), dtype, copy=copy or None)
 
     def __copy__(self) -> Tracer:

@@ -9,7 +9,7 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import INT64, DType, Shape
+from fusile.dialects.types import FLOAT32, FLOAT64, INT64, DType, Shape
 from fusile.frontend.trace import current, fail
 
 
@@ -42,7 +42,13 @@ def splat_of(value: ir.Value) -> Any:
 
 
 def cast(value: ir.Value, dtype: DType) -> ir.Value:
-    return value if dtype_of(value) == dtype else op("cast", value, dtype=dtype)
+    source = dtype_of(value)
+    if source == dtype:
+        return value
+    # A constant stays one, so that an exponent is recognised whatever its type.
+    if dtype in (FLOAT32, FLOAT64) and (number := splat_of(value)) is not None:
+        return constant(number, dtype, shape_of(value))
+    return op("cast", value, dtype=dtype)
 
 
 def transpose(value: ir.Value, permutation: Iterable[int]) -> ir.Value:
@@ -86,7 +92,7 @@ def broadcast(value: ir.Value, shape: Shape) -> ir.Value:
     if first < 0 or len(sizes) < len(source):
         raise fail(
             f"could not broadcast an array of shape {show(source)} into shape {show(shape)}",
-            "Make the sizes equal, or add axes of size 1 with `None`.",
+            "make the sizes equal, or add axes of size 1 with `None`.",
             ValueError,
         )
     if (number := splat_of(value)) is not None:
@@ -113,7 +119,7 @@ def common_shape(*shapes: Shape) -> Shape:
             elif (fitted := _fit(size, other)) is None and not current().equal(other, 1):
                 raise fail(
                     f"operands could not be broadcast together with shapes {' '.join(map(show, shapes))}",
-                    "Counting from the last axis, sizes must be equal or 1. Add axes of size 1 with `None`.",
+                    "counting from the last axis, sizes must be equal or 1. Add axes of size 1 with `None`.",
                     ValueError,
                 )
             elif fitted is None or (fitted != 1 and isinstance(size, int)):

@@ -7,6 +7,7 @@ from fusile.frontend.numpy import (  # noqa: F401
     creation,
     cumulative,
     einsum,
+    index_tricks,
     indexing,
     joining,
     matrices,

@@ -13,9 +13,8 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_sequence, to_shape, weak_type
 from fusile.frontend.arrays.dispatch import implements, unsupported
 from fusile.frontend.arrays.views import Bitcast
-from fusile.frontend.numpy.common import axis_tuple, is_c, is_fortran, np_, stand_in
+from fusile.frontend.numpy.common import axis_tuple, is_c, is_fortran, np_, order_for, stand_in
 from fusile.frontend.scalars import from_size
-from fusile.frontend.trace import fail
 
 implements(attribute="itemsize")(lambda x: x.dtype.itemsize)
 implements(attribute="nbytes")(lambda x: from_size(product(x.sizes) * x.dtype.itemsize))
@@ -23,6 +22,8 @@ implements(attribute="strides")(lambda x: tuple(from_size(stride * x.dtype.items
 implements(attribute="device")(lambda x: "cpu")
 implements(np.shape)(lambda a: () if weak_type(a) else as_tracer(a).shape)
 implements(np.ndim)(lambda a: 0 if weak_type(a) else as_tracer(a).ndim)
+implements(np.isscalar)(lambda element: bool(weak_type(element)) or np.isscalar(element))
+implements(np.iterable)(lambda y: y.ndim > 0 if isinstance(y, Tracer) else np.iterable(y))
 implements(np.real, attribute="real")(lambda val: val if weak_type(val) else as_tracer(val))
 implements(method="conj")(lambda x: x)
 implements(method="conjugate")(lambda x: x)
@@ -43,7 +44,7 @@ def broadcast_shapes(*shapes: Any) -> tuple[Any, ...]:
 @implements(np.imag, attribute="imag")
 def imag(val: Any) -> Tracer:
     x = as_tracer(val)
-    zeros = Tracer.new(values.constant(0, x.dtype, x.sizes), scalar=x.is_scalar)
+    zeros = Tracer.new(values.constant(0, x.dtype, x.sizes), order_for("A", x.ndim, [x]), scalar=x.is_scalar)
     zeros.writeable = False
     return zeros
 
@@ -56,16 +57,21 @@ for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, 
     implements(_function)(functools.partial(_ask_of_stand_ins, _function))
 
 
+@implements(np.shares_memory, np.may_share_memory)
+def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+    raise unsupported("Asking whether arrays share memory", "ask before the call.")
+
+
 @implements(method="item")
 def item(x: Tracer, *index: Any) -> Any:
-    return x.contents("`item()`", "Keep it a NumPy value: index it with `x[i]`, or `x[()]` if it has no axes.").item(
+    return x.contents("`item()`", "keep it a NumPy value: index it with `x[i]`, or `x[()]` if it has no axes.").item(
         *index
     )
 
 
 @implements(method="tolist")
 def tolist(x: Tracer) -> Any:
-    return x.contents("`tolist()`", "Keep it an array, or convert it after the call.").tolist()
+    return x.contents("`tolist()`", "keep it an array, or convert it after the call.").tolist()
 
 
 @implements(method="fill")
@@ -81,7 +87,7 @@ def view(x: Tracer, dtype: Any = None, type: Any = None) -> Tracer:
         raise unsupported(f"A view as a {type.__name__}")
     dtype = x.dtype if dtype is None or dtype is np.ndarray else as_dtype(dtype)
     if dtype.itemsize != x.dtype.itemsize:
-        raise unsupported("A view with another item size", "Take the bytes apart with shifts and masks.")
+        raise unsupported("A view with another item size", "take the bytes apart with shifts and masks.")
     result = x[...] if dtype == x.dtype else x.derive(Bitcast(dtype), x.sizes, x.spacing)
     result.dtype = dtype
     return result[()] if x.is_scalar else result
@@ -101,17 +107,21 @@ class Flags:
     @writeable.setter
     def writeable(self, allowed: bool) -> None:
         x = self._array
-        if x.buffer.argument is not None and not x.steps:
-            raise unsupported("Changing an argument's flags", "Change them before the call.")
+        if x.is_argument:
+            raise unsupported("Changing an argument's flags", "change them before the call.")
         if allowed and not x.writeable and x.steps:
-            raise unsupported("Making a read-only view writeable", "Write to a copy.")
+            raise unsupported("Making a read-only view writeable", "write to a copy.")
         x.writeable = bool(allowed)
 
     def __getitem__(self, key: str) -> bool:
         return getattr(self, {"C": "contiguous", "F": "fortran", "W": "writeable"}.get(key, key.lower()))
 
     def __getattr__(self, name: str) -> Any:
-        raise fail(f"The flag `{name}` is not modelled in a compiled function.", kind=AttributeError)
+        raise (
+            AttributeError(name)
+            if name.startswith("_")
+            else unsupported(f"The flag `{name}`", "read it before the call.")
+        )
 
 
 @implements(method="setflags")

@@ -12,9 +12,10 @@ from fusile.dialects.opdef import Role
 from fusile.dialects.sizes import Size, is_nonnegative
 from fusile.dialects.types import BOOL, INT64
 from fusile.frontend.arrays import Tracer, known, values
+from fusile.frontend.arrays.dispatch import misuse
 from fusile.frontend.arrays.values import op
 from fusile.frontend.numpy.common import np_, size_scalar
-from fusile.frontend.trace import current, fail
+from fusile.frontend.trace import current
 
 Interval: TypeAlias = "tuple[Size, Size]"
 """Both ends are included."""
@@ -71,7 +72,7 @@ def require_within(
         if _within(ends, low, high):
             return ends
         if isinstance(low, int) and isinstance(high, int | None):
-            raise fail(message(int(ends[0] if ends[0] < low else ends[1])), kind=kind)  # type: ignore[arg-type, operator]
+            raise misuse(kind, message(ends[0] if ends[0] < low else ends[1]))
 
     def extreme(combine: str) -> Tracer:
         return Tracer.new(op("reduce", value, combine=combine, axes=tuple(range(len(shape)))) if shape else value)
@@ -88,7 +89,7 @@ def require_within(
 def require(failed: Tracer, kind: type[Exception], message: Callable[[int], str], detail: Tracer | None = None) -> None:
     """Raise `kind` at run time if the scalar `failed` is true."""
     number = values.constant(0, INT64) if detail is None else detail.load()
-    current().check(failed.load(), number, lambda found: fail(message(found), kind=kind))
+    current().check(failed.load(), number, lambda found: misuse(kind, message(found)))
 
 
 def position(index: Tracer, size: Size, axis: int) -> ir.Value:

@@ -16,7 +16,7 @@ from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_seq
 from fusile.frontend.arrays.views import Region
 from fusile.frontend.trace import fail
 
-NO_VALUE: Any = np._NoValue  # type: ignore[attr-defined]
+NO_VALUE: Any = np._NoValue
 """NumPy's own default for an argument that is not given, which wrappers pass on."""
 
 np_: Any = np
@@ -110,7 +110,7 @@ def destination(out: Any) -> Tracer:
     if isinstance(out, np.ndarray):
         raise fail(
             "This writes a traced value into an array that the compiled function does not track.",
-            "Pass that array as an argument, or make it inside the function.",
+            "pass that array as an argument, or make it inside the function.",
         )
     raise TypeError(f"the output must be an array, not {out.__class__.__name__}")
 

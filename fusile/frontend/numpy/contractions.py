@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import string
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT32, DType
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, is_sequence
-from fusile.frontend.arrays.dispatch import implements
+from fusile.frontend.arrays.dispatch import implements, unsupported
 from fusile.frontend.numpy.common import (
     axis_tuple,
     deliver,
@@ -25,6 +26,7 @@ from fusile.frontend.numpy.common import (
     result_dtype,
     working,
 )
+from fusile.frontend.numpy.matrices import eye
 from fusile.frontend.numpy.ufuncs import loop_dtypes
 from fusile.frontend.trace import current, fail
 
@@ -69,11 +71,15 @@ def terms_of(operands: Sequence[Tracer], labels: Sequence[Labels], dtype: DType)
     wide = FLOAT32 if dtype == BOOL else working(dtype)
     terms = []
     for x, names in zip(operands, labels):
-        kept = [label for label, size in zip(names, x.sizes) if current().equal(size, sizes[label])]
+        kept = [label for label, size in zip(names, x.sizes) if _spans(size, sizes[label])]
         value = values.cast(values.cast(x.load(), dtype), wide)
         value = values.restate(value, tuple(sizes[label] if label in kept else 1 for label in names))
         terms.append(Term(values.reshape(value, tuple(sizes[label] for label in kept)), kept))
     return terms, sizes
+
+
+def _spans(size: Size, whole: Size) -> bool:
+    return size == whole or (size != 1 and current().equal(size, whole))
 
 
 def multiply_terms(left: Term, right: Term, needed: Labels) -> Term:
@@ -93,7 +99,7 @@ def multiply_terms(left: Term, right: Term, needed: Labels) -> Term:
 
 def mismatch(operands: Sequence[Tracer]) -> Exception:
     shapes = " and ".join(values.show(x.sizes) for x in operands)
-    fix = "Axes that are multiplied together must have equal sizes. Check for a missing transpose."
+    fix = "axes that are multiplied together must have equal sizes. Check for a missing transpose."
     return fail(f"shapes {shapes} are not aligned", fix, ValueError)
 
 
@@ -201,6 +207,27 @@ def vdot(a: Any, b: Any, /) -> Tracer:
 @implements(np.outer)
 def outer(a: Any, b: Any, out: Any = None) -> Tracer:
     return np_.multiply(as_tracer(a).ravel()[:, None], as_tracer(b).ravel(), out=out)
+
+
+@implements(np.linalg.outer)
+def _outer_of_vectors(x1: Any, x2: Any, /) -> Tracer:
+    a, b = as_tracer(x1), as_tracer(x2)
+    if (a.ndim, b.ndim) != (1, 1):
+        raise ValueError("Input arrays must be one-dimensional")
+    return outer(a, b)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Any, n: Any) -> Tracer:
+    x, n = as_tracer(a), operator.index(n)
+    if x.ndim < 2 or not current().equal(*x.sizes[-2:]):
+        raise fail("Last 2 dimensions of the array must be square", "pass a square matrix.", np.linalg.LinAlgError)
+    if n < 0:
+        raise unsupported("A negative matrix power", "invert the matrix before the call.")
+    if n < 2:
+        return x if n else np_.broadcast_to(eye(x.shape[-1], dtype=x.dtype), x.shape).copy()
+    half = matrix_power(x, n // 2)
+    return half @ half @ x if n % 2 else half @ half
 
 
 @implements(np.kron)

@@ -60,19 +60,24 @@ def full_like(
     return Tracer.new(value, _kept_order(x, order, len(sizes)))
 
 
-def _register_filled(number: int, functions: list[Any], likes: list[Any]) -> None:
+def _register_filled(number: int, functions: list[Any], like_function: Any) -> None:
     def filled(shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None, like: Any = None) -> Tracer:
         return full(shape, number, as_dtype(dtype), order, device=device, like=like)
 
-    def filled_like(a: Any, /, *arguments: Any, **keywords: Any) -> Tracer:
+    def filled_like(a: Any, *arguments: Any, **keywords: Any) -> Tracer:
         return full_like(a, number, *arguments, **keywords)
 
     implements(*functions)(filled)
-    implements(*likes)(filled_like)
+    implements(like_function)(filled_like)
 
 
-_register_filled(0, [np.zeros, np.empty], [np.zeros_like, np.empty_like])
-_register_filled(1, [np.ones], [np.ones_like])
+_register_filled(0, [np.zeros, np.empty], np.zeros_like)
+_register_filled(1, [np.ones], np.ones_like)
+
+
+@implements(np.empty_like)
+def empty_like(prototype: Any, *arguments: Any, **keywords: Any) -> Tracer:
+    return full_like(prototype, 0, *arguments, **keywords)
 
 
 def _kept_order(x: Tracer, order: str | None, rank: int) -> layout.Order:

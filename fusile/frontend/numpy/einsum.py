@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import string
 from collections import Counter
@@ -15,7 +16,7 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy.common import deliver, destination, np_, order_for, order_letter, result_dtype
-from fusile.frontend.numpy.contractions import Labels, Term, multiply_terms, terms_of
+from fusile.frontend.numpy.contractions import Labels, Term, mismatch, multiply_terms, terms_of
 from fusile.frontend.numpy.matrices import diagonal_view
 from fusile.frontend.trace import current
 
@@ -55,6 +56,21 @@ def einsum(
         terms.append(first)
     value = terms[0].summed_to(output).arranged({label: sizes[label] for label in output})
     return deliver(Tracer.new(values.cast(value, dtype), order_for(letter, len(output), []), scalar=True), out, casting)
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any, *, out: Any = None) -> Tracer:
+    factors = [as_tracer(item) for item in arrays]
+    if len(factors) < 2:
+        raise ValueError("Expecting at least two arrays.")
+    if len(factors) == 2:
+        return factors[0].dot(factors[1], out)
+    if not all(current().equal(a.sizes[-1], b.sizes[0]) for a, b in itertools.pairwise(factors)):
+        raise mismatch(factors)
+    labels = [[number, number + 1] for number in range(len(factors))]
+    # A vector at either end has only the label that it shares.
+    labels[0], labels[-1] = labels[0][-factors[0].ndim :], labels[-1][: factors[-1].ndim]
+    return einsum(*itertools.chain(*zip(factors, labels)), out=out)
 
 
 def _from_sublists(operands: Sequence[Any]) -> list[Any]:
@@ -109,4 +125,4 @@ def _path(terms: Sequence[Term], output: Labels, sizes: dict[Any, Size]) -> list
     search = "optimal" if len(terms) <= _EXHAUSTIVE else "greedy"
     # Without a memory limit NumPy refuses any intermediate that is larger than the operands.
     path, _ = np.einsum_path(*arguments, [numbers[label] for label in output], optimize=(search, 2**62))
-    return path[1:]  # type: ignore[return-value]
+    return path[1:]

@@ -192,7 +192,7 @@ def _select(
         for array, at, axis in indexed
     ]
     pick = Pick(tuple(at for _, at, _ in indexed), tuple(values.broadcast(index, shape) for index in indices))
-    if all(array.is_scalar for array, _, _ in arrays):
+    if all(array.is_scalar and array.kind != "b" for array, _, _ in arrays):
         rest = [axis for axis in range(view.ndim) if axis not in pick.axes]
         sizes, strides = (tuple(row[axis] for axis in rest) for row in (view.sizes, view.spacing))
         return Slice(view.derive(pick, sizes, strides, None), is_element)
@@ -268,7 +268,7 @@ def _resolve_slice(item: slice, size: Size) -> tuple[Size, int, Size]:
         if isinstance(bound, Tracer) and not known.is_known(bound.load()):
             raise fail(
                 "A slice's bound depends on array values, so its length is unknown until the compiled function runs.",
-                "For a slice of fixed length n, index with `start + np.arange(n)`.",
+                "for a slice of fixed length n, index with `start + np.arange(n)`.",
             )
         index = to_size(bound)
         if holds(index):

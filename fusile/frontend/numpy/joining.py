@@ -75,7 +75,15 @@ def concatenate(
         check_cast(part.dtype, dtype, casting)
         pieces.append(values.restate(values.cast(part.load(), dtype), shape))
     filled = [piece for piece in pieces if values.shape_of(piece)[axis] != 0] or pieces[:1]
-    return deliver(Tracer.new(join(filled, axis), order_for("K", first.ndim, parts)), out)
+    result = Tracer.new(join(filled, axis), order_for("K", first.ndim, parts))
+    if out is None or not values.same_shape(out.sizes, result.sizes):
+        return deliver(result, out)
+    # NumPy copies one part at a time, so a later part sees what an earlier one wrote.
+    start: Size = 0
+    for part in parts:
+        cut(out, axis, start, part.sizes[axis])[...] = part
+        start += part.sizes[axis]
+    return out
 
 
 @implements(np.stack)

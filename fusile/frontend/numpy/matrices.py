@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import Size, is_nonnegative
+from fusile.dialects.sizes import Size, minimum
 from fusile.dialects.types import BOOL, FLOAT64
-from fusile.frontend.arrays import Tracer, values
+from fusile.frontend.arrays import Tracer, values, wrap_known
 from fusile.frontend.arrays.convert import as_tracer, to_shape, to_size
 from fusile.frontend.arrays.dispatch import implements, unsupported
 from fusile.frontend.arrays.views import Pick
@@ -22,9 +24,9 @@ def diagonal_view(x: Tracer, offset: Size, first: int, second: int) -> Tracer:
     holds = current().holds
     row, column = (0, offset) if holds(offset) else (-offset, 0)
     rows, columns = x.sizes[first] - row, x.sizes[second] - column
-    length = columns if is_nonnegative(rows - columns) or not holds(columns - rows) else rows
-    if not holds(length):
-        row = column = length = 0
+    if not (holds(rows) and holds(columns)):
+        row = column = rows = 0
+    length = minimum(rows, columns) if rows != 0 else 0
     square = cut(cut(x, first, row, length), second, column, length)
     index = values.op("iota", shape=(length,))
     rest = [axis for axis in range(x.ndim) if axis not in (first, second)]
@@ -77,13 +79,38 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if x.ndim < 2:
         raise ValueError("array must be at least 2-d")
     if wrap:
-        raise unsupported("`np.fill_diagonal` with wrap=True", "Assign to `a.flat[:: a.shape[1] + 1]`.")
-    if x.ndim > 2 and not values.same_shape(x.sizes, x.sizes[:1] * x.ndim):
-        raise ValueError("All dimensions of input must be of equal length")
+        raise unsupported("`np.fill_diagonal` with wrap=True", "assign to `a.flat[:: a.shape[1] + 1]`.")
+    if x.ndim > 2:
+        _square_side(x)
     while x.ndim > 1:
         x = diagonal_view(x, 0, 0, 1)
     source = as_tracer(val, x.dtype)
     x[...] = np_.resize(source, x.shape) if source.ndim else source
+
+
+@implements(np.diag_indices)
+def diag_indices(n: Any, ndim: int = 2) -> tuple[Tracer, ...]:
+    return (positions(to_shape((n,)), 0),) * ndim
+
+
+def _square_side(arr: Any) -> Any:
+    x = as_tracer(arr)
+    if x.ndim < 2 or not values.same_shape(x.sizes, x.sizes[:1] * x.ndim):
+        raise ValueError("input array must be at least 2-d, with all dimensions of equal length")
+    return x.shape[0]
+
+
+def _triangle_indices(function: Any, /, arr: Any, k: Any = 0) -> tuple[Tracer, ...]:
+    x = as_tracer(arr)
+    if x.ndim != 2:
+        raise ValueError("input array must be 2-d")
+    rows, columns = map(current().specialize, x.sizes)
+    return tuple(map(wrap_known, function(rows, operator.index(k), columns)))
+
+
+implements(np.diag_indices_from)(lambda arr: diag_indices(_square_side(arr), as_tracer(arr).ndim))
+implements(np.tril_indices_from)(functools.partial(_triangle_indices, np.tril_indices))
+implements(np.triu_indices_from)(functools.partial(_triangle_indices, np.triu_indices))
 
 
 def _above(shape: tuple[Size, ...]) -> Tracer:
@@ -113,7 +140,7 @@ def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = FLOAT64, *, like: Any = 
 def _lower(x: Tracer, k: Any) -> Tracer:
     if not x.ndim:
         raise TypeError("a triangle needs an array with at least one axis")
-    return tri(*x.shape[-2:], k=k, dtype=BOOL)
+    return tri(x.shape[-2:][0], x.shape[-1], k, BOOL)
 
 
 @implements(np.tril)

@@ -106,7 +106,7 @@ def _mirrored(x: Tracer, axis: int, width: Size, skipped: int, is_odd: bool) -> 
         image = cut(x, axis, width - 1 + skipped, width, -1)
         return converted(2 * cut(x, axis, 0, 1) - image, x.dtype) if is_odd else image
     if is_odd:
-        raise unsupported("An odd reflection that is wider than the array", "Pad in several smaller steps.")
+        raise unsupported("An odd reflection that is wider than the array", "pad in several smaller steps.")
     period = size_scalar(maximum(2 * (size - skipped), 1))
     phase = (positions((width,), 0) - size_scalar(width)) % period
     return x.take(np_.minimum(phase, period - phase - (1 - skipped)), axis)

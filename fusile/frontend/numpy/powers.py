@@ -10,11 +10,12 @@ from mlir import ir
 
 from fusile.dialects.types import INT64
 from fusile.frontend.arrays import Tracer, values
+from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.arrays.values import op
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import converted, np_, working
-from fusile.frontend.scalars import Scalar, concrete
+from fusile.frontend.scalars import concrete
 
 _LARGEST_PRODUCT = 4
 """Up to this exponent, repeated multiplication of floats stays within three roundings."""
@@ -22,7 +23,7 @@ _LARGEST_PRODUCT = 4
 
 def settled(base: Any, exponent: Any) -> Any:
     """A run-time Python exponent of an array, as a constant if it is among the few that have a cheaper form."""
-    if type(exponent) is Scalar and isinstance(base, Tracer) and not base.is_scalar:
+    if weak_type(exponent) and isinstance(base, Tracer) and not base.is_scalar:
         if abs(exponent) <= _LARGEST_PRODUCT and exponent * 2 % 1 == 0:
             return concrete(exponent)
     return exponent
@@ -48,13 +49,18 @@ def power(x: ir.Value, y: ir.Value) -> ir.Value:
         if exponent is not None and exponent >= 0:
             return _by_squaring(base, int(exponent)).load()
         if base.kind == "i":
-            message = "Integers to negative integer powers are not allowed."
-            bounds.require_within(values.cast(y, INT64), 0, None, ValueError, lambda _: message)
+            require_natural(values.cast(y, INT64))
     elif exponent is not None:
         shortcut = _float_power(converted(base, working(dtype)), float(exponent), dtype.itemsize > 2)
         if shortcut is not None:
             return values.cast(shortcut.load(), dtype)
     return op("power", x, y)
+
+
+def require_natural(exponent: ir.Value) -> None:
+    bounds.require_within(
+        exponent, 0, None, ValueError, lambda _: "Integers to negative integer powers are not allowed."
+    )
 
 
 def _by_squaring(x: Tracer, exponent: int) -> Tracer:

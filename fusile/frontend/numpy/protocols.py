@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from types import BuiltinMethodType
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,11 @@ from fusile.frontend.numpy import creation, special, ufunc_methods, ufuncs
 from fusile.frontend.scalars import Scalar, concrete
 
 _UFUNC_METHODS: dict[str, Implementation] = {
-    "__call__": reporting(ufuncs.call),
-    "reduce": reporting(ufunc_methods.reduce),
-    "accumulate": reporting(ufunc_methods.accumulate),
-    "outer": reporting(ufunc_methods.outer),
-    "at": reporting(ufunc_methods.at),
+    "__call__": ufuncs.call,
+    "reduce": ufunc_methods.reduce,
+    "accumulate": ufunc_methods.accumulate,
+    "outer": ufunc_methods.outer,
+    "at": ufunc_methods.at,
 }
 _SCALAR_TYPES = {dtype.type for dtype in ELEMENT_NAMES} | {np.longlong, np.ulonglong}
 
@@ -36,10 +37,10 @@ def lookup(function: Any) -> Callable[..., Any] | None:
     """Our version of a NumPy or SciPy function, a ufunc, a ufunc's bound method or a scalar type, if we have one."""
     if type(function) is np.ufunc:
         return _ufunc_method(function, "__call__")
-    if type(function) is type(np.add.at) and type(function.__self__) is np.ufunc:
+    if type(function) is BuiltinMethodType and type(function.__self__) is np.ufunc:
         return _ufunc_method(function.__self__, function.__name__)
     if type(function) is type and function in _SCALAR_TYPES:
-        return functools.partial(reporting(creation.scalar), function)
+        return reporting(functools.partial(creation.scalar, function), function.__name__)
     try:
         return FUNCTIONS.get(function) or special.function_for(function)
     except TypeError:
@@ -51,7 +52,8 @@ def _ufunc_method(ufunc: np.ufunc, method: str) -> Implementation | None:
     if ufunc.signature:
         return FUNCTIONS.get(ufunc) if method == "__call__" else None
     if method in _UFUNC_METHODS and ufuncs.is_supported(ufunc):
-        return functools.partial(_UFUNC_METHODS[method], ufunc)
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return reporting(functools.partial(_UFUNC_METHODS[method], ufunc), name)
     return None
 
 

@@ -27,7 +27,7 @@ def arange(
         start, stop = 0, start
     if stop is None:
         raise TypeError("arange() requires stop to be specified.")
-    fix = "For a fixed number n of values, write `start + step * np.arange(n)`."
+    fix = "for a fixed number n of values, write `start + step * np.arange(n)`."
     start, stop, step = (
         item.contents("The length of `np.arange`", fix)[()] if isinstance(item, Tracer) else item
         for item in (0 if start is None else start, stop, concrete(1 if step is None else step))
@@ -35,7 +35,7 @@ def arange(
     if step == 0:
         raise ZeroDivisionError("the step of np.arange cannot be zero")
     stand_ins = (type(item)(1) if isinstance(item, np.generic) else stand_in(item) for item in (start, stop, step))
-    dtype = as_dtype(np.arange(*stand_ins).dtype if dtype is None else dtype)  # type: ignore[call-overload]
+    dtype = as_dtype(np_.arange(*stand_ins).dtype if dtype is None else dtype)
     if all(weak_type(item) is int or isinstance(item, np.integer) for item in (start, stop, step)):
         start, stop, step = (int(item) if isinstance(item, np.integer) else item for item in (start, stop, step))
         span = to_size(stop) - to_size(start) if step > 0 else to_size(start) - to_size(stop)
@@ -122,3 +122,9 @@ def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     if sparse:
         return grids
     return np_.stack(grids) if grids else Tracer.new(values.constant(0, as_dtype(dtype), (0,)))
+
+
+@implements(np.fromfunction)
+def fromfunction(function: Any, shape: Any, *, dtype: Any = float, like: Any = None, **keywords: Any) -> Any:
+    check_placement(None, like)
+    return function(*indices(shape, dtype), **keywords)

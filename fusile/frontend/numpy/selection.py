@@ -71,7 +71,8 @@ def clip(
 
 @implements(method="clip")
 def _clip(x: Tracer, min: Any = None, max: Any = None, out: Any = None, **keywords: Any) -> Tracer:
-    low, high = (None if limit is None else operand(limit) for limit in (min, max))
+    low: Any = None if min is None else operand(min)
+    high: Any = None if max is None else operand(max)
     if x.kind in "iu":
         limits = np.iinfo(x.dtype)
         low = None if weak_type(low) is int and low <= limits.min else low

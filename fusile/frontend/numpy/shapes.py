@@ -106,7 +106,7 @@ def squeeze(a: Any, axis: Any = None) -> Tracer:
 
 
 def _at_least(rank: int, arrays: Sequence[Any]) -> Any:
-    added = {1: [(0,)], 2: [(0, 1), (0,)], 3: [(0, 1, 2), (0, 2), (2,)]}[rank]
+    added: list[tuple[int, ...]] = [(0, 1, 2), (0, 2), (2,)] if rank == 3 else [tuple(range(rank)), (0,)]
     results = tuple(x if x.ndim >= rank else expand_dims(x, added[x.ndim]) for x in map(as_tracer, arrays))
     return results[0] if len(results) == 1 else results
 
@@ -134,16 +134,24 @@ def _resolved(shape: Shape, x: Tracer) -> Shape:
     return shape
 
 
-def _reshaped(x: Tracer, shape: Shape, copy: bool | None) -> Tracer:
-    if not copy and [size for size in shape if size != 1] == [size for size in x.sizes if size != 1]:
-        places = (place for place, size in enumerate(shape) if size != 1)
-        return x.region(Region.rearranging(shape, tuple(None if size == 1 else next(places) for size in x.sizes)))
-    strides = None if copy else layout.reshaped_strides(x.sizes, x.spacing, shape)
-    if strides is not None:
-        return x.derive(Reshape(shape), shape, strides)
-    if copy is not None and not copy:
+def _reshaped(x: Tracer, shape: Shape, copy: bool | None, needs_dense: bool = False) -> Tracer:
+    if copy:
+        return Tracer.new(values.reshape(x.load(), shape))
+    coincidences = layout.Coincidences()
+    for equal in (operator.eq, coincidences):
+        if needs_dense and not layout.is_dense(x.sizes, x.spacing, range(x.ndim), equal):
+            continue
+        if [size for size in shape if size != 1] == [size for size in x.sizes if size != 1]:
+            places = (place for place, size in enumerate(shape) if size != 1)
+            return x.region(Region.rearranging(shape, tuple(None if size == 1 else next(places) for size in x.sizes)))
+        if (strides := layout.reshaped_strides(x.sizes, x.spacing, shape, equal)) is not None:
+            return x.derive(Reshape(shape), shape, strides)
+    if copy is not None:
         raise ValueError("Unable to avoid creating a copy while reshaping.")
-    return Tracer.new(values.reshape(x.load(), shape))
+    result = _reshaped(x, shape, True)
+    for buffer in (x.buffer, result.buffer):
+        buffer.unequal += tuple(coincidences.denied)
+    return result
 
 
 @implements(np.reshape)
@@ -172,7 +180,7 @@ def ravel(a: Any, order: str = "C") -> Tracer:
         if letter == "F"
         else _permuted(x, layout.shared_order(x.ndim, [(x.sizes, x.spacing)]))
     )
-    return _reshaped(x, (product(x.sizes),), None if is_c(x) else True)
+    return _reshaped(x, (product(x.sizes),), None, needs_dense=True)
 
 
 @implements(method="flatten")
@@ -204,7 +212,7 @@ def _broadcast_view(x: Tracer, shape: Shape) -> Tracer:
     # This raises if the shapes do not fit.
     as_value(x, x.dtype, shape)
     first = len(shape) - x.ndim
-    axes = tuple(k if current().equal(size, shape[k]) else None for k, size in enumerate(x.sizes, first))
+    axes = tuple(k if size != 1 and current().equal(size, shape[k]) else None for k, size in enumerate(x.sizes, first))
     view = x.region(Region.rearranging(shape, axes))
     view.writeable = False
     return view
@@ -227,7 +235,7 @@ def sliding_window_view(
     x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
 ) -> Tracer:
     if writeable:
-        raise unsupported("A writeable view of windows", "Write to slices of the array itself.")
+        raise unsupported("A writeable view of windows", "write to slices of the array itself.")
     view, lengths = as_tracer(x)[...], to_shape(window_shape)
     given = range(view.ndim) if axis is None else axis if is_sequence(axis) else (axis,)
     axes = [axis_index(item, view.ndim) for item in given]
@@ -255,7 +263,7 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = Fal
     whole = Tracer(x.buffer, writeable=x.writeable and writeable)
     is_dense = layout.is_dense(whole.sizes, whole.spacing, whole.order)
     if x.offset is None or len(spacing) < len(steps) or not is_dense or whole.dtype != x.dtype:
-        raise unsupported("`as_strided` with these strides", "Use sliding_window_view, and slice its result.")
+        raise unsupported("`as_strided` with these strides", "use sliding_window_view, and slice its result.")
     low, high, index = x.offset, x.offset, Tracer.new(values.filled(x.offset, sizes))
     for axis, (size, step) in enumerate(zip(sizes, spacing)):
         low, high = (low, high + step * (size - 1)) if trace.holds(step) else (low + step * (size - 1), high)

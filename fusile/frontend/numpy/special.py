@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ def is_scipys(function: Any) -> bool:
 
 
 def function_for(function: Any) -> Implementation | None:
-    name = getattr(function, "__name__", None) if type(function) is type(is_scipys) else None
-    return SCIPY_FUNCTIONS[name] if name in SCIPY_FUNCTIONS and is_scipys(function) else None
+    if type(function) is FunctionType and function.__name__ in _FUNCTIONS and is_scipys(function):
+        return reporting(_FUNCTIONS[function.__name__], function.__name__)
+    return None
 
 
 def _finite_peak(x: Tracer, axis: Any) -> Tracer:
@@ -56,4 +58,4 @@ def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
     return converted(result if keepdims else result.squeeze(axis), dtype)[()]
 
 
-SCIPY_FUNCTIONS = {function.__name__: reporting(function) for function in (softmax, log_softmax, logsumexp)}  # type: ignore[attr-defined, arg-type]
+_FUNCTIONS: dict[str, Implementation] = {"softmax": softmax, "log_softmax": log_softmax, "logsumexp": logsumexp}

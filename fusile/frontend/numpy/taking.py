@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.sizes import product
-from fusile.dialects.types import INT64
-from fusile.frontend.arrays import Tracer
+from fusile.dialects.types import INT64, Shape
+from fusile.frontend.arrays import Tracer, layout
 from fusile.frontend.arrays.convert import as_tracer, to_shape
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy import bounds
@@ -20,11 +20,12 @@ from fusile.frontend.numpy.common import (
     deliver,
     destination,
     np_,
-    order_letter,
+    order_for,
     positions,
     resized,
     size_scalar,
 )
+from fusile.frontend.trace import current
 
 
 def _indices(indices: Any) -> Tracer:
@@ -84,9 +85,41 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tracer, .
         ValueError,
         lambda found: f"index {found} is out of bounds for array with size {size}",
     )
-    is_c = order_letter(order, "C") == "C"
-    strides = [product(sizes[axis + 1 :] if is_c else sizes[:axis]) for axis in range(len(sizes))]
+    strides = _strides(sizes, order)
     return tuple(index // size_scalar(stride) % size_scalar(length) for stride, length in zip(strides, sizes))
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Tracer:
+    coordinates, sizes = [_indices(item) for item in multi_index], to_shape(dims)
+    modes = [mode] * len(sizes) if isinstance(mode, str) else mode
+    if not len(coordinates) == len(modes) == len(sizes):
+        raise ValueError(f"parameter multi_index must be a sequence of length {len(sizes)}")
+    flat = size_scalar(0)
+    for index, size, stride, own_mode in zip(coordinates, sizes, _strides(sizes, order), modes):
+        index = bounds.by_mode(index, size, own_mode)
+        bounds.require_within(index.load(), 0, size - 1, ValueError, lambda _: "invalid entry in coordinates array")
+        flat = flat + index * size_scalar(stride)
+    return flat
+
+
+def _strides(shape: Shape, order: str) -> Shape:
+    return layout.dense_strides(shape, order_for(order, len(shape), []))
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: Any, arr: Any, *args: Any, **kwargs: Any) -> Tracer:
+    """Like any Python loop, this unrolls."""
+    x = as_tracer(arr)
+    axis = axis_index(axis, x.ndim)
+    rows = np_.moveaxis(x, axis, -1)
+    outer = tuple(map(current().specialize, rows.sizes[:-1]))
+    if 0 in outer:
+        raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
+    results = [as_tracer(func1d(rows[index], *args, **kwargs)).copy() for index in np.ndindex(outer)]
+    first = results[0]
+    stacked = np_.stack(results, dtype=first.dtype, casting="unsafe").reshape(outer + first.shape)
+    return np_.moveaxis(stacked, range(len(outer), stacked.ndim), range(axis, axis + first.ndim))
 
 
 @implements(np.ix_)

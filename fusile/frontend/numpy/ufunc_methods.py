@@ -14,7 +14,7 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_sequence, join
 from fusile.frontend.arrays.dispatch import unsupported
 from fusile.frontend.arrays.values import op
-from fusile.frontend.numpy import bounds, indexing, ufuncs
+from fusile.frontend.numpy import bounds, indexing, powers, ufuncs
 from fusile.frontend.numpy.common import (
     NO_VALUE,
     axis_index,
@@ -152,24 +152,28 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
         place.write(ufuncs.call(ufunc, place.read(), *others))
         return
     if b is None:
-        raise unsupported(f"`{name}.at` with indices that may repeat", f"Write `a[i] = np.{name}(a[i])`.")
-    loop = ufuncs.loop_dtypes(ufunc, [a, *others], [None], "unsafe")
+        raise unsupported(f"`{name}.at` with indices that may repeat", f"write `a[i] = np.{name}(a[i])`.")
+    (b,) = others
     combine = primitive(name, a.dtype)
-    wraps_alike = loop[0].kind in "iu" and a.kind in "iu" and name in _MODULAR
-    # A Python float is float64 here. Rounding it first differs from NumPy by no more than a reordered sum does.
-    rounds_alike = a.kind == "f" and name in _ROUNDING
-    monotonic = a.kind != "b" and name in _EXTREMA and (a.kind == "f" or loop[0].kind in "iu")
-    if combine is None or not (set(loop) == {a.dtype} or wraps_alike or rounds_alike or monotonic):
-        raise unsupported(f"`{name}.at` on {a.dtype} with {others[0].dtype}", f"Cast the second operand to {a.dtype}.")
-    if monotonic and a.kind != "f" and loop[0] != a.dtype:
-        limits, message = np.iinfo(a.dtype), f"`{name}.at` got {{}}, which is out of bounds for {a.dtype}"
-        bounds.require_within(as_value(others[0], INT64), limits.min, limits.max, OverflowError, message.format)
+    if combine is None or not _may_cast_first(ufunc, a, b):
+        raise unsupported(f"`{name}.at` on {a.dtype} with {b.dtype}", f"cast the second operand to {a.dtype}.")
+    if a.kind in "iu" and name not in _MODULAR and not np.can_cast(b.dtype, a.dtype):
+        limits, message = np.iinfo(a.dtype), f"the operand {{}} of `{name}.at` is out of bounds for {a.dtype}"
+        high = min(limits.max, np.iinfo(INT64).max)
+        bounds.require_within(as_value(b, INT64), limits.min, high, OverflowError, message.format)
     if combine == "power" and a.kind == "i":
-        message = "Integers to negative integer powers are not allowed."
-        bounds.require_within(as_value(others[0], INT64), 0, None, ValueError, lambda _: message)
-    place.write(others[0], combine)
+        powers.require_natural(as_value(b, INT64))
+    place.write(b, combine)
 
 
 _MODULAR = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
-_ROUNDING = ("add", "subtract", "multiply", "divide")
-_EXTREMA = ("maximum", "minimum", "fmax", "fmin")
+_CONTINUOUS = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "fmax", "fmin")
+
+
+def _may_cast_first(ufunc: np.ufunc, a: Tracer, b: Tracer) -> bool:
+    """Whether casting `b` to the dtype of `a` gives what NumPy gets by casting each result, but for rounding."""
+    if set(ufuncs.loop_dtypes(ufunc, [a, b], [None], "unsafe")) == {a.dtype}:
+        return True
+    if a.kind == "f":
+        return b.kind != "f" or ufunc.__name__ in _CONTINUOUS
+    return a.kind in "iu" and b.kind != "f"

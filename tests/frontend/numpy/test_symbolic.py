@@ -1,0 +1,62 @@
+"""One program, compiled from a Spec, serves every size."""
+
+import numpy as np
+import pytest
+
+import fusile as fs
+from tests.oracle import check, define, sample
+
+ANY_SIZE = """
+    x + x[:, :1] * v[:, None], np.where(x > 0, v[:, None], 0)
+    x[::2] + 0, x[::-1].T * 2, x.reshape(-1, 2) + 0, x.T.ravel() + 0
+    x.sum(0), x.mean(1), x.mean(), x.std(0, ddof=1), np.nanmean(v), x.max(0, initial=0), x.argmax(1), np.linalg.norm(v)
+    x.cumsum(0), np.sort(x, 0), np.searchsorted(np.sort(v), x), x[np.argsort(v, stable=True)], v / len(v), v * x.size
+    x.T @ x, v @ x, np.outer(v, v), np.einsum("ij,kj,k->i", x, x, v), x[:, None, None] @ np.ones((1, 1, 4, 2), "f4")
+    np.concatenate([x, x]), np.stack([v, v], 1), np.tile(v, 2), np.repeat(x, 3, 0), np.pad(x, 1), np.flip(x) + 0
+    np.arange(len(v)), np.zeros_like(x), np.eye(len(v)), np.tril(x), np.diag(v), np.trace(x), np.ones(x.shape[::-1])
+    np.broadcast_to(x[:, :1].sum(0, keepdims=True), x.shape) + 0
+    [y + 0 for y in np.array_split(v, 3)], np.meshgrid(v, v)
+    y = np.zeros((len(v), 2)); y[:, 1] = v; y[::2] += 1; y[y > 1] = 7; y
+    x[:, 1:] += x[:, :-1]; x[np.arange(len(v)), v.astype(int) % 4] = 9
+"""
+NOT_EMPTY = """
+    x[1:] - x[:-1], np.diff(v), x[-1] + x[0], x.max(0), v.argmin(), np.roll(x, 1, 0), np.pad(v, 1, "edge")
+    x[0] = 1; x[1:] += x[:-1]; v[-1] = 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "smallest"),
+    [
+        (line.strip(), smallest)
+        for smallest, table in enumerate([ANY_SIZE, NOT_EMPTY])
+        for line in table.splitlines()[1:]
+    ],
+)
+def test_one_program_for_all_sizes(line, smallest):
+    function = define(line, "xv")
+    program = fs.jit(function).compile(fs.Spec(("N", 4), "float32"), fs.Spec(("N",), "float32"))
+    for size in (smallest, 1, 2, 5, 19):
+        x, v = sample((size, 4), np.float32), sample(size, np.float32, 1)
+        check(function, x, v, jitted=program, layout=False, label=f"{size}")
+
+
+def test_a_symbolic_size_of_one_broadcasts():
+    jitted = fs.jit(lambda a, b: a + b, dynamic={0: {0: "A"}, 1: {0: "B"}})
+    for sizes in [(3, 3), (1, 3), (3, 1), (2, 3), (1, 1), (0, 1)]:
+        check(np.add, *map(sample, sizes), jitted=jitted)
+
+
+def test_a_reshape_that_is_a_view_for_some_sizes_only():
+    function = define("flat = x.T.reshape(-1); flat[0] = 7; other = x[:, :n].reshape(-1); other += 1", "xn")
+    for order in ([(3, 2), (1, 2), (3, 4)], [(1, 4), (3, 2)]):
+        jitted = fs.jit(function, dynamic={0: {0: "N"}})
+        for rows, n in order:
+            check(function, sample((rows, 4)), n, jitted=jitted)
+
+
+def test_slice_bounds_known_at_run_time():
+    function = define("y = x[a:b] * 2; x[b:a:-2] = 0; x[a] = 5; y", "xab")
+    jitted = fs.jit(function)
+    for a, b in [(1, 4), (2, 5), (4, 2), (-3, 9), (0, -9), (5, 5), (6, 1), (-7, 1)]:
+        check(function, sample(6), a, b, jitted=jitted)
