@@ -74,7 +74,6 @@ class Run:
             # Other work on the machine can only lower a limit's reading, so here too the best one counts.
             if workload.group != "call":
                 row.bandwidth = max(row.bandwidth, self.bandwidth(row.traffic))
-            if row.flops:
                 self.fma_peak = max(self.fma_peak, self._maker.run(limits.fma_peak))
         if "fusile" in row.seconds:
             row.extra_bytes = self._ask("fusile", workload.name, overheads.extra_bytes)
