@@ -21,6 +21,9 @@ METHODS: dict[str, Implementation] = {}
 ATTRIBUTES: dict[str, Implementation] = {}
 """By the name of the array's attribute."""
 
+_BAD_SIGNATURE = re.compile(r"\S+\(\) (?:takes .* given|((?:got|missing \d+ required) .*))")
+"""Python's complaint about a call, which names our function where the user called NumPy's."""
+
 _FIXES: dict[type[Exception], str] = {
     np.exceptions.AxisError: "give an axis from -ndim to ndim - 1.",
     IndexError: "check the index against the array's shape.",
@@ -49,13 +52,10 @@ def reporting(implementation: Implementation, name: str) -> Implementation:
         except (IndexError, OverflowError, ZeroDivisionError, ValueError, TypeError) as error:
             if type(error) is TypeError and (complaint := _BAD_SIGNATURE.match(str(error))):
                 fix = "check the call's arguments. docs/numpy.md names the few keywords that are not supported."
-                raise fail(f"{name}() {complaint[1]}", fix, TypeError) from None
+                raise fail(f"{name}() {complaint[1] or 'got the wrong number of arguments'}", fix, TypeError) from None
             raise misuse(type(error), str(error)) from error
 
     return call
-
-
-_BAD_SIGNATURE = re.compile(r"\S+\(\) ((got an unexpected|got multiple|got some|missing \d+ required) .*)")
 
 
 def implements(*functions: Any, method: str | None = None, attribute: str | None = None) -> Callable[[F], F]:

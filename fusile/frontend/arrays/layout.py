@@ -73,18 +73,28 @@ def shared_order(rank: int, operands: Iterable[tuple[Shape, Shape]]) -> Order:
         [0] * (rank - len(shape)) + [0 if size == 1 else _magnitude(stride) for size, stride in zip(shape, strides)]
         for shape, strides in operands
     ]
-    inner_first: list[int] = []
-    for axis in reversed(range(rank)):
-        place = len(inner_first)
-        for position in reversed(range(len(inner_first))):
-            other = inner_first[position]
-            votes = [row[axis] < row[other] for row in rows if row[axis] and row[other]]
+    return _sorted_by_vote(range(rank)[::-1], rows, operator.lt)[::-1]
+
+
+def joined_order(rank: int, operands: Iterable[tuple[Shape, Shape]]) -> Order:
+    """The order of a concatenation. Here a stride of 0 has a say, as the smallest."""
+    rows = [[0 if size == 1 else _magnitude(stride) + 1 for size, stride in zip(*operand)] for operand in operands]
+    return _sorted_by_vote(range(rank), rows, operator.gt)
+
+
+def _sorted_by_vote(axes: Iterable[int], rows: list[list[int]], precedes: Callable[[int, int], bool]) -> Order:
+    """An insertion sort in which an axis passes another only if every row agrees. An entry of 0 abstains."""
+    result: list[int] = []
+    for axis in axes:
+        place = len(result)
+        for position, other in reversed(list(enumerate(result))):
+            votes = [precedes(row[axis], row[other]) for row in rows if row[axis] and row[other]]
             if not all(votes):
                 break
             if votes:
                 place = position
-        inner_first.insert(place, axis)
-    return tuple(reversed(inner_first))
+        result.insert(place, axis)
+    return tuple(result)
 
 
 def reshaped_strides(shape: Shape, strides: Shape, target: Shape, equal: Equal = operator.eq) -> Shape | None:

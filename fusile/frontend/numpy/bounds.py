@@ -10,7 +10,7 @@ from mlir import ir
 from fusile.dialects import sizes
 from fusile.dialects.opdef import Role
 from fusile.dialects.sizes import Size, is_nonnegative
-from fusile.dialects.types import BOOL, INT64
+from fusile.dialects.types import BOOL, INT64, Shape
 from fusile.frontend.arrays import Tracer, known, values
 from fusile.frontend.arrays.dispatch import misuse
 from fusile.frontend.arrays.values import op
@@ -60,18 +60,21 @@ def _within(ends: Interval, low: Size, high: Size | None) -> bool:
 
 
 def require_within(
-    value: ir.Value, low: Size, high: Size | None, kind: type[Exception], message: Callable[[int], str]
+    value: ir.Value, low: Size, high: Size | None, kind: type[Exception], message: Callable[[int], str], uses: Size = 1
 ) -> Interval:
-    """Raise `kind` unless each element lies from `low` to `high`: now if they are fixed, or else at run time."""
+    """Raise `kind` unless each element lies from `low` to `high`: now if they are fixed, or else at run time.
+
+    Nothing is required if the number of `uses` is 0.
+    """
     ends, shape = interval(value), values.shape_of(value)
-    if 0 in shape or _within(ends, low, high):
+    if 0 in shape or uses == 0 or _within(ends, low, high):
         return ends
     if known.is_fixed(value):
         contents = known.compute(value)
         ends = int(contents.min()), int(contents.max())
         if _within(ends, low, high):
             return ends
-        if isinstance(low, int) and isinstance(high, int | None):
+        if isinstance(low, int) and isinstance(high, int | None) and isinstance(uses, int):
             raise misuse(kind, message(ends[0] if ends[0] < low else ends[1]))
 
     def extreme(combine: str) -> Tracer:
@@ -82,7 +85,7 @@ def require_within(
     if high is not None:
         largest = extreme("maximum")
         failed, detail = failed | (largest > size_scalar(high)), np_.where(failed, detail, largest)
-    require(failed, kind, message, detail)
+    require(failed if isinstance(uses, int) else failed & (size_scalar(uses) > 0), kind, message, detail)
     return ends
 
 
@@ -92,14 +95,16 @@ def require(failed: Tracer, kind: type[Exception], message: Callable[[int], str]
     current().check(failed.load(), number, lambda found: misuse(kind, message(found)))
 
 
-def position(index: Tracer, size: Size, axis: int) -> ir.Value:
-    """An integer array as indices from 0 into an axis of `size`."""
+def position(index: Tracer, shape: Shape, size: Size, axis: int) -> ir.Value:
+    """An integer array as indices from 0 into an axis of `size`, broadcast to `shape`."""
     value = values.cast(index.load(), INT64)
-    lowest, _ = require_within(value, -size, size - 1, IndexError, lambda found: out_of_bounds(found, axis, size))
-    if is_nonnegative(lowest):
-        return value
-    signed = Tracer.new(value)
-    return np_.where(signed < 0, signed + size_scalar(size), signed).load()
+    # NumPy checks no index that is broadcast to an empty shape.
+    uses = 1 if index.sizes == shape else sizes.product(shape)
+    lowest, _ = require_within(value, -size, size - 1, IndexError, lambda found: out_of_bounds(found, axis, size), uses)
+    if not is_nonnegative(lowest):
+        signed = Tracer.new(value)
+        value = np_.where(signed < 0, signed + size_scalar(size), signed).load()
+    return values.broadcast(value, shape)
 
 
 def out_of_bounds(index: Size, axis: int, size: Size) -> str:

@@ -14,9 +14,10 @@ from fusile.dialects.types import INT64, Shape
 from fusile.frontend.arrays import Tracer, known, values, wrap_known
 from fusile.frontend.arrays.convert import as_tracer, as_value, is_sequence, to_size, weak_type
 from fusile.frontend.arrays.dispatch import implements, value_dependent
+from fusile.frontend.arrays.layout import Order
 from fusile.frontend.arrays.views import Pick, Region
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.common import np_
+from fusile.frontend.numpy.common import np_, order_for
 from fusile.frontend.numpy.masks import Selection
 from fusile.frontend.trace import current, fail
 
@@ -30,13 +31,10 @@ class Slice:
     view: Tracer
     is_element: bool
 
-    def may_repeat(self) -> bool:
-        return False
-
     def read(self) -> Tracer:
         return Tracer.new(self.view.load(), scalar=True) if self.is_element else self.view
 
-    def write(self, item: Any, combine: str = "replace") -> None:
+    def write(self, item: Any) -> None:
         view = self.view
         # `x[i] += y` has written through the view already, and then assigns the view to itself.
         if type(item) is Tracer and item.buffer is view.buffer and item.steps == view.steps and view.writeable:
@@ -54,6 +52,8 @@ class Gathered:
     pick: Pick
     first: int
     is_element: bool
+    index_order: Order
+    """The memory order of the index arrays, which the result keeps if it has one element for each index."""
 
     def _layout(self) -> tuple[Shape, list[int]]:
         """The shape of the gather, and the permutation from it to the result."""
@@ -69,7 +69,8 @@ class Gathered:
         shape, permutation = self._layout()
         free = [axis for axis in range(self.view.ndim) if axis not in self.pick.axes]
         rank = len(shape) - len(free)
-        order = [*range(rank), *(rank + free.index(axis) for axis in self.view.order if axis in free)]
+        leading = self.index_order if set(shape[rank:]) <= {1} else range(rank)
+        order = [*leading, *(rank + free.index(axis) for axis in self.view.order if axis in free)]
         value = values.transpose(self.pick.read(self.view.load()), permutation)
         return Tracer.new(value, [permutation.index(axis) for axis in order], scalar=self.is_element)
 
@@ -88,13 +89,10 @@ class Masked:
     mask: Tracer
     first: int
 
-    def may_repeat(self) -> bool:
-        return False
-
     def read(self) -> Tracer:
         return Selection(self.view.copy("K"), self.mask.copy(), self.first)
 
-    def write(self, item: Any, combine: str = "replace") -> None:
+    def write(self, item: Any) -> None:
         Selection(self.view, self.mask, self.first).assign(item)
 
 
@@ -187,16 +185,13 @@ def _select(
         raise IndexError(
             f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
         ) from None
-    indices = [
-        values.constant(0, INT64, shape) if 0 in shape else bounds.position(array, view.sizes[at], axis)
-        for array, at, axis in indexed
-    ]
-    pick = Pick(tuple(at for _, at, _ in indexed), tuple(values.broadcast(index, shape) for index in indices))
+    indices = tuple(bounds.position(array, shape, view.sizes[at], axis) for array, at, axis in indexed)
+    pick = Pick(tuple(at for _, at, _ in indexed), indices)
     if all(array.is_scalar and array.kind != "b" for array, _, _ in arrays):
         rest = [axis for axis in range(view.ndim) if axis not in pick.axes]
         sizes, strides = (tuple(row[axis] for axis in rest) for row in (view.sizes, view.spacing))
         return Slice(view.derive(pick, sizes, strides, None), is_element)
-    return Gathered(view, pick, first, is_element)
+    return Gathered(view, pick, first, is_element, order_for("K", len(shape), [array for array, _, _ in indexed]))
 
 
 def _normalized(item: Any) -> Any:

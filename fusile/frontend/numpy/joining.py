@@ -10,7 +10,7 @@ import numpy as np
 
 from fusile.dialects.sizes import Size, ceil_divide, product
 from fusile.dialects.types import INT64
-from fusile.frontend.arrays import Tracer, known, values, wrap_known
+from fusile.frontend.arrays import Tracer, known, layout, values, wrap_known
 from fusile.frontend.arrays.convert import (
     as_dtype,
     as_tracer,
@@ -31,7 +31,6 @@ from fusile.frontend.numpy.common import (
     destination,
     np_,
     operand,
-    order_for,
     positions,
     promoted,
     resized,
@@ -75,7 +74,7 @@ def concatenate(
         check_cast(part.dtype, dtype, casting)
         pieces.append(values.restate(values.cast(part.load(), dtype), shape))
     filled = [piece for piece in pieces if values.shape_of(piece)[axis] != 0] or pieces[:1]
-    result = Tracer.new(join(filled, axis), order_for("K", first.ndim, parts))
+    result = Tracer.new(join(filled, axis), layout.joined_order(first.ndim, [(x.sizes, x.spacing) for x in parts]))
     if out is None or not values.same_shape(out.sizes, result.sizes):
         return deliver(result, out)
     # NumPy copies one part at a time, so a later part sees what an earlier one wrote.

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.types import ELEMENT_NAMES
-from fusile.errors import Error
 from fusile.frontend.arrays import Tracer, known, wrap_known
 from fusile.frontend.arrays.dispatch import (
     FUNCTIONS,
@@ -80,14 +79,8 @@ _VALUE_DEPENDENT = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extra
 def _on_known_values(name: str, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """NumPy itself can run any function of arrays that were made inside the traced one. The result is a constant."""
     if "out" in keywords or not all(known.is_known(x.load()) for x in _tracers([arguments, list(keywords.values())])):
-        raise _refusal(name, function)
+        raise value_dependent(f"the result of {name}") if function in _VALUE_DEPENDENT else unsupported(name)
     return _wrapped(function(*_unwrapped(arguments), **{key: _unwrapped(item) for key, item in keywords.items()}))
-
-
-def _refusal(name: str, function: Any) -> Error:
-    if function in _VALUE_DEPENDENT:
-        return value_dependent(f"the result of {name}")
-    return unsupported(name)
 
 
 def _tracers(item: Any) -> Iterator[Tracer]:

@@ -148,7 +148,7 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
         raise ValueError(f"`{name}.at` needs a ufunc with one output, and a second operand exactly if it is binary")
     others = [] if b is None else [as_tracer(b)]
     place = indexing.locate(a, indices)
-    if not place.may_repeat():
+    if not (isinstance(place, indexing.Gathered) and place.may_repeat()):
         place.write(ufuncs.call(ufunc, place.read(), *others))
         return
     if b is None:

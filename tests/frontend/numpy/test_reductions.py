@@ -100,6 +100,7 @@ def test_misuses():
         x.sum([0])
         x.sum(0.5)
         x.sum(colour=1)
+        x.sum(*[None] * 9)
         x.sum(0, out=x)
         x.max(where=x > 0)
         x.argmax((0, 1))

@@ -50,6 +50,7 @@ def test_joining():
         np.concatenate([v, [1, 2]]), np.concatenate([a.T, a.T])
         np.concatenate([v[2:], v[:2]], out=v)
         np.stack([a, x[0], a], 1), np.stack([s, s]), np.vstack([a, v]), np.hstack([v, s, 1]), np.hstack([a, a])
+        np.concatenate([np.broadcast_to(v, (3, 4))] * 2), np.stack([a.T, a.T], 1), v[a.T % 4], a[a.T % 3]
         np.dstack([a, a]), np.column_stack([v, a.T]), np.append(v, 1), np.append(a, [v], 0)
         np.block([[a, a], [v, v]]), np.block([v, s]), np.block(a)
         np.tile(v, 2), np.tile(a, (2, 1, 3)), np.tile(x, n), np.tile(a, (0, 2)), np.resize(a, (5, 3)), np.resize(v, 2)

@@ -55,6 +55,13 @@ def test_a_reshape_that_is_a_view_for_some_sizes_only():
             check(function, sample((rows, 4)), n, jitted=jitted)
 
 
+def test_an_index_that_is_broadcast_to_nothing_is_not_checked():
+    function = define("x[k, [9]]", "xk")
+    jitted = fs.jit(function, dynamic={1: {0: "N"}})
+    for size in (2, 0):
+        check(function, sample((3, 4)), np.zeros(size, int), jitted=jitted)
+
+
 def test_slice_bounds_known_at_run_time():
     function = define("y = x[a:b] * 2; x[b:a:-2] = 0; x[a] = 5; y", "xab")
     jitted = fs.jit(function)

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+import fusile as fs
 from tests.oracle import DTYPES, FLOATS, check, check_misuses, check_refusals, check_table, edge_values, sample
 
 UFUNCS = [f for name, f in vars(np).items() if isinstance(f, np.ufunc) and f.__name__ == name and not f.signature]
@@ -36,6 +37,15 @@ def test_constant_powers(dtype):
     exponents = [0, 1, 2, 3, 4, 5, -1, -2, -3, 0.5, -0.5, 1.5, -1.5, 2.0, 2.5]
     lines = [form.format(p) for p in exponents for form in ("x ** {}", "np.power(x, {})")]
     check_table([*lines, "x[-2] ** 0.5", "2 ** x", "x **= 3"], x=edge_values(dtype))
+
+
+@pytest.mark.parametrize("exponent", [-2, -1.5, -1, -0.5, 1.5, 3, 4])
+def test_constant_powers_are_within_three_ulp(exponent):
+    x = np.exp(np.random.default_rng(0).uniform(-87, 87, 200_000)).astype(np.float32)
+    exact = x.astype(np.float64) ** exponent
+    finite = exact < np.finfo(np.float32).max
+    error = fs.jit(lambda x: x**exponent)(x)[finite] - exact[finite]
+    assert np.max(abs(error) / np.spacing(exact[finite].astype(np.float32))) <= 3
 
 
 def test_ldexp_rounds_once():
