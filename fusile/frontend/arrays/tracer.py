@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,27 @@ class Buffer:
     strides: Shape
     argument: ir.Value | None = None
     """The argument whose memory this is, if the caller owns it."""
-    unequal: tuple[tuple[Size, Size], ...] = ()
-    """Sizes at whose equality NumPy would have made a view where we copied. A write is what makes that matter."""
+    twins: Twins | None = None
+
+
+@dataclass(eq=False)
+class Twins:
+    """Buffers that NumPy would have made one, had some symbolic sizes been equal.
+
+    That shows only when one is written and another is then read, so the guard waits until then.
+    """
+
+    unequal: set[tuple[Size, Size]] = field(default_factory=set)
+    last_written: Buffer | None = None
+    has_argument: bool = False
+
+    def note_use(self, buffer: Buffer, is_write: bool) -> None:
+        if self.last_written not in (None, buffer) or (is_write and self.has_argument and buffer.argument is None):
+            for a, b in sorted(self.unequal, key=str):
+                current().equal(a, b)
+            self.unequal.clear()
+        if is_write:
+            self.last_written = buffer
 
 
 def _forward(name: str) -> Callable[..., Any]:
@@ -120,6 +139,8 @@ class Tracer:
     def load(self) -> ir.Value:
         """The present contents."""
         self._require_trace()
+        if self.buffer.twins:
+            self.buffer.twins.note_use(self.buffer, is_write=False)
         if self._loaded[0] is not self.buffer.value:
             self._loaded = (self.buffer.value, views.read(self.buffer.value, self.steps))
         return self._loaded[1]
@@ -129,9 +150,8 @@ class Tracer:
         self._require_trace()
         if not self.writeable:
             raise fail("assignment destination is read-only", "write to a copy: `x = x.copy()`.", ValueError)
-        for a, b in self.buffer.unequal:
-            current().equal(a, b)
-        self.buffer.unequal = ()
+        if self.buffer.twins:
+            self.buffer.twins.note_use(self.buffer, is_write=True)
         if 0 not in self.sizes:
             self.buffer.value = views.write(self.buffer.value, self.steps, value)
 

@@ -13,6 +13,7 @@ from fusile.dialects.types import Shape
 from fusile.frontend.arrays import Tracer, layout, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, is_sequence, to_shape, to_sizes
 from fusile.frontend.arrays.dispatch import implements, unsupported
+from fusile.frontend.arrays.tracer import Twins
 from fusile.frontend.arrays.views import Pick, Region, Reshape, Window
 from fusile.frontend.numpy.common import (
     axis_index,
@@ -149,8 +150,10 @@ def _reshaped(x: Tracer, shape: Shape, copy: bool | None, needs_dense: bool = Fa
     if copy is not None:
         raise ValueError("Unable to avoid creating a copy while reshaping.")
     result = _reshaped(x, shape, True)
-    for buffer in (x.buffer, result.buffer):
-        buffer.unequal += tuple(coincidences.denied)
+    if coincidences.denied:
+        twins = x.buffer.twins or Twins(has_argument=x.buffer.argument is not None)
+        twins.unequal.update(coincidences.denied)
+        x.buffer.twins = result.buffer.twins = twins
     return result
 
 

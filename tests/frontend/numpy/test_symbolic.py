@@ -17,6 +17,7 @@ ANY_SIZE = """
     np.broadcast_to(x[:, :1].sum(0, keepdims=True), x.shape) + 0
     [y + 0 for y in np.array_split(v, 3)], np.meshgrid(v, v)
     y = np.zeros((len(v), 2)); y[:, 1] = v; y[::2] += 1; y[y > 1] = 7; y
+    y = (x * 2).T.reshape(-1); y += 1; y
     x[:, 1:] += x[:, :-1]; x[np.arange(len(v)), v.astype(int) % 4] = 9
 """
 NOT_EMPTY = """
@@ -47,8 +48,17 @@ def test_a_symbolic_size_of_one_broadcasts():
         check(np.add, *map(sample, sizes), jitted=jitted)
 
 
-def test_a_reshape_that_is_a_view_for_some_sizes_only():
-    function = define("flat = x.T.reshape(-1); flat[0] = 7; other = x[:, :n].reshape(-1); other += 1", "xn")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "flat = x.T.reshape(-1); flat[0] = 7",
+        "flat = x[:, :n].reshape(-1); flat += 1",
+        "y = x * 2; flat = y.T.ravel(); flat[0] = 7; y",
+        "flat = x.T.ravel(); x[0] = 7; flat + 0",
+    ],
+)
+def test_a_reshape_that_is_a_view_for_some_sizes_only(code):
+    function = define(code, "xn")
     for order in ([(3, 2), (1, 2), (3, 4)], [(1, 4), (3, 2)]):
         jitted = fs.jit(function, dynamic={0: {0: "N"}})
         for rows, n in order:
