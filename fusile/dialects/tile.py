@@ -92,6 +92,10 @@ def _store(buffer: Type, value: Type, *variables: Type, offset: Size, guards: Sh
     require(set(block.axes) <= set(_index_axes(variables)), "the value has an axis that the variables lack")
 
 
+def _prefetch(buffer: Type, *variables: Type, offset: Size) -> None:
+    _load(buffer, *variables, offset=offset, guards=())
+
+
 def _reduce(x: Type, combine: str, axis: str) -> BlockType:
     (block,) = _blocks(x)
     require(combine in REDUCIBLE, f"combine must be one of {', '.join(REDUCIBLE)}, not {combine!r}")
@@ -142,6 +146,8 @@ _KERNEL_OPS = [
     # A lane that is off, or has a negative guard, touches no memory, and loads an unspecified value.
     OpDef("load", ("buffer", "*variables"), _load, _ACCESS),
     OpDef("store", ("buffer", "value", "*variables"), _store, _ACCESS, has_result=False),
+    # A hint that this memory will soon be used. Any offset is safe.
+    OpDef("prefetch", ("buffer", "*variables"), _prefetch, {"offset": Kind.SIZE}, has_result=False),
     OpDef("cast", ("x",), lambda x, dtype: BlockType(_blocks(x)[0].axes, dtype), {"dtype": Kind.DTYPE}, role=Role.MAP),
     OpDef("bitcast", ("x",), _bitcast, {"dtype": Kind.DTYPE}, role=Role.MAP),
     # Combines every lane of an axis, on or off.

@@ -31,6 +31,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
     """Split long reductions, turn thin contractions into sums, and write wide concatenations piece by piece."""
     rules: dict[str, list[Rule]] = {name: list(rules) for name, rules in simplify.RULES.items()}
     rules["reduce"] += [accumulate_in_float32, functools.partial(split_reduction, cache_bytes=target.l2_bytes)]
+    rules["argreduce"].append(search_best_chunk)
     rules["contract"] += [accumulate_in_float32, sum_products]
     return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts})
 
@@ -79,6 +80,25 @@ def split_reduction(r: Rewriter, op: Op, cache_bytes: int) -> ir.Value | None:
         return result
     rest = _span(r, x, axis, count * rows, shape[axis] - count * rows)
     return r.op(combine, result, r.op("reduce", rest, combine=combine, axes=axes))
+
+
+def search_best_chunk(r: Rewriter, op: Op) -> ir.Value | None:
+    """For one long row, find each chunk's extremum, which threads can share, and then search only the best chunk."""
+    (x,), combine = op.operands, op.attributes["combine"]
+    length = r.type_of(x).size
+    if op.type.size != 1 or not isinstance(length, int) or length < 4 * _CHUNK:
+        return None
+    row, count, size = r.op("reshape", x, shape=(length,)), length // _CHUNK, (_CHUNK,)
+    chunks = r.op("reshape", _span(r, row, 0, 0, count * _CHUNK), shape=(count, _CHUNK))
+    best = r.op("reduce", chunks, combine=combine, axes=(1,))
+    rest = r.op("reduce", _span(r, row, 0, count * _CHUNK, length % _CHUNK), combine=combine, axes=(0,))
+    best = r.op("concatenate", best, r.op("reshape", rest, shape=(1,)), axis=0)
+    chunk = r.op("argreduce", best, combine=combine, axis=0)
+    # The gather clamps what runs past the end, and a repeat of the last element never comes first.
+    start = r.op("multiply", chunk, r.splat(_CHUNK, r.type_of(chunk)))
+    positions = r.op("add", r.op("broadcast", start, shape=size, axes=()), r.op("iota", shape=size))
+    within = r.op("argreduce", r.op("gather", row, positions, axes=(0,)), combine=combine, axis=0)
+    return r.op("reshape", r.op("add", start, within), shape=op.type.shape)
 
 
 def sum_products(r: Rewriter, op: Op) -> ir.Value | None:

@@ -6,7 +6,7 @@ Fusion and tiling both walk a kernel from its results to its inputs, carrying an
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from fusile.dialects.array import split_subscripts
@@ -19,6 +19,10 @@ from fusile.dialects.types import Shape
 REDUCTIONS = ("reduce", "argreduce")
 IN_PLACE = ("update_slice", "scatter")
 """As the root of a kernel, these write into their first operand's memory."""
+
+
+ALWAYS_UNROLLED = 4
+"""A loop that is known to be no longer than this is unrolled."""
 
 
 class Access(NamedTuple):
@@ -62,6 +66,12 @@ class Variables:
         """The loop variables that an index changes with, directly or through data."""
         names = symbols_of(*index).intersection(self.extents)
         return frozenset().union(*(self._sources.get(name, (name,)) for name in names))
+
+    def enclosing(self, loops: Sequence[str], free: frozenset[str]) -> tuple[str, ...]:
+        """Of `loops`, outermost first, those that a value that changes with `free` cannot be hoisted out of."""
+        real = [name for name in loops if not (isinstance(n := self.extents.get(name), int) and n <= ALWAYS_UNROLLED)]
+        depth = max((depth for depth, name in enumerate(real, 1) if name in free), default=0)
+        return tuple(name for name in loops if name in free or name in real[:depth])
 
     def is_indirect(self, index: Index) -> bool:
         return not symbols_of(*index).isdisjoint(self._sources)

@@ -116,11 +116,14 @@ class _Planner:
 
     def _copy(self, value: ir.Value, reason: str) -> ir.Value:
         type_, name = type_of(value), f"copy{self._copies}"
-        self._copies += 1
-        kernel = Builder(self.module, name)
-        index = Variables(self._symbols).domain(type_.shape)
-        kernel.finish([kernel.argument(type_)], attributes=fused.kernel_attributes("map", [index], reason))
-        (result,) = self._main.call(name, [value], [type_])
+        if 0 in type_.shape:
+            result = self._main.op("empty", shape=type_.shape, dtype=type_.dtype)
+        else:
+            self._copies += 1
+            kernel = Builder(self.module, name)
+            index = Variables(self._symbols).domain(type_.shape)
+            kernel.finish([kernel.argument(type_)], attributes=fused.kernel_attributes("map", [index], reason))
+            (result,) = self._main.call(name, [value], [type_])
         self._storage[result] = self._allocate(result)
         self._made.append((result.owner, [self._storage[result]]))
         return result

@@ -9,9 +9,10 @@ import numpy as np
 
 from fusile.backends.cpu.emit import Emitter, Val, attr
 from fusile.backends.cpu.indices import Position, conjunction
-from fusile.dialects.sizes import Size, constant_term
+from fusile.dialects.sizes import Size, constant_term, is_nonnegative
 from fusile.dialects.types import BOOL, DType
 
+CACHE_LINE = 64
 _BYTE = np.dtype(np.uint8)
 _WIDEST_SKIP = 4
 """Up to this stride, loading the elements in between and dropping them is faster than loading lane by lane."""
@@ -53,6 +54,11 @@ def store(access: Access, at: Position, value: Val) -> None:
     at.emit.branch(at.holds(access.guards), lambda: _store(access, at, access.encode(value)))
 
 
+def prefetch(address: Val) -> None:
+    levels = {"rw": attr("0 : i32"), "hint": attr("3 : i32"), "cache": attr("1 : i32")}
+    address.emit.create("llvm.intr.prefetch", [], [address], 0, **levels)
+
+
 def _load(access: Access, at: Position) -> Val:
     emit, lanes, dtype = at.emit, at.lanes, access.stored
     slopes = [at.slope(size) for size in (access.offset, *access.guards)]
@@ -62,22 +68,21 @@ def _load(access: Access, at: Position) -> Val:
         return emit.load(emit.select(at.holds(access.guards), access.address(at), emit.stack(8)), dtype)
     if not access.guards:
         return _load_unguarded(access, at)
-    if None in slopes[1:]:
+    rises = [slope is not None and is_nonnegative(slope) for slope in slopes[1:]]
+    if not all(up or slope is not None and is_nonnegative(-slope) for up, slope in zip(rises, slopes[1:])):
         return _load_lane_by_lane(access, at)
-    # A guard that is linear holds in every lane if it holds at both ends.
-    ends = (at.at_lane(0), at.at_lane(lanes.live - 1))
-    everywhere = conjunction(emit, (end.holds(access.guards) for end in ends))
+    # A guard that is linear is at its weakest in one end lane, and at its strongest in the other.
+    first, last = at.at_lane(0), at.at_lane(lanes.live - 1)
+    ends = [(first, last) if up else (last, first) for up in rises]
     like = [emit.constant(0, dtype, lanes.width)]
 
+    def all_hold(end: int) -> Val:
+        return conjunction(emit, (pair[end].holds([guard]) for pair, guard in zip(ends, access.guards)))
+
     def at_an_edge() -> list[Val]:
-        somewhere = conjunction(emit, (_either(*(end.holds([guard]) for end in ends)) for guard in access.guards))
-        return emit.branch(somewhere, lambda: [_load_lane_by_lane(access, at)], lambda: like, like)
+        return emit.branch(all_hold(1), lambda: [_load_lane_by_lane(access, at)], lambda: like, like)
 
-    return emit.branch(everywhere, lambda: [emit.splat(_load_unguarded(access, at), lanes.width)], at_an_edge, like)[0]
-
-
-def _either(a: Val, b: Val) -> Val:
-    return a | b if a.known is None or b.known is None else a if a.known else b
+    return emit.branch(all_hold(0), lambda: [emit.splat(_load_unguarded(access, at), lanes.width)], at_an_edge, like)[0]
 
 
 def _load_unguarded(access: Access, at: Position) -> Val:

@@ -102,6 +102,17 @@ class Scope:
             parts = {tuple(spot.values()): self._part(op, spot) for spot in self.spots(axes)}
             self.values[op.result] = Block(axes, parts)
 
+    def prefetch(self, op: Op) -> None:
+        """Fetch the lines that a prefetch, load or store names, if they are a whole, contiguous vector."""
+        buffer, variables = op.operands[0], op.operands[2 if op.name == "store" else 1 :]
+        lanes = self.lanes(tuple(axis for variable in variables for axis in type_of(variable).axes))
+        offset, is_indirect = op.attributes["offset"], any(v.owner.name == "tile.bind" for v in variables)
+        if lanes and lanes.is_full and not is_indirect and coefficient_of(offset, lanes.name) == 1:
+            memory = Access(self.values[buffer], type_of(buffer).dtype, offset, ())
+            at = self.position(variables, {}, lanes)
+            for ahead in range(0, lanes.width, access.CACHE_LINE // memory.dtype.itemsize):
+                access.prefetch(memory.address(at, ahead))
+
     def _part(self, op: Op, spot: Spot) -> Val:
         if op.definition.role is Role.MAP:
             operands = [self.values[operand].at(spot) for operand in op.operands]

@@ -14,13 +14,17 @@ from collections.abc import Callable, Sequence
 
 from mlir import ir
 
+from fusile.backends.cpu.access import CACHE_LINE, pick
 from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
 from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, coefficient_of
-from fusile.passes.tiling.contraction import register_tile
+from fusile.passes.tiling.contraction import is_short, register_tile
+
+_ROWS_AHEAD = 4
+"""How far packing prefetches: its rows are too short and too far apart for the hardware to."""
 
 Row = Callable[[Val, int], Val]
 """From a step along the inner axis and a row of the strip, to the left operand's element."""
@@ -63,6 +67,7 @@ class _Tile:
         self._ops = [
             op for item in body for op in (item.body if isinstance(item, Loop) else [item]) if isinstance(op, Op)
         ]
+        self._stores = [op for op in self._ops if op.name == "store"]
         ranges = [op for op in self._ops if op.name == "range"]
         for op in self._ops:
             if op.name == "range":
@@ -84,7 +89,7 @@ class _Tile:
         slab, extent = (self._inner_range.attributes[key] for key in ("block", "extent"))
         depth = evaluate(emit, extent, self._scope.symbols)
         self._is_one_slab = isinstance(extent, int) and extent <= slab
-        self._is_streamed = isinstance(m.extent, int) and m.extent <= self._height and self._runs_along(1, n.name)
+        self._is_streamed = is_short(m.extent, self._height) and self._runs_along(1, n.name)
         self._direct = self._plain_load()
         self._band = math.lcm(self._height, self._lanes)
         # Rows of sums that are a power of two apart would compete for the same sets of the cache.
@@ -112,6 +117,10 @@ class _Tile:
     def _at(self, pointer: Val, offset: int | Val) -> Val:
         return self._emit.address(pointer, offset, self._dtype)
 
+    def _padded(self, value: Val, width: int) -> Val:
+        """Whole registers are multiplied, and stale memory in them could be subnormal, which is slow."""
+        return pick(value, range(value.lanes), max(width, self._lanes))
+
     def _cone(self, roots: Sequence[ir.Value]) -> list[Op]:
         """The ops that compute `roots`, short of the dot itself."""
         needed, ops = set(roots), []
@@ -127,6 +136,18 @@ class _Tile:
             scope.compute(op)
         self._emit.location = self._dot.location
         return scope.values[self._dot.operands[side]]
+
+    def _prefetch(self, ops: Sequence[Op], spans: dict[str, Span]) -> None:
+        scope = self._scope.child(**spans)
+        for op in ops:
+            if op.name in ("load", "store"):
+                scope.prefetch(op)
+
+    def _prefetch_results(self, top: Val, columns: Span) -> None:
+        def row(each: Val) -> None:
+            self._prefetch(self._stores, self._m.at(Span(top + each)) | self._n.at(columns))
+
+        self._emit.loop(0, self._height, 1, [], row)
 
     def _runs_along(self, side: int, name: str) -> bool:
         """Whether all that an operand loads is contiguous or constant along an axis."""
@@ -153,10 +174,14 @@ class _Tile:
 
         def pack(steps: Span, columns: Span) -> None:
             block = self._operand(1, k.at(steps) | n.at(columns))
+            if steps.size == 1:
+                self._prefetch(
+                    self._cone([self._dot.operands[1]]), k.at(Span(steps.start + _ROWS_AHEAD)) | n.at(columns)
+                )
             column = columns.start % width
             corner = self._at(self._panels, (columns.start - column) * k.block + steps.start * width + column)
             for step in range(steps.size):
-                emit.store(self._at(corner, step * width), emit.splat(block.at({k.name: step}), columns.size))
+                emit.store(self._at(corner, step * width), self._padded(block.at({k.name: step}), columns.size))
 
         if self._runs_along(1, n.name) or not self._runs_along(1, k.name):
             block = width if self._vectors.bit_count() == 1 and width <= 64 else self._lanes
@@ -190,7 +215,7 @@ class _Tile:
             def strip(row: Val) -> None:
                 def pack(each: Val, steps: Span) -> None:
                     value = self._operand(0, m.at(Span(smaller(row + each, m.length - 1))) | k.at(steps)).at({})
-                    emit.store(self._at(self._strip, each * pitch + steps.start), emit.splat(value, lanes))
+                    emit.store(self._at(self._strip, each * pitch + steps.start), self._padded(value, lanes))
 
                 emit.loop(0, height, 1, [], lambda each: self._each(k, lanes, True, lambda steps: pack(each, steps)))
                 self._sweep_strip(
@@ -204,8 +229,8 @@ class _Tile:
             count = smaller(m.length - top, self._band)
 
             def pack(step: Val, rows: Span) -> None:
-                value = self._operand(0, m.at(Span(top + rows.start, lanes, rows.live)) | k.at(Span(step))).at({})
-                emit.store(self._at(self._strip, step * self._band + rows.start), emit.splat(value, lanes))
+                value = self._operand(0, m.at(Span(top + rows.start, rows.size, rows.live)) | k.at(Span(step))).at({})
+                emit.store(self._at(self._strip, step * self._band + rows.start), self._padded(value, lanes))
 
             def strip(row: Val) -> None:
                 corner = self._at(self._strip, row)
@@ -230,6 +255,8 @@ class _Tile:
         ragged = n.ragged(width)
 
         def columns(span: Span) -> None:
+            if not self._is_streamed:
+                emit.branch(self._is_last, lambda: self._prefetch_results(row, span))
             if isinstance(span.live, int):
                 lives = [min(lanes, span.live - start) for start in range(0, span.live, lanes)]
                 return self._accumulate(sums, span.start, lives, left)
@@ -255,6 +282,8 @@ class _Tile:
             if not self._is_streamed:
                 return emit.load(self._at(self._at(panel, step * self._width), number * lanes), dtype, lanes)
             spans = k.at(Span(step)) | self._n.at(Span(column + number * lanes, lanes, lives[number]))
+            if self._height > 2 and emit.target.vector_bytes >= CACHE_LINE:
+                self._prefetch(self._cone([self._dot.operands[1]]), spans | k.at(Span(step + k.block)))
             return emit.splat(self._operand(1, spans).at({}), lanes)
 
         def multiply_add(step: Val, *tile: Val) -> list[Val]:
@@ -283,8 +312,7 @@ class _Tile:
 
     def _epilogue(self, row: Val, sums: Val) -> None:
         emit, m, n = self._emit, self._m, self._n
-        stores = [op for op in self._ops if op.name == "store"]
-        ops = self._cone([operand for store in stores for operand in store.operands]) + stores
+        ops = self._cone([operand for store in self._stores for operand in store.operands]) + self._stores
         block = min(self._lanes * (2 if self._vectors % 2 == 0 else 1), 64)
 
         def finish(each: Val, columns: Span) -> None:

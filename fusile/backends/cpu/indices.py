@@ -135,11 +135,11 @@ def evaluate(emit: Emitter, size: Size, values: dict[str, Val]) -> Val:
         divisor = right if isinstance(name.right, int) else larger(right, 1)
         return ((left ^ sign) / divisor) ^ sign
 
-    terms = [
-        functools.reduce(operator.mul, [*map(atom, atoms), *([coefficient] if coefficient != 1 else [])])
-        for atoms, coefficient in terms_of(size)
-        if atoms
-    ]
+    def term(atoms: tuple[str, ...], coefficient: int) -> Val:
+        value = functools.reduce(operator.mul, map(atom, atoms))
+        return value if coefficient == 1 else value * coefficient
+
+    terms = [term(atoms, coefficient) for atoms, coefficient in terms_of(size) if atoms]
     constant = constant_term(size)
     if constant or not terms:
         terms.append(emit.constant(constant))

@@ -79,6 +79,8 @@ class _Lowering:
             elif op.name == "scratch":
                 size = op.attributes["length"] * op.type.dtype.itemsize
                 scope.values[op.result] = self._scratch.place(op.result, size, scope)
+            elif op.name == "prefetch":
+                scope.prefetch(op)
             elif op.name == "argsort":
                 keys, order = (scope.values[operand] for operand in op.operands)
                 length = evaluate(scope.emit, op.attributes["length"], scope.symbols)
@@ -130,8 +132,10 @@ class _Lowering:
 
     def _layout(self, axes: tuple[tuple[str, int], ...], scope: Scope) -> tuple[tuple[str, ...], int]:
         """The unrolled axes and the vector width of a carried block, which may span a loop that is still to come."""
-        width = next((size for name, size in axes if name in scope.vector_axes), 1)
-        return scope.unrolled(axes), width
+        widths = (
+            scope.spans[name].size if name in scope.spans else size for name, size in axes if name in scope.vector_axes
+        )
+        return scope.unrolled(axes), next(widths, 1)
 
     def _sweep(
         self,

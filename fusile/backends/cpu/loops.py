@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from mlir import ir
 
+from fusile.backends.cpu.access import CACHE_LINE
 from fusile.backends.cpu.blocks import Scope, Span
 from fusile.backends.cpu.emit import Emitter, Val
 from fusile.backends.cpu.indices import evaluate
 from fusile.dialects.reading import Op, read
 from fusile.dialects.sizes import Size, ceil_divide
-
-_CACHE_LINE = 64
 
 
 @dataclass
@@ -76,10 +75,11 @@ def sweep(
         carried = emit.loop(start, edge, block, carried, whole)
     if not is_vector:
         return emit.loop(edge, stop, 1, carried, lambda at, *parts: visit(Span(at), parts))
-    if isinstance(edge, int) and isinstance(stop, int):
-        return list(visit(Span(edge, block, stop - edge), carried) or ()) if edge < stop else carried
-    assert isinstance(edge, Val)
-    last = Span(edge, block, ragged or stop - edge)
+    live = stop - edge if ragged is None or isinstance(edge, int) else ragged
+    width = min(block, max(2, 1 << (live - 1).bit_length())) if isinstance(live, int) and not carried else block
+    last = Span(edge, width, live)
+    if isinstance(edge, int):
+        return list(visit(last, carried) or ()) if live != 0 else carried
     return emit.branch(edge < stop, lambda: visit(last, carried), lambda: carried, carried)
 
 
@@ -93,5 +93,5 @@ class ScratchPlan:
         """A kernel's body may be lowered more than once, and each copy then gets the same memory."""
         if key not in self._offsets:
             self._offsets[key] = self.size
-            self.size += ceil_divide(size, _CACHE_LINE) * _CACHE_LINE
+            self.size += ceil_divide(size, CACHE_LINE) * CACHE_LINE
         return scope.emit.address(self.pointer, evaluate(scope.emit, self._offsets[key], scope.symbols), np.dtype("u1"))

@@ -17,6 +17,9 @@ from fusile.passes.indexing import Access, Variables
 Loops = tuple[tuple[str, int], ...]
 """Loops from the outermost in, each with its typical number of trips."""
 
+TILES = "<tiles>"
+"""The loop around a contraction's operand, which is read once for each tile along the other operand."""
+
 _OWN_KERNEL = {"update_slice": "update", "scatter": "scatter", "cumulate": "cumulate", "argsort": "sort"}
 
 
@@ -72,9 +75,12 @@ class Use(NamedTuple):
     @property
     def enclosing(self) -> Loops:
         """The loops that the value cannot be hoisted out of."""
-        free = self.free
-        depth = max((depth for depth, (name, _) in enumerate(self.loops, 1) if name in free), default=0)
-        return self.loops[:depth]
+        inside = self.group.variables.enclosing([name for name, _ in self.loops], self.free)
+        return tuple(loop for loop in self.loops if loop[0] in inside)
+
+    @property
+    def is_prologue(self) -> bool:
+        return TILES in names(self.loops)
 
     @property
     def evaluations(self) -> int:

@@ -18,13 +18,13 @@ from fusile.dialects.reading import Function, Op
 from fusile.dialects.reindexing import Index
 from fusile.dialects.sizes import is_nonnegative
 from fusile.dialects.types import Shape
-from fusile.passes.fusion.group import Group, Loops, Use, names, trips
+from fusile.passes.fusion.group import TILES, Group, Loops, Use, names, trips
 from fusile.passes.fusion.policy import Policy, can_take_sibling, is_per_row, reduces_last_axis
 from fusile.passes.indexing import IN_PLACE, REDUCTIONS, Access, Step, Variables, root_shape, step_back, step_from_root
 from fusile.passes.target import Target
 
 _TILE = 256
-"""About how wide a contraction's tile is: its operands are read once for each tile along the other operand."""
+"""About how wide a contraction's tile is."""
 _SIBLINGS_TRIED = 4
 
 
@@ -199,7 +199,7 @@ class _Grouping:
         if op.name == "contract":
             own = group.variables.loops_in(access.at)
             across = trips(group.loops_over(use.free - own))
-            return (("tiles", -(-across // _TILE)), *group.loops_over(sorted(own)))
+            return ((TILES, -(-across // _TILE)), *group.loops_over(sorted(own)))
         if op.name in REDUCTIONS:
             return tuple(loop for loop in use.loops if loop[0] in use.free) + group.loops_over(step.bound)
         return use.loops

@@ -77,6 +77,8 @@ class Policy:
         if op.definition.role is Role.REINDEX:
             return None
         if op.name not in (*REDUCTIONS, "contract"):
+            if any(use.is_prologue for use in uses) and self._follows_contraction(op):
+                return "it is free as the epilogue of the contraction before it"
             return self._repeats_too_much(op, uses)
         if len(uses) > 1:
             return f"it is read in {len(uses)} places, and would be computed for each"
@@ -108,6 +110,10 @@ class Policy:
         sizes = tuple(1 if i == 0 else extents.get(name_of(i) or "") for i in use.access.at)
         plain = not use.access.guarded and not use.group.variables.is_indirect(use.access.at)
         return plain and sizes == op.type.shape and len(set(axes)) == len(axes)
+
+    def _follows_contraction(self, op: Op) -> bool:
+        producers = (self._producers.get(value) for value in self.cones[op.result].inputs)
+        return any(p is not None and p.name == "contract" and p.type.shape == op.type.shape for p in producers)
 
     def _repeats_too_much(self, op: Op, uses: Sequence[Use]) -> str | None:
         size, cone = self.size(op.result), self.cones[op.result]

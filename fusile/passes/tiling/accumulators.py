@@ -8,11 +8,15 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects.elementwise import identity
+from fusile.dialects.sizes import Size
 from fusile.dialects.types import INT64, kind_of
 from fusile.passes.tiling.nest import Node
 
 if TYPE_CHECKING:
     from fusile.passes.tiling.writer import KernelWriter
+
+RUN = 16
+"""Blocks that a long sum adds plainly, before it adds their total with compensation. NumPy's runs are as long."""
 
 
 class Accumulator:
@@ -27,8 +31,7 @@ class Accumulator:
         self.state = self._initial()
 
     def add(self, operands: list[ir.Value]) -> None:
-        value = self._op("multiply", *operands) if self.node.kind == "contract" else operands[0]
-        self.state[0] = self._op(self._combine, self.state[0], self._masked(value))
+        self.state[0] = self._op(self._combine, self.state[0], self._term(operands))
 
     def start_run(self) -> None:
         """Called before each stretch of the innermost loop, if any accumulator in the pass has runs."""
@@ -41,6 +44,9 @@ class Accumulator:
 
     def _initial(self) -> list[ir.Value]:
         return [self._filled(self._identity)]
+
+    def _term(self, operands: list[ir.Value]) -> ir.Value:
+        return self._masked(self._op("multiply", *operands) if self.node.kind == "contract" else operands[0])
 
     def _filled(self, value: Any) -> ir.Value:
         return self._op("constant", value=value, axes=self._writer.axes(self.node.free.union(self.node.bound)))
@@ -56,6 +62,20 @@ class Accumulator:
         for axis, _ in self._writer.axes(self.node.bound):
             value = self._op("reduce", value, combine=combine, axis=axis)
         return value
+
+
+class _OneBlock(Accumulator):
+    """A sum with no loop, which needs no running total."""
+
+    def _initial(self) -> list[ir.Value]:
+        return []
+
+    def add(self, operands: list[ir.Value]) -> None:
+        self.state = [self._term(operands)]
+
+    def result(self) -> ir.Value:
+        total = super().result()
+        return self._op("add", total, self._scalar(self._identity)) if self._combine == "add" else total  # No -0.0.
 
 
 class _Compensated(Accumulator):
@@ -119,10 +139,13 @@ class _Dot(Accumulator):
         return self.state[0]
 
 
-def accumulator_for(writer: KernelWriter, node: Node, is_long: bool, is_dot: bool) -> Accumulator:
+def accumulator_for(writer: KernelWriter, node: Node, steps: Size, is_dot: bool) -> Accumulator:
     if is_dot:
         return _Dot(writer, node)
     if node.kind == "argreduce":
         return _Position(writer, node)
+    if not writer.has_loop(node) and node.operands[0].free.issuperset(node.bound):
+        return _OneBlock(writer, node)
+    is_long = not isinstance(steps, int) or steps > 2 * RUN
     is_float_sum = node.detail in ("add", None) and kind_of(node.dtype) == "f"
     return (_Compensated if is_long and is_float_sum else Accumulator)(writer, node)

@@ -8,15 +8,16 @@ from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
 from fusile.passes.target import Target
 from fusile.passes.tiling.axes import fuse_loops, stride
-from fusile.passes.tiling.nest import Nest, Node, cone
+from fusile.passes.tiling.nest import Nest, cone
 from fusile.passes.tiling.schedule import Schedule
 
 _TOO_SMALL = 512
 """Multiply-adds in one product, below which packing costs more than it saves."""
-_DEEPEST = 2048
-"""Bytes of one row of the left operand in a slab. A register tile's rows then stay in the first-level cache."""
+_WIDEST = 8192
+"""Bytes in one row of a tile."""
+_BYTES_PER_CYCLE = 16
 _STREAMED_ROWS = 16
-"""Rows of the right operand that are read side by side when it is used once, and so is not packed."""
+"""Rows of the right operand that are read side by side when it is not packed."""
 
 
 def register_tile(target: Target, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
@@ -72,12 +73,14 @@ def schedule_contraction(nest: Nest, target: Target) -> Schedule | None:
     rows, columns, depth = trips[m] if m else 1, trips[n], variables.typical(extents[k])
     batch = [name for name in store.bound if name not in (m, n)]
     batches = math.prod(trips[name] for name in batch)
-    if is_streamed(nest, rhs, n, extents[m] if m else 1, height):
-        slab, most_columns = _STREAMED_ROWS, target.l1_bytes // 2 // (height * size)
+    loads = [load for load in cone([rhs]) if load.kind == "load" and n in load.free]
+    if is_short(extents[m] if m else 1, height) and all(stride(nest, load, n) <= 1 for load in loads):
+        slab, most_columns = min(4 * rows, _STREAMED_ROWS), target.l1_bytes // 2 // (rows * size)
     else:
-        slab = _even_part(extents[k], _DEEPEST // size)
+        # Half of the second-level cache holds the panels, which are then 128 bytes wide at least.
+        slab = _even_part(extents[k], target.l2_bytes // 256 // size)
         most_columns = target.l2_bytes // 2 // (min(slab, max(depth, 64)) * size)
-    most_columns = max(width, min(most_columns, 4096 // size * 2) // width * width)
+    most_columns = max(width, min(most_columns, _WIDEST // size) // width * width)
     most_rows = max(height, target.l2_bytes * 2 // (most_columns * size) // height * height)
     tile_rows, tile_columns = _share(rows, columns, batches, (height, width), (most_rows, most_columns), target.cores)
     if m and not isinstance(extents[m], int):
@@ -86,16 +89,16 @@ def schedule_contraction(nest: Nest, target: Target) -> Schedule | None:
         tile_columns = max(tile_columns, 2 * width)
 
     blocks = {n: tile_columns, k: max(slab, 2)} | ({m: tile_rows} if m else {})
-    cycles = depth / lanes
+    cycles = depth / lanes + depth * size / _BYTES_PER_CYCLE / rows
     chunks = dict.fromkeys(batch, 1) | {name: blocks[name] for name in (m, n) if name}
     if batch:
         chunks[batch[-1]] = math.ceil(4000 / (cycles * rows * columns))
     return Schedule((*batch, n, *([m] if m else [])), blocks, frozenset([n]), chunks=chunks, cycles=cycles, is_dot=True)
 
 
-def is_streamed(nest: Nest, rhs: Node, n: str, rows: Size, height: int) -> bool:
-    loads = [node for node in cone([rhs]) if node.kind == "load" and n in node.free]
-    return isinstance(rows, int) and rows <= height and all(stride(nest, load, n) <= 1 for load in loads)
+def is_short(rows: Size, height: int) -> bool:
+    """Whether the right operand is used too few times to be worth packing."""
+    return isinstance(rows, int) and rows <= 2 * height
 
 
 def _even_part(extent: Size, most: int) -> int:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from fusile.dialects import tile
+from fusile.dialects.sizes import Size, substitute, symbol
+from fusile.passes.indexing import ALWAYS_UNROLLED
 from fusile.passes.target import Target
 from fusile.passes.tiling.axes import stride
 from fusile.passes.tiling.nest import SUMS, Nest, Node
@@ -14,8 +17,10 @@ _PROGRAM_CYCLES = 4000
 """A program should be long enough to hide the cost of starting it, and no longer."""
 _MOST_UNROLLED = 1000
 """The cost of a body, times the copies that unrolling makes of it."""
-_ALWAYS_UNROLLED = 4
+_MOST_COPIES = 32
 _MOST_LANES = 64
+_TRANSPOSED_SIDE = 256
+"""Where arrays run along different axes a program covers a square, so that it reads long runs of each."""
 
 
 @dataclass
@@ -31,6 +36,8 @@ class Schedule:
     """How much of each grid loop one program covers."""
     cycles: float = 0
     """For each point of the grid's loops, at the typical sizes."""
+    streams: bool = False
+    """Whether the kernel touches more memory than the caches near a core hold."""
     is_dot: bool = False
     """Whether the blocks are a contraction's tiles, which live in caches and not in registers."""
 
@@ -59,6 +66,22 @@ def _is_scatter(nest: Nest) -> bool:
 
 def inner_loops(store: Node, grid: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in store.bound if name not in grid)
+
+
+def to_prefetch(nest: Nest, schedule: Schedule, loops: tuple[str, ...]) -> list[tuple[int, Size]]:
+    """For a pass over a row that is already in cache: the next row, and where this one will be stored.
+
+    Otherwise the first pass would only wait for memory, and this one would only compute.
+    """
+    if len(loops) != 1 or loops[0] not in schedule.simd or not schedule.grid or not schedule.streams:
+        return []
+    row = schedule.grid[-1]
+    return [
+        (node.detail, substitute(node.expressions[0], {row: symbol(row) + (node.kind == "load")}))
+        for node in nest.nodes
+        if node.kind in ("load", "store") and {row, *loops} <= node.free <= {*schedule.grid, *loops}
+        if stride(nest, node, loops[0]) == 1 and not any(operand.kind == "bind" for operand in node.operands)
+    ]
 
 
 def choose_schedule(nest: Nest, target: Target) -> Schedule:
@@ -96,6 +119,8 @@ class _Chooser:
         cycles = self._cycles(simd) / math.prod(self._trips[name] for name in self._grid)
         schedule = Schedule(tuple(name for name in self._grid if name not in flat), blocks, simd, flat)
         schedule.cycles = cycles * math.prod(self._trips[name] for name in self._grid if name in flat)
+        touched = sum(math.prod(self._trips[n] for n in node.free) * node.dtype.itemsize for node in self._strides)
+        schedule.streams = touched > 2 * self._target.l2_bytes
         self._divide(schedule)
         return schedule
 
@@ -106,8 +131,7 @@ class _Chooser:
             loops = tuple(name for name in around[node] if name not in node.bound) + node.bound
             loops = around[node] if node.kind == "store" else loops
             for operand in node.operands:
-                depth = max((depth for depth, name in enumerate(loops, 1) if name in operand.free), default=0)
-                around.setdefault(operand, loops[:depth])
+                around.setdefault(operand, self._nest.variables.enclosing(loops, operand.free))
         return around
 
     def _extend(self, simd: frozenset[str], candidates: list[str]) -> frozenset[str]:
@@ -127,14 +151,22 @@ class _Chooser:
             times = math.prod(steps[name] for name in self._around[node])
             lane = next(iter(simd & node.free.union(node.bound)), None)
             if node in self._strides:
-                total += times * self._access_cycles(node, lane)
+                total += self._access_times(node, lane, steps) * self._access_cycles(node, lane)
             elif node.kind in SUMS:
                 latency = 1 if lane else 3
                 total += times * math.prod(steps[name] for name in node.bound) * max(cost_of(node), latency)
-                total += times * (8 * cost_of(node) if lane in node.bound else 0)
+                total += times * (12 * cost_of(node) if lane in node.bound else 0)
             else:
                 total += times * cost_of(node)
         return total / 2
+
+    def _access_times(self, node: Node, lane: str | None, steps: dict[str, int]) -> int:
+        """A loop that is unrolled whole is no loop, and does not hold an access inside the loops around it."""
+        around = self._around[node]
+        partner = self._partner(node, lane) if lane and self._strides[node][lane] > 1 else None
+        if lane and partner and self._unroll_of(partner, lane) == self._trips[partner]:
+            around = tuple({*self._nest.variables.enclosing(around, node.free - {partner}), partner})
+        return math.prod(steps[name] for name in around)
 
     def _access_cycles(self, node: Node, lane: str | None) -> float:
         strides, around = self._strides[node], self._around[node]
@@ -161,7 +193,7 @@ class _Chooser:
 
     def _unroll_of(self, name: str, lane: str) -> int | None:
         extent, lanes = self._nest.variables.extents[name], self._lanes[lane]
-        if isinstance(extent, int) and extent <= 16:
+        if isinstance(extent, int) and extent <= (_MOST_COPIES if name in self._summed else 16):
             return extent
         return None if name in self._summed else min(lanes, 16)
 
@@ -176,19 +208,23 @@ class _Chooser:
                     wanted.setdefault(name, self._unroll_of(name, lane) or 1)
         for name in self._loops:
             extent = self._nest.variables.extents[name]
-            if isinstance(extent, int) and extent <= _ALWAYS_UNROLLED and name not in simd | self._scalar:
+            if isinstance(extent, int) and extent <= ALWAYS_UNROLLED and name not in simd | self._scalar:
                 wanted.setdefault(name, extent)
         blocks: dict[str, int] = {}
         for name, block in wanted.items():
             copies = block * math.prod(blocks.values())
-            if copies <= 32 and copies * self._body_cost(name) <= _MOST_UNROLLED:
+            if copies <= _MOST_COPIES and copies * self._body_cost(name) <= _MOST_UNROLLED:
                 blocks[name] = block
         return blocks
 
     def _register_lanes(self, name: str) -> int:
-        """Indices and masks may take several registers, as the data that they select from takes one."""
-        data = [n for n in self._nest.nodes if name in n.free and (n in self._strides or n.dtype.kind == "f")]
-        return max(2, self._target.vector_bytes // max((node.dtype.itemsize for node in data), default=8))
+        """The dtype that most of the work is in fills one register. A wider one takes several."""
+        work: Counter[int] = Counter()
+        for node in self._nest.nodes:
+            if name in node.free and (node in self._strides or node.dtype.kind == "f"):
+                work[node.dtype.itemsize] += cost_of(node) * math.prod(self._trips[n] for n in self._around[node])
+        size = max(max(work, key=lambda size: (work[size], size), default=8), max(work, default=8) // 2)
+        return max(2, self._target.vector_bytes // size)
 
     def _vector_block(self, name: str, unrolled: int) -> int:
         """Several registers at a time hide the latency of long chains: sums above all."""
@@ -201,12 +237,16 @@ class _Chooser:
         if any(node.kind == "argreduce" for node in self._nest.nodes):
             registers = min(registers, 2)
         block, extent = min(lanes * registers, _MOST_LANES), self._nest.variables.extents[name]
-        if isinstance(extent, int):
-            while block > 2 and (
-                block // 2 >= extent or block > lanes and -extent % block > max(extent // 4, lanes - 1)
-            ):
-                block //= 2
-        return block
+        if not isinstance(extent, int):
+            return min(block, max(lanes, 1 << (self._trips[name] - 1).bit_length()))
+        # The last block of a sum is computed whole, whereas that of any other loop is narrowed.
+        while (
+            name in self._summed
+            and block > lanes
+            and (-extent % block) // lanes * cost > 8 + extent // lanes * cost // 8
+        ):
+            block //= 2
+        return min(block, max(2, 1 << (extent - 1).bit_length()))
 
     def _divide(self, schedule: Schedule) -> None:
         """A program covers whole inner loops for as long as it stays short."""
@@ -214,7 +254,7 @@ class _Chooser:
         is_tiled = sum(schedule.blocks.get(name, 1) > 1 for name in schedule.grid) > 1
         for name in reversed(schedule.grid):
             block = schedule.blocks.get(name, 1)
-            wanted = max(64, block) if is_tiled and block > 1 else _PROGRAM_CYCLES / cycles
+            wanted = _TRANSPOSED_SIDE if is_tiled and block > 1 else _PROGRAM_CYCLES / cycles
             chunk = math.ceil(wanted / block) * block
             extent = self._nest.variables.extents[name]
             if isinstance(extent, int) and extent <= 1.5 * chunk:

@@ -12,12 +12,10 @@ from fusile.dialects.builder import Builder
 from fusile.dialects.reindexing import flatten
 from fusile.dialects.sizes import Size, ceil_divide, minimum, product, symbol, symbols_of
 from fusile.dialects.types import contiguous_strides
-from fusile.passes.tiling.accumulators import Accumulator, accumulator_for
+from fusile.passes.tiling.accumulators import RUN, Accumulator, accumulator_for
 from fusile.passes.tiling.nest import SUMS, Nest, Node, cone
-from fusile.passes.tiling.schedule import Schedule, cost_of, inner_loops
+from fusile.passes.tiling.schedule import Schedule, cost_of, inner_loops, to_prefetch
 
-_RUN = 16
-"""Blocks that a long sum adds plainly, before it adds their total with compensation. NumPy's runs are as long."""
 _WORTH_KEEPING = 10
 """A value that two passes over a row both need is kept in scratch memory if it costs more than this."""
 
@@ -32,6 +30,7 @@ class KernelWriter:
         self._kept: dict[Node, tuple[ir.Value, Size]] = {}
         self._waiting = {node for node in nest.nodes if node.kind in (*SUMS, "store")}
         self._starts: dict[str, Size] = {}
+        self._passes = 0
         self.grid: list[Size] = []
 
     def write(self) -> None:
@@ -116,14 +115,9 @@ class KernelWriter:
                 self._range(name, self._scalar(start))
                 yield
                 return
-            whole = span is None or start == 0 and isinstance(extent, int) and extent <= span
-            stop = (
-                extent
-                if whole or span is None
-                else start + span
-                if extent % span == 0
-                else minimum(start + span, extent)
-            )
+            stop = extent
+            if span is not None:
+                stop = start + span if extent % span == 0 else minimum(start + span, extent)
             with self.builder.loop(self._scalar(start), self._scalar(stop), self._scalar(block), carried) as counter:
                 self._range(name, counter)
                 yield
@@ -174,11 +168,11 @@ class KernelWriter:
             node = pending.pop()
             if node not in found and node not in self._values:
                 found.add(node)
-                if node not in self._kept and not self._has_loop(node):
+                if node not in self._kept and not self.has_loop(node):
                     pending += node.operands
         return sorted(found, key=self._order.__getitem__)
 
-    def _has_loop(self, node: Node) -> bool:
+    def has_loop(self, node: Node) -> bool:
         return node.kind in SUMS and bool(self._real(node.bound))
 
     def _evaluate(self, roots: Sequence[Node]) -> list[ir.Value]:
@@ -235,11 +229,15 @@ class KernelWriter:
         kept = self._worth_keeping(inputs, first.bound)
 
         steps = product(ceil_divide(self._extents[name], self._schedule.blocks.get(name, 1)) for name in loops)
-        is_long = not isinstance(steps, int) or steps > 2 * _RUN
         self.builder.location = first.location
-        accumulators = [accumulator_for(self, node, is_long, self._schedule.is_dot) for node in sums]
+        accumulators = [accumulator_for(self, node, steps, self._schedule.is_dot) for node in sums]
+
+        self._passes += bool(loops)
+        ahead = to_prefetch(self._nest, self._schedule, loops) if self._passes == 2 else []
 
         def body() -> None:
+            for number, offset in ahead:
+                self.builder.op("prefetch", self._buffers[number], *self._named(offset), offset=offset)
             self._evaluate(inputs)
             for node, (buffer, offset) in kept.items():
                 self.builder.op("store", buffer, self._values[node], *self._named(offset), offset=offset, guards=())
@@ -265,7 +263,7 @@ class KernelWriter:
                 self._sweep(loops[1:], inputs, accumulators, body)
             return
 
-        span, extent = _RUN * self._schedule.blocks.get(name, 1), self._extents[name]
+        span, extent = RUN * self._schedule.blocks.get(name, 1), self._extents[name]
 
         @contextlib.contextmanager
         def runs(carried: list[ir.Value]) -> Iterator[Size]:

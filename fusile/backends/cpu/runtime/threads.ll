@@ -156,7 +156,10 @@ check_clock:
   %time = call i64 @now()
   %previous = atomicrmw xchg ptr @last_short_launch, i64 %time monotonic
   %gap = sub i64 %time, %previous
-  %closely = icmp ult i64 %gap, 150000
+  ; The gap includes the launch before, which may have taken a nanosecond or two for each estimated cycle.
+  %itself = shl i64 %work, 1
+  %allowed = add i64 %itself, 150000
+  %closely = icmp ult i64 %gap, %allowed
   ret i1 %closely
 
 yes:
