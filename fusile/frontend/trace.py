@@ -155,14 +155,14 @@ class Trace:
         """The value of `size` in the example. Nothing is guarded, so it may steer only choices that are all right."""
         return sizes.evaluate(size, self.hints)
 
-    def holds(self, size: Size) -> bool:
-        """Whether `size >= 0`: proved, or else decided by the example and guarded."""
+    def holds(self, size: Size, kind: type[Exception] = ValueError) -> bool:
+        """Whether `size >= 0`: proved, or else decided by the example and guarded. A `Program` raises `kind`."""
         if isinstance(size, int):
             return size >= 0
         if size not in self._decided:
             answer = self._decided[size] = self.hint(size) >= 0
             if not sizes.is_nonnegative(size if answer else -1 - size):
-                self._guard(size, ">=" if answer else "<", 0)
+                self._guard(size, ">=" if answer else "<", 0, kind)
         return self._decided[size]
 
     def equal(self, a: Size, b: Size) -> bool:
@@ -178,18 +178,22 @@ class Trace:
         """The value of `size` in the example, which the trace is then good for alone."""
         if isinstance(size, int):
             return size
+        value = self.hint(size)
+        # A size that has reached its limit, as the length of `x[:3]` has, keeps that value however its symbols grow.
+        if sizes.is_nonnegative(value - size) and self.equal(size, value):
+            return value
         if not self.invented.isdisjoint(size.symbols):
             raise fail(
                 f"This needs the value of the size {size}, which a Spec leaves open.",
                 "give that axis a number in the Spec, or use operations on whole arrays, which work for any size.",
             )
-        value = self.hint(size)
         self.specialized |= size.symbols
         self.assume(f"{self.expression(size)} == {value}", f"{size} == {value}", specializes=True)
         return value
 
-    def _guard(self, left: Size, relation: str, right: Size) -> None:
-        self.assume(f"{self.expression(left)} {relation} {self.expression(right)}", f"{left} {relation} {right}")
+    def _guard(self, left: Size, relation: str, right: Size, kind: type[Exception] = ValueError) -> None:
+        condition = f"{self.expression(left)} {relation} {self.expression(right)}"
+        self.assume(condition, f"{left} {relation} {right}", kind=kind)
 
     def assume(
         self, condition: str, assumption: str, specializes: bool = False, kind: type[Exception] = ValueError
