@@ -6,12 +6,13 @@ import functools
 
 from mlir import ir
 
-from fusile.dialects.array import split_subscripts
+from fusile.dialects.array import OPS, split_subscripts
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, product
 from fusile.dialects.types import FLOAT32, Shape, kind_of
 from fusile.passes import simplify
+from fusile.passes.layout import follow_memory_order, memory_order, transpose_before_broadcast
 from fusile.passes.rewrite import Rewriter, Rule, rewrite
 from fusile.passes.target import Target
 
@@ -28,8 +29,12 @@ _SMALL_CONCATENATION = 4096
 
 
 def decompose(module: ir.Module, target: Target) -> ir.Module:
-    """Split long reductions, turn thin contractions into sums, and write wide concatenations piece by piece."""
+    """Follow memory order, split long reductions, make thin contractions sums, and write wide joins in pieces."""
     rules: dict[str, list[Rule]] = {name: list(rules) for name, rules in simplify.RULES.items()}
+    for name, definition in OPS.items():
+        if definition.role is Role.MAP or name == "reduce":
+            rules[name].append(follow_memory_order)
+    rules["transpose"].append(transpose_before_broadcast)
     rules["reduce"] += [accumulate_in_float32, functools.partial(split_reduction, cache_bytes=target.l2_bytes)]
     rules["argreduce"].append(search_best_chunk)
     rules["contract"] += [accumulate_in_float32, sum_products]
@@ -53,7 +58,7 @@ def split_reduction(r: Rewriter, op: Op, cache_bytes: int) -> ir.Value | None:
     (x,), axes, combine = op.operands, op.attributes["axes"], op.attributes["combine"]
     shape = r.type_of(x).shape
     lengths = [r.typical(size) for size in shape]
-    size, order = r.typical(product(shape)), [axis for axis in _memory_order(r, x) if shape[axis] != 1]
+    size, order = r.typical(product(shape)), [axis for axis, length in enumerate(shape) if length != 1]
     reduced = [axis for axis in order if axis in axes]
     if size < WORTH_SHARING or not reduced:
         return None
@@ -116,7 +121,7 @@ def sum_products(r: Rewriter, op: Op) -> ir.Value | None:
     ]
     if len(matrices) == 1:
         x, part = matrices[0]
-        fastest = next(part[axis] for axis in reversed(_memory_order(r, x)) if sizes[part[axis]] != 1)
+        fastest = next(part[axis] for axis in reversed(memory_order(r, x)) if sizes[part[axis]] != 1)
         thin = fastest in left and fastest in right
     else:
         thin = not matrices
@@ -138,7 +143,8 @@ def write_parts(r: Rewriter, op: Op) -> ir.Value | None:
     """A fused concatenation reads every part for every element, so many large parts are written one by one."""
     axis = op.attributes["axis"]
     parts = [part for operand in op.operands for part in _parts(r, operand, axis)]
-    if len(parts) <= _FEW_PARTS or len(parts) * r.typical(op.type.size) <= _SMALL_CONCATENATION:
+    reads = sum(_reads(r, part) for part in parts)
+    if reads <= _FEW_PARTS or reads * r.typical(op.type.size) <= _SMALL_CONCATENATION:
         return None
     result = r.op("empty", shape=op.type.shape, dtype=op.type.dtype)
     rank = len(op.type.shape)
@@ -161,6 +167,14 @@ def _parts(r: Rewriter, value: ir.Value, axis: int) -> list[ir.Value]:
     return parts
 
 
+def _reads(r: Rewriter, value: ir.Value, depth: int = 6) -> int:
+    """How many arrays one element is selected from, through concatenations along any axis."""
+    op = r.producers.get(value)
+    if op is None or not depth or op.name != "concatenate" and op.definition.role is not Role.REINDEX:
+        return 1
+    return sum(_reads(r, operand, depth - 1) for operand in op.operands)
+
+
 def _replace(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
@@ -169,20 +183,3 @@ def _span(r: Rewriter, x: ir.Value, axis: int, start: Size, length: Size) -> ir.
     shape = r.type_of(x).shape
     starts = _replace((0,) * len(shape), axis, start)
     return r.op("slice", x, starts=starts, steps=(1,) * len(shape), shape=_replace(shape, axis, length))
-
-
-def _memory_order(r: Rewriter, value: ir.Value) -> list[int]:
-    """The axes of `value` from slowest to fastest, judged by the nearest array that it is read from."""
-    axes = list(range(len(r.type_of(value).shape)))
-    for _ in range(32):
-        op = r.producers.get(value)
-        if op is None:
-            strides = [abs(r.typical(stride)) for stride in r.strides[value]]
-            return [axis for _, axis in sorted(zip(strides, axes), key=lambda pair: -pair[0])]
-        if op.name == "transpose":
-            axes = [axes[op.attributes["permutation"].index(axis)] for axis in range(len(axes))]
-        elif op.definition.role is not Role.MAP and op.name != "slice":
-            break
-        full = [x for x in op.operands if not r.producer(x, "broadcast") and not r.producer(x, "constant")]
-        value = (full or op.operands)[0]
-    return axes

@@ -52,6 +52,25 @@ func.func @main(%arg0: tensor<100xf16>) -> tensor<f16> {
   return %0 : tensor<f16>
 }
 
+// ----- work on a transposed array follows its memory
+// CHECK: %[[E:.*]] = "fusile.exp"(%arg0)
+// CHECK: "fusile.reduce"(%[[E]]) {axes = [1]
+func.func @main(%arg0: tensor<8x32xf32>) -> tensor<8xf32> {
+  %0 = "fusile.transpose"(%arg0) {permutation = [1, 0]} : (tensor<8x32xf32>) -> tensor<32x8xf32>
+  %1 = "fusile.exp"(%0) : (tensor<32x8xf32>) -> tensor<32x8xf32>
+  %2 = "fusile.reduce"(%1) {axes = [0], combine = "add"} : (tensor<32x8xf32>) -> tensor<8xf32>
+  return %2 : tensor<8xf32>
+}
+
+// ----- a long argmax searches one chunk
+// CHECK: "fusile.reduce"{{.*}}(tensor<64x16384xf32>)
+// CHECK: "fusile.gather"{{.*}} -> tensor<16384xf32>
+// CHECK-NEXT: "fusile.argreduce"
+func.func @main(%arg0: tensor<1048576xf32>) -> tensor<i64> {
+  %0 = "fusile.argreduce"(%arg0) {axis = 0 : i64, combine = "maximum"} : (tensor<1048576xf32>) -> tensor<i64>
+  return %0 : tensor<i64>
+}
+
 // ----- many parts are written one by one
 // CHECK: "fusile.empty"
 // CHECK-COUNT-4: "fusile.update_slice"

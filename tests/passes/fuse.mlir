@@ -29,6 +29,17 @@ func.func @main(%arg0: tensor<256x256xf32>, %arg1: tensor<256x256xf32>, %arg2: t
   return %4 : tensor<256x256xf32>
 }
 
+// ----- between two contractions a map is the epilogue
+// CHECK: @kernel0(%{{.*}}fusile.reason = "it is free as the epilogue
+// CHECK-NEXT: "fusile.contract"
+// CHECK-NEXT: "fusile.absolute"
+func.func @main(%arg0: tensor<256x256xf32>, %arg1: tensor<256x256xf32>) -> tensor<256x256xf32> {
+  %0 = "fusile.contract"(%arg1, %arg0) {subscripts = "ik,kj->ij"} : (tensor<256x256xf32>, tensor<256x256xf32>) -> tensor<256x256xf32>
+  %1 = "fusile.absolute"(%0) : (tensor<256x256xf32>) -> tensor<256x256xf32>
+  %2 = "fusile.contract"(%1, %arg0) {subscripts = "ik,kj->ij"} : (tensor<256x256xf32>, tensor<256x256xf32>) -> tensor<256x256xf32>
+  return %2 : tensor<256x256xf32>
+}
+
 // ----- a stencil in a copy is one kernel
 // CHECK: call @kernel0
 // CHECK-NEXT: return

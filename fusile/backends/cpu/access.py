@@ -174,6 +174,9 @@ def load_transposed(access: Access, at: Position, count: int) -> list[Val]:
     """`count` vectors at consecutive offsets, read as one short row for each lane."""
     assert at.lanes is not None and isinstance(at.lanes.live, int)
     emit, width, padded = at.emit, at.lanes.width, 1 << (count - 1).bit_length()
+    if _is_interleaved(access, at, count):
+        whole = emit.load(access.address(at), access.stored, count * width)
+        return [access.decode(pick(whole, range(first, whole.lanes, count), width)) for first in range(count)]
     addresses = _lane_addresses(access, at, at.lanes.live)
     rows = [pick(emit.load(address, access.stored, count), range(count), padded) for address in addresses]
     vectors = _regroup(rows + rows[-1:] * (width - len(rows)), width)
@@ -190,12 +193,21 @@ def store_transposed(access: Access, at: Position, values: list[Val]) -> None:
     emit, width, count = at.emit, at.lanes.width, len(values)
     padded = 1 << (count - 1).bit_length()
     vectors = [emit.splat(access.encode(value), width) for value in values + values[-1:] * (padded - count)]
+    if _is_interleaved(access, at, count):
+        (whole,) = _regroup(vectors, padded * width)
+        order = [step * width + lane for lane in range(width) for step in range(count)]
+        return emit.store(access.address(at), pick(whole, order, len(order)))
     woven = [source for lane in range(width) for source in (lane, width + lane)]
     for _ in range(padded.bit_length() - 1):
         pairs = zip(vectors[: padded // 2], vectors[padded // 2 :])
         vectors = [emit.shuffle(a, b, half) for a, b in pairs for half in (woven[:width], woven[width:])]
     for address, row in zip(_lane_addresses(access, at, at.lanes.live), _regroup(vectors, padded)):
         emit.store(address, pick(row, range(count), count))
+
+
+def _is_interleaved(access: Access, at: Position, count: int) -> bool:
+    """Whether the rows are short and adjacent, like the channels of pixels. LLVM has good shuffles for those."""
+    return at.lanes is not None and at.lanes.is_full and at.slope(access.offset) == count <= _WIDEST_SKIP
 
 
 def _regroup(vectors: list[Val], width: int) -> list[Val]:

@@ -102,6 +102,8 @@ class Policy:
         length = trips(group.loops) // trips(group.loops_over(rows))
         if not leading and 4 * self._target.vector_bytes * length > self._target.l2_bytes // 2:
             return "its columns are too long to stay in cache between two passes"
+        if not leading and trips(group.loops) >= max(4 * work, WORTH_SHARING):
+            return "the kernel that reads it would have to run down its columns, for little gain"
         return self._starves_threads(trips(group.loops_over(rows)), work + trips(group.loops))
 
     def is_whole(self, op: Op, use: Use) -> bool:

@@ -1,0 +1,49 @@
+"""Rules that move transposes outward, so that each op runs over its axes in the order that they have in memory.
+
+Fusion can then take a last axis to be the contiguous one, and a temporary is laid out like what it is made from.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from fusile.dialects.reading import Op
+from fusile.passes.rewrite import Rewriter
+
+
+def memory_order(r: Rewriter, value: ir.Value) -> list[int]:
+    """The axes of `value`, from the slowest to the fastest."""
+    axes = list(range(len(r.type_of(value).shape)))
+    while (op := r.producers.get(value)) is not None:
+        if op.name == "transpose":
+            axes = [axes[op.attributes["permutation"].index(axis)] for axis in range(len(axes))]
+        elif op.name != "slice":
+            return axes
+        (value,) = op.operands
+    strides = [abs(r.typical(stride)) or float("inf") for stride in r.strides[value]]
+    return [axis for _, axis in sorted(zip(strides, axes), key=lambda pair: -pair[0])]
+
+
+def follow_memory_order(r: Rewriter, op: Op) -> ir.Value | None:
+    """For an elementwise op or a reduction. The first operand that is a whole array decides."""
+    leader = next((x for x in op.operands if not r.producer(x, "broadcast") and not r.producer(x, "constant")), None)
+    if leader is None:
+        return None
+    order, shape = memory_order(r, leader), r.type_of(leader).shape
+    long = [axis for axis in order if shape[axis] != 1]
+    if long == sorted(long):
+        return None
+    reduced = op.attributes.get("axes", ())
+    attributes = op.attributes | ({"axes": tuple(sorted(map(order.index, reduced)))} if reduced else {})
+    result = r.op(op.name, *(r.op("transpose", x, permutation=tuple(order)) for x in op.operands), **attributes)
+    kept = [axis for axis in order if axis not in reduced]
+    return r.op("transpose", result, permutation=tuple(map(kept.index, sorted(kept))))
+
+
+def transpose_before_broadcast(r: Rewriter, op: Op) -> ir.Value | None:
+    inner = r.producer(op.operands[0], "broadcast")
+    if inner is None:
+        return None
+    axes = [op.attributes["permutation"].index(axis) for axis in inner.attributes["axes"]]
+    x = r.op("transpose", inner.operands[0], permutation=tuple(map(axes.index, sorted(axes))))
+    return r.op("broadcast", x, shape=op.type.shape, axes=tuple(sorted(axes)))
