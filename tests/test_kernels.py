@@ -149,6 +149,45 @@ def test_results_do_not_depend_on_the_number_of_threads():
     assert len(digests) == 1
 
 
+@pytest.mark.parametrize(("length", "rounds"), [(52, 40), (1002, 8), (100_002, 5)])
+def test_a_chain_of_shuffles_keeps_its_offsets_small(length, rounds):
+    def shuffle(x):
+        for _ in range(rounds):
+            x = x.reshape(2, -1).T.ravel()
+        return x
+
+    x = np.arange(length)
+    np.testing.assert_array_equal(fs.jit(shuffle)(x), shuffle(x))
+
+
+def test_doubling_an_array_does_not_double_the_kernels():
+    def double(x):
+        for _ in range(16):
+            x = np.concatenate([x, x])
+        return x
+
+    program = fs.jit(double).compile(np.arange(3))
+    assert len(program.kernels) < 50
+    np.testing.assert_array_equal(program(np.arange(3)), double(np.arange(3)))
+
+
+def test_a_broadcast_argument_may_become_empty():
+    column_sums, row = fs.jit(lambda x: x.sum(0), dynamic={"x": {0: "B"}}), np.ones(1_000_000)
+    for count in (3, 0):
+        np.testing.assert_array_equal(column_sums(np.broadcast_to(row, (count, len(row)))), count * row)
+
+
+def test_a_temporary_too_large_for_64_bits_is_an_error():
+    def cubed(x):
+        return np.cumsum(x[:, None, None] * x[:, None] * x, axis=0).sum()
+
+    x = np.ones(2**21)
+    with pytest.raises(MemoryError):
+        fs.jit(cubed, dynamic={"x": {0: "N"}})(x)
+    with pytest.raises(fs.Error, match="too big"):
+        fs.jit(cubed)(x)
+
+
 def test_offsets_and_counts_pass_two_to_the_31():
     x = np.zeros(2**31 + 1000, "uint8")  # Pages that are only read take no memory.
     x[-3], x[5] = 9, 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from fusile.dialects.types import (
     BOOL,
     ELEMENT_NAMES,
     INDEX,
+    MOST_BYTES,
     BlockType,
     BufferType,
     DType,
@@ -51,8 +53,9 @@ def _encode_type(_: type, type_: Type) -> ir.Type:
             names = ir.StringAttr.get(" ".join(name for name, _ in axes))
             return ir.RankedTensorType.get([size for _, size in axes], parse_type(ELEMENT_NAMES[dtype]), names)
         case TensorType(shape, dtype):
-            if any(isinstance(size, int) and not 0 <= size < 2**63 for size in shape):
-                raise IRError(f"{type_} has a size that is negative or too large")
+            known = [size for size in shape if isinstance(size, int)]
+            if min(known, default=0) < 0 or math.prod(filter(None, known)) * dtype.itemsize > MOST_BYTES:
+                raise IRError(f"an array of {type_} is too big, or has a negative size")
             symbolic = tuple(size for size in shape if not isinstance(size, int))
             dims = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in shape]
             encoding = encode(Kind.SIZES, symbolic) if symbolic else None
@@ -101,6 +104,8 @@ def _encode(kind: Kind, value: Any) -> ir.Attribute:
     if kind in (Kind.INTS, Kind.SIZES):
         return ir.ArrayAttr.get([_encode(Kind.SIZE, item) for item in value])
     if isinstance(value, int):
+        if not -(2**63) <= value < 2**63:
+            raise IRError(f"{value} does not fit in 64 bits")
         return ir.IntegerAttr.get(parse_type("i64"), value)
     return ir.StringAttr.get(str(value))
 

@@ -12,6 +12,7 @@ from mlir import ir
 from fusile.dialects import codec
 from fusile.dialects.context import DEFINITIONS
 from fusile.dialects.opdef import Kind, OpDef
+from fusile.dialects.sizes import Size, symbols_of
 from fusile.dialects.types import Shape, TensorType, contiguous_strides
 from fusile.errors import IRError
 
@@ -37,6 +38,15 @@ class Op:
     @property
     def name(self) -> str:
         return self.definition.name
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        """The names in its size attributes."""
+        found: list[Size] = []
+        for key, kind in self.definition.attributes.items():
+            if kind in (Kind.SIZE, Kind.SIZES, Kind.SHAPE):
+                found += [self.attributes[key]] if kind is Kind.SIZE else self.attributes[key]
+        return symbols_of(*found)
 
 
 def type_of(value: ir.Value) -> Any:

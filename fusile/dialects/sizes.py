@@ -232,6 +232,17 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return sum(coefficient * math.prod(map(value, atoms)) for atoms, coefficient in size.terms)
 
 
+def typical(size: Size, hints: Mapping[str, int]) -> int:
+    """A positive value for cost models. Hints are rounded, so a difference of them may come out as no length at all."""
+    value = evaluate(size, hints)
+    return value if value > 0 else 1 if isinstance(size, int) else 256
+
+
+def division_depth(size: Size) -> int:
+    calls = (atom for atoms, _ in terms_of(size) for atom in atoms if isinstance(atom, Call))
+    return max(((call.function == "//") + division_depth(call.left) for call in calls), default=0)
+
+
 def is_nonnegative(size: Size, extents: Extents | None = None, _depth: int = 0) -> bool:
     """Whether `size >= 0` can be proved. False means only that no proof was found."""
     if isinstance(size, int):

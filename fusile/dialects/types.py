@@ -17,6 +17,9 @@ INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
+MOST_BYTES = 2**56
+"""More than any machine addresses, and few enough that sums of sizes fit in 64 bits."""
+
 ELEMENT_NAMES: dict[DType, str] = {
     BOOL: "i1",
     **{np.dtype(f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},

@@ -7,8 +7,8 @@ from mlir import ir
 from fusile.dialects import codec, reading
 from fusile.dialects.context import DEFINITIONS
 from fusile.dialects.opdef import Kind, require
-from fusile.dialects.reading import Function, Op, blaming, read, type_of
-from fusile.dialects.sizes import Size, symbols_of
+from fusile.dialects.reading import Function, blaming, read, type_of
+from fusile.dialects.sizes import symbols_of
 from fusile.dialects.types import TensorType, VariableType
 from fusile.errors import IRError
 
@@ -49,11 +49,11 @@ def _verify_signature(function: Function, declared: set[str]) -> None:
     types = [codec.decode_type(argument.type) for argument in function.arguments]
     require(None not in types, "an argument cannot be a variable")
     for type_ in types:
-        _require_known(type_.shape if isinstance(type_, TensorType) else (), declared)
+        _require_known(symbols_of(*type_.shape) if isinstance(type_, TensorType) else frozenset(), declared)
     for number, strides in function.argument_attributes(reading.STRIDES, Kind.SIZES).items():
         type_ = types[number]
         require(isinstance(type_, TensorType) and len(strides) == len(type_.shape), "it needs a stride for each axis")
-        _require_known(strides, declared)
+        _require_known(symbols_of(*strides), declared)
     writes = function.writes()
     require(len(set(writes.values())) == len(writes), "two results cannot be written to one argument")
     for result, argument in writes.items():
@@ -77,17 +77,9 @@ def _verify_block(block: ir.Block, declared: set[str]) -> None:
             inferred = DEFINITIONS[name].infer(*types, **op.attributes)
             if inferred is not None and codec.encode_type(inferred) != op.result.type:
                 raise IRError(f"its result must be {codec.encode_type(inferred)}, not {op.result.type}")
-            _require_known(_sizes_in(op), declared | {t.name for t in types if isinstance(t, VariableType)})
+            _require_known(op.symbols, declared | {t.name for t in types if isinstance(t, VariableType)})
 
 
-def _sizes_in(op: Op) -> tuple[Size, ...]:
-    found: list[Size] = []
-    for key, kind in op.definition.attributes.items():
-        if kind in (Kind.SIZE, Kind.SIZES, Kind.SHAPE):
-            found += [op.attributes[key]] if kind is Kind.SIZE else op.attributes[key]
-    return tuple(found)
-
-
-def _require_known(sizes: tuple[Size, ...], known: set[str]) -> None:
-    unknown = ", ".join(sorted(symbols_of(*sizes) - known))
+def _require_known(names: frozenset[str], known: set[str]) -> None:
+    unknown = ", ".join(sorted(names - known))
     require(not unknown, f"{unknown} must be declared in the module's {reading.SYMBOLS}")

@@ -156,11 +156,13 @@ def write_parts(r: Rewriter, op: Op) -> ir.Value | None:
 
 
 def _parts(r: Rewriter, value: ir.Value, axis: int) -> list[ir.Value]:
-    parts, pending = [], [value]
+    """A concatenation that occurs again is one part, or doubling an array would double the parts each time."""
+    parts, pending, opened = [], [value], set()
     while pending:
         value = pending.pop()
         inner = r.producer(value, "concatenate")
-        if inner is not None and inner.attributes["axis"] == axis:
+        if inner is not None and inner.attributes["axis"] == axis and value not in opened:
+            opened.add(value)
             pending += reversed(inner.operands)
         else:
             parts.append(value)

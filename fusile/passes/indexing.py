@@ -13,7 +13,7 @@ from fusile.dialects.array import split_subscripts
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.reindexing import Index, slice_source
-from fusile.dialects.sizes import Size, evaluate, symbol, symbols_of
+from fusile.dialects.sizes import Size, symbol, symbols_of, typical
 from fusile.dialects.types import Shape
 
 REDUCTIONS = ("reduce", "argreduce")
@@ -50,7 +50,7 @@ class Variables:
         self._indirect: dict[Hashable, str] = {}
 
     def typical(self, size: Size) -> int:
-        return max(evaluate(size, self.hints), 1)
+        return typical(size, self.hints)
 
     def fresh(self, extent: Size, stems: str = "ijklmn") -> str:
         names = (f"{stem}{number or ''}" for number in itertools.count() for stem in stems)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from mlir import ir
 
 from fusile.dialects.reading import Op
+from fusile.dialects.sizes import evaluate
 from fusile.passes.rewrite import Rewriter
 
 
@@ -20,7 +21,7 @@ def memory_order(r: Rewriter, value: ir.Value) -> list[int]:
         elif op.name != "slice":
             return axes
         (value,) = op.operands
-    strides = [abs(r.typical(stride)) or float("inf") for stride in r.strides[value]]
+    strides = [abs(evaluate(stride, r.symbols)) or float("inf") for stride in r.strides[value]]
     return [axis for _, axis in sorted(zip(strides, axes), key=lambda pair: -pair[0])]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from dataclasses import dataclass, field
 
 from mlir import ir
@@ -10,11 +11,13 @@ from fusile.dialects import codec, reading
 from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, type_of
-from fusile.dialects.sizes import Size, is_nonnegative
+from fusile.dialects.sizes import Size, is_nonnegative, maximum
 from fusile.dialects.types import contiguous_strides
 from fusile.passes import fused
 from fusile.passes.indexing import Variables
 from fusile.passes.target import Target
+
+_SLOTS_TRIED = 32
 
 
 @dataclass(eq=False)
@@ -154,26 +157,28 @@ class _Planner:
 
     def _share_temporaries(self) -> list[Size]:
         sizes: list[Size] = []
-        busy: list[tuple[int, _Storage]] = []
+        busy: list[tuple[float, int]] = []
         free: list[int] = []
         for storage in (storage for _, storages in self._made for storage in storages):
             if storage.place:
                 continue
-            free += [slot for slot, user in busy if user.dies < storage.born]
-            busy = [(slot, user) for slot, user in busy if user.dies >= storage.born]
-            # The slot that was freed last is the likeliest to be in cache.
-            slot = next((slot for slot in reversed(free) if sizes[slot] == storage.size), None)
-            if slot is None:
-                slot = next((slot for slot in reversed(free) if is_nonnegative(sizes[slot] - storage.size)), None)
-            if slot is None:
-                slot = next((slot for slot in reversed(free) if is_nonnegative(storage.size - sizes[slot])), None)
-                if slot is not None:
-                    sizes[slot] = storage.size
+            while busy and busy[0][0] < storage.born:
+                free.append(heapq.heappop(busy)[1])
+            slot = _best_fit(free, sizes, storage.size)
             if slot is None:
                 slot = len(sizes)
-                sizes.append(storage.size)
-            else:
-                free.remove(slot)
+                sizes.append(0)
+            sizes[slot] = maximum(sizes[slot], storage.size)
             storage.place = f"temporary{slot}"
-            busy.append((slot, storage))
+            heapq.heappush(busy, (storage.dies, slot))
         return sizes
+
+
+def _best_fit(free: list[int], sizes: list[Size], size: Size) -> int | None:
+    """Take a slot of equal size, or a larger, or one to enlarge. Those freed last are likeliest to be in cache."""
+    recent = range(len(free) - 1, max(len(free) - _SLOTS_TRIED, 0) - 1, -1)
+    for fits in (lambda spare: spare == 0, is_nonnegative, lambda spare: is_nonnegative(-spare)):
+        for position in recent:
+            if fits(sizes[free[position]] - size):
+                return free.pop(position)
+    return None

@@ -11,7 +11,7 @@ from fusile.dialects import reading
 from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.opdef import require
 from fusile.dialects.reading import Function, Op
-from fusile.dialects.sizes import Size, evaluate
+from fusile.dialects.sizes import Size, typical
 from fusile.dialects.types import TensorType
 
 Rule: TypeAlias = "Callable[[Rewriter, Op], ir.Value | None]"
@@ -28,7 +28,7 @@ class Rewriter(Builder):
         super().__init__(self.module)
         self.values = self.arguments_like(source)
         self.strides = dict(zip(self.values.values(), source.strides()))
-        self._symbols, self._rules = symbols, rules
+        self.symbols, self._rules = symbols, rules
         self._made: dict[Hashable, ir.Value] | None = {} if merge else None
 
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
@@ -60,7 +60,7 @@ class Rewriter(Builder):
         return self.op("constant", value=like.dtype.type(value), shape=like.shape)
 
     def typical(self, size: Size) -> int:
-        return evaluate(size, self._symbols)
+        return typical(size, self.symbols)
 
 
 def main_of(module: ir.Module) -> Function:

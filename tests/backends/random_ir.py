@@ -61,7 +61,8 @@ class RandomProgram:
         for number, result in enumerate(self.results):
             fits = [
                 position
-                for position, (value, _) in enumerate(self.inputs)
+                for position, (value, array) in enumerate(self.inputs)
+                if all(array.strides)
                 if self.builder.type_of(value) == self.builder.type_of(result) and position not in self.writes.values()
             ]
             if fits and self.random.random() < 0.5:
@@ -98,8 +99,8 @@ class RandomProgram:
         if not is_plain:
             self.random.shuffle(order)
         for axis in reversed(order):
-            step = 1 if is_plain else self.random.choice([1, 1, 1, -1, 2, 5])
-            strides[axis], stride = stride * step, stride * abs(step) * shape[axis]
+            step = 1 if is_plain else self.random.choice([1, 1, 1, 1, -1, 2, 5, 0])
+            strides[axis], stride = stride * step, stride * abs(step) * shape[axis] if step else stride
         lengths, steps = ([sizes.evaluate(size, self.symbols) for size in part] for part in (shape, strides))
         reach = [(length - 1) * step for length, step in zip(lengths, steps)] if all(lengths) else []
         memory = fenced(sum(map(abs, reach)) + 1, dtype, self.random.random() < 0.7)

@@ -12,8 +12,7 @@ from fusile.backends.cpu.indices import Position, conjunction
 from fusile.dialects.sizes import Size, constant_term, is_nonnegative
 from fusile.dialects.types import BOOL, DType
 
-CACHE_LINE = 64
-_BYTE = np.dtype(np.uint8)
+BYTE = np.dtype(np.uint8)
 _WIDEST_SKIP = 4
 """Up to this stride, loading the elements in between and dropping them is faster than loading lane by lane."""
 
@@ -27,7 +26,7 @@ class Access:
 
     @property
     def stored(self) -> DType:
-        return _BYTE if self.dtype == BOOL else self.dtype
+        return BYTE if self.dtype == BOOL else self.dtype
 
     def address(self, at: Position, ahead: int = 0) -> Val:
         """Of the first lane, or `ahead` elements on."""
@@ -42,7 +41,7 @@ class Access:
         return value.ne(0) if self.dtype == BOOL else value
 
     def encode(self, value: Val) -> Val:
-        return value.emit.resize(value, _BYTE) if self.dtype == BOOL else value
+        return value.emit.resize(value, BYTE) if self.dtype == BOOL else value
 
 
 def load(access: Access, at: Position) -> Val:

@@ -17,6 +17,7 @@ from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import Size, coefficient_of, symbol
 from fusile.dialects.types import BOOL
+from fusile.passes.target import CACHE_LINE
 
 Spot = dict[str, int]
 """A position along each unrolled axis."""
@@ -110,7 +111,7 @@ class Scope:
         if lanes and lanes.is_full and not is_indirect and coefficient_of(offset, lanes.name) == 1:
             memory = Access(self.values[buffer], type_of(buffer).dtype, offset, ())
             at = self.position(variables, {}, lanes)
-            for ahead in range(0, lanes.width, access.CACHE_LINE // memory.dtype.itemsize):
+            for ahead in range(0, lanes.width, CACHE_LINE // memory.dtype.itemsize):
                 access.prefetch(memory.address(at, ahead))
 
     def _part(self, op: Op, spot: Spot) -> Val:

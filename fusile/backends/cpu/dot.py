@@ -14,13 +14,14 @@ from collections.abc import Callable, Sequence
 
 from mlir import ir
 
-from fusile.backends.cpu.access import CACHE_LINE, pick
+from fusile.backends.cpu.access import pick
 from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
 from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, coefficient_of
+from fusile.passes.target import CACHE_LINE
 from fusile.passes.tiling.contraction import is_short, register_tile
 
 _ROWS_AHEAD = 4

@@ -1,7 +1,7 @@
 """Lowers one kernel of the tile dialect: its grid, loops and scratch memory.
 
 The result is `void kernel(ptr arguments, i64 begin, i64 end, ptr scratch)`, which runs programs `begin` to `end`.
-`arguments` holds a word for each buffer, and then one for each symbolic size.
+`arguments` holds a word for each buffer, and then one for each symbolic size that the kernel uses.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from fusile.backends.cpu.loops import Loop, ScratchPlan, read_body, sweep
 from fusile.dialects import reading
 from fusile.dialects.opdef import Kind
 from fusile.dialects.reading import Function, Op, type_of
-from fusile.dialects.sizes import Size, product
+from fusile.dialects.sizes import Size, product, symbols_of
 from fusile.dialects.tile import CYCLES, GRID
 from fusile.dialects.types import INT64
 from fusile.passes.target import Target
@@ -29,12 +29,15 @@ from fusile.passes.target import Target
 class Needs:
     """What a launch must know about a kernel."""
 
+    symbols: list[str]
     programs: Size
     cycles: Size
     scratch: Size
 
 
-def lower_kernel(module: ir.Module, kernel: Function, symbols: Sequence[str], target: Target) -> Needs:
+def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target: Target) -> Needs:
+    grid, body = reading.attribute(kernel.operation, GRID, Kind.SIZES), read_body(kernel.block)
+    symbols = sorted(symbols_of(*grid).union(*(op.symbols for op in _walk(body))) & declared)
     emit = Emitter(module, target, kernel.name, [(POINTER, 1), (INT64, 1), (INT64, 1), (POINTER, 1)], private=True)
     arguments, begin, end, scratch = emit.parameters
     count = len(kernel.arguments)
@@ -43,10 +46,8 @@ def lower_kernel(module: ir.Module, kernel: Function, symbols: Sequence[str], ta
     )
     for number, argument in enumerate(kernel.arguments):
         scope.values[argument] = emit.load(emit.address(arguments, number, INT64), POINTER)
-    grid = reading.attribute(kernel.operation, GRID, Kind.SIZES)
     plan = ScratchPlan(scratch)
-    body = read_body(kernel.block)
-    scope.vector_axes.update(_vector_axes(body))
+    scope.vector_axes.update(op.attributes["name"] for op in _walk(body) if op.attributes.get("simd"))
 
     def program(number: Val) -> None:
         ids = []
@@ -58,7 +59,7 @@ def lower_kernel(module: ir.Module, kernel: Function, symbols: Sequence[str], ta
 
     emit.loop(begin, end, 1, [], program)
     emit.finish()
-    return Needs(product(grid), reading.attribute(kernel.operation, CYCLES, Kind.SIZE), plan.size)
+    return Needs(symbols, product(grid), reading.attribute(kernel.operation, CYCLES, Kind.SIZE), plan.size)
 
 
 class _Lowering:
@@ -162,9 +163,6 @@ def _has_dot(body: Sequence[Op | Loop]) -> bool:
     return any(isinstance(op, Loop) and op.dot is not None for op in body)
 
 
-def _vector_axes(body: Sequence[Op | Loop]) -> Iterator[str]:
+def _walk(body: Sequence[Op | Loop]) -> Iterator[Op]:
     for op in body:
-        if isinstance(op, Loop):
-            yield from _vector_axes(op.body)
-        elif op.name == "range" and op.attributes["simd"]:
-            yield op.attributes["name"]
+        yield from _walk(op.body) if isinstance(op, Loop) else [op]

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 from mlir import ir
 
-from fusile.backends.cpu.access import CACHE_LINE
+from fusile.backends.cpu.access import BYTE
 from fusile.backends.cpu.blocks import Scope, Span
 from fusile.backends.cpu.emit import Emitter, Val
 from fusile.backends.cpu.indices import evaluate
 from fusile.dialects.reading import Op, read
 from fusile.dialects.sizes import Size, ceil_divide
+from fusile.passes.target import CACHE_LINE
 
 
 @dataclass
@@ -94,4 +94,4 @@ class ScratchPlan:
         if key not in self._offsets:
             self._offsets[key] = self.size
             self.size += ceil_divide(size, CACHE_LINE) * CACHE_LINE
-        return scope.emit.address(self.pointer, evaluate(scope.emit, self._offsets[key], scope.symbols), np.dtype("u1"))
+        return scope.emit.address(self.pointer, evaluate(scope.emit, self._offsets[key], scope.symbols), BYTE)

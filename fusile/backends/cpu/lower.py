@@ -7,26 +7,24 @@ the runtime's negative status.
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
 
-import numpy as np
 from mlir import ir
 
+from fusile.backends.cpu.access import BYTE
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
-from fusile.backends.cpu.indices import evaluate
+from fusile.backends.cpu.indices import evaluate, evaluate_bytes
 from fusile.backends.cpu.kernel import Needs, lower_kernel
 from fusile.dialects import reading
 from fusile.dialects.builder import new_module
 from fusile.dialects.codec import parse_type
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function
-from fusile.dialects.sizes import Size
+from fusile.dialects.sizes import Size, symbol, symbols_of
 from fusile.dialects.tile import ARENA
 from fusile.dialects.types import INT64, DType
 from fusile.passes.target import Target
 
-_BYTE = np.dtype(np.uint8)
 _OUT_OF_MEMORY = -1
 _STEPS_PER_FUNCTION = 64
 """LLVM's time on one function grows faster than its length, so a long plan is split."""
@@ -39,7 +37,7 @@ def lower(module: ir.Module, target: Target) -> ir.Module:
         "main" in kernels and ARENA in kernels["main"].operation.attributes, "the module is not tiled: run tile first"
     )
     plan, result = kernels.pop("main"), new_module()
-    needs = {name: lower_kernel(result, kernel, symbols, target) for name, kernel in kernels.items()}
+    needs = {name: lower_kernel(result, kernel, set(symbols), target) for name, kernel in kernels.items()}
     _Plan(result, plan, needs, symbols, target).lower()
     return result
 
@@ -48,7 +46,8 @@ class _Plan:
     def __init__(
         self, module: ir.Module, plan: Function, needs: dict[str, Needs], symbols: list[str], target: Target
     ) -> None:
-        self._module, self._plan, self._needs, self._symbols, self._target = module, plan, needs, symbols, target
+        self._module, self._plan, self._needs, self._target = module, plan, needs, target
+        self._symbols = {name: number for number, name in enumerate(symbols)}
         # Each buffer is an argument of main (or the arena, None) and a distance from it in bytes.
         self._places: dict[ir.Value, tuple[int | None, Size]] = {x: (n, 0) for n, x in enumerate(plan.arguments)}
 
@@ -71,7 +70,7 @@ class _Plan:
         size = reading.attribute(self._plan.operation, ARENA, Kind.SIZE)
         status, arena = emit.constant(0), emit.parameters[0]
         if size != 0:
-            (arena,) = emit.call("fusile_acquire", [self._size(size)], [(POINTER, 1)])
+            (arena,) = emit.call("fusile_acquire", [evaluate_bytes(emit, size, self._values(size))], [(POINTER, 1)])
             status = emit.select(emit.op("llvm.ptrtoint", INT64, 1, arena).eq(0), emit.constant(_OUT_OF_MEMORY), 0)
         acquired = status
 
@@ -85,9 +84,8 @@ class _Plan:
         emit.finish(status)
 
     def _begin(self, name: str, pointers: int) -> Emitter:
-        emit = self._emit = Emitter(self._module, self._target, name, [(POINTER, 1)] * pointers, private=name != "main")
-        self._values = {name: self._word(emit.parameters[2], n, INT64) for n, name in enumerate(self._symbols)}
-        return emit
+        self._emit = Emitter(self._module, self._target, name, [(POINTER, 1)] * pointers, private=name != "main")
+        return self._emit
 
     def _part(self, name: str, steps: list[ir.OpView]) -> None:
         emit = self._begin(name, 4)
@@ -107,10 +105,12 @@ class _Plan:
 
     def _launch(self, call: ir.OpView) -> Val:
         emit, name = self._emit, str(reading.callee(call))
-        for number, word in enumerate(itertools.chain(map(self._pointer, call.operands), self._values.values())):
-            emit.store(emit.address(self._frame, number, INT64), word)
         needs = self._needs[name]
-        sizes = [self._size(size) for size in (needs.programs, needs.cycles, needs.scratch)]
+        words = [*map(self._pointer, call.operands), *(self._size(symbol(each)) for each in needs.symbols)]
+        for number, word in enumerate(words):
+            emit.store(emit.address(self._frame, number, INT64), word)
+        scratch = evaluate_bytes(emit, needs.scratch, self._values(needs.scratch))
+        sizes = [self._size(needs.programs), self._size(needs.cycles), scratch]
         return emit.call(
             "fusile_launch", [emit.parameters[0], self._address_of(name), self._frame, *sizes], [(INT64, 1)]
         )[0]
@@ -119,7 +119,7 @@ class _Plan:
         emit, op = self._emit, reading.read(operation)
         failed, detail = map(self._pointer, op.operands)
         emit.store(emit.parameters[0], emit.load(detail, INT64))
-        return emit.select(emit.load(failed, _BYTE).ne(0), emit.constant(1 + op.attributes["number"]), 0)
+        return emit.select(emit.load(failed, BYTE).ne(0), emit.constant(1 + op.attributes["number"]), 0)
 
     def _address_of(self, kernel: str) -> Val:
         """The cast goes away once the function is an `llvm.func`, whose address is a pointer."""
@@ -130,10 +130,15 @@ class _Plan:
     def _pointer(self, buffer: ir.Value) -> Val:
         base, offset = self._places[buffer]
         pointer = self._emit.parameters[3] if base is None else self._word(self._emit.parameters[1], base, POINTER)
-        return self._emit.address(pointer, offset if isinstance(offset, int) else self._size(offset), _BYTE)
+        return self._emit.address(pointer, offset if isinstance(offset, int) else self._size(offset), BYTE)
 
     def _word(self, table: Val, number: int, dtype: DType) -> Val:
         return self._emit.load(self._emit.address(table, number, INT64), dtype)
 
     def _size(self, size: Size) -> Val:
-        return evaluate(self._emit, size, self._values)
+        return evaluate(self._emit, size, self._values(size))
+
+    def _values(self, size: Size) -> dict[str, Val]:
+        return {
+            name: self._word(self._emit.parameters[2], self._symbols[name], INT64) for name in sorted(symbols_of(size))
+        }

@@ -100,6 +100,8 @@ class _Grouping:
     def _visit(self, position: int, op: Op) -> None:
         uses = list(self._uses.pop(op.result, {}).values())
         deadline, reason = self._pinned.get(op.result, (math.inf, None))
+        if op.name == "reshape":
+            reason = reason or self._policy.refusal(op, uses)
         if op.name in ("check", "empty") or op.name == "reshape" and reason:
             for operand in op.operands:
                 self._pin(operand, position, reason or "it is checked before the program goes on")

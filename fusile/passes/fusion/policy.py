@@ -9,10 +9,10 @@ from mlir import ir
 
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
-from fusile.dialects.sizes import evaluate, name_of
+from fusile.dialects.sizes import division_depth, name_of, typical
 from fusile.passes.decompose import ENOUGH_ROWS, WORTH_SHARING
 from fusile.passes.fusion.group import Group, Use, names, trips
-from fusile.passes.indexing import REDUCTIONS
+from fusile.passes.indexing import REDUCTIONS, step_back
 from fusile.passes.target import Target
 
 # Costs are in instructions for one element, as in the op table.
@@ -53,7 +53,7 @@ class Policy:
                 self.cones[op.result] = self._cone(op)
 
     def size(self, value: ir.Value) -> int:
-        return max(evaluate(type_of(value).size, self._hints), 1)
+        return typical(type_of(value).size, self._hints)
 
     def needs_own_kernel(self, op: Op) -> str | None:
         if op.name == "update_slice":
@@ -72,9 +72,15 @@ class Policy:
     def refusal(self, op: Op, uses: Sequence[Use]) -> str | None:
         if op.definition.role is Role.SOURCE:
             return None
-        if any(use.group.weight > MOST_WEIGHT for use in uses):
+        is_reindexing = op.definition.role is Role.REINDEX
+        expands = is_reindexing and self.size(op.result) > self.size(op.operands[0])
+        if any(use.group.weight > MOST_WEIGHT for use in uses) and not expands:
             return "the kernel that reads it is already as long as is useful"
-        if op.definition.role is Role.REINDEX:
+        if is_reindexing:
+            # Nested divisions multiply in length and in the size of their terms, which must fit in 64 bits.
+            sources = (step_back(op, use.access, use.group.variables).accesses[0].at for use in uses)
+            if op.name == "reshape" and any(division_depth(i) > 1 for index in sources for i in index):
+                return "it is read through several reshapes, and finding each element would cost more than a copy"
             return None
         if op.name not in (*REDUCTIONS, "contract"):
             if any(use.is_prologue for use in uses) and self._follows_contraction(op):

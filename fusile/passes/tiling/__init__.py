@@ -11,18 +11,16 @@ from fusile.dialects import codec, reading
 from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, type_of
-from fusile.dialects.sizes import Size, ceil_divide, constant_term, product
+from fusile.dialects.sizes import Size, ceil_divide, product, substitute
 from fusile.dialects.tile import ARENA, CYCLES, GRID
-from fusile.dialects.types import BufferType, DType, Shape, contiguous_strides
+from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
 from fusile.passes import fused
-from fusile.passes.target import Target
+from fusile.passes.target import CACHE_LINE, Target
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.contraction import schedule_contraction
 from fusile.passes.tiling.nest import Nest, build_nest
 from fusile.passes.tiling.schedule import choose_schedule
 from fusile.passes.tiling.writer import KernelWriter
-
-_CACHE_LINE = 64
 
 
 def tile(module: ir.Module, target: Target) -> ir.Module:
@@ -53,7 +51,7 @@ class _Tiler:
         arena: Size = 0
         for number, size in enumerate(sizes):
             self._offsets[f"temporary{number}"] = arena
-            arena += ceil_divide(size, _CACHE_LINE) * _CACHE_LINE
+            arena += ceil_divide(size, CACHE_LINE) * CACHE_LINE
 
         for operation in main.body:
             self._main.location = operation.location
@@ -95,18 +93,20 @@ class _Tiler:
         writer.write()
         points = product(nest.variables.extents[name] for name in schedule.grid)
         cycles = points * math.ceil(16 * schedule.cycles * (8 if nest.scratch else 1)) // 16
+        cycles = min(cycles, MOST_BYTES) if isinstance(cycles, int) else cycles
         builder.finish(
             attributes={GRID: codec.encode(Kind.SIZES, tuple(writer.grid)), CYCLES: codec.encode(Kind.SIZE, cycles)}
         )
 
 
-def _rebase(nest: Nest, count: int) -> dict[int, int]:
+def _rebase(nest: Nest, count: int) -> dict[int, Size]:
     """Renumber the buffers in use, and move each to its first access. Returns how far each old number moved."""
     accesses = [node for node in nest.nodes if node.kind in ("load", "store")]
-    starts: dict[int, int] = {}
+    origin = dict.fromkeys(nest.variables.extents, 0)
+    starts: dict[int, Size] = {}
     for node in sorted(accesses, key=lambda node: node.detail):
         if node.detail < count:
-            starts.setdefault(node.detail, constant_term(node.expressions[0]))
+            starts.setdefault(node.detail, substitute(node.expressions[0], origin))
     numbers = {old: new for new, old in enumerate(starts)}
     for node in accesses:
         node.expressions = (node.expressions[0] - starts.get(node.detail, 0), *node.expressions[1:])

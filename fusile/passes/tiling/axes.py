@@ -5,7 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
-from fusile.dialects.sizes import Size, calls_in, coefficient_of, exact_quotient, substitute, symbol, symbols_of
+from fusile.dialects.sizes import (
+    Size,
+    calls_in,
+    coefficient_of,
+    evaluate,
+    exact_quotient,
+    substitute,
+    symbol,
+    symbols_of,
+)
 from fusile.passes.tiling.nest import Nest, Node, cone
 
 
@@ -36,9 +45,7 @@ def stride(nest: Nest, access: Node, name: str) -> float:
         return float("inf")
     if any(name in operand.free for operand in access.operands if operand.kind == "bind"):
         return float("inf")
-    return (
-        abs(slope) if isinstance(slope, int) else max(2, nest.variables.typical(slope), nest.variables.typical(-slope))
-    )
+    return abs(slope) if isinstance(slope, int) else max(2, abs(evaluate(slope, nest.variables.hints)))
 
 
 def _expressions(nest: Nest) -> Iterator[Size]:

@@ -148,6 +148,8 @@ class NestBuilder:
         number, (shape, dtype) = self._numbers[value], type_of(value)
         offset = flatten(access.at, self._strides[number])
         guards = self._empty_table_guards(access.at)
+        # With a stride of 0 the offset lacks that loop, and the load may be hoisted out of it even if it is empty.
+        guards += self._unproved(size - 1 for size, step in zip(shape, self._strides[number]) if step == 0)
         if access.guarded and self._strides[number] == contiguous_strides(shape):
             # A neighbour in the same array is safe to read, and then only the array's two ends need care.
             guards += self._within((offset,), (product(shape),))
