@@ -6,7 +6,7 @@ import math
 
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
-from fusile.passes.target import Target
+from fusile.passes.target import CACHE_LINE, Target
 from fusile.passes.tiling.axes import fuse_loops, stride
 from fusile.passes.tiling.nest import Nest, cone
 from fusile.passes.tiling.schedule import Schedule
@@ -16,6 +16,8 @@ _TOO_SMALL = 512
 _WIDEST = 8192
 """Bytes in one row of a tile."""
 _BYTES_PER_CYCLE = 16
+_DEEPEST_STREAM = 256
+"""Rows that are short are adjacent in memory, and so may be read many at a time."""
 _STREAMED_ROWS = 16
 """Rows of the right operand that are read side by side when it is not packed."""
 
@@ -75,9 +77,14 @@ def schedule_contraction(nest: Nest, target: Target) -> Schedule | None:
     batches = math.prod(trips[name] for name in batch)
     loads = [load for load in cone([rhs]) if load.kind == "load" and n in load.free]
     if is_short(extents[m] if m else 1, height) and all(stride(nest, load, n) <= 1 for load in loads):
-        slab, most_columns = min(4 * rows, _STREAMED_ROWS), target.l1_bytes // 2 // (rows * size)
+        # A line that takes several loads must stay in cache between them, and a power-of-two pitch allows few.
+        slab = min(4 * rows, _STREAMED_ROWS if target.vector_bytes >= CACHE_LINE else _STREAMED_ROWS // 2)
+        if isinstance(extents[n], int):
+            slab = max(slab, min(target.l1_bytes // 4 // (columns * size), _DEEPEST_STREAM))
+        slab = _even_part(extents[k], slab)
+        most_columns = target.l1_bytes // 2 // (rows * size)
     else:
-        # Half of the second-level cache holds the panels, which are then 128 bytes wide at least.
+        # Half of the second-level cache holds the panels, which are then at least two cache lines wide.
         slab = _even_part(extents[k], target.l2_bytes // 256 // size)
         most_columns = target.l2_bytes // 2 // (min(slab, max(depth, 64)) * size)
     most_columns = max(width, min(most_columns, _WIDEST // size) // width * width)

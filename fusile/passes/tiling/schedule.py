@@ -176,8 +176,11 @@ class _Chooser:
         lanes = min(self._lanes[lane], self._trips[lane])
         if strides[lane] <= 1:
             return 2
-        if self._partner(node, lane):
-            return 2 + lanes / 3
+        if partner := self._partner(node, lane):
+            # Rows are padded to a power of two, and longer ones than there are registers go through the stack.
+            count = self._unroll_of(partner, lane) or 1
+            padded = 1 << (count - 1).bit_length()
+            return (2 + lanes / 3) * padded / count * (2 if padded > 16 else 1)
         return 2 * strides[lane] if strides[lane] <= 4 else 3 * lanes
 
     def _partner(self, node: Node, lane: str) -> str | None:
