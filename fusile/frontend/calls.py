@@ -11,18 +11,20 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from types import FunctionType, MethodType, MethodWrapperType
+import threading
+import weakref
+from types import FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from fusile.dialects.types import ELEMENT_NAMES
-from fusile.errors import Error
+from fusile.errors import Error, make_error
 from fusile.frontend import attributes, containers, operands, repeatable, replacements, trees
 from fusile.frontend.arrays import Tracer, known_value, wrap_known
 from fusile.frontend.numpy import lookup
-from fusile.frontend.outside import Outside
-from fusile.frontend.places import is_library_module
+from fusile.frontend.outside import Captured, Outside, Source
+from fusile.frontend.places import is_library_module, user_place
 from fusile.frontend.private import is_users, private_copy
 from fusile.frontend.scalars import NUMBERS, Scalar, concrete, replay
 from fusile.frontend.trace import active, current, fail, mode
@@ -35,7 +37,7 @@ _TAKE_FUNCTION_FIRST = frozenset("map filter reduce starmap takewhile dropwhile 
 _TAKE_KEY = frozenset("sorted sort min max groupby nlargest nsmallest".split())
 _USE_SPECIAL_METHODS = frozenset(
     "abs all any bool divmod enumerate filter float format int iter len list map max min next pow reduce repr reversed "
-    "round set sorted str sum tuple zip".split()
+    "round set sorted str sum tuple zip dict OrderedDict deque frozenset extend update join".split()
 )
 _BUILT_IN_VALUES = frozenset({list, dict, set, str, tuple})
 _DISPATCHERS = (np.ufunc, type(np.concatenate))
@@ -62,7 +64,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if trace is None:
         return function(*args, **kwargs)
     if kind is type(len) and type(function.__self__) in _BUILT_IN_VALUES and not kwargs:
-        return function(*map(containers.opened, args))
+        prepare = operands.operand if function.__name__ in _USE_SPECIAL_METHODS else containers.opened
+        return function(*map(prepare, args))
     if is_users(function):
         return _private(function)(*args, **kwargs)
     if implementation := lookup(function):
@@ -94,6 +97,9 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return getattr(args[0], function.__name__)(*args[1:], **kwargs)
     package = _package_of(function)
     repeatable.require(outside(), function, args, kwargs)
+    if (owner := _reader_of(function)) and not kwargs and trees.is_plain(args):
+        script, path = outside().script, f"{owner.source.path}.{getattr(function, '__name__', '__call__')}()"
+        return outside().capture(function(*args), Source(script.call(function, *map(script.constant, args)), path))
     if package == "fusile":
         return function(*map(containers.opened, args), **kwargs)
     if _is_arithmetic(function, package) and not kwargs and Scalar in map(type, args):
@@ -104,6 +110,17 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if isinstance(function, _DISPATCHERS) and Tracer in map(type, args):
         return function(*map(containers.opened, args), **kwargs)
     return _call_now(function, args, kwargs)
+
+
+def _reader_of(function: Any) -> Captured | None:
+    """The captured library object whose state `function` fetches, if it is such a getter. Each call runs it again."""
+    if type(function) is weakref.ref:
+        return outside().find(function)
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, ModuleType | type) or not str(getattr(function, "__name__", "")).startswith("get"):
+        return None
+    known = outside().find(owner)
+    return known if known and known.original is owner and not known.is_record else None
 
 
 def _private(function: Any) -> Any:
@@ -141,7 +158,7 @@ def _is_arithmetic(function: Any, package: str) -> bool:
 
 
 def _for_numpy(value: Any) -> Any:
-    return functools.partial(call, value) if is_users(value) else containers.opened(value)
+    return functools.partial(call, value) if is_users(value) else operands.listed(value)
 
 
 def instantiate(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -189,6 +206,7 @@ def _snapshot(value: Any) -> Any:
 
 def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     trace, name = current(), repeatable.name_of(function, args)
+    thread, place = threading.current_thread(), user_place()
     lent: list[tuple[Tracer, np.ndarray, np.ndarray]] = []
 
     def reveal(value: Any) -> Any:
@@ -221,6 +239,9 @@ def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return concrete(value)
 
     def call_back(callback: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is not thread:
+            cause = f"`{name}` runs part of a compiled function in another thread, where it cannot be traced."
+            raise make_error(cause, "call it directly, as compiled code already uses every core.", place=place)
         with mode(trace):
             return reveal(call(callback, *map(adopt, args), **kwargs))
 
@@ -233,6 +254,8 @@ def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             raise
         raise fail(str(error), f"check the arguments of `{name}`.", type(error)) from error
     repeatable.note_result(trace.outside, result)
+    if _package_of(function) in ("numpy", "scipy"):
+        trace.outside.require_unchanged(getattr(function, "__self__", function))
     if hasattr(function, "cache_info") and not isinstance(result, np.ndarray | tuple) and not trees.is_plain(result):
         return trace.outside.root(result, f"{name}()")  # The cache hands the same object to other code.
     for tracer, before, after in lent:

@@ -66,6 +66,8 @@ class Proxy:
     def __getitem__(self, key: Any) -> Any:
         found = self._existing_key(concrete(key))
         if found is None:
+            if self.base is dict and hasattr(self.original, "__missing__") and key not in self:
+                return _missing(self, key)
             return contents(self)[key]
         if found in self.stored:
             return self.stored[found]
@@ -97,14 +99,14 @@ class Proxy:
         if self.copied is not None:
             return bool(self.copied)
         if self.stored or self.appended:
-            return True
+            return self.base is not deque or self.original.maxlen != 0
         self.is_read, truth = True, bool(self.original)
         condition = self.source.expression if truth else f"not {self.source.expression}"
         self.outside.script.require(condition, f"`{self.source.path}` is {'not ' * truth}empty")
         return truth
 
     def __len__(self) -> int:
-        if self.copied is not None or self._is_mapping() and self.stored:
+        if self.copied is not None or self._is_mapping() and self.stored or self.base is deque and self.appended:
             return len(contents(self))
         self.is_read, count = True, len(self.original)
         assumption = f"`{self.source.path}` has {count} items"
@@ -112,11 +114,17 @@ class Proxy:
         return count + len(self.appended)
 
 
+def _missing(proxy: Proxy, key: Any) -> Any:
+    from fusile.frontend import calls  # It is built on this module.
+
+    return calls.call(type(proxy.original).__missing__, proxy, key)
+
+
 def member(proxy: Proxy, name: str) -> Any:
     """An attribute that the built-in container defines."""
     if proxy.copied is None and name == "get" and proxy._is_mapping():
         return lambda key, default=None: proxy[key] if key in proxy else default
-    if proxy.copied is None and proxy.base is list and name in ("append", "extend"):
+    if proxy.copied is None and proxy.base in (list, deque) and name in ("append", "extend"):
         return lambda item: getattr(proxy.appended if proxy.copied is None else proxy.copied, name)(item)
     return getattr(contents(proxy), name)
 
@@ -134,7 +142,9 @@ def contents(proxy: Proxy) -> Any:
         listed = f"list({source.expression})"
         are_text = all(type(key) is str for key in keys)
         condition = f"{listed} == {kept}" if are_text else outside.script.call(trees.same, listed, kept)
-        outside.script.require(condition, f"`{source.path}` has the keys {trees.abridged(keys)}", source.path)
+        outside.script.require(
+            condition, f"`{source.path}` has the keys {trees.abridged(keys)}, in that order", source.path
+        )
         for key in keys:
             if not isinstance(key, tuple) and not trees.is_plain(key):
                 outside.root(key, f"a key of {source.path}")

@@ -6,10 +6,12 @@ from collections.abc import Hashable
 
 
 class History:
-    def __init__(self) -> None:
-        self.generalizes = True
+    def __init__(self, generalizes: bool = True) -> None:
+        self.generalizes = generalizes
         self.merges = False
         """Whether two names for one array or container get one stand-in, as they must if the function changes it."""
+        self.reads_numpy_scalars = False
+        """Whether a NumPy scalar that looks like a setting may be specialised on, as a Python number may."""
         self.fixed: set[Hashable] = set()
         """What stays constant however often it changes, because the function needs its value."""
         self._seen: dict[Hashable, list[object]] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +13,7 @@ from fusile.frontend.calls import call
 from fusile.frontend.operands import container, operand
 from fusile.frontend.private import is_users
 from fusile.frontend.replacements import is_instance
-from fusile.frontend.scalars import Scalar, concrete
+from fusile.frontend.scalars import Scalar, concrete, in_example
 from fusile.frontend.trace import active
 
 __all__ = [
@@ -30,11 +31,12 @@ __all__ = [
     "load_from_super",
     "match_class",
     "operand",
+    "printed",
 ]
 
 
 def call_unpacking(caller: Any, function: Any, arguments: Any, keywords: Any = None) -> Any:
-    return caller(function, *operand(arguments), **keywords or {})
+    return caller(function, *operand(arguments), **operand(keywords) if keywords is not None else {})
 
 
 def decorator(function: Any) -> Any:
@@ -78,6 +80,11 @@ def match_class(subject: Any, kind: type, keywords: tuple[str, ...], positional:
         return (*found, *(load_attribute(subject, name) for name in keywords))
     except AttributeError:
         return None
+
+
+def printed(value: Any) -> Any:
+    """What to format in place of `value`, for a string that only `print` sees. That is no reason to specialise."""
+    return operand(in_example(value) if sys._getframe(1).f_globals["print"] is print else value)
 
 
 def caught(error: BaseException) -> BaseException:

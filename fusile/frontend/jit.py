@@ -15,7 +15,7 @@ from typing import Any, overload
 
 from fusile.backends.compile import resolve_target
 from fusile.dialects.context import workspace
-from fusile.errors import RecompileWarning
+from fusile.errors import RecompileWarning, TraceError
 from fusile.frontend import calls
 from fusile.frontend.history import History
 from fusile.frontend.outside import Outside
@@ -59,6 +59,8 @@ def jit(
     """
     if fn is None:
         return functools.partial(jit, target=target, static=static, dynamic=dynamic, donate=donate)
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(jit(fn.__func__, target, static, dynamic, donate))
     if not callable(fn):
         raise fail(f"jit takes a function, not a {type(fn).__name__}.", "pass its options by keyword.", TypeError)
     return Jitted(fn, target, static, dynamic, donate)
@@ -97,11 +99,16 @@ class Jitted(calls.Inlined):
                     return result
         return self._call_slowly(args, kwargs)
 
-    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Program:
+    def compile(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Program:
         """The program for these arguments, in which a `Spec` may stand for any array."""
         if thread_state.trace:
             raise fail("A function cannot be compiled while another is traced.", "just call it, and it is inlined.")
+        if not isinstance(target, str | None):  # It is the function's own parameter, as in `loss(x, target=y)`.
+            kwargs, target = {**kwargs, "target": target}, None
         resolved = self._target if target is None else resolve_target(target)
+        for program in self._programs if resolved == self._target else ():
+            if not program._is_symbolic and program._operands(args, kwargs) is not None:
+                return program
         program = self._trace(args, kwargs, resolved, History(), accepts_specs=True)
         if resolved == self._target and not _is_always_eager():
             with self._lock():
@@ -196,19 +203,22 @@ class Jitted(calls.Inlined):
                         for subject, size in outside.inputs.generalized.items()
                         if str(size) in trace.specialized
                     }
-                    if needed:
+                    if needed or ending.is_premature:
                         history.fixed |= needed
                         continue
                     program = Program(trace, ending, target, self._function, self._signature.name)
                     break
-                except Exception:
+                except Exception as error:
                     if outside.duplicated:
                         history.merges = True
                         continue
                     if not outside.inputs.generalized and not outside.has_varying_numbers:
-                        raise
+                        if not outside.has_numpy_scalars or type(error) is not TraceError:
+                            raise
+                        history.reads_numpy_scalars = True
+                        continue
             # If this fails too, the arguments were at fault, and the function may generalise another time.
-            program = self._trace(args, kwargs, target, History(), accepts_specs)
+            program = self._trace(args, kwargs, target, History(generalizes=False), accepts_specs)
             history.generalizes = False
             return program
         for effect in ending.once:
@@ -216,8 +226,8 @@ class Jitted(calls.Inlined):
         return program
 
     def _run_traced(self, outside: Outside, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending:
-        positional, keywords = self._signature.capture(outside, args, kwargs)
-        result = calls.call(outside.root(self._function, self._signature.name), *positional, **keywords)
+        positional, keywords = self._signature.capture(outside, args, kwargs, self._function)
+        result = calls.call(outside.callee(self._function, self._signature.name), *positional, **keywords)
         if outside.trace.swallowed:
             raise outside.trace.swallowed
         return Ending(outside, result)
@@ -225,6 +235,25 @@ class Jitted(calls.Inlined):
 
 class Method(functools.partial[Any]):
     """A jitted function, bound to an instance."""
+
+    def __new__(cls, function: Any, /, *args: Any, **kwargs: Any) -> Method:
+        method = super().__new__(cls, function, *args, **kwargs)
+        method.__doc__ = function.__doc__
+        return method
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__"):
+            return getattr(self.func, name)
+        raise AttributeError(f"a jitted method has no attribute {name!r}")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Method and self.func is other.func and self.args[0] is other.args[0]
+
+    def __hash__(self) -> int:
+        return hash((id(self.func), id(self.args[0])))
+
+    def __repr__(self) -> str:
+        return f"<jitted method {self.__qualname__} of {self.args[0]!r}>"
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func.compile(*self.args, *args, **kwargs)._bound(*self.args)  # type: ignore[attr-defined]

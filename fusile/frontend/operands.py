@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import io
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
 from fusile.frontend import attributes, calls, containers
 from fusile.frontend.arrays import Tracer
+from fusile.frontend.places import is_library_module
 from fusile.frontend.private import is_users
 from fusile.frontend.scalars import Scalar
 from fusile.frontend.trace import active, fail
@@ -22,6 +23,7 @@ _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and 
 _OTHERS = """eq ne lt le gt ge hash neg pos abs invert bool int float index round len iter next reversed contains
     getitem setitem delitem enter exit repr str format""".split()
 _SPECIAL = [f"__{name}__" for name in [*_OTHERS, *(side + name for name in _BINARY for side in ("", "r", "i"))]]
+_SPECIAL.append("keys")  # `dict(x)` and `**x` call it.
 
 _PLAIN = frozenset({Tracer, Scalar, bool, int, float, str, tuple, list, dict, range, type(None)})
 
@@ -39,10 +41,15 @@ def container(value: Any) -> Any:
     trace = active()
     if type(value) in _PLAIN or trace is None:
         return value
+    if type(value) is containers.Proxy and is_library_module(value.__class__.__module__):
+        return value
     kind = value.__class__ if type(value) is containers.Proxy else type(value)
     if (known := trace.outside.find(value)) and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         cause = f"`{known.source.path}` is an iterator, and would be advanced only once, when the function is traced."
         raise fail(cause, "take its items outside the function, and pass them in.")
+    if known and known.stand_in is known.original and not known.is_record and isinstance(value, Mapping):
+        cause = f"`{known.source.path}` is a {kind.__name__}, whose items a compiled function cannot follow."
+        raise fail(cause, "convert it with dict() outside the function.")
     if kind not in _FORWARDERS:
         _FORWARDERS[kind] = _forwarder_class(kind)
     forwarder = _FORWARDERS[kind]
@@ -52,6 +59,15 @@ def container(value: Any) -> Any:
 def operand(value: Any) -> Any:
     """What to give any other operator in place of `value`."""
     return value if type(value) in _PLAIN else containers.opened(container(value))
+
+
+def listed(value: Any) -> Any:
+    """What to give NumPy in place of `value`, which may be a sequence whose items the user's methods fetch."""
+    kind = type(value)
+    if kind not in _PLAIN and is_users(attributes.find_member(kind.__mro__, "__getitem__")):
+        if hasattr(kind, "__len__") and not hasattr(kind, "keys") and not issubclass(kind, tuple | str):
+            return list(operand(value))
+    return containers.opened(value)
 
 
 def unwrapped(value: Any) -> Any:
@@ -79,7 +95,7 @@ def _forward(name: str) -> Callable[..., Any]:
             result = containers.member(target, name)(*map(unwrapped, arguments))
         else:
             result = getattr(target, name)(*map(unwrapped, arguments))
-        if name == "__iter__":
+        if name in ("__iter__", "__reversed__", "keys"):
             return container(result)
         return bool(result) if name == "__bool__" and type(result) is Scalar else result
 

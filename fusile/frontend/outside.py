@@ -12,9 +12,12 @@ import contextlib
 import dataclasses
 import enum
 import functools
-from collections import Counter
-from collections.abc import Mapping
+from collections import ChainMap, Counter, UserDict, UserList
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PurePath
 from types import BuiltinMethodType, CellType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -24,6 +27,7 @@ from fusile.frontend import containers, trees
 from fusile.frontend.arrays import Tracer, wrap_known
 from fusile.frontend.history import History
 from fusile.frontend.inputs import Inputs
+from fusile.frontend.numpy import lookup
 from fusile.frontend.places import is_library_module
 from fusile.frontend.scalars import NUMBERS, Scalar, same_number
 from fusile.frontend.spec import Spec
@@ -31,6 +35,11 @@ from fusile.frontend.trace import Trace, escaped, fail
 
 DELETED = object()
 """Stands in a store for `del`."""
+
+_VALUES = (int, float, complex, str, bytes, frozenset, Fraction, Decimal, PurePath)
+"""Immutable, and not known by their attributes alone. One of these, or of a subclass, is compared by value."""
+
+_LIBRARY_RECORDS = (SimpleNamespace, UserDict, UserList, ChainMap)
 
 _MANY_CONSTANTS = 32
 """A container of more plain values than this is data. It is guarded as a whole, and its numbers are constants."""
@@ -60,9 +69,11 @@ class Source:
     axes: Mapping[int, str] = field(default_factory=dict)
     eager: bool = False
     """Whether it is part of an argument's pytree, all of whose leaves are inputs, used or not."""
+    is_passed: bool = False
+    """Whether it is reached through an argument or through `self`."""
 
     def part(self, expression: str, suffix: str) -> Source:
-        return Source(expression, self.path + suffix, self.role, self.axes, self.eager)
+        return Source(expression, self.path + suffix, self.role, self.axes, self.eager, self.is_passed)
 
 
 @dataclass(eq=False)
@@ -98,9 +109,11 @@ class Outside:
         """By id, the random generators that the trace has made from seeds."""
         self.duplicated: set[int] = set()
         """The ids of what was reached twice and got two stand-ins, so that the program also fits two objects."""
-        self.has_varying_numbers = False
+        self.has_varying_numbers = self.has_numpy_scalars = False
         self._accepts_specs = accepts_specs
         self._values: dict[str, Any] = {}
+        self._numbers: dict[str, Hashable] = {}
+        """By variable, the history's subject for each number that is a constant until it changes."""
         self._paths: Counter[str] = Counter()
 
     def find(self, value: object) -> Captured | None:
@@ -109,6 +122,21 @@ class Outside:
     def root(self, value: Any, path: str, role: Role = Role.CAPTURED) -> Any:
         """Capture an object that needs no guard to be found again."""
         return self.capture(value, Source(self.script.constant(value), path, role))
+
+    def callee(self, function: Any, name: str) -> Any:
+        """Capture the jitted function. What is bound to it, as `self` is, counts as passed."""
+        return self.capture(function, Source(self.script.constant(function), name, is_passed=True))
+
+    def read_at(self, expression: str) -> Any:
+        """The stand-in that the trace has read from `expression`, if it has."""
+        return self._values.get(self.script.variable_of(expression) or "")
+
+    def starts_to_vary(self, expression: str, value: Any) -> bool:
+        """Note that `value` is stored at `expression`. True if a new trace would take the constant there to vary."""
+        subject = self._numbers.get(self.script.variable_of(expression) or "")
+        if subject is None or type(value) is not type(self.read_at(expression)):
+            return False
+        return self.history.varies(subject, repr(value), 2)
 
     def capture(self, value: Any, source: Source) -> Any:
         """The stand-in for `value`, guarded so that on a later call `source` holds something that it fits as well."""
@@ -127,7 +155,7 @@ class Outside:
             return self.constant(value, source)
         if isinstance(value, tuple):
             return self._tuple(value, source)
-        if kind is MethodType or kind is slice or isinstance(value, functools.partial):
+        if kind is MethodType or kind is slice or isinstance(value, functools.partial) or _is_method_of_data(value):
             return self._composite(value, source)
         if kind is Spec and source.eager:
             if not self._accepts_specs:
@@ -161,6 +189,14 @@ class Outside:
             relation = "==" if type(value) in (BuiltinMethodType, MethodWrapperType) else "is"
             self._require_value(f"{source.expression} {relation} {constant}", "the same object", source)
 
+    def require_unchanged(self, value: Any) -> None:
+        """Guard the numbers and arrays of a captured library object, such as a `Polynomial`, whose method has run."""
+        if (known := self.find(value)) and not known.is_record and not isinstance(value, type | ModuleType):
+            for name, item in trees.attributes_of(value).items():
+                if trees.is_plain(item) or type(item) is np.ndarray and not item.dtype.hasobject:
+                    variable = self.script.let(self.script.attribute(known.source.expression, name))
+                    self.constant(item, known.source.part(variable, f".{name}"))
+
     def constant(self, value: Any, source: Source) -> Any:
         """Guard that `source` holds an equal value of the same type."""
         variable, kept = source.expression, self.script.constant(trees.frozen(value))
@@ -190,13 +226,19 @@ class Outside:
         if source.role is Role.STATIC:
             return self.constant(value, source)
         if source.role is Role.SETTING or source.role is Role.CAPTURED and is_integral:
-            if not self.history.varies((path, type(value).__name__), repr(value), 2):
+            if not self.history.varies(subject := (path, type(value).__name__), repr(value), 2):
+                self._numbers[source.expression] = subject
                 return self.constant(value, source)
             self.has_varying_numbers = True
-        if type(value) not in NUMBERS:
-            return self.inputs.add(value, source.expression, path, {})
-        self.require_type(value, source)
-        return Scalar(value, source.expression)
+        if type(value) in NUMBERS:
+            self.require_type(value, source)
+            return Scalar(value, source.expression)
+        if (is_integral or source.role is not Role.ARGUMENT) and (convert := lookup(type(value))):
+            if self.history.reads_numpy_scalars:
+                self.require_type(value, source)
+                return convert(Scalar(value.item(), self.script.let(f"{source.expression}.item()")))
+            self.has_numpy_scalars = True
+        return self.inputs.add(value, source.expression, path, {})
 
     def _array(self, value: np.ndarray, source: Source) -> Tracer:
         if source.role is Role.STATIC:
@@ -232,6 +274,8 @@ class Outside:
             return slice(part("start"), part("stop"), part("step"))
         if type(value) is MethodType:
             return MethodType(part("__func__"), part("__self__"))
+        if _is_method_of_data(value):
+            return getattr(part("__self__"), part("__name__"))
         return type(value)(part("func"), *part("args"), **part("keywords"))
 
     def _container(self, value: Any, source: Source) -> Any:
@@ -248,12 +292,17 @@ class Outside:
         if exports_memory or kind in (bytearray, memoryview, array.array):
             cause = f"`{source.path}` is a {kind.__name__}, whose contents a compiled function cannot follow."
             raise fail(cause, "convert it with np.asarray outside the function.", TypeError)
-        is_record = kind is SimpleNamespace or not is_library_module(kind.__module__)
+        is_record = issubclass(kind, _LIBRARY_RECORDS) or not is_library_module(kind.__module__)
+        is_value = isinstance(value, _VALUES) and not isinstance(value, enum.Enum)
+        if is_value:
+            self.constant(value, source)
         if not is_record or isinstance(value, type | ModuleType | enum.Enum):
-            self.require_identity(value, source)
+            if not is_value:
+                self.require_identity(value, source)
             return self.register(value, Source(self.script.constant(value), source.path), value)
         self.require_type(value, source)
-        self.objects[id(value)] = Captured(value, Source(source.expression, source.path), value, is_record=True)
+        whole = Source(source.expression, source.path, is_passed=source.is_passed)
+        self.objects[id(value)] = Captured(value, whole, value, is_record=True)
         if source.eager and dataclasses.is_dataclass(value):
             fields = dataclasses.replace(source, role=Role.STATIC if source.role is Role.STATIC else Role.SETTING)
             for name in trees.attributes_of(value):
@@ -315,3 +364,10 @@ class Outside:
             condition = f"{a.source.expression} {relation} {b.source.expression}"
             self.script.require(condition, f"`{a.source.path}` {relation} `{b.source.path}`")
         return answer
+
+
+def _is_method_of_data(value: Any) -> bool:
+    """Whether it is a method such as `weights.dot` or `settings.get`, which must work on its owner's stand-in."""
+    if type(value) not in (BuiltinMethodType, MethodWrapperType):
+        return False
+    return isinstance(value.__self__, np.ndarray) or type(value.__self__) in containers.COPYABLE

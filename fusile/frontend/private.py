@@ -12,6 +12,13 @@ from fusile.frontend.places import is_library_file
 from fusile.frontend.rewriting import rewrite
 from fusile.frontend.trace import active
 
+_GLUE: dict[str | None, tuple[str, ...]] = {
+    "contextlib": ("",),
+    "collections": ("UserDict.", "UserList.", "ChainMap."),
+    "collections.abc": ("Mapping", "MutableMapping.", "KeysView.", "ItemsView.", "ValuesView.", "Sequence."),
+}
+"""By module and start of name, the library code that only runs the user's own, or reads the user's containers."""
+
 
 class Namespace(dict[str, Any]):
     """A module's globals as the trace sees them. It holds what the trace has stored, and fetches the rest."""
@@ -26,11 +33,14 @@ class Namespace(dict[str, Any]):
         if active() is not self.outside.trace:
             return self.original[name] if name in self.original else vars(builtins)[name]
         script = self.outside.script
-        table, key = script.constant(self.original), repr(str(name))
         if name in self.original:
-            return self.outside.capture(self.original[name], Source(f"{table}[{key}]", name))
-        script.require(f"{key} not in {table}", f"there is no global `{name}`")
+            return self.outside.capture(self.original[name], Source(self.place(name), name))
+        script.require(f"{str(name)!r} not in {script.constant(self.original)}", f"there is no global `{name}`")
         return vars(builtins)[name]
+
+    def place(self, name: str) -> str:
+        """The script's expression for a global."""
+        return f"{self.outside.script.constant(self.original)}[{str(name)!r}]"
 
     def stores(self) -> dict[str, Any]:
         return {name: value for name, value in self.items() if not name.startswith("__")}
@@ -43,10 +53,13 @@ def namespace(outside: Outside, original: dict[str, Any]) -> Namespace:
 
 
 def is_users(function: object) -> bool:
-    """Whether it is a Python function to rewrite. Those of contextlib are, as they are what runs a user's generator."""
+    """Whether it is a Python function to rewrite."""
     if type(function) is not FunctionType:
         return False
-    return not is_library_file(function.__code__.co_filename) or function.__globals__.get("__name__") == "contextlib"
+    if not is_library_file(function.__code__.co_filename):
+        return True
+    module = function.__globals__.get("__name__")
+    return module in _GLUE and function.__qualname__.startswith(_GLUE[module])
 
 
 def private_copy(outside: Outside, function: FunctionType, hooks: ModuleType) -> FunctionType:

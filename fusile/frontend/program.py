@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -82,6 +82,18 @@ class Program(calls.Inlined):
 
     def __repr__(self) -> str:
         return f"<Program {self._name}({', '.join(f'{path}: {type_}' for _, path, type_, _ in self._expected)})>"
+
+    def __copy__(self) -> Program:
+        twin = object.__new__(Program)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Program:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        cause = "A Program holds machine code and this process's objects, so it cannot be pickled."
+        raise fail(cause, "pickle the jitted function, whose code is then loaded from the disk cache.", TypeError)
 
     def _inline(self, args: _Arguments, kwargs: _Keywords) -> Any:
         return calls.call(calls.outside().root(self._function, self._name), *args, **kwargs)

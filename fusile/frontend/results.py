@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
@@ -17,7 +18,7 @@ from fusile.frontend.inputs import Input
 from fusile.frontend.outside import DELETED, Captured, Outside
 from fusile.frontend.places import is_library_module
 from fusile.frontend.private import Namespace
-from fusile.frontend.scalars import Scalar, in_example
+from fusile.frontend.scalars import Scalar, in_example, only_counts
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.trace import fail
 
@@ -33,6 +34,9 @@ class Ending:
         self.once: list[Callable[[], None]] = []
         """Side effects that belong to tracing, as `print` does."""
         self.aliases_inputs = False
+        self.is_premature = False
+        """Whether the function changes a number that it read as a constant, so that no second call would fit."""
+        self._counters: list[tuple[str, Scalar, Callable[[Any], None], Callable[[str], str]]] = []
         self._inputs = {array.value: array for array in outside.inputs.arrays}
         self._rendered: dict[int, tuple[Any, str | None]] = {}
         self._changed: list[Captured] = []
@@ -47,32 +51,60 @@ class Ending:
             raise fail("The function changes an object that it reaches by two names.", "pass a copy as one of them.")
         outside.inputs.require_separate(list(self.written))
         self._require_one_name()
-        self.lines.append(f"return {self._render(result)}")
+        returned = self._render(result)
+        self._settle_counters()
+        self.lines.append(f"return {returned}")
 
     def _replay_stores(self) -> None:
         outside, script = self._outside, self._script
         for captured in dict.fromkeys(list(outside.objects.values())):
             native: Any = trees.native_base(type(captured.original))
             for name, value in captured.stores.items():
-                place = captured.source.expression, script.constant(name)
+                owner = captured.source.expression
                 if value is DELETED:
-                    self.lines.append(script.call(_delete_attribute, *place))
+                    self.lines.append(script.call(_delete_attribute, owner, script.constant(name)))
                 else:
-                    self.lines.append(script.call(native.__setattr__, *place, self._render(value)))
+                    line = functools.partial(script.call, native.__setattr__, owner, script.constant(name))
+                    now = functools.partial(native.__setattr__, captured.original, name)
+                    self._store(script.attribute(owner, name), value, captured.source.is_passed, now, line)
                 self._changed.append(captured)
         for namespace in outside.namespaces.values():
             for name, value in namespace.stores().items():
-                self.lines.append(
-                    f"{script.constant(namespace.original)}[{script.constant(name)}] = {self._render(value)}"
-                )
+                now = functools.partial(namespace.original.__setitem__, name)
+                self._store(namespace.place(name), value, False, now)
         for cell, copy, first in outside.cells.values():
             with contextlib.suppress(ValueError):  # The variable is not bound.
                 if copy.cell_contents is not first:
-                    self.lines.append(f"{script.constant(cell)}.cell_contents = {self._render(copy.cell_contents)}")
+                    now = functools.partial(setattr, cell, "cell_contents")
+                    self._store(f"{script.constant(cell)}.cell_contents", copy.cell_contents, False, now)
         for proxy in outside.containers:
             count = len(self.lines)
             self._replay_container(proxy)
-            self._changed += [outside.objects[id(proxy)]] * (len(self.lines) > count)
+            self._changed += [outside.objects[id(proxy)]] * (len(self.lines) > count or bool(proxy.stored))
+
+    def _store(
+        self,
+        place: str,
+        value: Any,
+        is_passed: bool,
+        now: Callable[[Any], None],
+        line: Callable[[str], str] | None = None,
+    ) -> None:
+        """Store `value` where the script reads `place`. `now` does so at once, and `line` spells it for the script."""
+        line = line or (lambda rendered: f"{place} = {rendered}")
+        self.is_premature |= self._outside.starts_to_vary(place, value)
+        if not is_passed and only_counts(value, self._outside.read_at(place)):
+            self._counters.append((place, value, now, line))
+        else:
+            self.lines.append(line(self._render(value)))
+
+    def _settle_counters(self) -> None:
+        """A captured counter that nothing else uses is a side effect like `print`, so it counts the traces."""
+        for place, value, now, line in self._counters:
+            if only_counts(value, self._outside.read_at(place)):
+                self.once.append(functools.partial(now, value.value))
+            else:
+                self.lines.append(line(self._render(value)))
 
     def _require_one_name(self) -> None:
         """A change to an object would have shown through any other name for it."""
@@ -93,7 +125,8 @@ class Ending:
                 self.lines.append(self._script.call(containers.refill, variable, self._render(list(items))))
             return
         for key, value in proxy.stored.items():
-            self.lines.append(f"{variable}[{self._script.constant(key)}] = {self._render(value)}")
+            now = functools.partial(proxy.original.__setitem__, key)
+            self._store(f"{variable}[{self._script.constant(key)}]", value, proxy.source.is_passed, now)
         appended = [in_example(item, sizes_only=True) for item in proxy.appended]
         if not proxy.is_read and not proxy.source.eager and all(map(trees.is_plain, appended)):
             self.once += [lambda: proxy.original.extend(appended)] if appended else []

@@ -21,13 +21,15 @@ from fusile.errors import Place
 _SPARE_SLOT_FIRST = sys.version_info < (3, 13)
 _EXTRA_STACK = 8
 _CALLS = ("PRECALL", "CALL")
+_FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
+
+_Span = tuple[tuple[int, int], tuple[int, int]]
 
 _OPERANDS = {
     **dict.fromkeys(("BINARY_OP", "COMPARE_OP"), (1, 2)),
     **dict.fromkeys(("UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT", "MATCH_SEQUENCE", "MATCH_MAPPING"), (1,)),
     **dict.fromkeys(("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"), (1,)),
-    **dict.fromkeys(("SET_UPDATE", "BEFORE_WITH", "FORMAT_SIMPLE"), (1,)),
-    "FORMAT_WITH_SPEC": (2,),
+    **dict.fromkeys(("SET_UPDATE", "DICT_UPDATE", "DICT_MERGE", "BEFORE_WITH"), (1,)),
 }
 """Instructions that call special methods, with the stack depths of the objects that own those methods."""
 
@@ -51,6 +53,7 @@ def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
     items = list(bytecode)
     instructions = [item for item in items if isinstance(item, Instr)]
     following = {id(a): b for a, b in zip(instructions, instructions[1:])}
+    printed = _formatted_for_print(instructions)
     passed: dict[Label, int] = {}
     bytecode.clear()
     for position, item in enumerate(items):
@@ -59,7 +62,7 @@ def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
         if not isinstance(item, Instr):
             bytecode.append(item)
             continue
-        replacement = _replace(item, following.get(id(item)), hooks)
+        replacement = _replace(item, following.get(id(item)), hooks, id(item) in printed)
         if isinstance(item.arg, Label) and item.arg in passed and item.name != "JUMP_BACKWARD_NO_INTERRUPT":
             head = next(other for other in items[passed[item.arg] :] if isinstance(other, Instr))
             line = min(filter(None, (head.lineno, item.lineno)), default=code.co_firstlineno)
@@ -71,7 +74,42 @@ def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
     return bytecode.to_code(stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False)
 
 
-def _replace(instruction: Instr, following: Any, hooks: Any) -> list[Instr]:
+def _formatted_for_print(instructions: list[Instr]) -> set[int]:
+    """The ids of the instructions that format part of an f-string which is itself an argument of `print`."""
+    starts = {_span(item)[0] for item in instructions if item.name == "LOAD_GLOBAL" and item.arg == (True, "print")}
+    if not starts:
+        return set()
+    found = set()
+    for position, item in enumerate(instructions):
+        if item.name in _FORMATS:
+            around = (
+                other
+                for other in instructions[position:]
+                if other.name != "BUILD_STRING" and _encloses(_span(other), _span(item))
+            )
+            if (user := next(around, None)) and _span(user)[0] in starts and _ends_call(user):
+                found.add(id(item))
+    return found
+
+
+def _ends_call(instruction: Instr) -> bool:
+    """The names of a call's keywords are loaded, as a constant, under the span of the whole call."""
+    return instruction.name in (*_CALLS, "CALL_KW", "KW_NAMES", "LOAD_CONST")
+
+
+def _encloses(outer: _Span, inner: _Span) -> bool:
+    return outer != inner and outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def _span(instruction: Instr) -> _Span:
+    """The line and column at which the source of an instruction starts, and ends."""
+    where = instruction.location
+    if where is None:
+        return (0, 0), (0, 0)
+    return (where.lineno or 0, where.col_offset or 0), (where.end_lineno or 0, where.end_col_offset or 0)
+
+
+def _replace(instruction: Instr, following: Any, hooks: Any, is_printed: bool) -> list[Instr]:
     name = instruction.name
     argument: Any = instruction.arg
     following_name = following.name if following else None
@@ -111,8 +149,9 @@ def _replace(instruction: Instr, following: Any, hooks: Any) -> list[Instr]:
             return [instruction, *_apply(hooks.caught, 1)]
         case "COPY" if following_name == "LOAD_SPECIAL":
             return [*_apply(hooks.operand, 1), instruction]
-        case "FORMAT_VALUE":
-            return [*_at_depth(hooks.operand, 2 if argument & 4 else 1), instruction]
+        case _ if name in _FORMATS:
+            has_spec = name == "FORMAT_WITH_SPEC" or name == "FORMAT_VALUE" and argument & 4
+            return [*_at_depth(hooks.printed if is_printed else hooks.operand, 2 if has_spec else 1), instruction]
         case "BINARY_OP" if getattr(argument, "name", None) == "SUBSCR":
             return [*_at_depth(hooks.container, 2), instruction]
     if name in _CONTAINERS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -30,12 +31,14 @@ _SIZE_RULES: dict[Callable[..., Any], Callable[..., Size]] = {
 class Scalar:
     """A Python number that may differ on each call. `value` is the example's; using it unguarded freezes it."""
 
-    __slots__ = ("_operands", "_recipe", "_size", "_trace", "_variable", "is_size", "value")
+    __slots__ = ("_operands", "_recipe", "_size", "_trace", "_variable", "is_size", "uses", "value")
 
     def __init__(self, value: Any, variable: str | None, size: Size | None = None) -> None:
         self.value, self._variable, self._size = value, variable, size
         self.is_size = size is not None
-        self._trace = current()
+        self.uses = 0
+        """How often the script refers to it."""
+        self._trace = weakref.ref(current())
         self._recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
         self._operands: dict[DType, ir.Value] = {}
 
@@ -45,14 +48,16 @@ class Scalar:
 
     @property
     def trace(self) -> Trace:
-        if self._trace is not active():
+        trace = current()
+        if self._trace() is not trace:
             raise escaped()
-        return self._trace
+        return trace
 
     @property
     def variable(self) -> str:
         """The variable that holds it in the script."""
         trace = self.trace
+        self.uses += 1
         if self._variable is None:
             assert self._size is not None
             self._variable = trace.script.let(trace.expression(self._size))
@@ -119,7 +124,7 @@ class Scalar:
         return format(self.specialize(), spec)
 
     def __repr__(self) -> str:
-        if self._trace is not active():
+        if active() is None or self._trace() is not active():
             return f"<traced {self.python_type.__name__}>"
         return repr(self.specialize())
 
@@ -259,6 +264,18 @@ def as_size(number: Any) -> Size:
         symbol = trace.symbol(magnitude, max(number.value, -1 - number.value))
         number._size = symbol if number.value >= 0 else -1 - symbol
     return number._size
+
+
+def only_counts(last: Any, first: Any) -> bool:
+    """Whether `last` is `first` plus constants, and the trace has used none of these sums for anything else."""
+    uses = 0
+    while type(last) is Scalar and last.uses == uses:
+        if last is first:
+            return uses > 0
+        if last._recipe is None or last._recipe[0] is not operator.add or type(last._recipe[1][1]) is not int:
+            break
+        last, uses = last._recipe[1][0], 1
+    return False
 
 
 def from_size(size: Size) -> Any:

@@ -60,6 +60,9 @@ class Script:
             self.lines.append(f"{name} = {expression}")
         return self._variables[expression]
 
+    def variable_of(self, expression: str) -> str | None:
+        return self._variables.get(expression)
+
     def require(
         self, condition: str, assumption: str, subject: object = None, kind: type[Exception] = ValueError
     ) -> None:
@@ -67,6 +70,14 @@ class Script:
         if condition not in self._conditions:
             self._conditions.add(condition)
             self.lines.append(f"if not ({condition}): return {self.constant(Miss(assumption, subject, kind))}")
+
+    def require_call(self, condition: str, otherwise: str, assumption: str) -> None:
+        """Unless `condition` holds, go on with the `args` and `kwargs` that `otherwise` gives, or miss on None."""
+        self.lines += [
+            f"if not ({condition}):",
+            f"    if not (call := {otherwise}): return {self.constant(Miss(assumption, kind=TypeError))}",
+            "    args, kwargs = call",
+        ]
 
     def attribute(self, owner: str, name: str) -> str:
         if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):

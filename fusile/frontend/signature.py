@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from fusile.frontend.convention import Convention
 from fusile.frontend.outside import Outside, Role, Source
 from fusile.frontend.spec import symbol_name
 from fusile.frontend.trace import fail
@@ -56,7 +57,9 @@ class Signature:
     def _source(self, expression: str, name: str) -> Source:
         whole = name.partition("[")[0] if name in self._names or "[" in name else self._rest.get(_Kind.VAR_KEYWORD, "")
         role = Role.STATIC if {name, whole} & self._static else Role.ARGUMENT
-        return Source(expression, name, role, self._dynamic.get(name, self._dynamic.get(whole, {})), eager=True)
+        return Source(
+            expression, name, role, self._dynamic.get(name, self._dynamic.get(whole, {})), eager=True, is_passed=True
+        )
 
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any], function: Any) -> None:
         # A wrapper may take other arguments than the function whose signature it shows.
@@ -68,7 +71,7 @@ class Signature:
                 raise fail(f"{self.name}(): {error}", fix, TypeError) from None
 
     def capture(
-        self, outside: Outside, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, outside: Outside, args: tuple[Any, ...], kwargs: dict[str, Any], function: Any
     ) -> tuple[list[Any], dict[str, Any]]:
         """Stand-ins for the arguments of a call."""
         script = outside.script
@@ -76,10 +79,12 @@ class Signature:
         keywords = f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"
         if len(kwargs) > 1 and _Kind.VAR_KEYWORD in self._rest:
             keywords = f"list(kwargs) == {script.constant(list(kwargs))}"
-        passed = f"{len(args)} arguments are passed by position, and {', '.join(kwargs) or 'none'} by keyword"
-        for condition in (f"len(args) == {len(args)}", keywords, *(f"{script.constant(k)} in kwargs" for k in kwargs)):
-            script.require(condition, passed, kind=TypeError)
-        sources = map(self._source, script.unpack("args", len(args)), map(self._name_at, range(len(args))))
+        alike = [f"len(args) == {len(args)}", keywords, *(f"{script.constant(key)} in kwargs" for key in kwargs)]
+        respell = script.call(Convention(function, len(args), list(kwargs)).respell, "args", "kwargs")
+        names = list(map(self._name_at, range(len(args))))
+        passed = f"the call passes {', '.join([*names, *kwargs]) or 'no argument'}, and nothing else"
+        script.require_call(" and ".join(alike), respell, passed)
+        sources = map(self._source, script.unpack("args", len(args)), names)
         return list(map(outside.capture, args, sources)), {
             key: outside.capture(value, self._source(f"kwargs[{script.constant(key)}]", key))
             for key, value in kwargs.items()

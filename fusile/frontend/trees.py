@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import reprlib
+from decimal import Decimal
 from types import MemberDescriptorType
 from typing import Any
 
@@ -40,7 +41,10 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
     if isinstance(a, np.ndarray | np.generic):
         return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
-    return repr(a) == repr(b) if isinstance(a, float | complex) else bool(a == b)
+    if isinstance(a, float | complex | Decimal):
+        spell = native_base(type(a)).__repr__  # A subclass may print fewer digits.
+        return spell(a) == spell(b)  # type: ignore[call-arg]
+    return bool(a == b)
 
 
 def attributes_of(instance: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.types import kind_of
-from fusile.errors import Error
+from fusile.errors import Error, TraceError
 from fusile.frontend.spec import Spec
 
 _KEYWORD = re.compile(r"(?:([^\W\d]\w*)=)?(.*)", re.DOTALL)
@@ -69,6 +69,8 @@ def parse_arguments(texts: Sequence[str], sizes: Sequence[str], filled: bool) ->
                 unused -= set(value.shape)
                 value = _with_sizes(value, values)
                 value = _random_array(value, rng) if filled else value
+        except TraceError as error:
+            raise Error(f"--arg {text}: {error.cause} Fix: {error.fix}") from None
         except (Error, ValueError, MemoryError) as error:
             raise Error(f"--arg {text}: {' '.join(str(error).split())}") from None
         if keyword in kwargs:

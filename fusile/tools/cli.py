@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fusile.backends.compile import resolve_target
-from fusile.errors import Error
+from fusile.errors import Error, TraceError
 from fusile.frontend.jit import Jitted, Method, jit
 from fusile.frontend.places import is_library_file
 from fusile.tools import info, opt
@@ -24,7 +24,7 @@ from fusile.tools.highlight import print_ir
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parser().parse_args(_joined(sys.argv[1:] if arguments is None else arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The tables are not ASCII, and the locale may be.
     try:
@@ -43,6 +43,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _joined(words: Sequence[str]) -> list[str]:
+    """With each `--arg` joined to its value, since argparse takes a number such as -1e-3 for an option."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--arg"] and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _dump(options: argparse.Namespace) -> None:
@@ -87,7 +98,10 @@ def _users_code() -> Iterator[None]:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
-    except Error:
+    except Error as error:
+        callers = [(frame.filename, frame.lineno) for frame in traceback.extract_stack()]
+        if isinstance(error, TraceError) and error.place and error.place[:2] in callers:
+            error.place = None  # The fault is in the command line, and this is the script that started us.
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)

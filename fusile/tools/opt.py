@@ -11,6 +11,8 @@ import resource
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
+from mlir import ir
+
 from fusile.backends.cpu.lower import lower
 from fusile.dialects import reading, verify
 from fusile.dialects.context import workspace
@@ -21,6 +23,7 @@ from fusile.passes.target import Target
 PASSES = {**pipeline.PASSES, "lower": lower}
 
 _SEPARATOR = re.compile(r"^(?=// -----)", re.MULTILINE)
+_OWN_OP = re.compile(r'"(fusile|tile)\.\w*"\(')
 _PLACE = re.compile(r'(?:error: )?(?:loc\()?"?(?<![\w./])-"?:(\d+)(?::\d+)?\)?: ')
 """How MLIR and the verifier spell a line of text that has no file name."""
 
@@ -71,6 +74,10 @@ def _run(text: str, passes: Sequence[str], target: Target) -> str:
     step = "the verifier"
     with workspace():
         try:
+            if _is_lowered(text):
+                if passes:
+                    raise IRError("the module is already lowered, and passes take only the stages up to tiled")
+                return _reprinted(text)
             module = verify.parse(text)
             if passes and "main" not in reading.functions(module):
                 raise IRError("passes need a function named @main")
@@ -89,6 +96,18 @@ def _run(text: str, passes: Sequence[str], target: Target) -> str:
             cause = f"{step} cannot work on this module ({type(error).__name__}: {error})"
     # Raised out here, so that no traceback keeps MLIR objects beyond their workspace.
     raise IRError(cause)
+
+
+def _is_lowered(text: str) -> bool:
+    """Whether it is of the `vector` stage or the next, which hold pointers and none of our ops."""
+    return "!llvm.ptr" in text and not _OWN_OP.search(text)
+
+
+def _reprinted(text: str) -> str:
+    try:
+        return verify.to_text(ir.Module.parse(text)).rstrip("\n") + "\n"
+    except ir.MLIRError as error:
+        raise IRError(str(error)) from None
 
 
 def _located(message: str, file: str, module_line: int) -> str:

@@ -1,5 +1,6 @@
 """Nothing that a function reads goes stale, and what it stores is stored on every call."""
 
+import contextvars
 import dataclasses
 import datetime
 import functools
@@ -8,7 +9,11 @@ import os
 import random
 import time
 import types
-from collections import OrderedDict, deque
+import weakref
+from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, deque
+from collections.abc import Mapping
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -356,3 +361,116 @@ def test_what_cannot_leave_or_be_followed_is_refused():
     memory = bytearray(3)
     assert "function" in refusal(fs.jit(lambda x: lambda: x), X)
     assert "bytearray" in refusal(fs.jit(lambda x: x + np.asarray(memory)), X, kind=TypeError)
+
+
+class Frozen(Mapping):
+    def __init__(self, items):
+        self.held = items
+
+    def __getitem__(self, key):
+        return self.held[key]
+
+    def __iter__(self):
+        return iter(self.held)
+
+    def __len__(self):
+        return len(self.held)
+
+
+class Defaulted(dict):
+    def __missing__(self, key):
+        return self["w"]
+
+
+@pytest.mark.parametrize("kind", [Frozen, UserDict, ChainMap, Counter, Defaulted])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda m: m["w"],
+        lambda m: m.get("w"),
+        lambda m: sum(v for _, v in m.items()),
+        lambda m: dict(m)["w"],
+        lambda m: {**m}["w"],
+        lambda m: (lambda w: w)(**m),
+    ],
+)
+def test_an_item_of_any_mapping_is_followed(kind, read):
+    table = kind({"w": np.ones(3)})
+    jitted = fs.jit(lambda x: x * read(table))
+    agrees(jitted, X)
+    table["w"][0] = 5
+    agrees(jitted, X)
+    getattr(table, "held", table)["w"] = np.arange(3.0)
+    agrees(jitted, X)
+    assert programs(jitted) == 1
+
+
+@pytest.mark.parametrize("read", [np.stack, np.array, lambda rows: np.stack([*reversed(rows)])])
+def test_numpy_reads_a_users_sequence_in_sight(read):
+    rows = UserList([np.ones(3), np.zeros(3)])
+    jitted = fs.jit(lambda x: x * read(rows))
+    agrees(jitted, X)
+    rows[0][1], rows[1] = 5, np.arange(3.0)
+    agrees(jitted, X)
+
+
+@pytest.mark.parametrize("kind", [Counter, Defaulted])
+def test_a_missing_key_gets_the_mappings_answer(kind):
+    table = kind(w=2)
+    jitted = fs.jit(lambda x: x * table["other"])
+    agrees(jitted, X)
+    table["other"] = 7
+    agrees(jitted, X)
+
+
+def test_a_mapping_that_cannot_be_followed_is_refused():
+    weights = np.ones(3)
+    table = weakref.WeakValueDictionary(w=weights)
+    assert "dict()" in refusal(fs.jit(lambda x: x * table["w"]), X, line="table[")
+
+
+def test_a_bound_method_works_on_its_owner():
+    weights, table, log = np.ones(3), {"rate": 1.0}, []
+    dot, get, append = weights.dot, table.get, log.append
+    jitted = fs.jit(lambda x: append(dot(x.T) * get("rate")))
+    jitted(X)
+    weights[0], table["rate"] = 5, 2.0
+    jitted(X)
+    assert_same(log, [X.sum(1), X @ weights * 2])
+
+
+def test_a_getter_of_a_library_object_is_asked_again():
+    rate, weights = contextvars.ContextVar("rate", default=1.0), np.ones(3)
+    reference = weakref.ref(weights)
+    jitted = fs.jit(lambda x: x * rate.get() * reference())
+    agrees(jitted, X)
+    rate.set(2.0)
+    weights[0] = 5
+    agrees(jitted, X)
+    assert programs(jitted) == 1
+
+
+@pytest.mark.parametrize("kind", [*(type("Derived", (base,), {}) for base in (int, float, str)), Fraction, Decimal])
+def test_an_immutable_value_is_compared_by_value(kind):
+    jitted = fs.jit(lambda x, value: x * float(value))
+    for number in (2, 3, 2, 3):
+        agrees(jitted, X, kind(number))
+    assert programs(jitted) == 2
+
+
+@pytest.mark.parametrize("read", [lambda: os.environ.get("RATE", 1), lambda: dict(os.environ.items()).get("RATE", 1)])
+def test_the_environment_is_read_through_its_methods(monkeypatch, read):
+    jitted = fs.jit(lambda x: x * float(read()))
+    for rate in ("2", "3"):
+        monkeypatch.setenv("RATE", rate)
+        agrees(jitted, X)
+
+
+def test_a_numpy_object_that_ran_while_tracing_is_guarded():
+    polynomial = np.polynomial.Polynomial([1.0, 2.0])
+    jitted = fs.jit(lambda x: x * polynomial(np.arange(3.0)))
+    agrees(jitted, X)
+    agrees(jitted, X)
+    polynomial.coef[0] = 5
+    agrees(jitted, X)
+    assert programs(jitted) == 2

@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import math
 import os
 import pickle
 import threading
 import warnings
+import weakref
 from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -303,3 +305,134 @@ def test_a_child_that_is_forked_during_a_compile_can_compile():
     finish.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def spelled(x, /, y, scale=2.0, *rest, shift=0.0, **more):
+    return x * scale - y + shift + sum(rest) + sum(more.values())
+
+
+SPELLINGS = [((X, X * 3), {}), ((X,), {"y": X * 3}), ((X, X * 3, 2.0), {}), ((X,), {"shift": 0.0, "y": X * 3})]
+
+
+@pytest.mark.parametrize(("args", "kwargs"), SPELLINGS)
+def test_a_program_serves_every_spelling_of_its_call(args, kwargs):
+    jitted = fs.jit(spelled)
+    program = jitted.compile(*args, **kwargs)
+    for other_args, other_kwargs in SPELLINGS:
+        assert_same(program(*other_args, **other_kwargs), -X)
+        assert_same(jitted(*other_args, **other_kwargs), -X)
+    assert programs(jitted) == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [
+        ((X,), {}),
+        ((X, X), {"y": X}),
+        ((), {"x": X, "y": X}),
+        ((X, X, 3.0), {}),
+        ((X, X, 2.0, X), {}),
+        ((X, X), {"z": X}),
+    ],
+)
+def test_a_program_refuses_another_call(args, kwargs):
+    assert "passes x, y, and nothing else" in refusal(fs.jit(spelled).compile(X, X), *args, kind=TypeError, **kwargs)
+
+
+def test_a_wrapper_sees_how_its_arguments_were_passed():
+    jitted = fs.jit(functools.wraps(spelled)(lambda *args, **kwargs: args[0] * len(args)))
+    agrees(jitted, X, X)
+    agrees(jitted, X, y=X)
+
+
+def test_compile_finds_the_program_that_a_call_made():
+    jitted = fs.jit(lambda x, target: x - target)
+    jitted(X, X)
+    assert jitted.compile(X, X) is jitted.compile(X, target=X) and programs(jitted) == 1
+    assert jitted.compile(X, X, target="cpu:neon") is not jitted.compile(X, X)
+
+
+def test_a_program_is_copied_but_not_pickled():
+    program = fs.jit(spelled).compile(X, X)
+    assert_same(copy.deepcopy(program)(X, X), copy.copy(program)(X, X))
+    assert "pickle the jitted function" in refusal(pickle.dumps, program, kind=TypeError)
+
+
+def test_methods_of_every_kind():
+    class Layer:
+        scale = 3.0
+
+        @fs.jit
+        def plain(self, x):
+            """Scales."""
+            return x * self.scale
+
+        @fs.jit
+        @staticmethod
+        def static(x):
+            return x * 3
+
+        @fs.jit
+        @classmethod
+        def shared(cls, x):
+            return x * cls.scale
+
+    layer = Layer()
+    for method in (layer.plain, layer.static, layer.shared, Layer.static, Layer.shared):
+        assert_same(method(X), X * 3)
+    assert (layer.plain.__name__, layer.plain.__doc__) == ("plain", "Scales.")
+    assert len({layer.plain, layer.plain, Layer().plain}) == 2
+
+
+def test_a_trace_keeps_no_argument_alive():
+    jitted, x = fs.jit(lambda x, rate: x * rate), np.ones(3)
+    jitted(x, 0.5)
+    reference = weakref.ref(x)
+    del x
+    gc.collect()
+    assert reference() is None
+
+
+def test_printing_a_number_does_not_specialise_on_it(capsys):
+    @fs.jit
+    def jitted(x, rate):
+        print(f"tracing {x.shape} {rate!r}", f"{len(x):>3}", end="\n")
+        return x * rate
+
+    for size in range(2, 12):
+        assert_same(jitted(np.ones(size), size / 2), np.full(size, size / 2))
+    assert capsys.readouterr().out == "tracing (2,) 1.0   2\ntracing (3,) 1.5   3\ntracing (4,) 2.0   4\n"
+
+
+def test_a_string_that_is_printed_and_used_does_specialise():
+    def function(x, n):
+        print(text := f"{n}")
+        return x * len(text)
+
+    def nested(x, n):
+        kept = []
+        print(kept.append(f"{n}"))
+        return x * len(kept[0])
+
+    for jitted in (fs.jit(function), fs.jit(nested)):
+        agrees(jitted, X, 1)
+        agrees(jitted, X, 100)
+
+
+def test_a_numpy_scalar_can_be_a_setting():
+    scale = np.sqrt(2.0)
+    jitted = fs.jit(lambda x, axis, flag, rate: x.sum(axis) * math.log(scale) * (rate if flag else 1))
+    for axis, flag, rate in [(0, True, 1), (1, True, 2), (1, False, 3), (0, True, 4)]:
+        agrees(jitted, X, np.int64(axis), np.bool_(flag), np.float32(rate))
+    assert programs(jitted) == 3
+    scale = np.sqrt(3.0)
+    agrees(jitted, X, np.int64(0), np.True_, np.float32(1))
+    refusal(fs.jit(lambda x, loss: x if loss > 0 else -x), X, np.float32(1), line="loss > 0")
+
+
+def test_work_handed_to_another_thread_is_refused():
+    def function(x):
+        with ThreadPoolExecutor(1) as pool:
+            return sum(pool.map(lambda k: x * k, range(2)))
+
+    assert "another thread" in refusal(fs.jit(function), X, line="pool.map")

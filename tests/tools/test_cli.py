@@ -186,3 +186,17 @@ def test_a_closed_pipe_is_quiet():
     outcome = subprocess.run([sys.executable, "-m", "fusile", "info"], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (outcome.returncode, outcome.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize("stage", ["traced", "optimized", "fused", "tiled", "vector", "llvm-dialect"])
+def test_opt_verifies_every_stage_in_mlir(fusile, stage):
+    text = fusile(f"dump sample.py:scaled --arg float32[B,64] --arg -1e-3 --stage {stage}")[1]
+    status, output, errors = fusile("opt", text.encode())
+    assert (status, errors) == (0, "") and output.count("\n") == text.count("\n")
+    assert fusile("opt", text.replace("return", "retrun").encode())[0] == 1
+
+
+@pytest.mark.parametrize("options", ["", "--arg f32[3]"])
+def test_a_fault_of_the_command_line_names_no_script(fusile, options):
+    status, _, errors = fusile(f"dump sample.py:scaled {options}")
+    assert status == 1 and "Fix: " in errors and ".py" not in errors
