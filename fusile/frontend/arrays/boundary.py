@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from fusile.dialects.sizes import Size
+from fusile.dialects.sizes import Size, minimum, product
 from fusile.dialects.types import DType, Shape, contiguous_strides
 from fusile.frontend.arrays import layout, values
 from fusile.frontend.arrays.tracer import Buffer, Tracer
@@ -71,7 +71,8 @@ def export(tracer: Tracer) -> Export:
         is_whole,
         tracer.is_scalar,
         tracer.dtype,
-        0 if 0 in tracer.sizes else tracer.offset,
+        # An empty slice may start outside its array.
+        tracer.offset * minimum(1, product(tracer.sizes)),
         tracer.sizes,
         tracer.spacing,
         writeable,

@@ -281,6 +281,9 @@ class Tracer:
         fix = "only NumPy's own functions, called from Python code, can take a traced array. See docs/numpy.md."
         return np.array(self.contents("Code outside NumPy's Python interface", fix), dtype, copy=copy or None)
 
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+
     def __copy__(self) -> Tracer:
         return self.copy("K")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from fusile.dialects.sizes import Size
+from fusile.dialects.sizes import Size, calls_in, is_nonnegative
 from fusile.dialects.types import FLOAT32, FLOAT64, INT64, DType, Shape
 from fusile.frontend.trace import current, fail
 
@@ -97,13 +97,40 @@ def broadcast(value: ir.Value, shape: Shape) -> ir.Value:
         )
     if (number := splat_of(value)) is not None:
         return op("constant", value=number, shape=shape)
+    if any(size == 1 != own and is_nonnegative(1 - own) for size, own in zip(sizes, source)):
+        # An axis that `_is_unit` accepted may be empty, so its one element is read through a mask.
+        value = restate(value, tuple(own if size == 1 else size for size, own in zip(sizes, source)))
+        origin, steps = (0,) * len(sizes), (1,) * len(sizes)
+        value = op("update_slice", constant(0, dtype_of(value), sizes), value, starts=origin, steps=steps)
     return spread(restate(value, sizes), shape, tuple(range(first, len(shape))))
 
 
 def _fit(size: Size, target: Size) -> Size | None:
     if size == 1 or size == target:
         return size
-    return target if current().equal(size, target) else 1 if current().equal(size, 1) else None
+    if _is_unit(size, target):
+        return 1
+    return target if current().equal(size, target) else None
+
+
+def _is_unit(size: Size, target: Size) -> bool:
+    """Whether an axis of `size` can be stretched to `target` as if it were 1. Only a yes is guarded.
+
+    The axis of `x[:1]` can for any length of `x`, because it is 0 only when the target is too.
+    """
+    trace = current()
+    own, whole = trace.hint(size), trace.hint(target)
+    if not isinstance(size, int) and is_nonnegative(1 - size) and own in (1, whole):
+        return trace.equal((size - 1) * (size - target), 0)
+    return own == 1 != whole and trace.equal(size, 1)
+
+
+def spans(size: Size, whole: Size) -> bool:
+    """Whether an axis that broadcasts to `whole` runs along it. If not, its size is guarded to be 1."""
+    trace = current()
+    if size != whole and trace.hint(size) == 1:
+        return not trace.equal(size, 1)
+    return trace.equal(size, whole)
 
 
 def common_shape(*shapes: Shape) -> Shape:
@@ -114,17 +141,23 @@ def common_shape(*shapes: Shape) -> Shape:
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             other = result[axis]
-            if other == 1:
+            if size == 1 or size == other:
+                continue
+            if other == 1 or _is_unit(other, size):
                 result[axis] = size
-            elif (fitted := _fit(size, other)) is None and not current().equal(other, 1):
+            elif (fitted := _fit(size, other)) is None:
                 raise fail(
                     f"operands could not be broadcast together with shapes {' '.join(map(show, shapes))}",
                     "counting from the last axis, sizes must be equal or 1. Add axes of size 1 with `None`.",
                     ValueError,
                 )
-            elif fitted is None or (fitted != 1 and isinstance(size, int)):
+            elif fitted != 1 and _complexity(size) < _complexity(other):
                 result[axis] = size
     return tuple(result)
+
+
+def _complexity(size: Size) -> int:
+    return -1 if isinstance(size, int) else len(list(calls_in(size)))
 
 
 def same_shape(a: Shape, b: Shape) -> bool:

@@ -71,15 +71,11 @@ def terms_of(operands: Sequence[Tracer], labels: Sequence[Labels], dtype: DType)
     wide = FLOAT32 if dtype == BOOL else working(dtype)
     terms = []
     for x, names in zip(operands, labels):
-        kept = [label for label, size in zip(names, x.sizes) if _spans(size, sizes[label])]
+        kept = [label for label, size in zip(names, x.sizes) if values.spans(size, sizes[label])]
         value = values.cast(values.cast(x.load(), dtype), wide)
         value = values.restate(value, tuple(sizes[label] if label in kept else 1 for label in names))
         terms.append(Term(values.reshape(value, tuple(sizes[label] for label in kept)), kept))
     return terms, sizes
-
-
-def _spans(size: Size, whole: Size) -> bool:
-    return size == whole or (size != 1 and current().equal(size, whole))
 
 
 def multiply_terms(left: Term, right: Term, needed: Labels) -> Term:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.elementwise import ELEMENTWISE
-from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, kind_of
+from fusile.dialects.types import BFLOAT16, BOOL, FLOAT64, INT64, DType, kind_of
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.numpy.common import np_
 
@@ -38,6 +38,9 @@ def _bits(x: Tracer) -> Tracer:
 
 def _sign(x: Tracer) -> Tracer:
     signs = (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+    if x.dtype == BFLOAT16:
+        # ml_dtypes keeps the sign of a zero, which NumPy drops.
+        return np_.where(signs == 0, x, signs)
     return np_.where(x != x, x, signs) if x.kind == "f" else signs
 
 
@@ -145,5 +148,5 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "xlogy": lambda x, y: np_.where((x == 0) & (y == y), 0, x * np_.log(y)),
 }
 
-UNWIDENED = ("nextafter", "spacing", "signbit", "positive", "conjugate")
+UNWIDENED = ("nextafter", "spacing", "sign", "signbit", "positive", "conjugate")
 """The formulas that take float16 and bfloat16 as they are. The others get float32, and their results are rounded."""

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import Size, ceil_divide
+from fusile.dialects.sizes import Size
 from fusile.dialects.types import INT64, Shape
 from fusile.frontend.arrays import Tracer, known, values, wrap_known
 from fusile.frontend.arrays.convert import as_tracer, as_value, is_sequence, to_size, weak_type
 from fusile.frontend.arrays.dispatch import implements, value_dependent
 from fusile.frontend.arrays.layout import Order
+from fusile.frontend.arrays.lengths import resolve_slice
 from fusile.frontend.arrays.views import Pick, Region
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import np_, order_for
@@ -148,7 +149,7 @@ def locate(x: Tracer, key: Any, keep_mask: bool = False) -> Slice | Gathered | M
             if not _consumed(item):
                 shape.append(1)
         elif item is not ...:
-            rows.append((_resolve_integer(item, x.sizes[axis], axis), 1, None))
+            rows.append((resolve_integer(item, x.sizes[axis], axis), 1, None))
     starts, steps, axes = zip(*rows) if rows else ((), (), ())
     view = x.region(Region(tuple(shape), starts, steps, axes))
     if first is None or not arrays:
@@ -241,35 +242,27 @@ def _expand_ellipsis(items: list[Any], rank: int) -> list[Any]:
     return items[:place] + [slice(None)] * (rank - used) + items[place:]
 
 
-def _resolve_integer(index: Size, size: Size, axis: int) -> Size:
+def resolve_integer(index: Size, size: Size, axis: int) -> Size:
     holds = current().holds
     start = index if holds(index) else index + size
-    if not (holds(start) and holds(size - 1 - start)):
+    if not (holds(start, IndexError) and holds(size - 1 - start, IndexError)):
         raise IndexError(bounds.out_of_bounds(index, axis, size))
     return start
 
 
 def _resolve_slice(item: slice, size: Size) -> tuple[Size, int, Size]:
-    """The start, step and length. Each clamp is decided by a guard, which keeps the sizes free of min and max."""
-    holds = current().holds
+    """The start, step and length."""
     step = 1 if item.step is None else operator.index(item.step)
     if not step:
         raise ValueError("slice step cannot be zero")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
+    start, length = resolve_slice(_bound(item.start), _bound(item.stop), step, size)
+    return (0, 1, 0) if length == 0 else (start, step, length)
 
-    def clamped(bound: Any, default: Size) -> Size:
-        if bound is None:
-            return default
-        if isinstance(bound, Tracer) and not known.is_known(bound.load()):
-            raise fail(
-                "A slice's bound depends on array values, so its length is unknown until the compiled function runs.",
-                "for a slice of fixed length n, index with `start + np.arange(n)`.",
-            )
-        index = to_size(bound)
-        if holds(index):
-            return index if holds(high - index) else high
-        return index + size if holds(index + size - low) else low
 
-    start, stop = clamped(item.start, low if step > 0 else high), clamped(item.stop, high if step > 0 else low)
-    span = stop - start if step > 0 else start - stop
-    return (start, step, ceil_divide(span, abs(step))) if holds(span) else (0, 1, 0)
+def _bound(bound: Any) -> Size | None:
+    if isinstance(bound, Tracer) and not known.is_known(bound.load()):
+        raise fail(
+            "A slice's bound depends on array values, so its length is unknown until the compiled function runs.",
+            "for a slice of fixed length n, index with `start + np.arange(n)`.",
+        )
+    return None if bound is None else to_size(bound)

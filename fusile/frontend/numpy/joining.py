@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import Size, ceil_divide, product
+from fusile.dialects.sizes import Size, ceil_divide, is_nonnegative, maximum, product
 from fusile.dialects.types import INT64
 from fusile.frontend.arrays import Tracer, known, layout, values, wrap_known
 from fusile.frontend.arrays.convert import (
@@ -31,11 +31,13 @@ from fusile.frontend.numpy.common import (
     destination,
     np_,
     operand,
+    order_for,
     positions,
     promoted,
     resized,
     size_scalar,
 )
+from fusile.frontend.numpy.indexing import resolve_integer
 from fusile.frontend.trace import current
 
 
@@ -249,21 +251,23 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
 
 
 def _rolled(x: Tracer, shift: Any, axis: int) -> Tracer:
-    size, holds = x.sizes[axis], current().holds
+    size = x.sizes[axis]
     if size == 0:
         return x
     if isinstance(shift, Tracer) and not known.is_fixed(shift.load()):
         return x.take((positions((size,), 0) - Tracer.new(as_value(shift, INT64))) % size_scalar(size), axis)
-    moved = to_size(shift)
-    if not (holds(size - moved) and holds(size + moved)):
-        moved = moved % size
-    moved = moved if holds(moved) else moved + size
+    shift, period = to_size(shift), maximum(size, 1)
+    moved = size - -shift % period if is_nonnegative(-shift) else shift % period
     return concatenate([cut(x, axis, size - moved, moved), cut(x, axis, 0, size - moved)], axis)
 
 
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: Any = None) -> Tracer:
     x, axis = along(arr, axis)
+    if weak_type(obj) is int:
+        place = resolve_integer(to_size(obj), x.sizes[axis], axis)
+        kept = concatenate([cut(x, axis, 0, place), cut(x, axis, place + 1, x.sizes[axis] - place - 1)], axis)
+        return Tracer.new(kept.load(), order_for("A", x.ndim, [x]))
     if not isinstance(obj, slice):
         places = as_tracer(obj)
         if not known.is_known(places.load()):

@@ -6,7 +6,7 @@ arithmetic on it and to assign it back through the same mask. Any other use is a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from fusile.dialects.types import BOOL
 from fusile.errors import Error
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_value, weak_type
-from fusile.frontend.arrays.dispatch import value_dependent
+from fusile.frontend.arrays.dispatch import METHODS, value_dependent
 from fusile.frontend.numpy.common import np_, operand
 from fusile.frontend.trace import current
 
@@ -38,6 +38,18 @@ class Selection(Tracer):
 
     def __repr__(self) -> str:
         return f"selection from a {self.full!r}"
+
+    def astype(self, dtype: Any, *arguments: Any, **keywords: Any) -> Selection:
+        return self.with_values(self.full.astype(dtype, *arguments, **keywords))
+
+    def clip(self, *arguments: Any, **keywords: Any) -> Selection:
+        return METHODS["clip"](self, *arguments, **keywords)
+
+    def copy(self, order: str = "C") -> Selection:
+        return self.with_values(self.full.copy(order))
+
+    def with_values(self, full: Tracer) -> Selection:
+        return Selection(full, self.mask, self.first, self.error)
 
     def spread_mask(self) -> Tracer:
         return np_.expand_dims(self.mask, tuple(range(self.mask.ndim, self.full.ndim - self.first)))
@@ -75,7 +87,18 @@ def apply_to_selections(
         keywords["where"] = model.spread_mask()
     target = None if out is None else model.align(out)
     full = model.full.__array_ufunc__(ufunc, "__call__", *map(model.align, inputs), out=target, **keywords)
-    return Selection(full, model.mask, model.first, model.error) if out is None else out
+    return model.with_values(full) if out is None else out
+
+
+def unselected(item: Any) -> Any:
+    """What a selection was made from, which has its dtype. Anything else passes through."""
+    return item.full if type(item) is Selection else item
+
+
+def over_selections(function: Callable[..., Tracer], *operands: Any) -> Tracer:
+    """Call an elementwise `function` on `operands`, of which some may be selections."""
+    model = next((item for item in operands if type(item) is Selection), None)
+    return function(*operands) if model is None else model.with_values(function(*map(model.align, operands)))
 
 
 def _same_value(a: ir.Value, b: ir.Value, depth: int = 8) -> bool:

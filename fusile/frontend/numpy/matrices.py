@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import Size, minimum
+from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT64
 from fusile.frontend.arrays import Tracer, values, wrap_known
 from fusile.frontend.arrays.convert import as_tracer, to_shape, to_size
 from fusile.frontend.arrays.dispatch import implements, unsupported
+from fusile.frontend.arrays.lengths import count_within
 from fusile.frontend.arrays.views import Pick
 from fusile.frontend.numpy.common import axis_index, cut, destination, np_, operand, positions
 from fusile.frontend.numpy.creation import check_placement
@@ -21,12 +22,8 @@ from fusile.frontend.trace import current
 
 def diagonal_view(x: Tracer, offset: Size, first: int, second: int) -> Tracer:
     """A writeable view, with the diagonal as its last axis."""
-    holds = current().holds
-    row, column = (0, offset) if holds(offset) else (-offset, 0)
-    rows, columns = x.sizes[first] - row, x.sizes[second] - column
-    if not (holds(rows) and holds(columns)):
-        row = column = rows = 0
-    length = minimum(rows, columns) if rows != 0 else 0
+    row, column = (0, offset) if current().holds(offset) else (-offset, 0)
+    length = count_within(x.sizes[first] - row, x.sizes[second] - column)
     square = cut(cut(x, first, row, length), second, column, length)
     index = values.op("iota", shape=(length,))
     rest = [axis for axis in range(x.ndim) if axis not in (first, second)]

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import Size, maximum, minimum
+from fusile.dialects.sizes import Size, is_nonnegative, maximum, minimum, substitute, symbol
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, is_sequence, join, to_size, weak_type
 from fusile.frontend.arrays.dispatch import implements, unsupported
+from fusile.frontend.arrays.lengths import from_spec
 from fusile.frontend.numpy.common import axis_index, converted, cut, np_, order_for, positions, resized, size_scalar
 from fusile.frontend.numpy.ranges import linspace
 from fusile.frontend.scalars import from_size
@@ -83,7 +84,7 @@ def _margin(x: Tracer, axis: int, width: Size, mode: str, option: Any) -> Tracer
     """The `width` elements that go before `x`."""
     shape, size = resized(x.sizes, axis, width), x.sizes[axis]
     if mode == "wrap":
-        if current().holds(size - width):
+        if _is_slice(size - width):
             return cut(x, axis, size - width, width)
         return x.take((positions((width,), 0) - size_scalar(width)) % size_scalar(size), axis)
     if mode in ("reflect", "symmetric"):
@@ -100,9 +101,17 @@ def _margin(x: Tracer, axis: int, width: Size, mode: str, option: Any) -> Tracer
     return Tracer.new(as_value(fill, x.dtype, shape))
 
 
+def _is_slice(spare: Size) -> bool:
+    """Whether a margin that leaves `spare` elements of the array can be a slice, which is faster than a gather."""
+    names = from_spec(spare)
+    when_not_empty = substitute(spare, {name: symbol(name) + 1 for name in names})
+    return (not names or is_nonnegative(when_not_empty)) and current().holds(spare)
+
+
 def _mirrored(x: Tracer, axis: int, width: Size, skipped: int, is_odd: bool) -> Tracer:
     size = x.sizes[axis]
-    if current().holds(size - skipped - width):
+    spare = size - skipped - width
+    if current().holds(spare) if is_odd else _is_slice(spare):
         image = cut(x, axis, width - 1 + skipped, width, -1)
         return converted(2 * cut(x, axis, 0, 1) - image, x.dtype) if is_odd else image
     if is_odd:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import ceil_divide
+from fusile.dialects.sizes import maximum
 from fusile.dialects.types import INT64, kind_of
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, to_shape, to_size, weak_type
 from fusile.frontend.arrays.dispatch import implements
+from fusile.frontend.arrays.lengths import count_within
 from fusile.frontend.numpy.common import converted, np_, operand, positions, result_dtype, stand_in, working
 from fusile.frontend.numpy.creation import check_placement
 from fusile.frontend.scalars import concrete, from_size
@@ -39,7 +40,7 @@ def arange(
     if all(weak_type(item) is int or isinstance(item, np.integer) for item in (start, stop, step)):
         start, stop, step = (int(item) if isinstance(item, np.integer) else item for item in (start, stop, step))
         span = to_size(stop) - to_size(start) if step > 0 else to_size(start) - to_size(stop)
-        length = ceil_divide(span, abs(step)) if current().holds(span) else 0
+        length = count_within(span, step=abs(step))
     else:
         start, stop = concrete(start), concrete(stop)
         quotient = (stop - start) / step
@@ -78,19 +79,17 @@ def linspace(
     span = last - first
     index = positions((count, *[1] * span.ndim), 0)
     intervals = count - 1 if endpoint else count
-    if current().holds(intervals - 1):
-        step = span / from_size(intervals)
-        steps = index.astype(own)
-        # A step too small to represent is 0, though its multiples may not be.
-        result = np_.where((step == 0).any(), steps / from_size(intervals) * span, steps * step) + first
-        if endpoint:
-            result = np_.where(index == from_size(intervals), last, result)
-    else:
-        step, result = math.nan, index.astype(own) * span + first
+    # With no interval, the only index is 0, and any divisor will do.
+    divisor, steps = from_size(maximum(intervals, 1)), index.astype(own)
+    step = span / divisor
+    # A step too small to represent is 0, though its multiples may not be.
+    result = np_.where((step == 0).any(), steps / divisor * span, steps * step) + first
+    if endpoint:
+        result = np_.where(index == divisor, last, result)
     result = np_.moveaxis(result, 0, axis)
     if dtype is not None:
         result = (np_.floor(result) if as_dtype(dtype).kind in "iu" else result).astype(dtype)
-    return (result, step) if retstep else result
+    return (result, step if current().holds(intervals - 1) else math.nan) if retstep else result
 
 
 @implements(np.logspace)

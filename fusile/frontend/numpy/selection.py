@@ -24,6 +24,7 @@ from fusile.frontend.numpy.common import (
     shape_of,
 )
 from fusile.frontend.numpy.indexing import assignable
+from fusile.frontend.numpy.masks import over_selections, unselected
 from fusile.frontend.numpy.ufuncs import as_mask, call
 
 
@@ -43,7 +44,10 @@ def where(condition: Any, x: Any = NO_VALUE, y: Any = NO_VALUE, /) -> Any:
         return np_.nonzero(condition)
     if x is NO_VALUE or y is NO_VALUE:
         raise ValueError("either both or neither of x and y should be given")
-    x, y = operand(x), operand(y)
+    return over_selections(_where, condition, operand(x), operand(y))
+
+
+def _where(condition: Tracer, x: Any, y: Any) -> Tracer:
     dtype, shape = promoted(x, y), values.common_shape(condition.sizes, shape_of(x), shape_of(y))
     value = values.op("where", as_value(condition, BOOL, shape), _wrapping(x, dtype, shape), _wrapping(y, dtype, shape))
     return Tracer.new(value, order_for("K", len(shape), [condition, x, y]))
@@ -81,7 +85,7 @@ def _clip(x: Tracer, min: Any = None, max: Any = None, out: Any = None, **keywor
         return call(np.positive, x, out=out, **keywords)
     if low is None or high is None:
         return call(*((np.minimum, x, high) if low is None else (np.maximum, x, low)), out=out, **keywords)
-    dtype = keywords.pop("dtype", None) or result_dtype(np.clip, x, low, high)
+    dtype = keywords.pop("dtype", None) or result_dtype(np.clip, *map(unselected, (x, low, high)))
     raised = call(np.maximum, x, low, dtype=dtype, casting=keywords.get("casting", "same_kind"))
     return call(np.minimum, raised, high, out=out, dtype=dtype, **keywords)
 

@@ -127,8 +127,7 @@ def _resolved(shape: Shape, x: Tracer) -> Shape:
     if unknown:
         rest = product(resized(shape, unknown[0], 1))
         length = exact_quotient(size, rest)
-        # NumPy cannot infer a size beside a 0. Where the sizes divide as polynomials, we can.
-        fits = length is not None or trace.holds(rest - 1)
+        fits = trace.holds(rest - 1)
         shape = resized(shape, unknown[0], size // rest if fits and length is None else length or 0)
     if not (fits and trace.equal(product(shape), size)):
         raise ValueError(f"cannot reshape array of size {size} into shape {values.show(given)}")
@@ -171,24 +170,24 @@ def _reshape_method(x: Tracer, first: Any, /, *rest: Any, order: str = "C", copy
     return reshape(x, (first, *rest) if rest else first, order, copy=copy)
 
 
+def _in_order(x: Tracer, order: str) -> Tracer:
+    """A view whose C order is the `order` of `x`."""
+    letter = order_letter(order, "C", [x])
+    if letter == "K":
+        return _permuted(x, layout.shared_order(x.ndim, [(x.sizes, x.spacing)]))
+    return x if letter == "C" else x.T
+
+
 @implements(np.ravel, method="ravel")
 def ravel(a: Any, order: str = "C") -> Tracer:
     """Unlike `reshape`, this copies unless the array is contiguous."""
     x = as_tracer(a)
-    letter = order_letter(order, "C", [x])
-    x = (
-        x
-        if letter == "C"
-        else x.T
-        if letter == "F"
-        else _permuted(x, layout.shared_order(x.ndim, [(x.sizes, x.spacing)]))
-    )
-    return _reshaped(x, (product(x.sizes),), None, needs_dense=True)
+    return _reshaped(_in_order(x, order), (product(x.sizes),), None, needs_dense=True)
 
 
 @implements(method="flatten")
 def flatten(x: Tracer, order: str = "C") -> Tracer:
-    return Tracer.new(ravel(x, order).load())
+    return _reshaped(_in_order(x, order), (product(x.sizes),), copy=True)
 
 
 @implements(np.flip)
@@ -215,7 +214,7 @@ def _broadcast_view(x: Tracer, shape: Shape) -> Tracer:
     # This raises if the shapes do not fit.
     as_value(x, x.dtype, shape)
     first = len(shape) - x.ndim
-    axes = tuple(k if size != 1 and current().equal(size, shape[k]) else None for k, size in enumerate(x.sizes, first))
+    axes = tuple(k if size != 1 and values.spans(size, shape[k]) else None for k, size in enumerate(x.sizes, first))
     view = x.region(Region.rearranging(shape, axes))
     view.writeable = False
     return view

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects.elementwise import REDUCIBLE, identity
+from fusile.dialects.sizes import Size, product
 from fusile.dialects.types import BOOL, INT64, DType
-from fusile.frontend.arrays import Tracer, values
+from fusile.frontend.arrays import Tracer, known, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_sequence, join
 from fusile.frontend.arrays.dispatch import unsupported
 from fusile.frontend.arrays.values import op
@@ -19,6 +21,7 @@ from fusile.frontend.numpy.common import (
     NO_VALUE,
     axis_index,
     axis_tuple,
+    converted,
     cut,
     deliver,
     destination,
@@ -152,7 +155,8 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
         place.write(ufuncs.call(ufunc, place.read(), *others))
         return
     if b is None:
-        raise unsupported(f"`{name}.at` with indices that may repeat", f"write `a[i] = np.{name}(a[i])`.")
+        _apply_repeatedly(ufunc, place)
+        return
     (b,) = others
     combine = primitive(name, a.dtype)
     if combine is None or not _may_cast_first(ufunc, a, b):
@@ -164,6 +168,31 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
     if combine == "power" and a.kind == "i":
         powers.require_natural(as_value(b, INT64))
     place.write(b, combine)
+
+
+_MOST_ROUNDS = 256
+_SETTLING = "negative positive invert logical_not absolute fabs sign floor ceil trunc rint conjugate".split()
+"""The unary ufuncs for which three applications do what one does."""
+
+
+def _apply_repeatedly(ufunc: np.ufunc, place: indexing.Gathered) -> None:
+    """Apply a unary ufunc to each selected element as many times as its index appears."""
+    counts = dataclasses.replace(place, view=Tracer.new(values.constant(0, INT64, place.view.sizes)))
+    counts.write(1, "add")
+    times, result = counts.read(), place.read()
+    rounds: Size
+    if ufunc.__name__ in _SETTLING:
+        times, rounds = 2 - times % 2, 2
+    elif known.is_fixed(times.load()):
+        rounds = int(times.contents().max(initial=0))
+    else:
+        rounds = product(values.shape_of(place.pick.indices[0]))
+    if not isinstance(rounds, int) or rounds > _MOST_ROUNDS:
+        what = f"`{ufunc.__name__}.at` with an index that may repeat more than {_MOST_ROUNDS} times"
+        raise unsupported(what, f"if no index repeats, write `a[i] = np.{ufunc.__name__}(a[i])`.")
+    for number in range(rounds):
+        result = np_.where(times > number, converted(ufuncs.call(ufunc, result), result.dtype), result)
+    place.write(result)
 
 
 _MODULAR = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")

@@ -209,3 +209,17 @@ def test_refusals():
         v[z : z + 2] -> start + np.arange(n)
     """
     check_refusals(table, **ARGUMENTS)
+
+
+def test_choosing_and_casting_within_a_selection():
+    table = """
+        m = x > 0; x[m] = np.where(x[m] > 1, 1, -x[m])
+        m = x > 0; x[m] = np.clip(x[m] * 3, 1, 4).astype(np.int8)
+        m = x < 0; x[m] = x[m].copy().clip(-1)
+        m = x[:, 0] > 0; x[m] = np.where(x[0] > 0, x[m], x[1])
+    """
+    check_table(table, x=sample((6, 5)))
+
+
+def test_slice_bounds_beyond_64_bits():
+    check_table(["x[: 2**70] + 0", "x[-(2**70) :: 2] + 0", "x[2**70 : -(2**70) : -1] + 0"], x=sample(5))

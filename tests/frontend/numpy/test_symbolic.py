@@ -1,5 +1,7 @@
 """One program, compiled from a Spec, serves every size."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -19,10 +21,19 @@ ANY_SIZE = """
     y = np.zeros((len(v), 2)); y[:, 1] = v; y[::2] += 1; y[y > 1] = 7; y
     y = (x * 2).T.reshape(-1); y += 1; y
     x[:, 1:] += x[:, :-1]; x[np.arange(len(v)), v.astype(int) % 4] = 9
+    x[1:] - x[:-1], v[2:] - 2 * v[1:-1] + v[:-2], v[1:][1:] + v[:-2], v[: len(v) - 1] * v[1:], np.arange(1, len(v))
+    x[3:], x[:5], v[-3:], v[1::2], v[-2::-1], v[5:1:-2], v[-4:3], v[:2000], np.split(v, [2, 4])
+    v[len(v) - 3 :], v[-len(v) :] + v, v[: len(v) - 2] - v[2:], np.roll(v, -(len(v) // 2))
+    x - x[:1], v[-1:] * v, (v - v[:1]).sum(), x[1:2, ::2].flatten(), np.concatenate([v[1:], v[:1]]) + v
+    np.diff(v), np.diff(x, 2, 0), np.trapezoid(v), np.trace(x, -2), np.linspace(0, 1, len(v)), v[np.argsort(v)[-3:]]
+    np.roll(x, 1, 0), np.roll(v, -3) + v, np.roll(x, 7), np.roll(x, (2, 1), (0, 1))
+    x[1:-1] = x[2:] + x[:-2]; v[1:] += v[:-1]; v[:2] = 0; x[-3::2] = 1; v[3:]
 """
 NOT_EMPTY = """
-    x[1:] - x[:-1], np.diff(v), x[-1] + x[0], x.max(0), v.argmin(), np.roll(x, 1, 0), np.pad(v, 1, "edge")
-    x[0] = 1; x[1:] += x[:-1]; v[-1] = 0
+    x[-1] + x[0], x.max(0), v.argmin(), v[:3].max(), np.delete(v, -1), x.reshape(len(x), -1) + 0
+    [np.pad(v, width, mode) for width in (1, 3) for mode in ("edge", "wrap", "reflect", "symmetric")]
+    np.broadcast_to(x[:1], x.shape) + 0, np.einsum("ij,ij->j", x[:1], x)
+    x[0] = 1; v[-1] = 0
 """
 
 
@@ -37,9 +48,52 @@ NOT_EMPTY = """
 def test_one_program_for_all_sizes(line, smallest):
     function = define(line, "xv")
     program = fs.jit(function).compile(fs.Spec(("N", 4), "float32"), fs.Spec(("N",), "float32"))
-    for size in (smallest, 1, 2, 5, 19):
+    for size in (smallest, 1, 2, 3, 5, 19):
         x, v = sample((size, 4), np.float32), sample(size, np.float32, 1)
         check(function, x, v, jitted=program, layout=False, label=f"{size}")
+
+
+@pytest.mark.parametrize("code", ["x[0]", "x[-1] = 0", "x.max()", "x.reshape(len(x), -1)", "np.pad(x, 1, 'wrap')"])
+def test_a_program_raises_what_numpy_does_on_an_empty_axis(code):
+    function = define(code, "x")
+    program = fs.jit(function).compile(fs.Spec(("N", 2), "float64"))
+    check(function, sample((0, 2)), jitted=program)
+
+
+def test_a_stencil_is_one_kernel_for_all_sizes():
+    function = define("u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]", "u")
+    program = fs.jit(function).compile(fs.Spec(("N", "M"), "float64"))
+    assert len(program.kernels) == 1
+    for shape in itertools.product((0, 1, 2, 3, 21), repeat=2):
+        check(function, sample(shape), jitted=program)
+
+
+def test_sizes_grow_linearly_with_rounds_of_slicing_and_joining():
+    def coarsen(u, rounds):
+        for _ in range(rounds):
+            u = (u[2:] + u[:-2])[::2]
+            u = np.concatenate([u[:1], u, u[-1:]])
+        return u
+
+    jitted = fs.jit(coarsen, dynamic={0: {0: "N"}}, static="rounds")
+    few, many = (max(map(len, jitted.compile(sample(900), n).stages["traced"].splitlines())) for n in (4, 8))
+    assert many <= 2 * few
+    for size in (900, 2):
+        check(coarsen, sample(size), 8, jitted=jitted)
+
+
+def test_a_slice_of_bounded_length_can_be_unpacked():
+    function = define("a, b, c = x[:3]; a * b + c", "x")
+    program = fs.jit(function).compile(fs.Spec(("N",), "float64"))
+    for size in (3, 8):
+        check(function, sample(size), jitted=program)
+
+
+def test_one_program_for_all_slice_bounds_of_one_sign():
+    function = define("x[a:b] * 2, x[b:a:-2], x[a : a + 3].sum()", "xab")
+    program = fs.jit(function).compile(sample(6), 1, 4)
+    for a, b in itertools.product((0, 2, 5, 6, 9), repeat=2):
+        check(function, sample(6), a, b, jitted=program)
 
 
 def test_a_symbolic_size_of_one_broadcasts():

@@ -198,6 +198,27 @@ def test_misuses():
     check_misuses(table, x=sample((2, 3)), u=sample(3, np.uint8), i=np.array([1, -2, 3]), big=1000)
 
 
+def test_a_unary_at_applies_once_for_each_repeat():
+    table = """
+        np.negative.at(x, k)
+        np.invert.at(k, k)
+        np.sign.at(x, (k, k))
+        np.square.at(x, (slice(None), k))
+        np.square.at(k, [2, 2, 2, 0])
+        np.exp2.at(x, k[:0])
+    """
+    check_table(table, x=sample((4, 5)), k=np.array([1, 3, 2, 1, 3, 1]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_sign_of_a_negative_zero(dtype):
+    check(lambda x: np.signbit(np.sign(x)), np.array([0.0, -0.0, -2, 3]).astype(dtype))
+
+
+def test_the_array_namespace_is_numpy():
+    check(lambda x: x.__array_namespace__().exp(x), sample(3))
+
+
 def test_refusals():
     table = """
         x * 1j -> complex128 is not supported
@@ -206,7 +227,7 @@ def test_refusals():
         np.add.reduceat(x, [0, 1]) -> reduceat
         np.lcm.reduce(k) -> lcm
         np.isin(k, k, kind='sort') -> isin() got an unexpected keyword argument 'kind'
-        np.negative.at(x, k) -> may repeat
+        np.sin.at(x, np.tile(k, 200)) -> may repeat
         np.add.at(k, k, 0.5) -> cast the second operand
         np.linalg.svd(x) -> svd
         special.gamma(x) -> gamma
