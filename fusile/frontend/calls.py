@@ -100,6 +100,14 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if (owner := _reader_of(function)) and not kwargs and trees.is_plain(args):
         script, path = outside().script, f"{owner.source.path}.{getattr(function, '__name__', '__call__')}()"
         return outside().capture(function(*args), Source(script.call(function, *map(script.constant, args)), path))
+    if type(function) is operator.attrgetter and len(args) == 1:
+        paths: Any = function.__reduce__()[1]
+        found = tuple(functools.reduce(attributes.load_attribute, path.split("."), args[0]) for path in paths)
+        return found if len(found) > 1 else found[0]
+    if type(function) is operator.methodcaller and len(args) == 1:
+        reduced: Any = function.__reduce__()
+        recipe = functools.partial(reduced[0], *reduced[1])
+        return call(attributes.load_attribute(args[0], recipe.args[0]), *recipe.args[1:], **recipe.keywords)
     if package == "fusile":
         return function(*map(containers.opened, args), **kwargs)
     if _is_arithmetic(function, package) and not kwargs and Scalar in map(type, args):
@@ -175,7 +183,7 @@ def instantiate(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 def _call_transparent(function: Any, package: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     uses_special_methods = name in _USE_SPECIAL_METHODS or package in ("operator", "itertools")
-    reads_attributes = package in ("copy", "dataclasses") or type(function) is operator.attrgetter
+    reads_attributes = package in ("copy", "dataclasses")
 
     def prepare(value: Any) -> Any:
         if reads_attributes:

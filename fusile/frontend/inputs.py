@@ -125,6 +125,7 @@ class Inputs:
         if example.flags.c_contiguous:
             return tuple(strides)
         dense: Size = 1
+        previous: Size = 0
         for axis in sorted(reversed(range(len(shape))), key=lambda axis: abs(example.strides[axis])):
             step, subject = example.strides[axis] // unit, (path, len(shape), "stride", axis)
             sign, inner = -1 if step < 0 else 1, self.trace.hint(dense)
@@ -139,8 +140,14 @@ class Inputs:
                 strides[axis] = symbol * sign
             else:
                 strides[axis] = step
+            if step and example.shape[axis] > 1 and abs(step) != inner:
+                # The order of the strides is the order of the axes in memory, which NumPy's results follow.
+                gap = strides[axis] * sign - previous
+                if not self.trace.holds(gap - 1):
+                    self.trace.equal(gap, 0)
             if step and example.shape[axis] > 1:
-                dense = strides[axis] * sign * shape[axis]
+                previous = strides[axis] * sign
+                dense = previous * shape[axis]
             elif step:
                 dense = dense * shape[axis]
         return tuple(strides)

@@ -54,8 +54,8 @@ def jit(
     """Compile a NumPy function when it is called. Use it as `jit(fn)`, `@jit` or `@jit(...)`.
 
     `static` lists the parameters, by name or position, whose values are constants of the program. `dynamic` maps
-    parameters to the axes whose sizes are not, as in `{"x": {0: "B"}}`. `donate` lists those whose memory the results
-    may take over.
+    parameters to the axes whose sizes are not, as in `{"x": {0: "B"}}`. `donate` lists those that the caller will
+    not use again. It is only a permission: no memory is reused.
     """
     if fn is None:
         return functools.partial(jit, target=target, static=static, dynamic=dynamic, donate=donate)
@@ -221,6 +221,7 @@ class Jitted(calls.Inlined):
             program = self._trace(args, kwargs, target, History(generalizes=False), accepts_specs)
             history.generalizes = False
             return program
+        outside.release()
         for effect in ending.once:
             effect()
         return program
@@ -245,6 +246,10 @@ class Method(functools.partial[Any]):
         if name in ("__name__", "__qualname__"):
             return getattr(self.func, name)
         raise AttributeError(f"a jitted method has no attribute {name!r}")
+
+    def __dir__(self) -> list[str]:
+        """Being a `partial`, which makes the call fast, is no part of the interface."""
+        return [name for name in super().__dir__() if name not in ("func", "args", "keywords")]
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Method and self.func is other.func and self.args[0] is other.args[0]

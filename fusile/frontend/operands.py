@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -47,9 +47,10 @@ def container(value: Any) -> Any:
     if (known := trace.outside.find(value)) and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         cause = f"`{known.source.path}` is an iterator, and would be advanced only once, when the function is traced."
         raise fail(cause, "take its items outside the function, and pass them in.")
-    if known and known.stand_in is known.original and not known.is_record and isinstance(value, Mapping):
+    is_opaque = known and known.stand_in is known.original and not known.is_record
+    if known and is_opaque and isinstance(value, Collection) and not isinstance(value, Hashable):
         cause = f"`{known.source.path}` is a {kind.__name__}, whose items a compiled function cannot follow."
-        raise fail(cause, "convert it with dict() outside the function.")
+        raise fail(cause, "convert it with dict() or list() outside the function.")
     if kind not in _FORWARDERS:
         _FORWARDERS[kind] = _forwarder_class(kind)
     forwarder = _FORWARDERS[kind]

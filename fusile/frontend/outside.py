@@ -7,6 +7,7 @@ replayed after every call.
 
 from __future__ import annotations
 
+import argparse
 import array
 import contextlib
 import dataclasses
@@ -39,7 +40,8 @@ DELETED = object()
 _VALUES = (int, float, complex, str, bytes, frozenset, Fraction, Decimal, PurePath)
 """Immutable, and not known by their attributes alone. One of these, or of a subclass, is compared by value."""
 
-_LIBRARY_RECORDS = (SimpleNamespace, UserDict, UserList, ChainMap)
+_LIBRARY_RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
+_DICT_VIEWS: Any = type({}.keys()), type({}.values()), type({}.items())
 
 _MANY_CONSTANTS = 32
 """A container of more plain values than this is data. It is guarded as a whole, and its numbers are constants."""
@@ -116,6 +118,13 @@ class Outside:
         """By variable, the history's subject for each number that is a constant until it changes."""
         self._paths: Counter[str] = Counter()
 
+    def release(self) -> None:
+        """Let go of the caller's objects now. A finished trace is a cycle, which waits for the garbage collector."""
+        held: Any
+        for held in (self.objects, self.containers, self.cells, self.namespaces, self.functions, self._values):
+            held.clear()
+        self.inputs.arrays.clear()
+
     def find(self, value: object) -> Captured | None:
         return self.objects.get(id(value))
 
@@ -157,6 +166,10 @@ class Outside:
             return self._tuple(value, source)
         if kind is MethodType or kind is slice or isinstance(value, functools.partial) or _is_method_of_data(value):
             return self._composite(value, source)
+        if issubclass(kind, _DICT_VIEWS):
+            self.require_type(value, source)
+            mapping = self.capture(value.mapping, source.part(f"{source.expression}.mapping", ""))
+            return getattr(mapping, kind.__name__.rpartition("_")[2])()
         if kind is Spec and source.eager:
             if not self._accepts_specs:
                 raise fail("A Spec has no values to compute with.", "pass it to .compile() instead.", TypeError)

@@ -12,6 +12,8 @@ from types import FrameType
 from fusile.errors import Place
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMPILER = ("dialects", "passes", "backends", "frontend", "tools", "errors", "__init__", "__main__")
+"""Any other part of fusile is written over its public interface, so is traced as the user's code is."""
 _STANDARD = tuple({sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen "})
 _INSTALLED = ("site-packages", "dist-packages")
 _NUMERIC = ("numpy", "scipy", "ml_dtypes")
@@ -19,26 +21,33 @@ _NUMERIC = ("numpy", "scipy", "ml_dtypes")
 
 @functools.cache
 def is_library_file(file: str) -> bool:
-    """Whether `file` belongs to fusile, NumPy, SciPy or the standard library. Any other is the user's."""
+    """Whether `file` belongs to the compiler, NumPy, SciPy or the standard library. Any other is the user's."""
     if file.startswith(_OWN):
-        return True
+        return PurePath(PurePath(file.removeprefix(_OWN)).parts[0]).stem in _COMPILER
     parts = PurePath(file).parts
     packages = [package for folder, package in zip(parts, parts[1:]) if folder in _INSTALLED]
     return packages[-1] in _NUMERIC if packages else file.startswith(_STANDARD)
 
 
 def is_library_module(name: str | None) -> bool:
-    package = (name or "").partition(".")[0]
-    if package == "fusile" or package in _NUMERIC or package in sys.builtin_module_names:
+    package, _, rest = (name or "").partition(".")
+    if package == "fusile":
+        return not rest or rest.partition(".")[0] in _COMPILER
+    if package in _NUMERIC or package in sys.builtin_module_names:
         return package != "__main__"
     return package in sys.stdlib_module_names and is_library_file(
         getattr(sys.modules.get(package), "__file__", None) or _STANDARD[0]
     )
 
 
+@functools.cache
+def _is_hidden(file: str) -> bool:
+    return file.startswith(_OWN) or is_library_file(file)
+
+
 def user_place() -> Place | None:
     """The innermost line of the user's code that is running."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library_file(frame.f_code.co_filename):
+    while frame is not None and _is_hidden(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)

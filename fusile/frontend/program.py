@@ -29,12 +29,17 @@ if TYPE_CHECKING:
 
 OPERANDS_DIFFER = Miss("each array has the same dtype, shape and layout", subject="arrays")
 
+_LEAST_TYPICAL_AXIS = 256
+
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 
 
 class Program(calls.Inlined):
-    """A function compiled for one kind of arguments. `jitted.compile` makes it, and it never compiles again."""
+    """A function compiled for one kind of arguments. It never compiles again.
+
+    Get one from `jitted.compile`. The constructor is internal.
+    """
 
     def __init__(self, trace: Trace, ending: Ending, target: Target, function: Any, name: str) -> None:
         self._function, self._name = function, name
@@ -51,8 +56,7 @@ class Program(calls.Inlined):
         results = [value for _, value in ending.arrays.values()]
         writes = {len(results) + number: array.position for number, array in enumerate(ending.written)}
         trace.builder.finish([*results, *ending.written.values()], writes)
-        # A typical value that is a power of two lets nearby sizes share an entry of the disk cache.
-        declare_symbols(trace.module, {name: 1 << max(trace.hints[name] - 1, 0).bit_length() for name in symbols})
+        declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols})
         self._compiled = Compiled(trace.module, target, name)
         self._launch = self._compiled.launch
         self._run = trace.script.function([*_launch_lines(trace, symbols, variables), *ending.lines])
@@ -173,6 +177,18 @@ class Program(calls.Inlined):
             return fail(f"This program does not fit its arguments: {mismatch[0]}.", fix, mismatch[1])
         cause = f"This program was compiled on an assumption that does not hold here: {miss.assumption}."
         return fail(cause, fix, miss.kind)
+
+
+def _typical_value(trace: Trace, symbol: str) -> int:
+    """A power of two, so that nearby sizes share an entry of the disk cache.
+
+    An integer rounds down, as it is often taken from an axis. An axis may well grow, and code that is tuned for a long
+    one loses little on a short one.
+    """
+    hint = trace.hints[symbol]
+    if symbol in trace.integers:
+        return 1 << max(hint.bit_length() - 1, 0)
+    return 1 << (max(hint, _LEAST_TYPICAL_AXIS) - 1).bit_length()
 
 
 def _launch_lines(trace: Trace, symbols: list[str], results: list[str]) -> list[str]:

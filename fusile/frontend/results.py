@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
@@ -21,6 +22,8 @@ from fusile.frontend.private import Namespace
 from fusile.frontend.scalars import Scalar, in_example, only_counts
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.trace import fail
+
+_SHOWN_TRACER = re.compile(r"traced (bool|u?int\d+|b?float\d+)\[[^]]*\]")
 
 
 class Ending:
@@ -137,7 +140,10 @@ class Ending:
         """An expression for what `value` is on each call. One object gives one object, however often it appears."""
         if type(value) is Scalar:
             return value.variable
-        if type(value) is not Tracer and trees.is_plain(value):
+        if trees.is_plain(value) and (shown := _shown_tracer(value)):
+            cause = f"A string that leaves the function shows a {shown}, whose value is unknown while tracing."
+            raise fail(cause, "return the array, and format it outside the function.")
+        if trees.is_plain(value):
             return self._script.constant(value)
         if known := self._outside.find(value):
             if type(value) is not Tracer or export(value).is_whole:
@@ -199,6 +205,8 @@ class Ending:
             if source.tracer.is_scalar:
                 return base
             self.aliases_inputs = True
+            if not source.tracer.writeable and not result.is_whole:
+                script.require(f"not {base}.flags.writeable", f"`{source.path}` is read-only")
             dtype = result.dtype.newbyteorder(source.example.dtype.byteorder) if source.staged else result.dtype
         else:
             base, dtype = self.arrays.setdefault(result.buffer, (script.fresh(), result.value))[0], result.dtype
@@ -209,6 +217,14 @@ class Ending:
             layout = shape, script.constant(dtype), size(result.offset * unit), strides
             base = script.call(_view, base, *layout, repr(bool(result.writeable)))
         return f"{base}[()]" if result.is_scalar else base
+
+
+def _shown_tracer(value: Any) -> str | None:
+    """How an array with no value yet has been printed into a string within the plain `value`, if one has."""
+    if type(value) in (tuple, frozenset):
+        return next(filter(None, map(_shown_tracer, value)), None)
+    match = _SHOWN_TRACER.search(value) if type(value) is str else None
+    return match[0] if match else None
 
 
 def _is_enum(value: object) -> bool:

@@ -262,6 +262,7 @@ def as_size(number: Any) -> Size:
             return number.specialize()
         trace.assume(f"0 <= {magnitude} < {2**48}", "an integer that is used as a size keeps its sign")
         symbol = trace.symbol(magnitude, max(number.value, -1 - number.value))
+        trace.integers |= sizes.symbols_of(symbol)
         number._size = symbol if number.value >= 0 else -1 - symbol
     return number._size
 

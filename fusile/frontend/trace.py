@@ -91,6 +91,8 @@ class Trace:
         """The script's variable for each symbol."""
         self.invented: set[str] = set()
         """The symbols of `Spec`s, whose hints no caller gave."""
+        self.integers: set[str] = set()
+        """The symbols that stand for Python integers, such as the `k` of `x[k:]`, and not for an array's axis."""
         self.checks: list[tuple[Callable[[int], Error], Place | None]] = []
         self.reserved: set[str] = set()
         """The names that the user gave to symbols."""

@@ -1,10 +1,12 @@
 """Nothing that a function reads goes stale, and what it stores is stored on every call."""
 
+import argparse
 import contextvars
 import dataclasses
 import datetime
 import functools
 import math
+import operator
 import os
 import random
 import time
@@ -474,3 +476,42 @@ def test_a_numpy_object_that_ran_while_tracing_is_guarded():
     polynomial.coef[0] = 5
     agrees(jitted, X)
     assert programs(jitted) == 2
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict])
+def test_a_view_of_a_dict_is_followed(kind):
+    table = kind(a=2.0)
+    keys, values, items = table.keys(), table.values(), table.items()
+    jitted = fs.jit(lambda x: x * sum(values) + len(keys) + dict(items)["a"])
+    for change in ({}, {"a": 3.0}, {"b": 4.0}):
+        table.update(change)
+        agrees(jitted, X)
+
+
+@pytest.mark.parametrize("owner", [argparse.Namespace(), types.ModuleType("settings"), type("Holder", (), {})])
+def test_attrgetter_reads_in_sight(owner):
+    jitted = fs.jit(lambda x: x * sum(operator.attrgetter("rate", "rate.real")(owner)))
+    for owner.rate in (2.0, 3.0):
+        agrees(jitted, X)
+
+
+def test_methodcaller_calls_in_sight():
+    class Layer:
+        def apply(self, x, by):
+            return x * self.rate + by
+
+    layer = Layer()
+    jitted = fs.jit(lambda x: operator.methodcaller("apply", x, by=1)(layer))
+    for layer.rate in (2.0, 3.0):
+        agrees(jitted, X)
+
+
+def test_a_formula_inside_the_package_is_traced_as_the_users_code():
+    file = os.path.join(os.path.dirname(fs.__file__), "formulas", "scale.py")
+    scope = {"__name__": "fusile.formulas.scale"}
+    exec(compile("class Scale:\n    def __call__(self, x):\n        return x * self.w", file, "exec"), scope)
+    layer = scope["Scale"]()
+    jitted = fs.jit(lambda x: layer(x))
+    for layer.w in (np.ones(3), np.arange(3.0)):
+        agrees(jitted, X)
+    refusal(jitted, X.T, kind=ValueError, line="layer(x)")

@@ -197,3 +197,15 @@ def test_unsupported_arrays(convert):
     jitted = fs.jit(lambda x: x * x)
     jitted(X)
     assert "`x`" in refusal(jitted, convert(X), kind=TypeError)
+
+
+def test_a_symbolic_stride_keeps_its_place_in_memory_order():
+    jitted = fs.jit(lambda x: x.ravel("K") * 1)
+    wide = [np.arange(3.0 * n).reshape(3, n)[:, :24:8] for n in (32, 40, 48)]
+    for x in (*wide, np.arange(24.0).reshape(3, 8)[:, :3].T):
+        assert_same(jitted(x), x.ravel("K"))
+
+
+def test_typical_values_suit_long_axes_and_leave_something_to_slice():
+    program = fs.jit(lambda x, k: x[k:] * 2, dynamic={"x": {0: "N"}}).compile(np.ones(4), 3)
+    assert "N = 256 : i64, n1 = 2 : i64" in program.stages["traced"]

@@ -385,12 +385,15 @@ def test_methods_of_every_kind():
 
 
 def test_a_trace_keeps_no_argument_alive():
-    jitted, x = fs.jit(lambda x, rate: x * rate), np.ones(3)
-    jitted(x, 0.5)
-    reference = weakref.ref(x)
-    del x
-    gc.collect()
-    assert reference() is None
+    jitted, x = fs.jit(lambda tree, rate: tree["x"][0] * rate), np.ones(3)
+    gc.disable()
+    try:
+        jitted({"x": [x]}, 0.5)
+        reference = weakref.ref(x)
+        del x
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_printing_a_number_does_not_specialise_on_it(capsys):

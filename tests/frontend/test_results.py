@@ -4,9 +4,10 @@ from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import fusile as fs
-from tests.frontend.calling import X, assert_same, programs
+from tests.frontend.calling import X, assert_same, programs, refusal
 
 TRACES = 0
 
@@ -66,3 +67,16 @@ def test_a_counter_of_an_argument_or_of_self_counts_calls():
         bound(X, state)
         unbound(trainer, X, state)
     assert (trainer.steps, trainer.seen["n"], state["n"], programs(bound)) == (6, 6, 6, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, _: f"{x.sum():.1f}", lambda x, _: (1, (str(x),)), lambda x, state: state.update(text=f"is {x!r}")],
+)
+def test_a_string_that_shows_an_array_cannot_leave(function):
+    assert "format it outside" in refusal(fs.jit(function), X, {})
+
+
+def test_a_returned_view_is_as_writeable_as_its_argument():
+    jitted = fs.jit(lambda x: x[1:])
+    assert [jitted(x).flags.writeable for x in (X, X.copy(), X)] == [False, True, False]

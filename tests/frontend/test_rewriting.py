@@ -312,7 +312,7 @@ CASES = [
 @pytest.mark.parametrize("function", CASES)
 def test_construct(function):
     jitted = fs.jit(function)
-    agrees(jitted, X, 1.5)
+    agrees(jitted, X.copy(), 1.5)
     agrees(jitted, X[::-1].copy(), 1.5)
     assert programs(jitted) == 1
     agrees(jitted, X, 2.5)
