@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusile.frontend import trees
+
+
+class _Plan(NamedTuple):
+    """Positions among a call's arguments, followed by its keywords' values and the function's defaults."""
+
+    positional: list[int]
+    keywords: list[tuple[str, int]]
+    omitted: list[tuple[int, Any]]
+    """What this call passes but the traced one left out, with the default that it must equal."""
 
 
 class Convention:
@@ -25,26 +35,39 @@ class Convention:
         self._count, self._keywords = count, keywords
         self._extra_keywords = [key for key in keywords if key not in self._named]
         self._passed = {*self._positional[:count], *keywords}
+        self._plans: dict[tuple[Any, ...], _Plan | None] = {}
 
-    def respell(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    def respell(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]] | None:
         """The same call, spelled as the traced one was. None if it cannot be."""
-        given, extra = dict(zip(self._positional, args)), args[len(self._positional) :]
+        spelling = len(args), *kwargs
+        if spelling not in self._plans:
+            self._plans[spelling] = self._plan(len(args), list(kwargs))
+        if (plan := self._plans[spelling]) is None:
+            return None
+        values = *args, *kwargs.values(), *self._defaults.values()
+        for position, default in plan.omitted:
+            if values[position] is not default and not (
+                trees.is_plain(default) and trees.same(values[position], default)
+            ):
+                return None
+        keywords = {key: values[position] for key, position in plan.keywords} if plan.keywords else {}
+        return list(map(values.__getitem__, plan.positional)), keywords
+
+    def _plan(self, count: int, keywords: list[str]) -> _Plan | None:
+        given, extra = dict(zip(self._positional, range(count))), range(len(self._positional), count)
         if (
             len(extra) != max(self._count - len(self._positional), 0)
-            or [key for key in kwargs if key not in self._named] != self._extra_keywords
-            or any(key in given or key in self._only_positional for key in kwargs)
+            or [key for key in keywords if key not in self._named] != self._extra_keywords
+            or any(key in given or key in self._only_positional for key in keywords)
         ):
             return None
-        given.update(kwargs)
-        values = self._defaults | given
-        if not self._passed <= values.keys() or not all(
-            self._is_default(k, given[k]) for k in given.keys() - self._passed
-        ):
+        given.update(zip(keywords, itertools.count(count)))
+        found = dict(zip(self._defaults, itertools.count(count + len(keywords)))) | given
+        omitted = given.keys() - self._passed
+        if not self._passed <= found.keys() or not omitted <= self._defaults.keys():
             return None
-        positional = [values[name] for name in self._positional[: self._count]]
-        return (*positional, *extra), {key: values[key] for key in self._keywords}
-
-    def _is_default(self, name: str, value: Any) -> bool:
-        if name not in self._defaults:
-            return False
-        return value is self._defaults[name] or trees.is_plain(value) and trees.same(value, self._defaults[name])
+        return _Plan(
+            [*(found[name] for name in self._positional[: self._count]), *extra],
+            [(key, found[key]) for key in self._keywords],
+            [(given[name], self._defaults[name]) for name in omitted],
+        )
