@@ -64,15 +64,10 @@ class Compiled:
         else:
             self.launch = self.profile = functools.partial(_refuse_to_run, target)
 
-    @property
-    def traced(self) -> str:
-        """The module as it was given, with source locations."""
-        return self.stages["traced"]
-
     @functools.cached_property
     def kernels(self) -> list[report.Kernel]:
         """One entry for each launch."""
-        with self.stages.reopened() as module:
+        with self.stages._reopened() as module:
             modules = dict(_run_passes(module, self.target))
             return report.describe(modules["fused"], modules["tiled"])
 
@@ -88,7 +83,7 @@ class _Stages(Mapping[str, str]):
         self._texts: dict[str, str] = {}
 
     @contextlib.contextmanager
-    def reopened(self) -> Iterator[ir.Module]:
+    def _reopened(self) -> Iterator[ir.Module]:
         """The traced module, in a new workspace."""
         with workspace():
             yield ir.Module.parse(self._bytecode)
@@ -115,7 +110,7 @@ class _Stages(Mapping[str, str]):
         return f"<stages: {', '.join(self)}>"
 
     def _print(self, everything: bool) -> None:
-        with self.reopened() as traced:
+        with self._reopened() as traced:
             self._texts["traced"] = traced.operation.get_asm(enable_debug_info=True, use_local_scope=True)
             if everything:
                 for name, module in _run_to_llvm(traced, self._target):

@@ -60,7 +60,7 @@ def test_symbolic_sizes_and_writes():
 def test_stages_are_in_order_and_parse():
     program = compiled()
     assert list(program.stages) == STAGES and "ptx" not in program.stages and program.stages.get("ptx") is None
-    assert '"user.py":7' in program.traced
+    assert '"user.py":7' in program.stages["traced"]
     with workspace():
         assert all(ir.Module.parse(program.stages[name]).operation.verify() for name in STAGES[:6])
     assert "fadd" in program.stages["llvm-ir"] and "main:" in program.stages["asm"]
@@ -78,7 +78,7 @@ def test_a_cache_hit_runs_no_pass_whatever_the_locations(monkeypatch):
     compiled()
     break_pass(monkeypatch, "optimized")
     again = compiled(line=8)
-    assert np.array_equal(again.launch(X)[0], X + X) and '"user.py":8' in again.traced
+    assert np.array_equal(again.launch(X)[0], X + X) and '"user.py":8' in again.stages["traced"]
     for change in ({"op": "multiply"}, {"size": 101}, {"in_place": True}):
         with pytest.raises(Error, match="optimized ran"):
             compiled(**change)
