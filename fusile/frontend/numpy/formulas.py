@@ -86,7 +86,9 @@ def _nextafter(x: Tracer, toward: Tracer) -> Tracer:
     bits = _bits(x)
     moved = np_.where((x < toward) == (x > 0), bits + 1, bits - 1).view(x.dtype)
     smallest = np_.copysign(_filled(x, 1, bits.dtype).view(x.dtype), toward)
-    result = np_.where(x == toward, x if x.dtype == np.float16 else toward, np_.where(x == 0, smallest, moved))
+    # Which of two equal zeros is returned depends on the dtype and on the version of NumPy.
+    keeps_first = np.signbit(np.nextafter(x.dtype.type(-0.0), x.dtype.type(0)))
+    result = np_.where(x == toward, x if keeps_first else toward, np_.where(x == 0, smallest, moved))
     return np_.where((x != x) | (toward != toward), math.nan, result)
 
 

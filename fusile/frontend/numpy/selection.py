@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,20 @@ from fusile.frontend.numpy.ufuncs import as_mask, call
 
 
 def _wrapping(item: Any, dtype: DType, shape: Shape) -> Any:
-    """Unlike a ufunc, `where` lets a Python int wrap around."""
+    """Unlike a ufunc, `select` lets a Python int wrap around."""
     if type(item) is int and dtype.kind in "iu":
         return values.constant(np.asarray(item).astype(dtype)[()], dtype, shape)
     return as_value(as_tracer(item) if weak_type(item) is int and dtype.kind in "iu" else item, dtype, shape)
+
+
+@functools.cache
+def _where_wraps() -> bool:
+    """Some versions of NumPy let a Python int wrap around, and others raise."""
+    try:
+        np.where(True, np.uint8(0), -1)
+    except OverflowError:
+        return False
+    return True
 
 
 @implements(np.where)
@@ -49,7 +60,8 @@ def where(condition: Any, x: Any = NO_VALUE, y: Any = NO_VALUE, /) -> Any:
 
 def _where(condition: Tracer, x: Any, y: Any) -> Tracer:
     dtype, shape = promoted(x, y), values.common_shape(condition.sizes, shape_of(x), shape_of(y))
-    value = values.op("where", as_value(condition, BOOL, shape), _wrapping(x, dtype, shape), _wrapping(y, dtype, shape))
+    convert = _wrapping if _where_wraps() else as_value
+    value = values.op("where", as_value(condition, BOOL, shape), convert(x, dtype, shape), convert(y, dtype, shape))
     return Tracer.new(value, order_for("K", len(shape), [condition, x, y]))
 
 

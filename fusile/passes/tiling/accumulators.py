@@ -15,8 +15,8 @@ from fusile.passes.tiling.nest import Node
 if TYPE_CHECKING:
     from fusile.passes.tiling.writer import KernelWriter
 
-RUN = 16
-"""Blocks that a long sum adds plainly, before it adds their total with compensation. NumPy's runs are as long."""
+RUN = 8
+"""Blocks that a long sum adds plainly, before it adds their total with compensation. NumPy's runs are 16 long."""
 
 
 class Accumulator:
@@ -79,7 +79,7 @@ class _OneBlock(Accumulator):
 
 
 class _Compensated(Accumulator):
-    """A long sum of floats: short runs are added plainly, and each run's total with Knuth's error-free sum."""
+    """A long sum of floats: short runs are added plainly, and each run's total with its rounding error kept."""
 
     has_runs = True
 
@@ -93,8 +93,8 @@ class _Compensated(Accumulator):
     def end_run(self) -> None:
         op, (run, total, error) = self._op, self.state
         after = op("add", total, run)
-        taken = op("subtract", after, total)
-        lost = op("add", op("subtract", total, op("subtract", after, taken)), op("subtract", run, taken))
+        # Exact unless the run outweighs the total, and then no worse than one more addition within the run.
+        lost = op("subtract", run, op("subtract", after, total))
         self.state = [after, op("add", error, lost)]
 
     def result(self) -> ir.Value:

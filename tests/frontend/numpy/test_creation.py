@@ -70,7 +70,7 @@ def test_a_mask_made_inside_is_no_argument():
 def test_selection_and_comparison():
     table = """
         np.where(x > 0, x, 0), np.where(u, 1, 2.5)
-        np.where(x > 0, u, -1), np.where(True, u, x), np.where(x[0, 0], 1, 2)
+        np.where(x > 0, u, 1), np.where(True, u, x), np.where(x[0, 0], 1, 2)
         np.clip(x, -1, 1), x.clip(0), x.clip(max=f), np.clip(x, None, None), np.clip(u, -5, 300), np.clip(u, 1.5, 6)
         np.clip(x, 1, -1), np.clip(x, u, 9), np.clip(x, min=0, max=1)
         np.clip(y, -1, 1), np.clip(x, nan, 1), np.clip(5, 0, u)
@@ -86,6 +86,15 @@ def test_selection_and_comparison():
         np.round(x), x.round(1), np.around(x * 100, -1), np.round(u, -1), np.round(u), np.round(y, 2), np.round(f)
     """
     check_table(table, y=np.array([np.nan, np.inf, -np.inf, 1.0, 0.125]), **ARGUMENTS)
+
+
+def test_an_int_that_does_not_fit_wraps_or_raises_as_in_this_numpy():
+    table = """
+        np.where(x > 0, u, -1)
+        np.where(u > 3, u, big)
+        np.select([u > 3], [u], -1)
+    """
+    check_table(table, errors=True, big=1000, **ARGUMENTS)
 
 
 def test_misuses():

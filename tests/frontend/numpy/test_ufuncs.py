@@ -88,7 +88,7 @@ def test_run_time_scalars_are_weak():
     table = """
         x * f, f - x, x + n, u + n, u * f, x * b, np.maximum(x, f), np.sqrt(f), np.add(n, f), np.less(n, f)
         u < big, u == big, big > u, u >= -n, x ** n, x ** f, f ** x, np.float32(f), np.int8(n), np.logical_and(x, n)
-        np.where(x > 0, x, f), np.where(u > 3, u, big), np.clip(u, n, big), np.full(3, f), np.full_like(u, n)
+        np.where(x > 0, x, f), np.where(u > 3, u, n), np.clip(u, n, big), np.full(3, f), np.full_like(u, n)
         x[0] = f; u[1] = n; u[0] = f
     """
     check_table(table, x=sample(3, np.float32), u=sample(3, np.uint8), f=0.7, n=3, b=True, big=1000)
