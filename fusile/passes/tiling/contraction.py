@@ -78,7 +78,7 @@ def schedule_contraction(nest: Nest, target: Target) -> Schedule | None:
     loads = [load for load in cone([rhs]) if load.kind == "load" and n in load.free]
     if is_short(extents[m] if m else 1, height) and all(stride(nest, load, n) <= 1 for load in loads):
         # A line that takes several loads must stay in cache between them, and a power-of-two pitch allows few.
-        slab = min(4 * rows, _STREAMED_ROWS if target.vector_bytes >= CACHE_LINE else _STREAMED_ROWS // 2)
+        slab = min(6 * rows, _STREAMED_ROWS if target.vector_bytes >= CACHE_LINE else _STREAMED_ROWS // 2)
         if isinstance(extents[n], int):
             slab = max(slab, min(target.l1_bytes // 4 // (columns * size), _DEEPEST_STREAM))
         slab = _even_part(extents[k], slab)
