@@ -125,6 +125,14 @@ def test_a_long_sum_keeps_special_values(special):
     np.testing.assert_array_equal(fs.jit(lambda x: x.sum(1))(x), x.sum(1))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_long_sum_that_overflows_at_its_very_end_is_infinite(dtype):
+    x = np.zeros((2, 8192), dtype)
+    x[:, 0] = x[:, -64] = np.finfo(dtype).max  # One lane gets both, at every vector width.
+    x[1] *= -1
+    np.testing.assert_array_equal(fs.jit(lambda x: x.sum(1))(x), [np.inf, -np.inf])
+
+
 @pytest.mark.parametrize("length", [65536, 100_003])
 def test_a_long_argmax_finds_the_first_extremum_or_nan(length):
     search = fs.jit(lambda x: (x.argmax(), x.argmin()))

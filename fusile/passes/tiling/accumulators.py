@@ -99,9 +99,9 @@ class _Compensated(Accumulator):
 
     def result(self) -> ir.Value:
         op, (total, error) = self._op, self.state
-        # Once a total is infinite, its error is NaN.
-        is_finite = op("equal", error, error)
-        return self._across_lanes(op("where", is_finite, op("add", total, error), total), "add")
+        # The error of an infinite total is NaN or the opposite infinity, so correcting it gives NaN.
+        corrected = op("add", total, error)
+        return self._across_lanes(op("where", op("equal", corrected, corrected), corrected, total), "add")
 
 
 class _Position(Accumulator):
