@@ -18,12 +18,11 @@ from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import ELEMENT_NAMES, Shape, TensorType, contiguous_strides
 from fusile.frontend.arrays import Tracer, wrap_input
+from fusile.frontend.arrays.convert import PLAIN_ARRAYS
 from fusile.frontend.history import History
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.spec import SUPPORTED_DTYPES, Spec
 from fusile.frontend.trace import Trace, fail
-
-PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
 SIZES_BEFORE_SYMBOLIC = 3
 """Code for a fixed size is faster, so an axis becomes symbolic only at its third size."""

@@ -19,6 +19,7 @@ from fusile.dialects.types import TensorType, contiguous_strides
 from fusile.dialects.verify import parse
 from fusile.errors import Error, Place, TraceError
 from fusile.frontend import calls
+from fusile.frontend.arrays.convert import PLAIN_ARRAYS
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.trace import Trace, active, fail
@@ -154,7 +155,7 @@ class Program(calls.Inlined):
         values = self._sizes(operands)
         for position, path, type_, strides in self._expected:
             array = operands[position]
-            if type(array) not in (np.ndarray, np.memmap) and not isinstance(array, np.generic):
+            if type(array) not in PLAIN_ARRAYS and not isinstance(array, np.generic):
                 return f"`{path}` is a {type(array).__name__}, not a {type_}", TypeError
             shape = tuple(sizes.evaluate(size, values) for size in type_.shape)
             if (array.shape, array.dtype) != (shape, type_.dtype):
@@ -213,6 +214,6 @@ def _check_error(checks: list[tuple[Callable[[int], Error], Place | None]], fail
 
 
 def _in_c_order(operand: Any) -> Any:
-    if type(operand) not in (np.ndarray, np.memmap):
+    if type(operand) not in PLAIN_ARRAYS:
         return operand
     return np.asarray(operand, None if operand.dtype.isnative else operand.dtype.newbyteorder("="), order="C")

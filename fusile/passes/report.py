@@ -16,7 +16,7 @@ from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size
 from fusile.dialects.tile import GRID
 from fusile.passes import fused
-from fusile.passes.indexing import IN_PLACE, REDUCTIONS
+from fusile.passes.indexing import REDUCTIONS
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _bytes(kernel: Function, ops: list[Op]) -> Size:
             parts.setdefault(operand, []).append(op.type.size if is_part else type_of(operand).size)
     for argument in kernel.arguments:
         touched[argument] = sizes.minimum(touched[argument], sizes.total(parts.get(argument, [touched[argument]])))
-    if fused.anchor_of(kernel) in fused.IN_PLACE_ANCHORS and ops[-1].name in IN_PLACE:
+    if fused.anchor_of(kernel) in fused.IN_PLACE_ANCHORS:
         touched |= {kernel.arguments[0]: 0, kernel.results[0]: type_of(ops[-1].operands[1]).size}
     return sizes.total(touched[value] * type_of(value).dtype.itemsize for value in (*kernel.arguments, *kernel.results))
 

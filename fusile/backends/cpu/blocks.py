@@ -12,11 +12,11 @@ from mlir import ir
 from fusile.backends.cpu import access, casts, elementwise
 from fusile.backends.cpu.access import Access
 from fusile.backends.cpu.emit import Emitter, Val
-from fusile.backends.cpu.indices import Lanes, Position, conjunction
+from fusile.backends.cpu.indices import Lanes, Position
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import Size, coefficient_of, symbol
-from fusile.dialects.types import BOOL
+from fusile.dialects.tile import joint_axes
 from fusile.passes.target import CACHE_LINE
 
 Spot = dict[str, int]
@@ -106,7 +106,7 @@ class Scope:
     def prefetch(self, op: Op) -> None:
         """Fetch the lines that a prefetch, load or store names, if they are a whole, contiguous vector."""
         buffer, variables = op.operands[0], op.operands[2 if op.name == "store" else 1 :]
-        lanes = self.lanes(tuple(axis for variable in variables for axis in type_of(variable).axes))
+        lanes = self.lanes(joint_axes(*map(type_of, variables)))
         offset, is_indirect = op.attributes["offset"], any(v.owner.name == "tile.bind" for v in variables)
         if lanes and lanes.is_full and not is_indirect and coefficient_of(offset, lanes.name) == 1:
             memory = Access(self.values[buffer], type_of(buffer).dtype, offset, ())
@@ -132,7 +132,7 @@ class Scope:
         if op.name == "inside":
             return at.holds(op.attributes["guards"])
         assert op.name == "live", op.name
-        return conjunction(self.emit, [at.live_mask()]) if at.lanes else self.emit.constant(True, BOOL)
+        return at.live_mask()
 
     def _reduce(self, op: Op, spot: Spot) -> Val:
         """As a tree, which is both the fastest and the most accurate way."""
@@ -153,7 +153,7 @@ class Scope:
     def _access(self, op: Op) -> None:
         is_load = op.name == "load"
         variables = op.operands[1 if is_load else 2 :]
-        all_axes = op.type.axes if is_load else tuple(sorted({a for v in variables for a in type_of(v).axes}))
+        all_axes = op.type.axes if is_load else joint_axes(*map(type_of, variables))
         axes, lanes = self.unrolled(all_axes), self.lanes(all_axes)
         memory = Access(self.values[op.operands[0]], type_of(op.operands[0]).dtype, **op.attributes)
         stored = None if is_load else self.values[op.operands[1]]

@@ -17,7 +17,7 @@ from fusile.frontend.arrays.tracer import Tracer
 from fusile.frontend.scalars import Scalar, as_size
 from fusile.frontend.trace import current, fail
 
-_PLAIN_ARRAYS = (np.ndarray, np.memmap)
+PLAIN_ARRAYS = (np.ndarray, np.memmap)
 _CANONICAL = {dtype: dtype for dtype in ELEMENT_NAMES}
 
 
@@ -46,7 +46,7 @@ def _foreign(item: object) -> Error:
 
 def wrap_known(array: np.ndarray | np.generic) -> Tracer:
     """A tracer with the present contents and the memory order of an array or scalar that NumPy made."""
-    if isinstance(array, np.ndarray) and type(array) not in _PLAIN_ARRAYS:
+    if isinstance(array, np.ndarray) and type(array) not in PLAIN_ARRAYS:
         raise _foreign(array)
     dtype = as_dtype(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
     contents = np.asarray(array, dtype)

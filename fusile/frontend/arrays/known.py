@@ -7,13 +7,11 @@ import weakref
 from collections import ChainMap
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from mlir import ir
 
 from fusile.dialects import interpreter, sizes
-from fusile.dialects.opdef import Kind
 from fusile.dialects.reading import Op
 from fusile.dialects.types import DType
 from fusile.frontend.scalars import Scalar, concrete
@@ -73,7 +71,7 @@ def _dependence(value: ir.Value) -> _Depends:
         if producer is None:
             verdicts[needed] = _Depends.ARRAYS
         else:
-            own = _Depends.SCALARS if _symbols(producer) else _Depends.NOTHING
+            own = _Depends.SCALARS if producer.symbols else _Depends.NOTHING
             verdicts[needed] = max([own, *(verdicts[operand] for operand in producer.operands)])
     return verdicts[value]
 
@@ -87,20 +85,12 @@ def compute(value: ir.Value) -> np.ndarray:
             with np.errstate(all="ignore"):
                 arrays[needed] = np.asarray(concrete(knowledge.scalars[needed]), trace.type_of(needed).dtype)
         else:
-            symbols = {name: trace.specialize(sizes.symbol(name)) for name in _symbols(producer)}
+            symbols = {name: trace.specialize(sizes.symbol(name)) for name in producer.symbols}
             operands = [arrays[operand] for operand in producer.operands]
             arrays[needed] = interpreter.evaluate(producer.definition, operands, producer.attributes, symbols)
     result = knowledge.arrays[value] = arrays[value].view()
     result.flags.writeable = False
     return result
-
-
-def _symbols(producer: Op) -> frozenset[str]:
-    mentioned: list[Any] = []
-    for key, kind in producer.definition.attributes.items():
-        if kind in (Kind.SIZE, Kind.SIZES, Kind.SHAPE):
-            mentioned += [producer.attributes[key]] if kind is Kind.SIZE else producer.attributes[key]
-    return sizes.symbols_of(*mentioned)
 
 
 def _ancestry(

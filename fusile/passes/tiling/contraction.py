@@ -9,7 +9,7 @@ from fusile.dialects.types import DType
 from fusile.passes.target import CACHE_LINE, Target
 from fusile.passes.tiling.axes import fuse_loops, stride
 from fusile.passes.tiling.nest import Nest, cone
-from fusile.passes.tiling.schedule import Schedule
+from fusile.passes.tiling.schedule import PROGRAM_CYCLES, Schedule
 
 _TOO_SMALL = 512
 """Multiply-adds in one product, below which packing costs more than it saves."""
@@ -99,7 +99,7 @@ def schedule_contraction(nest: Nest, target: Target) -> Schedule | None:
     cycles = depth / lanes + depth * size / _BYTES_PER_CYCLE / rows
     chunks = dict.fromkeys(batch, 1) | {name: blocks[name] for name in (m, n) if name}
     if batch:
-        chunks[batch[-1]] = math.ceil(4000 / (cycles * rows * columns))
+        chunks[batch[-1]] = math.ceil(PROGRAM_CYCLES / (cycles * rows * columns))
     return Schedule((*batch, n, *([m] if m else [])), blocks, frozenset([n]), chunks=chunks, cycles=cycles, is_dot=True)
 
 

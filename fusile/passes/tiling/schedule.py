@@ -13,7 +13,7 @@ from fusile.passes.target import Target
 from fusile.passes.tiling.axes import stride
 from fusile.passes.tiling.nest import SUMS, Nest, Node
 
-_PROGRAM_CYCLES = 4000
+PROGRAM_CYCLES = 4000
 """A program should be long enough to hide the cost of starting it, and no longer."""
 _MOST_UNROLLED = 1000
 """The cost of a body, times the copies that unrolling makes of it."""
@@ -257,7 +257,7 @@ class _Chooser:
         is_tiled = sum(schedule.blocks.get(name, 1) > 1 for name in schedule.grid) > 1
         for name in reversed(schedule.grid):
             block = schedule.blocks.get(name, 1)
-            wanted = _TRANSPOSED_SIDE if is_tiled and block > 1 else _PROGRAM_CYCLES / cycles
+            wanted = _TRANSPOSED_SIDE if is_tiled and block > 1 else PROGRAM_CYCLES / cycles
             chunk = math.ceil(wanted / block) * block
             extent = self._nest.variables.extents[name]
             if isinstance(extent, int) and extent <= 1.5 * chunk:
