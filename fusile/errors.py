@@ -15,6 +15,14 @@ class IRError(Error):
     """IR that does not parse, or that breaks a rule of its dialect."""
 
 
+class CheckFailed(Error):
+    """A `check` op stopped the program. The frontend turns it into the error that NumPy would raise."""
+
+    def __init__(self, number: int, detail: int) -> None:
+        super().__init__(number, detail)
+        self.number, self.detail = number, detail
+
+
 class RecompileWarning(UserWarning):
     """A jitted function keeps compiling for new values of the same thing."""
 

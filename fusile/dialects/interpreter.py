@@ -11,15 +11,7 @@ from mlir import ir
 from fusile.dialects import reading, sizes
 from fusile.dialects.opdef import Kind, OpDef
 from fusile.dialects.reading import Function, Op
-from fusile.errors import Error
-
-
-class CheckFailed(Error):
-    """A `check` op stopped the program. The frontend turns it into the error that NumPy would raise."""
-
-    def __init__(self, number: int, detail: int) -> None:
-        super().__init__(number, detail)
-        self.number, self.detail = number, detail
+from fusile.errors import CheckFailed
 
 
 def evaluate(

@@ -13,11 +13,11 @@ from fusile.backends.compile import Compiled
 from fusile.dialects import reading, sizes
 from fusile.dialects.builder import declare_symbols
 from fusile.dialects.context import workspace
-from fusile.dialects.interpreter import CheckFailed, interpret
+from fusile.dialects.interpreter import interpret
 from fusile.dialects.reading import Op
 from fusile.dialects.types import TensorType, contiguous_strides
 from fusile.dialects.verify import parse
-from fusile.errors import Error, Place, TraceError
+from fusile.errors import CheckFailed, Error, Place, TraceError
 from fusile.frontend import calls
 from fusile.frontend.arrays.convert import PLAIN_ARRAYS
 from fusile.frontend.results import Ending

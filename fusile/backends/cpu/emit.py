@@ -13,7 +13,7 @@ from mlir import ir
 from fusile.dialects.codec import parse_type
 from fusile.dialects.context import per_workspace
 from fusile.dialects.types import BFLOAT16, BOOL, INT64, DType, kind_of
-from fusile.passes.target import Target
+from fusile.passes.target import CpuTarget
 
 POINTER = np.dtype(object)
 """Stands for `!llvm.ptr` where a dtype is expected."""
@@ -98,7 +98,7 @@ class Emitter:
     def __init__(
         self,
         module: ir.Module,
-        target: Target,
+        target: CpuTarget,
         name: str,
         parameters: Sequence[tuple[DType, int]],
         private: bool = False,

@@ -13,7 +13,7 @@ from pathlib import Path
 import llvmlite.binding as binding
 
 from fusile.errors import Error
-from fusile.passes.target import NAMED_TARGETS, Target
+from fusile.passes.target import NAMED_TARGETS, CpuTarget
 
 MAX_THREADS = 1024
 
@@ -24,13 +24,13 @@ _LEVELS = {"cpu:avx512": _AVX512, "cpu:avx2": _AVX2, "cpu:sse4": _SSE4, "cpu:neo
 """All that each named instruction set takes for granted, widest first."""
 
 
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     """What the target `cpu` means: this machine, held to the instruction set in `FUSILE_CPU` if there is one."""
     return _host_target(os.environ.get("FUSILE_CPU", ""))
 
 
 @functools.cache
-def can_run(target: Target) -> bool:
+def can_run(target: CpuTarget) -> bool:
     ours, theirs = (binding.get_triple_parts(triple) for triple in (binding.get_process_triple(), target.triple))
     needed = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
     same_system = (ours.Arch, ours.ObjectFormat) == (theirs.Arch, theirs.ObjectFormat)
@@ -58,7 +58,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 @functools.cache
-def _host_target(chosen: str) -> Target:
+def _host_target(chosen: str) -> CpuTarget:
     features = _features()
     supported = [name for name, level in _LEVELS.items() if all(map(features.get, level))]
     if chosen:

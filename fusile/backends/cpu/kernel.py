@@ -22,7 +22,7 @@ from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, product, symbols_of
 from fusile.dialects.tile import CYCLES, GRID
 from fusile.dialects.types import INT64
-from fusile.passes.target import Target
+from fusile.passes.target import CpuTarget
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Needs:
     scratch: Size
 
 
-def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target: Target) -> Needs:
+def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target: CpuTarget) -> Needs:
     grid, body = reading.attribute(kernel.operation, GRID, Kind.SIZES), read_body(kernel.block)
     symbols = sorted(symbols_of(*grid).union(*(op.symbols for op in _walk(body))) & declared)
     emit = Emitter(module, target, kernel.name, [(POINTER, 1), (INT64, 1), (INT64, 1), (POINTER, 1)], private=True)

@@ -18,10 +18,9 @@ from mlir import ir
 from fusile.backends.cpu import runtime
 from fusile.dialects import reading, sizes
 from fusile.dialects.context import DEFINITIONS
-from fusile.dialects.interpreter import CheckFailed
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, DType, Shape, TensorType, kind_of
-from fusile.errors import make_error
+from fusile.errors import CheckFailed, make_error
 
 Launch = Callable[..., tuple[np.ndarray, ...] | None]
 

@@ -17,7 +17,7 @@ from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
 from fusile.errors import IRError
-from fusile.passes.target import Target
+from fusile.passes.target import CpuTarget
 
 _LOWERING = """builtin.module(cse, convert-scf-to-cf, convert-vector-to-llvm, convert-math-to-llvm,
     convert-arith-to-llvm, convert-cf-to-llvm, convert-func-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts)"""
@@ -56,13 +56,13 @@ def to_llvm_ir(module: ir.Module) -> str:
     return translate_module_to_llvmir(module.operation)
 
 
-def to_object(llvm_ir: str, target: Target, level: int = 2) -> bytes:
+def to_object(llvm_ir: str, target: CpuTarget, level: int = 2) -> bytes:
     """Generate code, at an optimisation `level` from 0 to 3. No pass rewrites the IR first."""
     with _prepared(llvm_ir, target, level) as (machine, module):
         return machine.emit_object(module)
 
 
-def to_assembly(llvm_ir: str, target: Target) -> str:
+def to_assembly(llvm_ir: str, target: CpuTarget) -> str:
     with _prepared(llvm_ir, target, 2) as (machine, module):
         return machine.emit_assembly(module)
 
@@ -87,7 +87,7 @@ class Library:
 
 
 @contextlib.contextmanager
-def _prepared(llvm_ir: str, target: Target, level: int) -> Iterator[tuple[binding.TargetMachine, binding.ModuleRef]]:
+def _prepared(llvm_ir: str, target: CpuTarget, level: int) -> Iterator[tuple[binding.TargetMachine, binding.ModuleRef]]:
     # A context never frees its types and constants, so each compile has its own.
     with lock, binding.create_context() as context, binding.parse_assembly(llvm_ir, context) as module:
         machine = _machine(target.triple, target.cpu, target.features, level)
@@ -99,7 +99,7 @@ def _prepared(llvm_ir: str, target: Target, level: int) -> Iterator[tuple[bindin
 @functools.cache
 def _machine(triple: str, cpu: str, features: str, level: int) -> binding.TargetMachine:
     _initialize()
-    return binding.Target.from_triple(triple).create_target_machine(cpu, features, level, "pic", "small")
+    return binding.CpuTarget.from_triple(triple).create_target_machine(cpu, features, level, "pic", "small")
 
 
 @functools.cache

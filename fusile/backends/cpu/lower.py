@@ -23,14 +23,14 @@ from fusile.dialects.reading import Function
 from fusile.dialects.sizes import Size, symbol, symbols_of
 from fusile.dialects.tile import ARENA
 from fusile.dialects.types import INT64, DType
-from fusile.passes.target import Target
+from fusile.passes.target import CpuTarget
 
 _OUT_OF_MEMORY = -1
 _STEPS_PER_FUNCTION = 64
 """LLVM's time on one function grows faster than its length, so a long plan is split."""
 
 
-def lower(module: ir.Module, target: Target) -> ir.Module:
+def lower(module: ir.Module, target: CpuTarget) -> ir.Module:
     """Lower the tile dialect to vector code for a CPU."""
     kernels, symbols = reading.functions(module), list(reading.symbols(module))
     require(
@@ -44,7 +44,7 @@ def lower(module: ir.Module, target: Target) -> ir.Module:
 
 class _Plan:
     def __init__(
-        self, module: ir.Module, plan: Function, needs: dict[str, Needs], symbols: list[str], target: Target
+        self, module: ir.Module, plan: Function, needs: dict[str, Needs], symbols: list[str], target: CpuTarget
     ) -> None:
         self._module, self._plan, self._needs, self._target = module, plan, needs, target
         self._symbols = {name: number for number, name in enumerate(symbols)}

@@ -6,7 +6,7 @@ import math
 
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
-from fusile.passes.target import CACHE_LINE, Target
+from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import fuse_loops, stride
 from fusile.passes.tiling.nest import Nest, cone
 from fusile.passes.tiling.schedule import PROGRAM_CYCLES, Schedule
@@ -22,7 +22,7 @@ _STREAMED_ROWS = 16
 """Rows of the right operand that are read side by side when it is not packed."""
 
 
-def register_tile(target: Target, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
+def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
     """How many rows, and how many vectors of columns, to accumulate in registers."""
     lanes = target.vector_bytes // dtype.itemsize
     spare = 1 if target.has_fma and dtype.kind == "f" else 2
@@ -41,7 +41,7 @@ def register_tile(target: Target, dtype: DType, rows: Size, columns: Size) -> tu
     return min(shapes, key=cycles)
 
 
-def schedule_contraction(nest: Nest, target: Target) -> Schedule | None:
+def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     """None if the kernel is better off as a plain sum of products."""
     node = next((node for node in nest.nodes if node.kind == "contract" and node.bound), None)
     if node is None:

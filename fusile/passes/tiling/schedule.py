@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fusile.dialects import tile
 from fusile.dialects.sizes import Size, substitute, symbol
 from fusile.passes.indexing import ALWAYS_UNROLLED
-from fusile.passes.target import Target
+from fusile.passes.target import CpuTarget
 from fusile.passes.tiling.axes import stride
 from fusile.passes.tiling.nest import SUMS, Nest, Node
 
@@ -84,12 +84,12 @@ def to_prefetch(nest: Nest, schedule: Schedule, loops: tuple[str, ...]) -> list[
     ]
 
 
-def choose_schedule(nest: Nest, target: Target) -> Schedule:
+def choose_schedule(nest: Nest, target: CpuTarget) -> Schedule:
     return _Chooser(nest, target).choose()
 
 
 class _Chooser:
-    def __init__(self, nest: Nest, target: Target) -> None:
+    def __init__(self, nest: Nest, target: CpuTarget) -> None:
         self._nest, self._target = nest, target
         self._grid = grid_loops(nest)
         self._loops = list(dict.fromkeys(name for node in reversed(nest.nodes) for name in reversed(node.bound)))

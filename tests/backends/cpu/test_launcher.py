@@ -10,10 +10,9 @@ from numpy._core.multiarray import get_handler_name
 from fusile.backends.cpu.launcher import Signature
 from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.context import workspace
-from fusile.dialects.interpreter import CheckFailed
 from fusile.dialects.sizes import symbol
 from fusile.dialects.types import BFLOAT16, ELEMENT_NAMES
-from fusile.errors import Error
+from fusile.errors import CheckFailed, Error
 from tests.backends.cpu.programs import COPY, NOTHING, program, tensor
 
 N, M = symbol("N"), symbol("M")

@@ -14,7 +14,7 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from fusile.backends import cache
 from fusile.backends.cpu import host, llvm
 from fusile.errors import Error
-from fusile.passes.target import Target
+from fusile.passes.target import CpuTarget
 
 _CALLED_BY_PROGRAMS = ("fusile_launch", "fusile_acquire", "fusile_release")
 _USED_FROM_PYTHON = (
@@ -42,7 +42,7 @@ def address(name: str) -> int:
         return (_sort(_SORTS[name]) if name in _SORTS else _core())[name]
 
 
-def core_source(target: Target) -> str:
+def core_source(target: CpuTarget) -> str:
     """The thread pool and the memory pool, which need nothing but the C library."""
     machine = target.triple.partition("-")[0].replace("arm64", "aarch64")
     if machine not in ("x86_64", "aarch64"):
@@ -75,7 +75,9 @@ def _sort(bits: int) -> llvm.Library:
     return _load(sort_source(bits), host.host_target(), 1, [f"fusile_argsort{bits}"], {})
 
 
-def _load(source: str, target: Target, level: int, exports: Iterable[str], imports: Mapping[str, int]) -> llvm.Library:
+def _load(
+    source: str, target: CpuTarget, level: int, exports: Iterable[str], imports: Mapping[str, int]
+) -> llvm.Library:
     code = cache.fetch(cache.key_of(source, target), lambda: llvm.to_object(source, target, level))
     return llvm.Library(code, exports, imports)
 
