@@ -45,6 +45,11 @@ def key_of(source: str, target: Target) -> str:
     return hashlib.sha256(_COMPILER + f"{target!r}\n{source}".encode()).hexdigest()
 
 
+def store(name: str, build: Callable[[], bytes]) -> bytes:
+    """`fetch`, for an entry whose name says all that it depends on besides this compiler."""
+    return fetch(hashlib.sha256(_COMPILER + name.encode()).hexdigest(), build)
+
+
 def directory() -> Path:
     """Where this user's entries are. It is a folder of our own, so pruning never removes someone else's file."""
     root = os.path.expanduser(os.environ.get("FUSILE_CACHE_DIR") or platformdirs.user_cache_dir("fusile"))

@@ -16,10 +16,11 @@ from mlir import ir
 from fusile.backends import cache
 from fusile.backends.cpu import host, llvm, lower
 from fusile.backends.cpu.launcher import Launch, Launcher, Signature
+from fusile.backends.triton.runtime.architectures import ARCHITECTURES, architecture_named
 from fusile.dialects.context import workspace
 from fusile.errors import Error, make_error
 from fusile.passes import pipeline, report
-from fusile.passes.target import NAMED_TARGETS, Target
+from fusile.passes.target import NAMED_TARGETS, GpuTarget, Target
 
 _EXTENSIONS = {
     **dict.fromkeys(["traced", "optimized", "fused", "tiled", "vector", "llvm-dialect"], "mlir"),
@@ -29,15 +30,33 @@ _EXTENSIONS = {
 """Every stage in order, with the kind of file that it is dumped to."""
 
 
-def resolve_target(name: str) -> Target:
-    names = ["cpu", *NAMED_TARGETS]
-    if name in names:
+INTERPRETER = "triton-interpreter"
+_VENDORS = ("cuda", "rocm")
+_INTERPRETED = "cuda:sm_90"
+"""The architecture whose kernels the interpreter runs."""
+
+
+def check_target(name: str) -> None:
+    """Refuse a name that is no target's, without touching a device."""
+    names = ["cpu", *NAMED_TARGETS, *_VENDORS, *ARCHITECTURES, INTERPRETER]
+    if isinstance(name, str) and name not in names and name.partition(":")[0] in _VENDORS:
+        architecture_named(name)
+    if not isinstance(name, str) or name not in names:
+        raise make_error(f"There is no target {name!r}.", f"use one of {', '.join(names)}.", ValueError)
+
+
+def resolve_target(name: str, tf32: bool = False) -> Target:
+    """`cuda` and `rocm` stand for the architecture of this machine's device."""
+    check_target(name)
+    if name.startswith("cpu"):
         return NAMED_TARGETS.get(name) or host.host_target()
-    if isinstance(name, str) and name.partition(":")[0] in ("cuda", "rocm", "triton-interpreter"):
-        cause = f"The target {name!r} needs a GPU back end, which this version of fusile does not have."
+    if name in _VENDORS:
+        from fusile.backends.triton.runtime.device import open_device
+
+        gpu = open_device(name).architecture
     else:
-        cause = f"There is no target {name!r}."
-    raise make_error(cause, f"use one of {', '.join(names)}.", ValueError)
+        gpu = architecture_named(_INTERPRETED if name == INTERPRETER else name)
+    return GpuTarget(str(gpu), gpu.lanes, gpu.shared_bytes, gpu.processors, tf32 and gpu.has_tf32, name == INTERPRETER)
 
 
 class Compiled:
