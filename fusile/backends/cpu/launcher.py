@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import math
-import operator
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,15 +14,13 @@ import numpy as np
 from mlir import ir
 
 from fusile.backends.cpu import runtime
+from fusile.backends.operands import INT64_MAX, Launch, convert, out_of_memory, symbol_values, wrong_operands
 from fusile.dialects import reading, sizes
 from fusile.dialects.context import DEFINITIONS
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, DType, Shape, TensorType, kind_of
-from fusile.errors import CheckFailed, make_error
+from fusile.errors import CheckFailed
 
-Launch = Callable[..., tuple[np.ndarray, ...] | None]
-
-_INT64_MAX = 2**63 - 1
 _WRITEABLE = 0x400  # NumPy's flag.
 _TINY_OPS, _TINY_ELEMENTS = 64, 16384
 _MOST_LAUNCHES = 1 << 20
@@ -75,10 +71,7 @@ class Launcher:
         log = np.empty(2 + _MOST_LAUNCHES, np.int64)
         log[:2] = _MOST_LAUNCHES, 0
         if self._builtin(log.ctypes.data)(*operands) is None:
-            expected = ", ".join([*map(str, self._signature.arguments), *self._signature.symbols])
-            raise make_error(
-                f"These are not the operands that the program was compiled for: {expected}.", kind=TypeError
-            )
+            raise wrong_operands(self._signature.arguments, self._signature.symbols)
         return (log[2 : 2 + log[1]] / 1e9).tolist()
 
     def _builtin(self, log: int) -> Launch:
@@ -122,7 +115,7 @@ def _conversion(dtype: DType) -> tuple[int, int, int]:
     """The last three fields of an `%Operand`."""
     if kind_of(dtype) == "f":
         return dtype.itemsize if dtype in (FLOAT32, FLOAT64) else 0, 0, 0
-    return (1, 0, 1) if dtype == BOOL else (1, np.iinfo(dtype).min, min(np.iinfo(dtype).max, _INT64_MAX))
+    return (1, 0, 1) if dtype == BOOL else (1, np.iinfo(dtype).min, min(np.iinfo(dtype).max, INT64_MAX))
 
 
 def _size_evaluator(symbols: Sequence[str], layout: Sequence[Size]) -> Callable[..., bytes | None]:
@@ -132,14 +125,10 @@ def _size_evaluator(symbols: Sequence[str], layout: Sequence[Size]) -> Callable[
 
     @functools.lru_cache(maxsize=256, typed=True)
     def evaluate(*given: Any) -> bytes | None:
-        try:
-            values = dict(zip(symbols, map(operator.index, given)))
-        except TypeError:
-            return None
-        if not all(0 <= value <= _INT64_MAX for value in values.values()):
+        if (values := symbol_values(symbols, given)) is None:
             return None
         # A size that overflows stays too large to match an argument, or to be allocated.
-        numbers = [max(-_INT64_MAX, min(sizes.evaluate(size, values), _INT64_MAX)) for size in distinct]
+        numbers = [max(-INT64_MAX, min(sizes.evaluate(size, values), INT64_MAX)) for size in distinct]
         return _pack([numbers[place] for place in places])
 
     return evaluate
@@ -151,27 +140,14 @@ def _pack(words: Sequence[int]) -> bytes:
 
 def _convert(number: object, dtype: DType) -> bytes | None:
     """`number` as `dtype`, in the rare cases that native code leaves to NumPy. None if it does not fit."""
-    converted = None
-    if isinstance(number, np.generic):
-        converted = number if number.dtype == dtype else None
-    elif type(number) is int and dtype.kind == "u":
-        converted = dtype.type(number) if 0 <= number <= np.iinfo(dtype).max else None
-    elif type(number) in (bool, int, float) and kind_of(dtype) == "f":
-        with contextlib.suppress(OverflowError), np.errstate(all="ignore"):
-            real = float(number)  # type: ignore[arg-type]
-            rounded = dtype.type(real)
-            converted = rounded if math.isfinite(rounded) == math.isfinite(real) else None
+    converted = convert(number, dtype)
     return None if converted is None else converted.tobytes().ljust(8, b"\0")
 
 
 def _raise(status: int, detail: int) -> NoReturn:
     if status > 0:
         raise CheckFailed(status - 1, detail)
-    raise make_error(
-        "There is not enough memory for this function's results and intermediate arrays.",
-        "call it on smaller arrays, or on one part of them at a time.",
-        MemoryError,
-    )
+    raise out_of_memory()
 
 
 @functools.cache

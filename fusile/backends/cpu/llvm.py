@@ -99,7 +99,7 @@ def _prepared(llvm_ir: str, target: CpuTarget, level: int) -> Iterator[tuple[bin
 @functools.cache
 def _machine(triple: str, cpu: str, features: str, level: int) -> binding.TargetMachine:
     _initialize()
-    return binding.CpuTarget.from_triple(triple).create_target_machine(cpu, features, level, "pic", "small")
+    return binding.Target.from_triple(triple).create_target_machine(cpu, features, level, "pic", "small")
 
 
 @functools.cache
