@@ -14,11 +14,11 @@ import numpy as np
 from mlir import ir
 from numpy.lib.array_utils import byte_bounds
 
+from fusile.backends.operands import PLAIN_ARRAYS
 from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import ELEMENT_NAMES, Shape, TensorType, contiguous_strides
 from fusile.frontend.arrays import Tracer, wrap_input
-from fusile.frontend.arrays.convert import PLAIN_ARRAYS
 from fusile.frontend.history import History
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.spec import SUPPORTED_DTYPES, Spec

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-from fusile.backends.compile import resolve_target
+from fusile.backends.compile import check_target, resolve_target
 from fusile.dialects.context import workspace
 from fusile.errors import RecompileWarning, TraceError
 from fusile.frontend import calls
@@ -25,6 +25,7 @@ from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.signature import Signature
 from fusile.frontend.trace import Trace, fail, mode, thread_state
+from fusile.passes.target import Target
 
 _MOST_PROGRAMS = 128
 """A call tries a function's programs in turn, so the oldest are dropped. The disk cache still has their code."""
@@ -43,27 +44,46 @@ def jit(
     static: _Parameters = ...,
     dynamic: _Dynamic = ...,
     donate: _Parameters = ...,
+    *,
+    tf32: bool = ...,
 ) -> Jitted: ...
 @overload
 def jit(
-    fn: None = ..., target: str = ..., static: _Parameters = ..., dynamic: _Dynamic = ..., donate: _Parameters = ...
+    fn: None = ...,
+    target: str = ...,
+    static: _Parameters = ...,
+    dynamic: _Dynamic = ...,
+    donate: _Parameters = ...,
+    *,
+    tf32: bool = ...,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
-    fn: Any = None, target: str = "cpu", static: _Parameters = (), dynamic: _Dynamic = None, donate: _Parameters = ()
+    fn: Any = None,
+    target: str = "cpu",
+    static: _Parameters = (),
+    dynamic: _Dynamic = None,
+    donate: _Parameters = (),
+    *,
+    tf32: bool = False,
 ) -> Any:
     """Compile a NumPy function when it is called. Use it as `jit(fn)`, `@jit` or `@jit(...)`.
 
     `static` lists the parameters, by name or position, whose values are constants of the program. `dynamic` maps
     parameters to the axes whose sizes are not, as in `{"x": {0: "B"}}`. `donate` lists those that the caller will
-    not use again. It is only a permission: no memory is reused.
+    not use again. It is only a permission: no memory is reused. `tf32` lets float32 contractions round their operands
+    to TF32, on the GPUs that have it.
+
+    A jitted function that another calls is inlined, so the outermost one's `target` and `tf32` hold for it.
     """
     if fn is None:
-        return functools.partial(jit, target=target, static=static, dynamic=dynamic, donate=donate)
+        return functools.partial(jit, target=target, static=static, dynamic=dynamic, donate=donate, tf32=tf32)
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(jit(fn.__func__, target, static, dynamic, donate))
+        return type(fn)(jit(fn.__func__, target, static, dynamic, donate, tf32=tf32))
     if not callable(fn):
         raise fail(f"jit takes a function, not a {type(fn).__name__}.", "pass its options by keyword.", TypeError)
-    return Jitted(fn, target, static, dynamic, donate)
+    if not isinstance(tf32, bool):
+        raise fail(f"tf32={tf32!r} is not a bool.", "pass True or False.", TypeError)
+    return Jitted(fn, target, static, dynamic, donate, tf32)
 
 
 def eager() -> contextlib.AbstractContextManager[None]:
@@ -78,10 +98,15 @@ def _is_always_eager() -> bool:
 class Jitted(calls.Inlined):
     """A function that compiles when it is called."""
 
-    def __init__(self, function: Callable[..., Any], target: str, static: Any, dynamic: Any, donate: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], target: str, static: Any, dynamic: Any, donate: Any, tf32: bool
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, (target, static, dynamic, donate)
-        self._target = resolve_target(target)
+        check_target(target)
+        self._target_name, self._tf32 = target, tf32
+        self._target: Target | None = None
+        """Resolved when it is first needed, since that may take a device."""
         self._signature = Signature(function, static, dynamic, donate)
         self._recent: tuple[Program, ...] = ()
         self._programs: tuple[Program, ...] = ()
@@ -105,7 +130,7 @@ class Jitted(calls.Inlined):
             raise fail("A function cannot be compiled while another is traced.", "just call it, and it is inlined.")
         if not isinstance(target, str | None):  # It is the function's own parameter, as in `loss(x, target=y)`.
             kwargs, target = {**kwargs, "target": target}, None
-        resolved = self._target if target is None else resolve_target(target)
+        resolved = self._own_target() if target in (None, self._target_name) else resolve_target(target, self._tf32)
         for program in self._programs if resolved == self._target else ():
             if not program._is_symbolic and program._operands(args, kwargs) is not None:
                 return program
@@ -124,10 +149,14 @@ class Jitted(calls.Inlined):
         found: Any = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (jit, (self._function, *self._options))
+        return name if found is self else (functools.partial(jit, tf32=self._tf32), (self._function, *self._options))
 
     def __repr__(self) -> str:
         return f"<jitted {self._function!r}>"
+
+    def _own_target(self) -> Target:
+        self._target = self._target or resolve_target(self._target_name, self._tf32)
+        return self._target
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outside = calls.outside()
@@ -157,7 +186,7 @@ class Jitted(calls.Inlined):
             for program in self._programs:
                 if program._operands(args, kwargs) is not None:
                     return program
-            program = self._trace(args, kwargs, self._target, self._history, accepts_specs=False)
+            program = self._trace(args, kwargs, self._own_target(), self._history, accepts_specs=False)
             previous = self._recent[:1]
             self._keep(program)
         for stale in previous:
@@ -187,7 +216,7 @@ class Jitted(calls.Inlined):
             warnings.warn_explicit(message, RecompileWarning, *(place[:2] if place else (__file__, 0)))
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, history: History, accepts_specs: bool
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target, history: History, accepts_specs: bool
     ) -> Program:
         """Trace with what has kept changing left to run time, or, where the function does not allow that, without."""
         self._signature.check(args, kwargs, self._function)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from fusile.backends.compile import Compiled
+from fusile.backends.operands import PLAIN_ARRAYS, Layout
 from fusile.dialects import reading, sizes
 from fusile.dialects.builder import declare_symbols
 from fusile.dialects.context import workspace
@@ -19,7 +20,6 @@ from fusile.dialects.types import TensorType, contiguous_strides
 from fusile.dialects.verify import parse
 from fusile.errors import CheckFailed, Error, Place, TraceError
 from fusile.frontend import calls
-from fusile.frontend.arrays.convert import PLAIN_ARRAYS
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.trace import Trace, active, fail
@@ -157,18 +157,16 @@ class Program(calls.Inlined):
             array = operands[position]
             if type(array) not in PLAIN_ARRAYS and not isinstance(array, np.generic):
                 return f"`{path}` is a {type(array).__name__}, not a {type_}", TypeError
-            shape = tuple(sizes.evaluate(size, values) for size in type_.shape)
-            if (array.shape, array.dtype) != (shape, type_.dtype):
-                bound = "".join(f", {name} = {values[name]}" for name in sorted(sizes.symbols_of(*type_.shape)))
-                kind = ValueError if array.dtype == type_.dtype else TypeError
-                return f"`{path}` is a {TensorType(array.shape, array.dtype)}, not a {type_}{bound}", kind
-            steps = tuple(
-                sizes.evaluate(step, values) * array.itemsize for step in strides or contiguous_strides(shape)
-            )
-            if array.size and any(size > 1 and a != b for size, a, b in zip(shape, array.strides, steps)):
-                return f"`{path}` has the strides {array.strides}, not {steps}", ValueError
-            if position in self._written and not array.flags.writeable:
-                return f"`{path}`, which the function writes, is read-only", ValueError
+            layout = Layout.of(type_, strides or contiguous_strides(type_.shape), position in self._written, values)
+            match layout.fault(array):
+                case "dtype" | "shape" as fault:
+                    bound = "".join(f", {name} = {values[name]}" for name in sorted(sizes.symbols_of(*type_.shape)))
+                    kind = TypeError if fault == "dtype" else ValueError
+                    return f"`{path}` is a {TensorType(array.shape, array.dtype)}, not a {type_}{bound}", kind
+                case "strides":
+                    return f"`{path}` has the strides {array.strides}, not {layout.strides}", ValueError
+                case "writeable":
+                    return f"`{path}`, which the function writes, is read-only", ValueError
         return None
 
     def _refusal(self, miss: Miss, args: _Arguments, kwargs: _Keywords) -> Error:

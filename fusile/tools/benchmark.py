@@ -66,7 +66,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
     call = Call(fn, args, kwargs)
     args, plain = call.args, call.plain
     # A new jitted function has to compile, whatever the caller's has seen.
-    fresh = jit(plain, *call.jitted._options)
+    fresh = jit(plain, *call.jitted._options, tf32=call.jitted._tf32)
     with call.state() as state:
         before = time.perf_counter()
         program = fresh.compile(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+from fusile.backends.operands import PLAIN_ARRAYS
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import ELEMENT_NAMES, DType, Shape
 from fusile.errors import Error
@@ -17,7 +18,6 @@ from fusile.frontend.arrays.tracer import Tracer
 from fusile.frontend.scalars import Scalar, as_size
 from fusile.frontend.trace import current, fail
 
-PLAIN_ARRAYS = (np.ndarray, np.memmap)
 _CANONICAL = {dtype: dtype for dtype in ELEMENT_NAMES}
 
 
