@@ -1,0 +1,31 @@
+"""What goes before the kernels of a generated module: its imports, and the library functions that they call."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+_TEXTS = Path(__file__).with_name("library_source.py").read_text().rstrip().split("\n\n\n")[1:]
+_DEFINITIONS = {re.findall(r"^def (\w+)", text, re.MULTILINE)[0]: text for text in _TEXTS}
+
+RESERVED = frozenset({"triton", "tl", "libdevice", *_DEFINITIONS})
+"""Every global name that a preamble may define."""
+
+
+def preamble(body: str) -> str:
+    """It ends with two blank lines, so the module is `preamble(body) + body`."""
+    used: set[str] = set()
+    pending = [body]
+    while pending:
+        found = _globals_in(pending.pop()) - used
+        used |= found
+        pending += [_DEFINITIONS[name] for name in found if name in _DEFINITIONS]
+    imports = "import triton\nimport triton.language as tl"
+    if "libdevice" in used:
+        imports += "\nfrom triton.language.extra import libdevice"
+    return "\n\n\n".join([imports, *(text for name, text in _DEFINITIONS.items() if name in used), ""])
+
+
+def _globals_in(code: str) -> frozenset[str]:
+    """Comments, docstrings and attributes match too, but outside the group."""
+    return RESERVED.intersection(re.findall(r'#.*|"""[\s\S]*?"""|\.\w+|(\w+)', code))
