@@ -1,34 +1,32 @@
-"""From a traced module to something to call, and to the text of each stage on the way."""
+"""From a target's name and a traced module to something to call."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import functools
-import io
 import os
+import pickle
 import re
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from mlir import ir
 
 from fusile.backends import cache
-from fusile.backends.cpu import host, llvm, lower
-from fusile.backends.cpu.launcher import Launch, Launcher, Signature
+from fusile.backends.cpu import host, llvm
+from fusile.backends.cpu.launcher import Launcher, Signature
+from fusile.backends.operands import Launch
+from fusile.backends.stages import Stages, dump, run_passes, run_to_llvm
+from fusile.backends.triton import emit
+from fusile.backends.triton import launcher as gpu_launcher
+from fusile.backends.triton import report as gpu_report
 from fusile.backends.triton.runtime.architectures import ARCHITECTURES, architecture_named
-from fusile.dialects.context import workspace
-from fusile.errors import Error, make_error
-from fusile.passes import pipeline, report
-from fusile.passes.target import NAMED_TARGETS, GpuTarget, Target
-
-_EXTENSIONS = {
-    **dict.fromkeys(["traced", "optimized", "fused", "tiled", "vector", "llvm-dialect"], "mlir"),
-    "llvm-ir": "ll",
-    "asm": "s",
-}
-"""Every stage in order, with the kind of file that it is dumped to."""
-
+from fusile.backends.triton.runtime.loading import import_triton
+from fusile.backends.triton.runtime.plan import Plan, Variant
+from fusile.dialects.sizes import substitute
+from fusile.errors import make_error
+from fusile.passes import report
+from fusile.passes.target import NAMED_TARGETS, CpuTarget, GpuTarget, Target
 
 INTERPRETER = "triton-interpreter"
 _VENDORS = ("cuda", "rocm")
@@ -56,7 +54,9 @@ def resolve_target(name: str, tf32: bool = False) -> Target:
         gpu = open_device(name).architecture
     else:
         gpu = architecture_named(_INTERPRETED if name == INTERPRETER else name)
-    return GpuTarget(str(gpu), gpu.lanes, gpu.shared_bytes, gpu.processors, tf32 and gpu.has_tf32, name == INTERPRETER)
+    rows = 64 if gpu.name in ("sm_90", "sm_100") else 16  # Four warps share each wgmma or tcgen05 instruction.
+    limits = gpu.lanes, gpu.shared_bytes, gpu.processors, rows
+    return GpuTarget(str(gpu), *limits, tf32=tf32 and gpu.has_tf32, is_interpreted=name == INTERPRETER)
 
 
 class Compiled:
@@ -68,109 +68,67 @@ class Compiled:
     """
 
     def __init__(self, module: ir.Module, target: Target, name: str = "function") -> None:
-        self.target = target
-        saved = io.BytesIO()
-        module.operation.write_bytecode(saved)
-        self.stages = _Stages(saved.getvalue(), target)
+        self.target, self.stages = target, Stages(module, target)
         key = cache.key_of(module.operation.get_asm(print_generic_op_form=True, assume_verified=True), target)
         if folder := os.environ.get("FUSILE_DUMP"):
             safe_name = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")[:100] or "function"
-            _dump(self.stages, Path(os.path.expanduser(folder), f"{safe_name}-{key[:8]}"))
-        if host.can_run(target):
+            dump(self.stages, Path(os.path.expanduser(folder), f"{safe_name}-{key[:8]}"))
+        launcher: Launcher | gpu_launcher.Launcher | _Foreign
+        if isinstance(target, GpuTarget):
+            import_triton()
+            # The cache is trusted with machine code, and so it is with a pickle.
+            self.plan: Plan = pickle.loads(cache.fetch(key, lambda: pickle.dumps(_plan(module, target))))
+            launcher = gpu_launcher.Launcher(self.plan, target, cache.store)
+        elif host.can_run(target):
             launcher = Launcher(cache.fetch(key, lambda: _object_code(module, target)), Signature.of(module))
-            self.launch: Launch = launcher.launch
-            self.profile = launcher.profile
         else:
-            self.launch = self.profile = functools.partial(_refuse_to_run, target)
+            launcher = _Foreign(target)
+        self.launch: Launch = launcher.launch
+        self.profile = launcher.profile
 
     @functools.cached_property
     def kernels(self) -> list[report.Kernel]:
         """One entry for each launch."""
         with self.stages._reopened() as module:
-            modules = dict(_run_passes(module, self.target))
+            modules = dict(run_passes(module, self.target))
             return report.describe(modules["fused"], modules["tiled"])
 
     def explain(self) -> str:
-        return report.explain(self.kernels)
+        kernels = self.kernels
+        if isinstance(self.target, GpuTarget):
+            chosen = gpu_report.chosen(self.plan, architecture_named(self.target.name), cache.store)
+            kernels = [
+                dataclasses.replace(kernel, _schedule=self._schedule(variant), _resources=binary.resources)
+                for kernel, (variant, binary) in zip(kernels, chosen, strict=True)
+            ]
+        return report.explain(kernels)
+
+    def _schedule(self, variant: Variant) -> str:
+        kernel, config = variant.kernel, variant.config
+        programs = substitute(kernel.programs, dict(config.blocks))
+        others = len(kernel.configs) - 1
+        rivals = f" (a device times {others} other config{'s' * (others > 1)} too)" if others else ""
+        return f"{programs} program{'s' * (programs != 1)}, with {config}{rivals}"
 
 
-class _Stages(Mapping[str, str]):
-    """The text of each stage. Printing is slow, so it is made on demand, by compiling again."""
+class _Foreign:
+    """The launcher of a program for another kind of CPU."""
 
-    def __init__(self, bytecode: bytes, target: Target) -> None:
-        self._bytecode, self._target = bytecode, target
-        self._texts: dict[str, str] = {}
+    def __init__(self, target: CpuTarget) -> None:
+        self._name = target.name
 
-    @contextlib.contextmanager
-    def _reopened(self) -> Iterator[ir.Module]:
-        """The traced module, in a new workspace."""
-        with workspace():
-            yield ir.Module.parse(self._bytecode)
+    def launch(self, *operands: Any) -> NoReturn:
+        raise make_error(
+            f"This program was compiled for {self._name}, which this machine cannot run.",
+            'compile it for the target "cpu". Its stages can be read either way.',
+        )
 
-    def __getitem__(self, name: str) -> str:
-        if name in self and name not in self._texts:
-            try:
-                self._print(everything=name != "traced")
-            except Exception:
-                if name not in self._texts:  # The stages before a failure are what explains it.
-                    raise
-        return self._texts[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in _EXTENSIONS
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(_EXTENSIONS)
-
-    def __len__(self) -> int:
-        return len(_EXTENSIONS)
-
-    def __repr__(self) -> str:
-        return f"<stages: {', '.join(self)}>"
-
-    def _print(self, everything: bool) -> None:
-        with self._reopened() as traced:
-            self._texts["traced"] = traced.operation.get_asm(enable_debug_info=True, use_local_scope=True)
-            if everything:
-                for name, module in _run_to_llvm(traced, self._target):
-                    self._texts[name] = str(module)
-                self._texts["llvm-ir"] = llvm.to_llvm_ir(module)
-                self._texts["asm"] = llvm.to_assembly(self._texts["llvm-ir"], self._target)
+    profile = launch
 
 
-def _run_passes(module: ir.Module, target: Target) -> Iterator[tuple[str, ir.Module]]:
-    for name, run in pipeline.STAGES.items():
-        module = run(module, target)
-        yield name, module
+def _object_code(traced: ir.Module, target: CpuTarget) -> bytes:
+    return llvm.to_object(llvm.to_llvm_ir(dict(run_to_llvm(traced, target))["llvm-dialect"]), target)
 
 
-def _run_to_llvm(traced: ir.Module, target: Target) -> Iterator[tuple[str, ir.Module]]:
-    """Each stage's module in turn. It is good only until the next is asked for."""
-    for name, module in _run_passes(traced, target):
-        yield name, module
-    module = lower.lower(module, target)
-    yield "vector", module
-    llvm.to_llvm_dialect(module)
-    yield "llvm-dialect", module
-
-
-def _object_code(traced: ir.Module, target: Target) -> bytes:
-    return llvm.to_object(llvm.to_llvm_ir(dict(_run_to_llvm(traced, target))["llvm-dialect"]), target)
-
-
-def _dump(stages: Mapping[str, str], folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for number, (name, text) in enumerate(stages.items()):
-            (folder / f"{number}-{name}.{_EXTENSIONS[name]}").write_text(text, "utf-8")
-    except OSError as error:
-        raise Error(
-            f"FUSILE_DUMP names a folder that cannot be written: {error}\nFix: unset it, or name another."
-        ) from None
-
-
-def _refuse_to_run(target: Target, *operands: Any) -> NoReturn:
-    raise make_error(
-        f"This program was compiled for {target.name}, which this machine cannot run.",
-        'compile it for the target "cpu". Its stages can be read either way.',
-    )
+def _plan(traced: ir.Module, target: GpuTarget) -> Plan:
+    return emit.make_plan(traced, dict(run_passes(traced, target))["tiled"], target)

@@ -18,6 +18,9 @@ from fusile.dialects.opdef import Kind, OpDef, Role, require
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, Shape, TensorType, kind_of
 
+OVERWRITING = ("replace", "any")
+"""A scatter's ways to ignore the old value. Of updates to one place the last stays, or any one of them does."""
+
 
 def _elementwise(row: Elementwise) -> OpDef:
     def infer(*operands: TensorType) -> TensorType:
@@ -153,7 +156,7 @@ def _scatter_type(
 ) -> TensorType:
     expected = _gather_type(base, *indices, axes=axes)
     require(updates == expected, f"updates must be {expected}, not {updates}")
-    if combine != "replace":
+    if combine not in OVERWRITING:
         check_combine(combine, base.dtype)
     return base
 
@@ -161,7 +164,7 @@ def _scatter_type(
 def _scatter(base: Any, updates: Any, *indices: Any, axes: tuple[int, ...], combine: str) -> Any:
     result = base.copy()
     front, clamped = _clamped(result, indices, axes)
-    if base.size and combine == "replace":
+    if base.size and combine in OVERWRITING:
         front[tuple(index.ravel() for index in clamped)] = updates.reshape(-1, *front.shape[len(axes) :])
     elif base.size:
         getattr(np, combine).at(front, clamped, updates)
@@ -202,7 +205,7 @@ _SOURCES = [
     ),
     # The value of a size expression.
     OpDef("size", (), _size_type, {"value": Kind.SIZE}, lambda value: np.int64(value), role=Role.SOURCE),
-    # Memory that updates will cover entirely. Only passes make it: `np.empty` is zeros.
+    # Memory that updates will cover before it is read. Only passes make it: `np.empty` is zeros.
     OpDef(
         "empty",
         (),
@@ -263,7 +266,7 @@ _STRUCTURED = [
     # The result has the indices' shape, then the axes of `table` that are not in `axes`. An index out of range is
     # clamped, so that memory is safe whatever the input. It is `check` that reports it.
     OpDef("gather", ("table", "*indices"), _gather_type, {"axes": Kind.INTS}, _gather),
-    # Writes where `gather` reads, in C order of the indices. `combine` is "replace" or a binary elementwise op.
+    # Writes where `gather` reads, in C order of the indices. `combine` is in `OVERWRITING`, or elementwise.
     OpDef(
         "scatter", ("base", "updates", "*indices"), _scatter_type, {"axes": Kind.INTS, "combine": Kind.TEXT}, _scatter
     ),

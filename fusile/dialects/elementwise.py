@@ -101,3 +101,8 @@ def identity(combine: str, dtype: DType) -> Any:
     if combine == "bitwise_and":
         return ~dtype.type(0)
     return dtype.type(combine == "multiply")
+
+
+def neutral(combine: str, dtype: DType) -> Any:
+    """The value that changes no other. Adding the identity would turn -0.0 into 0.0."""
+    return dtype.type(-0.0) if combine == "add" else identity(combine, dtype)

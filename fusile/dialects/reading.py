@@ -11,8 +11,9 @@ from mlir import ir
 
 from fusile.dialects import codec
 from fusile.dialects.context import DEFINITIONS
-from fusile.dialects.opdef import Kind, OpDef
+from fusile.dialects.opdef import Kind, OpDef, require
 from fusile.dialects.sizes import Size, symbols_of
+from fusile.dialects.tile import CONFIGS
 from fusile.dialects.types import Shape, TensorType, contiguous_strides
 from fusile.errors import IRError
 
@@ -40,13 +41,17 @@ class Op:
         return self.definition.name
 
     @property
-    def symbols(self) -> frozenset[str]:
-        """The names in its size attributes."""
+    def sizes(self) -> list[Size]:
+        """All that are in its attributes."""
         found: list[Size] = []
         for key, kind in self.definition.attributes.items():
             if kind in (Kind.SIZE, Kind.SIZES, Kind.SHAPE):
                 found += [self.attributes[key]] if kind is Kind.SIZE else self.attributes[key]
-        return symbols_of(*found)
+        return found
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return symbols_of(*self.sizes)
 
 
 def type_of(value: ir.Value) -> Any:
@@ -125,6 +130,24 @@ def symbols(module: ir.Module) -> dict[str, int]:
     """Each symbolic size with its typical value, sorted by name."""
     attributes = module.operation.attributes
     return codec.decode_hints(attributes[SYMBOLS]) if SYMBOLS in attributes else {}
+
+
+def configs(kernel: Function) -> list[dict[str, int]]:
+    """The ways to run a kernel that is tiled for a GPU."""
+    attributes = kernel.operation.attributes
+    if CONFIGS not in attributes:
+        return []
+    require(isinstance(attributes[CONFIGS], ir.ArrayAttr), f"{CONFIGS} must be a list")
+    return [codec.decode_hints(config) for config in attributes[CONFIGS]]
+
+
+def walk(block: ir.Block) -> Iterator[Op]:
+    """The ops of our dialects in a block, and in the loops inside it."""
+    for operation in block.operations:
+        if operation.operation.name in DEFINITIONS:
+            yield read(operation)
+        for region in operation.regions:
+            yield from walk(region.blocks[0])
 
 
 def callee(operation: ir.OpView) -> str | None:

@@ -9,13 +9,30 @@ The function `main` is the launch plan: `temporary`, `advance`, `check`, and a `
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
+
+import numpy as np
 
 from fusile.dialects.array import check_bitcast
 from fusile.dialects.elementwise import ELEMENTWISE, REDUCIBLE, Elementwise, check_combine
 from fusile.dialects.opdef import Kind, OpDef, Role, require
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import BOOL, INDEX, INT64, BlockType, BufferType, DType, Shape, Type, VariableType
+from fusile.dialects.types import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INDEX,
+    INT32,
+    INT64,
+    BlockType,
+    BufferType,
+    DType,
+    Shape,
+    Type,
+    VariableType,
+)
 
 Axes = tuple[tuple[str, int], ...]
 
@@ -23,8 +40,33 @@ GRID = "tile.grid"
 """On a kernel: how many programs there are along each axis."""
 CYCLES = "tile.cycles"
 """On a kernel: a rough count of the cycles that all of its programs take."""
+CONFIGS = "tile.configs"
+"""On a GPU's kernel: the ways to run it, the likeliest first. Each has `WARPS`, `STAGES`, and a value for each symbol
+that stands for a block's size. The types show the sizes of the first."""
+WARPS, STAGES = "num_warps", "num_stages"
+GROUP = "tile.group"
+"""On a GPU's kernel: programs take the last two axes of the grid in bands of this many rows, a column at a time, so
+that those which run together read the same memory."""
 ARENA = "tile.arena"
 """On `main`: how many bytes its temporaries need."""
+
+
+WIDER_SUMS = {FLOAT16: FLOAT32, BFLOAT16: FLOAT32, np.dtype(np.int8): INT32}
+"""What tensor cores multiply, each with the dtype in which they add its products."""
+
+
+def block_symbol(axis: str, symbols: Container[str]) -> str:
+    """The name that `CONFIGS` has for the size of an axis's blocks, if they set it."""
+    name = f"BLOCK_{axis.upper()}"
+    while name in symbols:
+        name += "_"
+    return name
+
+
+def is_atomic(combine: str, dtype: DType) -> bool:
+    """Whether GPUs have an atomic instruction that is the op."""
+    on_integers = ("add", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
+    return dtype.itemsize >= 4 and combine in (("add",) if dtype.kind == "f" else on_integers)
 
 
 def _blocks(*operands: Type) -> list[BlockType]:
@@ -76,7 +118,7 @@ def _range(start: Type, name: str, block: int, extent: Size, simd: int) -> Varia
     return VariableType(name, ((name, block),) if block > 1 else ())
 
 
-def _bind(value: Type, name: str) -> VariableType:
+def _bind(value: Type, name: str, extent: Size) -> VariableType:
     (block,) = _blocks(value)
     require(block.dtype == INT64, f"it takes int64, not {block.dtype}")
     return VariableType(name, block.axes)
@@ -92,6 +134,11 @@ def _store(buffer: Type, value: Type, *variables: Type, offset: Size, guards: Sh
     require(set(block.axes) <= set(_index_axes(variables)), "the value has an axis that the variables lack")
 
 
+def _atomic(buffer: Type, value: Type, *variables: Type, combine: str, offset: Size, guards: Shape) -> None:
+    _store(buffer, value, *variables, offset=offset, guards=guards)
+    require(is_atomic(combine, _element(buffer)), f"there is no atomic {combine} of {_element(buffer)}")
+
+
 def _prefetch(buffer: Type, *variables: Type, offset: Size) -> None:
     _load(buffer, *variables, offset=offset, guards=())
 
@@ -104,9 +151,15 @@ def _reduce(x: Type, combine: str, axis: str) -> BlockType:
     return BlockType(tuple(pair for pair in block.axes if pair[0] != axis), block.dtype)
 
 
+def _scan(x: Type, combine: str, axis: str) -> Type:
+    _reduce(x, combine, axis)
+    return x
+
+
 def _dot(lhs: Type, rhs: Type, accumulator: Type, axis: str) -> BlockType:
     left, right, result = _blocks(lhs, rhs, accumulator)
-    require(left.dtype == right.dtype == result.dtype, "operands must have one dtype")
+    require(left.dtype == right.dtype, "operands must have one dtype")
+    require(result.dtype in (left.dtype, WIDER_SUMS.get(left.dtype)), f"{left.dtype} cannot sum to {result.dtype}")
     kept = {pair for pair in joint_axes(left, right) if pair[0] != axis}
     require(
         kept <= set(result.axes) and axis not in dict(result.axes), f"the accumulator must have all axes but {axis}"
@@ -134,8 +187,8 @@ _KERNEL_OPS = [
     OpDef("program_id", (), lambda name, axis: VariableType(name, ()), {"name": Kind.TEXT, "axis": Kind.INT}),
     # start, start + 1, ..., `block` of them. `simd` is 1 for an axis that should lie across the lanes of a vector.
     OpDef("range", ("start",), _range, {"name": Kind.TEXT, "block": Kind.INT, "extent": Kind.SIZE, "simd": Kind.INT}),
-    # Names an index that comes from data.
-    OpDef("bind", ("value",), _bind, {"name": Kind.TEXT}),
+    # Names an index that comes from data, and is below `extent` unless that is 0.
+    OpDef("bind", ("value",), _bind, {"name": Kind.TEXT, "extent": Kind.SIZE}),
     OpDef("scalar", ("*variables",), _scalar, {"value": Kind.SIZE}),
     OpDef("index", ("*variables",), lambda *v, value: BlockType(_index_axes(v), INT64), {"value": Kind.SIZE}),
     # Which lanes of a range are on.
@@ -146,12 +199,16 @@ _KERNEL_OPS = [
     # A lane that is off, or has a negative guard, touches no memory, and loads an unspecified value.
     OpDef("load", ("buffer", "*variables"), _load, _ACCESS),
     OpDef("store", ("buffer", "value", "*variables"), _store, _ACCESS, has_result=False),
+    # A store that combines each lane's value with what is there, in any order. Lanes and programs may share a place.
+    OpDef("atomic", ("buffer", "value", "*variables"), _atomic, {"combine": Kind.TEXT, **_ACCESS}, has_result=False),
     # A hint that this memory will soon be used. Any offset is safe.
     OpDef("prefetch", ("buffer", "*variables"), _prefetch, {"offset": Kind.SIZE}, has_result=False),
     OpDef("cast", ("x",), lambda x, dtype: BlockType(_blocks(x)[0].axes, dtype), {"dtype": Kind.DTYPE}, role=Role.MAP),
     OpDef("bitcast", ("x",), _bitcast, {"dtype": Kind.DTYPE}, role=Role.MAP),
     # Combines every lane of an axis, on or off.
     OpDef("reduce", ("x",), _reduce, {"combine": Kind.TEXT, "axis": Kind.TEXT}),
+    # Combines each lane with all before it.
+    OpDef("scan", ("x",), _scan, {"combine": Kind.TEXT, "axis": Kind.TEXT}),
     # accumulator + the sum of lhs*rhs over the lanes of `axis` that are on.
     OpDef("dot", ("lhs", "rhs", "accumulator"), _dot, {"axis": Kind.TEXT}),
     # Memory that is private to a program.
@@ -161,8 +218,8 @@ _KERNEL_OPS = [
 ]
 
 _PLAN_OPS = [
-    # The memory that starts `offset` bytes into the call's arena, whose size is the function's `tile.arena`.
-    OpDef("temporary", (), _buffer, {"dtype": Kind.DTYPE, "offset": Kind.SIZE}),
+    # The `bytes` that start `offset` bytes into the call's arena, whose size is the function's `tile.arena`.
+    OpDef("temporary", (), _buffer, {"dtype": Kind.DTYPE, "offset": Kind.SIZE, "bytes": Kind.SIZE}),
     # The same buffer from `offset` elements on, so that kernels that differ only in where they start are one kernel.
     OpDef("advance", ("buffer",), lambda buffer, offset: BufferType(_element(buffer)), {"offset": Kind.SIZE}),
     OpDef("check", ("failed", "detail"), _check, {"number": Kind.INT}, has_result=False),

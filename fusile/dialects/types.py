@@ -37,6 +37,10 @@ def kind_of(dtype: DType) -> str:
     return "f" if dtype == BFLOAT16 else dtype.kind
 
 
+def is_half(dtype: DType) -> bool:
+    return dtype in (FLOAT16, BFLOAT16)
+
+
 class TensorType(NamedTuple):
     """An immutable array: `tensor<?x19xf32, ["B"]>`, where the encoding spells each `?`."""
 

@@ -42,7 +42,8 @@ def verify(module: ir.Module) -> None:
             require(valid, "a module holds only functions with one block")
             function = Function(operation)
             _verify_signature(function, declared)
-        _verify_block(function.block, declared)
+            blocks = {name for config in reading.configs(function) for name in config}
+        _verify_block(function.block, declared | blocks)
 
 
 def _verify_signature(function: Function, declared: set[str]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlir import ir
@@ -36,6 +36,7 @@ class Kernel:
     _schedule: str = field(repr=False)
     _bytes: Size = field(repr=False)
     _operations: Size = field(repr=False)
+    _resources: str = field(default="", repr=False)
 
 
 def traffic(kernel: Kernel, symbols: Mapping[str, int]) -> tuple[int, int]:
@@ -82,6 +83,7 @@ def explain(kernels: Sequence[Kernel]) -> str:
             "reads": ", ".join(kernel.inputs),
             "writes": ", ".join(kernel.outputs),
             "runs as": kernel._schedule,
+            "needs": kernel._resources,
             "stored": f"because {kernel._reason}",
         }
         body = [f"  {label:<8}{text}" for label, text in rows.items() if text]
@@ -127,7 +129,7 @@ def _operations(op: Op) -> Size:
 
 def _schedule(kernel: Function) -> str:
     programs = sizes.product(reading.attribute(kernel.operation, GRID, Kind.SIZES))
-    loops = {op.attributes["name"]: op.attributes for op in _ranges(kernel.block)}
+    loops = {op.attributes["name"]: op.attributes for op in reading.walk(kernel.block) if op.name == "range"}
     blocks = [
         f"{loop['block']} of {loop['extent']}" + " (vectors)" * loop["simd"]
         for loop in loops.values()
@@ -136,11 +138,3 @@ def _schedule(kernel: Function) -> str:
     return f"{programs} program{'s' * (programs != 1)}, " + (
         "in blocks of " + " by ".join(blocks) if blocks else "scalar"
     )
-
-
-def _ranges(block: ir.Block) -> Iterator[Op]:
-    for operation in block.operations:
-        if operation.operation.name == "tile.range":
-            yield reading.read(operation)
-        for region in operation.regions:
-            yield from _ranges(region.blocks[0])

@@ -8,7 +8,7 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects.array import OPS
-from fusile.dialects.elementwise import identity
+from fusile.dialects.elementwise import identity, neutral
 from fusile.dialects.interpreter import evaluate
 from fusile.dialects.opdef import OpDef, Role
 from fusile.dialects.reading import Op
@@ -64,8 +64,8 @@ def drop_identity(r: Rewriter, op: Op) -> ir.Value | None:
 def drop_neutral_operand(r: Rewriter, op: Op) -> ir.Value | None:
     """x*1, x/1, x - 0.0, x + -0.0, and their kin."""
     dtype = op.type.dtype
-    neutral = {"add": -0.0, "subtract": 0, "divide": 1}.get(op.name)
-    bits = (identity(op.name, dtype) if neutral is None else dtype.type(neutral)).tobytes()
+    on_the_right = {"subtract": 0, "divide": 1}.get(op.name)
+    bits = (neutral(op.name, dtype) if on_the_right is None else dtype.type(on_the_right)).tobytes()
     for side in (1,) if op.name in ("subtract", "divide") else (1, 0):
         constant = r.constant_of(op.operands[side])
         if constant is not None and constant.tobytes() == bits:

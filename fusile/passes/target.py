@@ -6,6 +6,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 CACHE_LINE = 64
+ENOUGH_ROWS = 8
+"""Fewer independent rows than this do not keep threads busy. It is fixed, so that no sum's order depends on them."""
+WORTH_SHARING = 1 << 16
+"""Elements, above which a kernel should run on several threads."""
+LONG_PROGRAM = 1 << 15
+"""Elements that one GPU program takes about as long to read as another kernel takes to start."""
+WIDEST_LOAD = 16
+"""Bytes that one GPU thread loads at once."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,15 @@ class CpuTarget:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    @property
+    def longest_column(self) -> int:
+        """The most rows over which a band of columns stays in cache between two passes."""
+        return self.l2_bytes // (8 * self.vector_bytes)
+
+    def starves(self, rows: int, work: int) -> bool:
+        """Whether `work` elements in `rows` independent parts leave the machine idle for long enough to matter."""
+        return rows < ENOUGH_ROWS and work >= WORTH_SHARING
 
 
 _X86, _ARM, _KIB = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", 1024
@@ -57,11 +74,24 @@ class GpuTarget:
     shared_bytes: int
     """The most shared memory that one program may have."""
     processors: int
-    """How many programs a grid should keep busy."""
+    """How many programs run at once, if each has a multiprocessor to itself."""
+    matrix_rows: int
+    """The fewest rows in a tile that the fastest matrix instruction takes."""
     tf32: bool = False
     """Whether float32 contractions round their operands to TF32."""
     is_interpreted: bool = False
     """Whether its kernels run on Triton's interpreter. They are the same kernels."""
+
+    @property
+    def vendor(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def longest_column(self) -> int:
+        return LONG_PROGRAM // 16
+
+    def starves(self, rows: int, work: int) -> bool:
+        return rows < 2 * self.processors and work > rows * LONG_PROGRAM
 
 
 Target: TypeAlias = CpuTarget | GpuTarget

@@ -22,7 +22,7 @@ from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, coefficient_of
 from fusile.passes.target import CACHE_LINE
-from fusile.passes.tiling.contraction import is_short, register_tile
+from fusile.passes.tiling.cpu_contraction import is_short, register_tile
 
 _ROWS_AHEAD = 4
 """How far packing prefetches: its rows are too short and too far apart for the hardware to."""

@@ -10,10 +10,9 @@ from mlir import ir
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import division_depth, name_of, typical
-from fusile.passes.decompose import ENOUGH_ROWS, WORTH_SHARING
 from fusile.passes.fusion.group import Group, Use, names, trips
 from fusile.passes.indexing import REDUCTIONS, step_back
-from fusile.passes.target import Target
+from fusile.passes.target import WORTH_SHARING, Target
 
 # Costs are in instructions for one element, as in the op table.
 _MEMORY_PASS = 6
@@ -106,7 +105,7 @@ class Policy:
             return "it would be computed again for each element that reads it"
         leading = rows == names(group.loops[: len(rows)])
         length = trips(group.loops) // trips(group.loops_over(rows))
-        if not leading and 4 * self._target.vector_bytes * length > self._target.l2_bytes // 2:
+        if not leading and length > self._target.longest_column:
             return "its columns are too long to stay in cache between two passes"
         if not leading and trips(group.loops) >= max(4 * work, WORTH_SHARING):
             return "the kernel that reads it would have to run down its columns, for little gain"
@@ -164,7 +163,7 @@ class Policy:
         return None
 
     def _starves_threads(self, rows: int, work: int) -> str | None:
-        if rows < ENOUGH_ROWS and work >= WORTH_SHARING:
+        if self._target.starves(rows, work):
             return "the kernel that reads it would have too few rows to share among threads"
         return None
 

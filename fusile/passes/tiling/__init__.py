@@ -11,15 +11,14 @@ from fusile.dialects import codec, reading
 from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, type_of
-from fusile.dialects.sizes import Size, ceil_divide, product, substitute
-from fusile.dialects.tile import ARENA, CYCLES, GRID
+from fusile.dialects.sizes import Size, ceil_divide, constant_term, is_nonnegative, product, substitute
+from fusile.dialects.tile import ARENA, CONFIGS, CYCLES, GRID, GROUP
 from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
 from fusile.passes import fused
-from fusile.passes.target import CACHE_LINE, Target
+from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
+from fusile.passes.tiling import cpu_contraction, cpu_loops, gpu_contraction, gpu_loops
 from fusile.passes.tiling.axes import tidy_axes
-from fusile.passes.tiling.contraction import schedule_contraction
-from fusile.passes.tiling.nest import Nest, build_nest
-from fusile.passes.tiling.schedule import choose_schedule
+from fusile.passes.tiling.nest import Nest, Node, build_nest
 from fusile.passes.tiling.writer import KernelWriter
 
 
@@ -47,10 +46,10 @@ class _Tiler:
                 self._buffers[f"{stem}{number}", dtype] = self._main.argument(BufferType(dtype))
         self._strided = {f"argument{n}": s for n, s in main.argument_attributes(reading.STRIDES, Kind.SIZES).items()}
         self._places = {argument: f"argument{number}" for number, argument in enumerate(main.arguments)}
-        self._offsets: dict[str, Size] = {}
+        self._temporaries: dict[str, dict[str, Size]] = {}
         arena: Size = 0
         for number, size in enumerate(sizes):
-            self._offsets[f"temporary{number}"] = arena
+            self._temporaries[f"temporary{number}"] = {"offset": arena, "bytes": size}
             arena += ceil_divide(size, CACHE_LINE) * CACHE_LINE
 
         for operation in main.body:
@@ -66,17 +65,17 @@ class _Tiler:
     def _buffer(self, value: ir.Value) -> ir.Value:
         key = place, dtype = self._places[value], type_of(value).dtype
         if key not in self._buffers:
-            self._buffers[key] = self._main.op("temporary", dtype=dtype, offset=self._offsets[place])
+            self._buffers[key] = self._main.op("temporary", dtype=dtype, **self._temporaries[place])
         return self._buffers[key]
 
     def _strides(self, value: ir.Value) -> Shape:
         return self._strided.get(self._places[value]) or contiguous_strides(type_of(value).shape)
 
     def _launch(self, kernel: Function, values: list[ir.Value]) -> None:
-        nest = build_nest(kernel, [self._strides(value) for value in values], self._symbols)
+        nest = build_nest(kernel, [self._strides(value) for value in values], self._symbols, self._target)
         require(0 not in nest.variables.extents.values(), f"{kernel.name} has an empty axis: run simplify first")
         tidy_axes(nest)
-        starts = _rebase(nest, len(values))
+        starts = _rebase(nest, len(values), self._target)
         buffers = [self._buffer(values[number]) for number in starts]
         buffers = [self._main.op("advance", b, offset=at) if at else b for b, at in zip(buffers, starts.values())]
         key = _signature(nest)
@@ -86,32 +85,49 @@ class _Tiler:
         self._main.call(self._written[key], buffers)
 
     def _write(self, name: str, nest: Nest, dtypes: list[DType]) -> None:
-        schedule = schedule_contraction(nest, self._target) or choose_schedule(nest, self._target)
+        target = self._target
+        if isinstance(target, CpuTarget):
+            schedule = cpu_contraction.schedule_contraction(nest, target) or cpu_loops.schedule_loops(nest, target)
+        else:
+            schedule = gpu_contraction.schedule_contraction(nest, target) or gpu_loops.schedule_loops(nest, target)
         builder = Builder(self.module, name, "tile")
         builder.location = nest.stores[0].location
         writer = KernelWriter(builder, nest, schedule, [builder.argument(BufferType(dtype)) for dtype in dtypes])
         writer.write()
-        points = product(nest.variables.extents[name] for name in schedule.grid)
-        cycles = points * math.ceil(16 * schedule.cycles * (8 if nest.scratch else 1)) // 16
-        cycles = min(cycles, MOST_BYTES) if isinstance(cycles, int) else cycles
-        builder.finish(
-            attributes={GRID: codec.encode(Kind.SIZES, tuple(writer.grid)), CYCLES: codec.encode(Kind.SIZE, cycles)}
-        )
+        attributes = {GRID: codec.encode(Kind.SIZES, tuple(writer.grid))}
+        if schedule.configs:
+            attributes[CONFIGS] = ir.ArrayAttr.get(list(map(codec.encode_hints, schedule.configs)))
+        else:
+            points = product(nest.variables.extents[name] for name in schedule.grid)
+            cycles = points * math.ceil(16 * schedule.cycles * (8 if nest.scratch else 1)) // 16
+            attributes[CYCLES] = codec.encode(Kind.SIZE, min(cycles, MOST_BYTES) if isinstance(cycles, int) else cycles)
+        if schedule.group > 1:
+            attributes[GROUP] = codec.encode(Kind.INT, schedule.group)
+        builder.finish(attributes=attributes)
 
 
-def _rebase(nest: Nest, count: int) -> dict[int, Size]:
+def _rebase(nest: Nest, count: int, target: Target) -> dict[int, Size]:
     """Renumber the buffers in use, and move each to its first access. Returns how far each old number moved."""
     accesses = [node for node in nest.nodes if node.kind in ("load", "store")]
     origin = dict.fromkeys(nest.variables.extents, 0)
     starts: dict[int, Size] = {}
     for node in sorted(accesses, key=lambda node: node.detail):
-        if node.detail < count:
-            starts.setdefault(node.detail, substitute(node.expressions[0], origin))
+        if node.detail < count and node.detail not in starts:
+            start = substitute(node.expressions[0], origin)
+            starts[node.detail] = start if isinstance(target, CpuTarget) else _keeping_alignment(start, node)
     numbers = {old: new for new, old in enumerate(starts)}
     for node in accesses:
         node.expressions = (node.expressions[0] - starts.get(node.detail, 0), *node.expressions[1:])
         node.detail = numbers.get(node.detail, node.detail - count + len(starts))
     return starts
+
+
+def _keeping_alignment(start: Size, access: Node) -> Size:
+    """A GPU's loads are wide only if the pointer is aligned, and a pointer should stay inside its buffer."""
+    if len(access.expressions) > 1:
+        return 0
+    unit = WIDEST_LOAD // access.dtype.itemsize
+    return start - constant_term(start) % unit if is_nonnegative(start) else start
 
 
 def _signature(nest: Nest) -> Hashable:
@@ -128,4 +144,4 @@ def _signature(nest: Nest) -> Hashable:
         )
         for node in nest.nodes
     )
-    return nodes, nest.serial, tuple(nest.scratch)
+    return nodes, nest.serial, tuple(nest.scratch), nest.atomic

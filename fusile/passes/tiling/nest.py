@@ -12,13 +12,16 @@ from typing import Any
 
 from mlir import ir
 
+from fusile.dialects.array import OVERWRITING
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.reindexing import Index, flatten
 from fusile.dialects.sizes import Size, is_nonnegative, name_of, product, symbols_of
-from fusile.dialects.types import BOOL, INT64, DType, Shape, contiguous_strides
+from fusile.dialects.tile import is_atomic
+from fusile.dialects.types import BOOL, FLOAT32, INT64, DType, Shape, contiguous_strides, is_half
 from fusile.passes import fused
 from fusile.passes.indexing import IN_PLACE, Access, Step, Variables, step_back, step_from_root
+from fusile.passes.target import GpuTarget, Target
 from fusile.passes.tiling.sort_keys import sort_key
 
 SUMS = ("reduce", "argreduce", "contract")
@@ -55,6 +58,20 @@ class Nest:
     """The loops of a scatter, cumulate or sort whose order matters."""
     scratch: list[tuple[DType, Size]] = field(default_factory=list)
     """Buffers that are numbered after the kernel's own."""
+    atomic: str | None = None
+    """The op with which a scatter's store combines atomically."""
+
+    @property
+    def is_scatter(self) -> bool:
+        return any(operand.kind == "bind" for operand in self.stores[-1].operands)
+
+    @property
+    def contraction(self) -> Node | None:
+        return next((node for node in self.nodes if node.kind == "contract" and node.bound), None)
+
+    def prune(self) -> None:
+        live = set(cone(self.stores))
+        self.nodes = [node for node in self.nodes if node in live]
 
     def find_free_variables(self) -> None:
         loops = frozenset(name for node in self.nodes for name in node.bound)
@@ -75,14 +92,15 @@ def cone(roots: Iterable[Node]) -> Iterator[Node]:
             pending += node.operands
 
 
-def build_nest(kernel: Function, strides: Sequence[Shape], hints: dict[str, int]) -> Nest:
+def build_nest(kernel: Function, strides: Sequence[Shape], hints: dict[str, int], target: Target) -> Nest:
     """`strides` are those of each argument, then of each result."""
-    return NestBuilder(kernel, strides, hints).nest
+    return NestBuilder(kernel, strides, hints, target).nest
 
 
 class NestBuilder:
-    def __init__(self, kernel: Function, strides: Sequence[Shape], hints: dict[str, int]) -> None:
+    def __init__(self, kernel: Function, strides: Sequence[Shape], hints: dict[str, int], target: Target) -> None:
         self.nest = Nest(Variables(hints))
+        self._has_atomics = isinstance(target, GpuTarget)
         self._variables, self._strides = self.nest.variables, strides
         self._numbers = {argument: number for number, argument in enumerate(kernel.arguments)}
         self._wanted: dict[ir.Value, dict[Access, Step | None]] = defaultdict(dict)
@@ -100,7 +118,7 @@ class NestBuilder:
         if root is None:
             wanted = [(result, Access(index)) for result, index in zip(kernel.results, indices)]
         else:
-            target, step = step_from_root(root, indices[0], self._variables)
+            place, step = step_from_root(root, indices[0], self._variables)
             wanted = list(zip(root.operands[root.name in IN_PLACE :], step.accesses))
         self._expand(ops, wanted)
         self._location = (root or ops[-1]).location if root or ops else self._location
@@ -110,9 +128,8 @@ class NestBuilder:
             for number, (value, index) in enumerate(zip(values, indices), first):
                 self._store(number, value, flatten(index, strides[number]), index)
         else:
-            self._special(root, first, indices[0], target, step, values)
-        live = set(cone(self.nest.stores))
-        self.nest.nodes = [node for node in self.nest.nodes if node in live]
+            self._special(root, first, indices[0], place, step, values)
+        self.nest.prune()
 
     def _expand(self, ops: list[Op], wanted: list[tuple[ir.Value, Access]]) -> None:
         for value, access in wanted:
@@ -193,6 +210,9 @@ class NestBuilder:
         require(op.name in SUMS, f"{op.name} can only be the root of a kernel")
         if op.name == "argreduce":
             operands.append(self._node("index", INT64, expressions=(step.accesses[0].at[attributes["axis"]],)))
+        if op.name == "contract" and is_half(dtype):
+            wide = (self.apply("cast", operand, dtype=FLOAT32) for operand in operands)
+            return self.apply("cast", self._node("contract", FLOAT32, *wide, bound=step.bound), dtype=dtype)
         return self._node(op.name, dtype, *operands, detail=attributes.get("combine"), bound=step.bound)
 
     def _bind(self, step: Step, indices: list[Node]) -> None:
@@ -208,10 +228,14 @@ class NestBuilder:
         if root.name == "scatter":
             self._bind(step, values[1:])
             guards = self._empty_table_guards(target)
-            self.nest.serial = _names(step.accesses[1].at)
-            if attributes["combine"] != "replace":
+            combine = attributes["combine"]
+            if self._has_atomics and is_atomic(combine, value.dtype):
+                self.nest.atomic = combine
+            elif not self._has_atomics or combine != "any":
+                self.nest.serial = _names(step.accesses[1].at)
+            if combine not in (*OVERWRITING, self.nest.atomic):
                 old = self._node("load", value.dtype, expressions=(offset, *guards), detail=number, is_volatile=True)
-                value = self.apply(attributes["combine"], old, value)
+                value = self.apply(combine, old, value)
         elif root.name != "update_slice":
             position = domain[attributes["axis"]]
             self.nest.serial = _names((position,))

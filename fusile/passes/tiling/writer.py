@@ -9,6 +9,7 @@ from typing import Any
 from mlir import ir
 
 from fusile.dialects.builder import Builder
+from fusile.dialects.elementwise import neutral
 from fusile.dialects.reindexing import flatten
 from fusile.dialects.sizes import Size, ceil_divide, minimum, product, symbol, symbols_of
 from fusile.dialects.types import contiguous_strides
@@ -52,8 +53,7 @@ class KernelWriter:
 
     def live(self, names: Sequence[str]) -> ir.Value | None:
         """Which lanes of these loops are on, unless all always are."""
-        blocks = self._schedule.blocks
-        ragged = [name for name in names if name in blocks and self._extents[name] % blocks[name] != 0]
+        ragged = [name for name in names if self._extents[name] % self._schedule.largest_block(name) != 0]
         return self.builder.op("live", *(self._variables[name] for name in ragged)) if ragged else None
 
     def _statements(self) -> None:
@@ -64,7 +64,8 @@ class KernelWriter:
             self.builder.op("argsort", *self._buffers[-2:], length=nest.scratch[0][1] // 2)
             self._stores(loops[stores[1]], stores[1:])
         elif stores[0].operands[0].kind == "cumulate":
-            self._cumulate(stores[0], loops[stores[0]])
+            is_blocked = bool(self.axes(nest.serial))
+            (self._scan if is_blocked else self._cumulate)(stores[0], loops[stores[0]])
         else:
             for shared in dict.fromkeys(sorted(loops.values(), key=len)):
                 self._stores(shared, [store for store in stores if loops[store] == shared])
@@ -91,6 +92,33 @@ class KernelWriter:
 
         self._nested(loops, node.operands, carried, body)
 
+    def _scan(self, store: Node, loops: tuple[str, ...]) -> None:
+        """A cumulate by blocks, each of which hands its last lane on to the next."""
+        node, op, (name,) = store.operands[0], self.builder.op, self._nest.serial
+        combine, nothing = node.detail, neutral(node.detail, node.dtype)
+
+        def scanned() -> ir.Value:
+            (value,) = self._evaluate(node.operands[:1])
+            self.builder.location = node.location
+            if name not in node.operands[0].free:
+                value = op(combine, op("constant", value=nothing, axes=self.axes([name])), value)
+            return op("scan", value, combine=combine, axis=name)
+
+        if not loops:
+            self._values[node] = scanned()
+            self._evaluate([store])
+            return
+        self._hoist(node.operands, loops)
+        carried = [op("constant", value=nothing, axes=self.axes(node.free - {name}))]
+        step = self._schedule.step(name)
+        with self._runs(name, step, carried) as start, self._loop(name, start, step, []):
+            total = self._values[node] = op(combine, carried[0], scanned())
+            self._evaluate([store])
+            beyond = symbol(name) - start - step + 1
+            is_last = op("inside", *self._named(beyond), guards=(beyond,))
+            last = op("where", is_last, total, op("constant", value=nothing, axes=()))
+            carried[0] = op("reduce", last, combine=combine, axis=name)
+
     def _real(self, loops: Iterable[str]) -> tuple[str, ...]:
         return tuple(name for name in loops if name not in self._schedule.flat)
 
@@ -108,8 +136,8 @@ class KernelWriter:
             self._nested(loops[1:], roots, carried, body)
 
     @contextlib.contextmanager
-    def _loop(self, name: str, start: Size, span: int | None, carried: list[ir.Value]) -> Iterator[None]:
-        block, extent = self._schedule.blocks.get(name, 1), self._extents[name]
+    def _loop(self, name: str, start: Size, span: Size | None, carried: list[ir.Value]) -> Iterator[None]:
+        block, extent = self._schedule.step(name), self._extents[name]
         with self._scope(name):
             if span == block:
                 self._range(name, self._scalar(start))
@@ -121,6 +149,18 @@ class KernelWriter:
             with self.builder.loop(self._scalar(start), self._scalar(stop), self._scalar(block), carried) as counter:
                 self._range(name, counter)
                 yield
+
+    @contextlib.contextmanager
+    def _runs(self, name: str, span: Size, carried: list[ir.Value]) -> Iterator[Size]:
+        """A loop over the starts of stretches of another."""
+        extent = self._extents[name]
+        run = self._nest.variables.fresh(extent, "r")
+        with (
+            self._scope(run),
+            self.builder.loop(self._scalar(0), self._scalar(extent), self._scalar(span), carried) as at,
+        ):
+            self._range(run, at)
+            yield symbol(run)
 
     @contextlib.contextmanager
     def _scope(self, name: str) -> Iterator[None]:
@@ -206,8 +246,10 @@ class KernelWriter:
             case "load" | "store":
                 operands.insert(0, self._buffers[node.detail])
                 attributes = {"offset": node.expressions[0], "guards": node.expressions[1:]}
+                if node.kind == "store" and self._nest.atomic:
+                    return op("atomic", *operands, *variables, combine=self._nest.atomic, **attributes)
             case "bind":
-                attributes = {"name": node.detail}
+                attributes = {"name": node.detail, "extent": self._extents[node.detail]}
             case "cast" | "bitcast":
                 attributes = {"dtype": node.dtype}
         return op(node.kind, *operands, *variables, **attributes)
@@ -263,19 +305,8 @@ class KernelWriter:
                 self._sweep(loops[1:], inputs, accumulators, body)
             return
 
-        span, extent = RUN * self._schedule.blocks.get(name, 1), self._extents[name]
-
-        @contextlib.contextmanager
-        def runs(carried: list[ir.Value]) -> Iterator[Size]:
-            run = self._nest.variables.fresh(extent, "r")
-            with (
-                self._scope(run),
-                self.builder.loop(self._scalar(0), self._scalar(extent), self._scalar(span), carried) as at,
-            ):
-                self._range(run, at)
-                yield symbol(run)
-
-        with _carrying(accumulators, runs) as start:
+        span = RUN * self._schedule.step(name)
+        with _carrying(accumulators, lambda carried: self._runs(name, span, carried)) as start:
             for accumulator in accumulators:
                 accumulator.start_run()
             with _carrying(accumulators, lambda carried: self._loop(name, start, span, carried)):
@@ -284,8 +315,11 @@ class KernelWriter:
                 accumulator.end_run()
 
     def _worth_keeping(self, inputs: list[Node], bound: tuple[str, ...]) -> dict[Node, tuple[ir.Value, Size]]:
-        """The costly values of this pass over a row that a later pass will need, with a place for each."""
-        if not self._real(bound) or self._schedule.is_dot:
+        """The costly values of this pass over a row that a later pass will need, with a place for each.
+
+        A GPU keeps none: it computes a value again sooner than it stores and loads one.
+        """
+        if not self._real(bound) or self._schedule.is_dot or self._schedule.configs:
             return {}
         here = {node for node in self._missing(inputs) if node not in self._kept and node.kind != "bind"}
         pending, seen, shared = [x for node in self._waiting - set(cone(inputs)) for x in node.operands], set(), []

@@ -1,4 +1,4 @@
-"""The schedule of a contraction: each program makes one tile of the result, a slab of the inner axis at a time."""
+"""A CPU's schedule of a contraction: each program makes one tile of the result, a slab of the inner axis at a time."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
 from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import fuse_loops, stride
+from fusile.passes.tiling.cpu_loops import PROGRAM_CYCLES
 from fusile.passes.tiling.nest import Nest, cone
-from fusile.passes.tiling.schedule import PROGRAM_CYCLES, Schedule
+from fusile.passes.tiling.schedule import Schedule, own_loops
 
 _TOO_SMALL = 512
 """Multiply-adds in one product, below which packing costs more than it saves."""
@@ -43,16 +44,13 @@ def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) ->
 
 def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     """None if the kernel is better off as a plain sum of products."""
-    node = next((node for node in nest.nodes if node.kind == "contract" and node.bound), None)
+    node = nest.contraction
     if node is None:
         return None
     variables, store = nest.variables, nest.stores[0]
     trips = {name: variables.typical(variables.extents[name]) for name in (*store.bound, *node.bound)}
     lhs, rhs = node.operands
-    own = {
-        side: [name for name in store.bound if name in side.free - other.free]
-        for side, other in ((lhs, rhs), (rhs, lhs))
-    }
+    own = own_loops(node, store)
     if not own[lhs] and not own[rhs]:
         return None
 
@@ -97,7 +95,7 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
 
     blocks = {n: tile_columns, k: max(slab, 2)} | ({m: tile_rows} if m else {})
     cycles = depth / lanes + depth * size / _BYTES_PER_CYCLE / rows
-    chunks = dict.fromkeys(batch, 1) | {name: blocks[name] for name in (m, n) if name}
+    chunks: dict[str, Size] = {name: blocks.get(name, 1) for name in store.bound}
     if batch:
         chunks[batch[-1]] = math.ceil(PROGRAM_CYCLES / (cycles * rows * columns))
     return Schedule((*batch, n, *([m] if m else [])), blocks, frozenset([n]), chunks=chunks, cycles=cycles, is_dot=True)

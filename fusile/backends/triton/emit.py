@@ -1,0 +1,110 @@
+"""From a module of the tile dialect to Triton source and the plan that launches it."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from fusile.backends.triton.kernel import KernelPrinter
+from fusile.backends.triton.library import preamble
+from fusile.backends.triton.runtime.plan import Array, Check, Config, Kernel, Launch, Place, Plan
+from fusile.backends.triton.survey import Survey
+from fusile.dialects import reading
+from fusile.dialects.opdef import require
+from fusile.dialects.reading import Function, type_of
+from fusile.dialects.sizes import Size, maximum, product
+from fusile.dialects.tile import ARENA, STAGES, WARPS
+from fusile.dialects.types import contiguous_strides
+from fusile.passes.target import GpuTarget
+
+
+def print_source(tiled: ir.Module, target: GpuTarget) -> str:
+    return _Emitter(tiled, target, 0).source
+
+
+def make_plan(traced: ir.Module, tiled: ir.Module, target: GpuTarget) -> Plan:
+    """The shapes of the arguments and results are known only to `traced`."""
+    main = reading.functions(traced)["main"]
+    writes, emitter = main.writes(), _Emitter(tiled, target, len(main.arguments))
+    arguments = [
+        Array(type_.dtype.name, type_.shape, strides, number in writes.values())
+        for number, (type_, strides) in enumerate(zip(map(type_of, main.arguments), main.strides()))
+    ]
+    fresh = [type_of(result) for number, result in enumerate(main.results) if number not in writes]
+    return Plan(
+        emitter.source,
+        tuple(reading.symbols(tiled).items()),
+        tuple(arguments),
+        tuple(Array(dtype.name, shape, contiguous_strides(shape)) for shape, dtype in fresh),
+        tuple(emitter.temporaries),
+        emitter.kernels,
+        tuple(emitter.steps),
+    )
+
+
+class _Emitter:
+    def __init__(self, module: ir.Module, target: GpuTarget, arguments: int) -> None:
+        functions, symbols = reading.functions(module), reading.symbols(module)
+        is_tiled = "main" in functions and ARENA in functions["main"].operation.attributes
+        require(is_tiled, "the module is not tiled: run tile first")
+        main = functions.pop("main")
+        self._surveys = {name: Survey(function, symbols) for name, function in functions.items()}
+        self.kernels = {name: _describe(function, self._surveys[name]) for name, function in functions.items()}
+        self.temporaries: list[Size] = []
+        self.steps: list[Launch | Check] = []
+        self._numbers: dict[object, int] = {}
+        self._in_place: set[str] = set()
+        self._places = {
+            buffer: Place("argument", number) if number < arguments else Place("result", number - arguments)
+            for number, buffer in enumerate(main.arguments)
+        }
+        for operation in main.body:
+            self._step(operation)
+        body = "\n\n".join(
+            KernelPrinter(function, self._surveys[name], name in self._in_place, target.tf32).text()
+            for name, function in functions.items()
+        )
+        self.source = preamble(body) + body
+
+    def _step(self, operation: ir.OpView) -> None:
+        places = [self._places[operand] for operand in operation.operands]
+        if name := reading.callee(operation):
+            memory = [place[:2] for place in places]
+            if any(memory.count(memory[number]) > 1 for number in self.kernels[name].written if number < len(places)):
+                self._in_place.add(name)
+            # No two kernels run at once, so all share their scratch memory.
+            for number, op in enumerate(self._surveys[name].scratch):
+                size = self.kernels[name].programs * op.attributes["length"] * op.type.dtype.itemsize
+                places.append(self._temporary(("scratch", number), size))
+            self.steps.append(Launch(name, tuple(places)))
+            return
+        op = reading.read(operation)
+        if op.name == "check":
+            self.steps.append(Check(places[0], places[1], op.attributes["number"]))
+        elif op.name == "temporary":
+            self._places[op.result] = self._temporary(op.attributes["offset"], op.attributes["bytes"])
+        else:
+            distance = op.attributes["offset"] * op.type.dtype.itemsize
+            self._places[op.result] = places[0]._replace(offset=places[0].offset + distance)
+
+    def _temporary(self, key: object, size: Size) -> Place:
+        number = self._numbers.setdefault(key, len(self.temporaries))
+        if number == len(self.temporaries):
+            self.temporaries.append(size)
+        self.temporaries[number] = maximum(self.temporaries[number], size)
+        return Place("temporary", number)
+
+
+def _describe(function: Function, survey: Survey) -> Kernel:
+    buffers = [*function.arguments, *(op.result for op in survey.scratch)]
+    return Kernel(
+        function.name,
+        tuple(type_of(buffer).dtype.name for buffer in buffers),
+        tuple(n for n, buffer in enumerate(buffers) if buffer in survey.stored or n >= len(function.arguments)),
+        tuple(survey.symbols),
+        product(survey.grid),
+        None if isinstance(survey.reach, int) else survey.reach,
+        tuple(
+            Config(tuple((name, config[name]) for name in survey.tuned), config[WARPS], config[STAGES])
+            for config in survey.configs
+        ),
+    )

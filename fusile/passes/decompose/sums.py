@@ -1,0 +1,130 @@
+"""Rules for reductions and running sums."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from fusile.dialects.elementwise import REDUCIBLE, neutral
+from fusile.dialects.reading import Op
+from fusile.dialects.sizes import Size, ceil_divide, division_depth, product
+from fusile.dialects.types import FLOAT32, Shape, TensorType, is_half
+from fusile.passes.decompose.chunks import even_chunk, padded, remainder, replaced, span, whole_chunks
+from fusile.passes.rewrite import Rewriter
+from fusile.passes.target import ENOUGH_ROWS, LONG_PROGRAM, WORTH_SHARING, CpuTarget, GpuTarget, Target
+
+_CHUNK = 1 << 14
+_FEWEST_CHUNK_ROWS = 16
+_GPU_CHUNK = LONG_PROGRAM // 4
+_BAND = 32
+"""Adjacent columns that one GPU program takes, so that it reads whole lines of memory."""
+
+
+def accumulate_in_float32(r: Rewriter, op: Op) -> ir.Value | None:
+    if not is_half(op.type.dtype):
+        return None
+    wide = r.op(op.name, *(r.op("cast", operand, dtype=FLOAT32) for operand in op.operands), **op.attributes)
+    return r.op("cast", wide, dtype=op.type.dtype)
+
+
+def split_reduction(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
+    """Reduce chunks of the outermost reduced axis, and then their results.
+
+    That gives threads something to share when few results come from many elements. It also lets a reduction down the
+    columns of a large array read a band of rows at a time.
+    """
+    (x,), axes, combine = op.operands, op.attributes["axes"], op.attributes["combine"]
+    shape = r.type_of(x).shape
+    reduced = [axis for axis, size in enumerate(shape) if size != 1 and axis in axes]
+    if not reduced:
+        return None
+    axis = next((axis for axis in reduced if r.typical(shape[axis]) >= ENOUGH_ROWS), reduced[0])
+    if isinstance(target, CpuTarget):
+        rows = _rows_for_threads(r, r.type_of(x), axes, axis, target)
+    else:
+        rows = _rows_for_programs(r, shape, axes, axis, target)
+    others = tuple(a + (a > axis) for a in axes if a != axis)
+    if rows is None or rows == 1 and not others:
+        return None
+
+    partials = r.op("reduce", whole_chunks(r, x, axis, rows), combine=combine, axes=tuple(sorted((axis + 1, *others))))
+    result = r.op("reduce", partials, combine=combine, axes=(axis - sum(a < axis for a in axes),))
+    if shape[axis] % rows == 0:
+        return result
+    return r.op(combine, result, r.op("reduce", remainder(r, x, axis, rows), combine=combine, axes=axes))
+
+
+def _rows_for_threads(r: Rewriter, x: TensorType, axes: tuple[int, ...], axis: int, target: CpuTarget) -> int | None:
+    """How much of `axis` a chunk should have, if it is to be split."""
+    length, inner = r.typical(x.shape[axis]), r.typical(product(x.shape[axis + 1 :]))
+    few_results = r.typical(product(size for a, size in enumerate(x.shape) if a not in axes)) < ENOUGH_ROWS
+    if r.typical(x.size) < WORTH_SHARING:
+        return None
+    if _fastest(x.shape) in axes:
+        rows = max(1, _CHUNK // inner) if few_results else length
+    elif few_results or length * inner * x.dtype.itemsize > target.l2_bytes // 2:
+        rows = max(_FEWEST_CHUNK_ROWS, _CHUNK // inner)
+    else:
+        return None
+    rows = even_chunk(x.shape[axis], rows)
+    return rows if length >= 2 * rows else None
+
+
+def _rows_for_programs(r: Rewriter, shape: Shape, axes: tuple[int, ...], axis: int, target: GpuTarget) -> int | None:
+    results = r.typical(product(size for a, size in enumerate(shape) if a not in axes))
+    band = 1 if _fastest(shape) in axes else min(_BAND, r.typical(shape[_fastest(shape)]))
+    programs, across = -(-results // band), band * r.typical(product(shape[a] for a in axes if a != axis))
+    length = _longest_likely(r, shape[axis]) if programs < ENOUGH_ROWS else r.typical(shape[axis])
+    if not target.starves(programs, programs * across * length):
+        return None
+    # Chunks that are a whole number of loads start on the boundary of one.
+    rows = even_chunk(shape[axis], 1 << max(_GPU_CHUNK // across, 1).bit_length() - 1, 16 if band == 1 else 1)
+    return rows if length >= 2 * rows else None
+
+
+def _longest_likely(r: Rewriter, length: Size) -> int:
+    """A size that the caller chooses may be huge, which costs one program dearly. A count of chunks is not."""
+    is_free = not isinstance(length, int) and not division_depth(length)
+    return max(r.typical(length), 4 * LONG_PROGRAM if is_free else 0)
+
+
+def _fastest(shape: Shape) -> int:
+    return max(axis for axis, size in enumerate(shape) if size != 1)
+
+
+def split_cumulate(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None:
+    """Run along each chunk, then along the chunks' totals, and combine each chunk with all that came before it."""
+    (x,), axis, combine, shape = op.operands, op.attributes["axis"], op.attributes["combine"], op.type.shape
+    rows = _rows_for_programs(r, shape, (axis,), axis, target) if combine in REDUCIBLE and shape[axis] != 1 else None
+    if rows is None:
+        return None
+    count, nothing = ceil_divide(shape[axis], rows), neutral(combine, op.type.dtype)
+    chunks = r.op(
+        "cumulate",
+        whole_chunks(r, padded(r, x, axis, count * rows, nothing), axis, rows),
+        **op.attributes | {"axis": axis + 1},
+    )
+    totals = r.op("reshape", span(r, chunks, axis + 1, rows - 1, 1), shape=replaced(shape, axis, count))
+    first = r.op("constant", value=nothing, shape=replaced(shape, axis, 1))
+    before = r.op("cumulate", span(r, r.op("concatenate", first, totals, axis=axis), axis, 0, count), **op.attributes)
+    kept = tuple(a + (a > axis) for a in range(len(shape)))
+    whole = r.op(combine, r.op("broadcast", before, shape=r.type_of(chunks).shape, axes=kept), chunks)
+    return span(r, r.op("reshape", whole, shape=replaced(shape, axis, count * rows)), axis, 0, shape[axis])
+
+
+def search_best_chunk(r: Rewriter, op: Op) -> ir.Value | None:
+    """For one long row, find each chunk's extremum, which threads can share, and then search only the best chunk."""
+    (x,), combine = op.operands, op.attributes["combine"]
+    length = r.type_of(x).size
+    if op.type.size != 1 or not isinstance(length, int) or length < 4 * _CHUNK:
+        return None
+    row, size = r.op("reshape", x, shape=(length,)), (_CHUNK,)
+    chunks = whole_chunks(r, row, 0, _CHUNK)
+    best = r.op("reduce", chunks, combine=combine, axes=(1,))
+    rest = r.op("reduce", remainder(r, row, 0, _CHUNK), combine=combine, axes=(0,))
+    best = r.op("concatenate", best, r.op("reshape", rest, shape=(1,)), axis=0)
+    chunk = r.op("argreduce", best, combine=combine, axis=0)
+    # The gather clamps what runs past the end, and a repeat of the last element never comes first.
+    start = r.op("multiply", chunk, r.splat(_CHUNK, r.type_of(chunk)))
+    positions = r.op("add", r.op("broadcast", start, shape=size, axes=()), r.op("iota", shape=size))
+    within = r.op("argreduce", r.op("gather", row, positions, axes=(0,)), combine=combine, axis=0)
+    return r.op("reshape", r.op("add", start, within), shape=op.type.shape)
