@@ -16,13 +16,14 @@ from fusile.backends.triton.runtime import loading
 from fusile.backends.triton.runtime.architectures import Architecture
 from fusile.backends.triton.runtime.plan import ALIGNMENT, INDEX, Variant
 
-_TYPES = {
+TYPES = {
     "bool": "i8",
     "bfloat16": "bf16",
     **{f"float{bits}": f"fp{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
 }
+"""Triton's name for each dtype in memory."""
 _OPTIONS = {
     "enable_fp_fusion": False,
     "enable_reflect_ftz": False,  # NVIDIA's and AMD's switches for flushing subnormals to zero.
@@ -96,7 +97,7 @@ class Compilation:
     def _specialized(self, function: Any) -> Any:
         variant, language = self._variant, self._triton.language
         kernel = variant.kernel
-        types = [f"*{_TYPES[dtype]}" for dtype in kernel.buffers]
+        types = [f"*{TYPES[dtype]}" for dtype in kernel.buffers]
         types += ["i64" if variant.is_wide else "i32"] * len(kernel.symbols)
         constants: dict[str, Any] = dict(variant.config.blocks)
         if kernel.reach is not None:

@@ -15,7 +15,8 @@ from typing import TypeAlias
 
 from fusile.backends.triton.runtime import compiler, loading
 from fusile.backends.triton.runtime.architectures import MAX_THREADS, Architecture
-from fusile.backends.triton.runtime.plan import Kernel, Variant
+from fusile.backends.triton.runtime.plan import ALIGNMENT, Kernel, Launch, Plan, Variant
+from fusile.dialects.sizes import evaluate
 from fusile.errors import Error, TraceError, make_error
 
 Store: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
@@ -56,6 +57,23 @@ class Binary:
     texts: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """`ttir`, `ttgir`, `llvm-ir`, and `ptx` or `amdgcn`."""
 
+    @property
+    def resources(self) -> str:
+        """As in `38 registers, no spills, 8 KiB of shared memory, 75% occupancy`."""
+        shared_bytes = self.shared_bytes + self.static_shared_bytes
+        shared = f"{shared_bytes} bytes" if shared_bytes < 1024 else f"{shared_bytes / 1024:.3g} KiB"
+        parts = [
+            f"{self.registers} registers",
+            f"{self.spilled_bytes} bytes spilled" if self.spilled_bytes else "no spills",
+            f"{shared} of shared memory" if shared_bytes else "no shared memory",
+            *([f"{self.tensor_columns} columns of tensor memory"] if self.tensor_columns else []),
+            f"{self.occupancy:.0%} occupancy",
+        ]
+        return ", ".join(parts)
+
+
+Candidates: TypeAlias = Iterator[tuple[Variant, Binary]]
+
 
 def build(source: str, variant: Variant, architecture: Architecture, store: Store | None = None) -> Binary:
     """Compile one function of the module `source`. It raises `DoesNotFit` if the architecture cannot run it."""
@@ -73,7 +91,7 @@ def build(source: str, variant: Variant, architecture: Architecture, store: Stor
         return zlib.compress(json.dumps(fields).encode() + b"\n" + image, 1)
 
     signature = kernel.name, kernel.buffers, kernel.reach is None, variant.config, variant.is_wide, variant.aligned
-    entry = store(f"{compiler.identity()}\n{architecture!r}\n{signature}\n{text}", make) if store else make()
+    entry = make() if store is None else store(f"{compiler.identity()}\n{architecture!r}\n{signature}\n{text}", make)
     header, _, image = zlib.decompress(entry).partition(b"\n")
     fields = json.loads(header)
     if "refusal" in fields:
@@ -88,7 +106,7 @@ def candidates(
     symbols: Mapping[str, int],
     architecture: Architecture,
     store: Store | None = None,
-) -> Iterator[tuple[Variant, Binary]]:
+) -> Candidates:
     """The configs that fit, each compiled when it is asked for. Those that spill come last, the least first."""
     spilling, refusals = [], []
     for config in kernel.configs:
@@ -106,6 +124,15 @@ def candidates(
         cause = f"No configuration of {kernel.name} fits {architecture}.{''.join(refusals)}"
         raise make_error(cause, 'split the function into smaller jitted ones, or use the target "cpu".')
     yield from sorted(spilling, key=lambda pair: pair[1].spilled_bytes)
+
+
+def launches(plan: Plan, symbols: Mapping[str, int]) -> list[tuple[str, tuple[int, ...]]]:
+    """Each launch's kernel, and addresses that are as aligned as its own if every array starts aligned."""
+    return [
+        (step.kernel, tuple(evaluate(place.offset, symbols) % ALIGNMENT for place in step.buffers))
+        for step in plan.steps
+        if isinstance(step, Launch)
+    ]
 
 
 def check_source(source: str, variant: Variant, architecture: Architecture) -> None:
