@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from fusile.backends.triton.arrays import DeviceArray
 from fusile.errors import Error
+from fusile.frontend.devices import to_device
 from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
 
-__all__ = ["Error", "Program", "Spec", "benchmark", "check", "eager", "jit"]
+__all__ = ["DeviceArray", "Error", "Program", "Spec", "benchmark", "check", "eager", "jit", "to_device"]
 
 if TYPE_CHECKING:
     from fusile.tools.benchmark import benchmark

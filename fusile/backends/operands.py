@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusile.backends import strided
 from fusile.dialects import sizes
 from fusile.dialects.types import BOOL, DType, Shape, TensorType, kind_of
 from fusile.errors import Error, make_error
@@ -18,6 +19,10 @@ Launch = Callable[..., tuple[Any, ...] | None]
 
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
 INT64_MAX = 2**63 - 1
+
+
+class Constant(bytes):
+    """The memory of an array that is part of a program. Nothing can write it, so a copy of it never goes stale."""
 
 
 class Layout(NamedTuple):
@@ -41,9 +46,8 @@ class Layout(NamedTuple):
             return "dtype"
         if array.shape != self.shape:
             return "shape"
-        if array.strides != self.strides and 0 not in self.shape:
-            if any(size > 1 and a != b for size, a, b in zip(self.shape, array.strides, self.strides)):
-                return "strides"
+        if not strided.has_strides(array, self.strides):
+            return "strides"
         return "writeable" if self.is_written and not array.flags.writeable else None
 
 

@@ -13,6 +13,7 @@ import operator
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from types import FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
@@ -45,6 +46,8 @@ _DISPATCHERS = (np.ufunc, type(np.concatenate))
 
 class Inlined:
     """A compiled function. Within a trace it stands for the Python that it was made from."""
+
+    _function: Callable[..., Any]
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -14,7 +14,9 @@ import numpy as np
 from mlir import ir
 from numpy.lib.array_utils import byte_bounds
 
+from fusile.backends import strided
 from fusile.backends.operands import PLAIN_ARRAYS
+from fusile.backends.triton.arrays import DeviceArray, DeviceScalar, are_apart, outline
 from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import ELEMENT_NAMES, Shape, TensorType, contiguous_strides
@@ -23,6 +25,7 @@ from fusile.frontend.history import History
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.spec import SUPPORTED_DTYPES, Spec
 from fusile.frontend.trace import Trace, fail
+from fusile.passes.target import GpuTarget, Target
 
 SIZES_BEFORE_SYMBOLIC = 3
 """Code for a fixed size is faster, so an axis becomes symbolic only at its third size."""
@@ -32,6 +35,8 @@ _SPEC_HINT = 960
 
 _FEW_ARRAYS = 5
 _OVERLAP_EFFORT = 100_000
+_GAP_BYTES = 1 << 16
+"""So few that they reach a device about as soon as none would."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +55,10 @@ class Input:
 
 
 class Inputs:
-    def __init__(self, trace: Trace, history: History) -> None:
+    def __init__(self, trace: Trace, history: History, target: Target) -> None:
         self.trace, self.history = trace, history
+        self.on_device = isinstance(target, GpuTarget) and not target.is_interpreted
+        """Whether the program runs on a GPU. Then the script must let a device array stand for any NumPy array."""
         self.arrays: list[Input] = []
         self.generalized: dict[Hashable, Size] = {}
         """The symbols that were made because their subjects keep changing."""
@@ -60,18 +67,26 @@ class Inputs:
         self._shared: dict[int, Size] = {}
 
     def add(self, example: Any, variable: str, path: str, axes: Mapping[int, str]) -> Tracer:
-        """Make an array, a NumPy scalar or a Spec an argument of the program. `axes` names its symbolic axes."""
+        """Make an array, a scalar or a Spec an argument of the program. `axes` names its symbolic axes."""
         trace, script = self.trace, self.trace.script
-        is_spec, is_scalar = type(example) is Spec, isinstance(example, np.generic)
+        is_spec, is_scalar = type(example) is Spec, isinstance(example, np.generic | DeviceScalar)
+        if isinstance(example, DeviceArray) and not self.on_device:
+            cause = f"`{path}` is on the GPU {example.device}, but the function is compiled to run on the host."
+            fix = f'jit it with target="{example.device.partition(":")[0]}", or copy the array with np.asarray.'
+            raise fail(cause, fix, TypeError)
         dtype = _supported_dtype(example, path)
         shape = self._shape(example, variable, path, axes)
         unit, strides, staged = dtype.itemsize, contiguous_strides(shape), None
         if not is_spec:
             unit = unit if all(step % unit == 0 or n <= 1 for n, step in zip(example.shape, example.strides)) else 1
             strides = self._strides(example, shape, unit, variable, path)
-            if example.dtype != dtype or unit != dtype.itemsize:
+            if example.dtype != dtype or unit != dtype.itemsize or self.on_device and _is_sparse(example):
                 staged = self._stage(example, variable, path, strides, unit)
-            if staged or not shape:
+            if self.on_device and not staged and not shape:
+                kinds = (dtype.type, DeviceScalar) if is_scalar else (*PLAIN_ARRAYS, DeviceArray)
+                assumption = f"`{path}` is {f'a {dtype} scalar' if is_scalar else 'an array'}"
+                script.require(f"type({variable}) in {script.constant(kinds)}", assumption)
+            elif staged or not shape:
                 name = type(example).__name__
                 script.require(f"type({variable}) is {script.constant(type(example))}", f"`{path}` is a NumPy {name}")
         position = len(trace.operands)
@@ -152,7 +167,7 @@ class Inputs:
         return tuple(strides)
 
     def _stage(self, example: Any, variable: str, path: str, strides: Shape, unit: int) -> str:
-        """Copy in an array that is byte-swapped, or whose strides are not whole elements."""
+        """Copy in an array that is byte-swapped, has strides that are not whole elements, or is mostly gaps."""
         trace, script = self.trace, self.trace.script
         conditions = [f"{variable}.dtype == {script.constant(example.dtype)}"]
         conditions += [f"{variable}.flags.writeable"] * example.flags.writeable
@@ -173,7 +188,8 @@ class Inputs:
             if array in given and _overlaps_itself(array.example):
                 cause = f"The function writes to `{array.path}`, whose elements share memory with each other."
                 raise fail(cause, "pass a copy of it.")
-        pair = overlapping_pair([array.example for array in given], sum(array in given for array in written))
+        find = _overlapping_pair_anywhere if self.on_device else overlapping_pair
+        pair = find([array.example for array in given], sum(array in given for array in written))
         if pair:
             a, b = (given[number].path for number in pair)
             fix = "pass a copy of one of them, or pass their common base and slice it inside the function."
@@ -185,8 +201,8 @@ class Inputs:
                 script.require(condition, f"`{array.path}`, which is written, does not overlap itself")
         if written and len(ordered) > 1:
             arrays = tuple_expression(array.variable for array in ordered)
-            condition = f"not {script.call(overlapping_pair, arrays, str(len(written)))}"
-            if len(ordered) <= _FEW_ARRAYS:
+            condition = f"not {script.call(find, arrays, str(len(written)))}"
+            if len(ordered) <= _FEW_ARRAYS and not self.on_device:
                 # Distinct arrays that own their memory are by far the usual case, and need no call.
                 owners = [f"{array.variable}.base is None" for array in ordered]
                 distinct = [f"{a.variable} is not {b.variable}" for a, b in itertools.combinations(ordered, 2)]
@@ -203,6 +219,12 @@ def _supported_dtype(example: Any, path: str) -> np.dtype:
         if dtype == supported:
             return supported
     raise fail(f"`{path}` has the dtype {dtype}, which is not supported.", f"use one of {SUPPORTED_DTYPES}.", TypeError)
+
+
+def _is_sparse(example: Any) -> bool:
+    """Whether packing it on the host beats sending its gaps to a device."""
+    low, high = strided.extent(example)
+    return isinstance(example, np.ndarray) and high - low > 4 * example.nbytes + _GAP_BYTES
 
 
 def _overlaps_itself(array: np.ndarray) -> bool:
@@ -233,6 +255,11 @@ def overlapping_pair(arrays: Sequence[np.ndarray], written: int) -> tuple[int, i
         except np.exceptions.TooHardError:
             return a, b
     return None
+
+
+def _overlapping_pair_anywhere(arrays: Sequence[Any], written: int) -> tuple[int, int] | None:
+    """The host and its devices have one space of addresses, so NumPy can tell for device arrays too."""
+    return None if are_apart(arrays) else overlapping_pair(list(map(outline, arrays)), written)
 
 
 def _intersecting(bounds: list[tuple[int, int]]) -> list[tuple[int, int]]:

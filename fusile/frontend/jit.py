@@ -16,7 +16,7 @@ from typing import Any, overload
 from fusile.backends.compile import check_target, resolve_target
 from fusile.dialects.context import workspace
 from fusile.errors import RecompileWarning, TraceError
-from fusile.frontend import calls
+from fusile.frontend import calls, devices
 from fusile.frontend.history import History
 from fusile.frontend.outside import Outside
 from fusile.frontend.places import user_place
@@ -169,6 +169,8 @@ class Jitted(calls.Inlined):
         if thread_state.trace:
             return self._inline(args, kwargs)
         if thread_state.eager or _is_always_eager():
+            if devices.vendor_of(self._target_name):
+                return devices.call_on_host(self._function, args, kwargs)
             return self._function(*args, **kwargs)
         for _ in range(_ATTEMPTS):
             program = self._program_for(args, kwargs)
@@ -223,7 +225,7 @@ class Jitted(calls.Inlined):
         while True:
             with workspace():
                 trace = Trace()
-                outside = trace.outside = Outside(trace, history, accepts_specs)
+                outside = trace.outside = Outside(trace, history, target, accepts_specs)
                 try:
                     with mode(trace):
                         ending = self._run_traced(outside, args, kwargs)

@@ -24,6 +24,8 @@ from typing import Any
 
 import numpy as np
 
+from fusile.backends.triton import dlpack
+from fusile.backends.triton.arrays import DeviceArray
 from fusile.frontend import containers, trees
 from fusile.frontend.arrays import Tracer, wrap_known
 from fusile.frontend.history import History
@@ -33,6 +35,7 @@ from fusile.frontend.places import is_library_module
 from fusile.frontend.scalars import NUMBERS, Scalar, same_number
 from fusile.frontend.spec import Spec
 from fusile.frontend.trace import Trace, escaped, fail
+from fusile.passes.target import Target
 
 DELETED = object()
 """Stands in a store for `del`."""
@@ -92,9 +95,9 @@ class Captured:
 
 
 class Outside:
-    def __init__(self, trace: Trace, history: History, accepts_specs: bool) -> None:
+    def __init__(self, trace: Trace, history: History, target: Target, accepts_specs: bool) -> None:
         self.trace, self.script, self.history = trace, trace.script, history
-        self.inputs = Inputs(trace, history)
+        self.inputs = Inputs(trace, history, target)
         self.objects: dict[int, Captured] = {}
         """By the id of the original, and of the stand-in."""
         self.containers: list[containers.Proxy] = []
@@ -181,7 +184,7 @@ class Outside:
                     self.script.require(f"{source.expression} is {known.source.expression}", assumption)
                 return known.stand_in
             self.duplicated.add(id(value))
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray | DeviceArray):
             return self._array(value, source)
         if containers.base_of(value):
             return self._container(value, source)
@@ -253,8 +256,11 @@ class Outside:
             self.has_numpy_scalars = True
         return self.inputs.add(value, source.expression, path, {})
 
-    def _array(self, value: np.ndarray, source: Source) -> Tracer:
+    def _array(self, value: np.ndarray | DeviceArray, source: Source) -> Tracer:
         if source.role is Role.STATIC:
+            if isinstance(value, DeviceArray):
+                cause = f"`{source.path}` is static, so each call compares its values, but they are on a GPU."
+                raise fail(cause, "pass a NumPy array for it, or take it out of static=.", TypeError)
             tracer = wrap_known(self.constant(value, source))
             tracer.writeable = False
             return tracer
@@ -301,10 +307,11 @@ class Outside:
 
     def _object(self, value: Any, source: Source) -> Any:
         kind = type(value)
-        exports_memory = hasattr(kind, "__array__") or hasattr(kind, "__array_interface__")
+        exports_memory = any(hasattr(kind, name) for name in ("__array__", "__array_interface__", "__dlpack__"))
         if exports_memory or kind in (bytearray, memoryview, array.array):
             cause = f"`{source.path}` is a {kind.__name__}, whose contents a compiled function cannot follow."
-            raise fail(cause, "convert it with np.asarray outside the function.", TypeError)
+            converter = "fs.to_device, which shares its memory," if dlpack.gpu_of(value) else "np.asarray"
+            raise fail(cause, f"convert it with {converter} outside the function.", TypeError)
         is_record = issubclass(kind, _LIBRARY_RECORDS) or not is_library_module(kind.__module__)
         is_value = isinstance(value, _VALUES) and not isinstance(value, enum.Enum)
         if is_value:

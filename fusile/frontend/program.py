@@ -11,6 +11,7 @@ import numpy as np
 
 from fusile.backends.compile import Compiled
 from fusile.backends.operands import PLAIN_ARRAYS, Layout
+from fusile.backends.triton.arrays import DEVICE_ARRAYS, assign
 from fusile.dialects import reading, sizes
 from fusile.dialects.builder import declare_symbols
 from fusile.dialects.context import workspace
@@ -47,6 +48,7 @@ class Program(calls.Inlined):
         inputs, symbols = trace.outside.inputs, sorted(trace.hints)
         self._symbols = symbols
         self._is_symbolic = bool(symbols)
+        self._kinds = (*PLAIN_ARRAYS, *DEVICE_ARRAYS) if inputs.on_device else PLAIN_ARRAYS
         self._written = {array.position for array in ending.written}
         self._accepts_copies = not ending.written and not ending.aliases_inputs and not inputs.operand_strides
         self._expected = [
@@ -139,7 +141,7 @@ class Program(calls.Inlined):
                 results = interpret(module, arrays, self._sizes(operands), observe)
                 writes = main.writes()
             for number, position in writes.items():
-                operands[position][...] = results[number]
+                assign(operands[position], results[number])
             return tuple(result for number, result in enumerate(results) if number not in writes)
 
         result = self._run(args, kwargs, launch)
@@ -155,7 +157,7 @@ class Program(calls.Inlined):
         values = self._sizes(operands)
         for position, path, type_, strides in self._expected:
             array = operands[position]
-            if type(array) not in PLAIN_ARRAYS and not isinstance(array, np.generic):
+            if type(array) not in self._kinds and not isinstance(array, np.generic):
                 return f"`{path}` is a {type(array).__name__}, not a {type_}", TypeError
             layout = Layout.of(type_, strides or contiguous_strides(type_.shape), position in self._written, values)
             match layout.fault(array):

@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+from fusile.backends import strided
+from fusile.backends.operands import Layout
+from fusile.backends.triton import arrays as device_arrays
 from fusile.frontend import calls, containers, trees
 from fusile.frontend.arrays import Export, Tracer, export, final_value
 from fusile.frontend.inputs import Input
@@ -216,7 +219,9 @@ class Ending:
             strides = tuple_expression(size(stride * unit) for stride in result.strides)
             layout = shape, script.constant(dtype), size(result.offset * unit), strides
             base = script.call(_view, base, *layout, repr(bool(result.writeable)))
-        return f"{base}[()]" if result.is_scalar else base
+        if not result.is_scalar:
+            return base
+        return script.call(device_arrays.scalar, base) if self._outside.inputs.on_device else f"{base}[()]"
 
 
 def _shown_tracer(value: Any) -> str | None:
@@ -251,19 +256,18 @@ def _delete_attribute(owner: Any, name: str) -> None:
 
 
 def _view(
-    base: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...], writeable: bool
-) -> np.ndarray:
+    base: Any, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...], writeable: bool
+) -> Any:
     """A view that starts `offset` bytes from the first element of `base`."""
+    if type(base) is device_arrays.DeviceArray:
+        return device_arrays.view(base, shape, dtype, offset, strides, writeable)
     if 0 in shape:
         view = np.empty(shape, dtype)
     elif base.flags.forc:
         view = np.ndarray(shape, dtype, base, offset, strides)
     else:
         # NumPy takes only contiguous memory as a buffer.
-        address, read_only = base.__array_interface__["data"]
-        interface = {"shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}", "version": 3}
-        owner = SimpleNamespace(base=base, __array_interface__={**interface, "data": (address + offset, read_only)})
-        view = np.asarray(owner).view(dtype)
+        view = strided.at(base.ctypes.data + offset, Layout(shape, dtype, strides, False), base.flags.writeable, base)
     if not writeable:
         view.flags.writeable = False
     return view

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from mlir import ir
 
+from fusile.backends.operands import Constant
 from fusile.dialects import sizes
 from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.reading import Op
@@ -133,8 +134,8 @@ class Trace:
 
     def table(self, array: np.ndarray) -> ir.Value:
         """A constant array. It is a hidden argument, because the IR's constants have one value throughout."""
-        private = np.array(array, array.dtype.newbyteorder("="), order="C")
-        private.flags.writeable = False
+        dtype = array.dtype.newbyteorder("=")
+        private = np.ndarray(array.shape, dtype, Constant(np.asarray(array, dtype).tobytes()))
         return self.argument(TensorType(private.shape, private.dtype), self.script.constant(private))
 
     def check(self, failed: ir.Value, detail: ir.Value, make_error: Callable[[int], Error]) -> None:

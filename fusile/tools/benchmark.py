@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import statistics
 import time
@@ -9,6 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from fusile.backends.compile import INTERPRETER
+from fusile.backends.triton.arrays import DeviceArray
+from fusile.backends.triton.runtime.device import Device, open_device
+from fusile.errors import make_error
+from fusile.frontend import devices
 from fusile.frontend.jit import jit
 from fusile.frontend.program import Program
 from fusile.passes.report import Kernel, traffic
@@ -41,9 +47,11 @@ class Benchmark:
     seconds: float
     numpy_seconds: float
     compile_seconds: float
-    """Tracing and compiling. It is shorter if the disk cache has the code."""
+    """Tracing and compiling, and on a GPU the first call, which tunes. It is shorter if the disk cache has the code."""
     kernels: tuple[KernelTime, ...]
     """In the order of their launches."""
+    gpu: str | None = None
+    """The name of the GPU that ran it, if one did. No copy to it or from it is timed."""
 
     @property
     def speedup(self) -> float:
@@ -54,6 +62,8 @@ class Benchmark:
             f"{self.name}: {duration(self.seconds)}, NumPy {duration(self.numpy_seconds)}, "
             f"speed-up {figure(self.speedup)}x, compiled or loaded in {duration(self.compile_seconds)}"
         )
+        if self.gpu:
+            summary += f"\nOn {self.gpu}, with inputs and results in its memory. NumPy's are in the host's."
         columns = ["kernel", "kind", "source", "time", "GB/s", "GFLOP/s"]
         return f"{summary}\n\n{table(columns, map(_cells, self.kernels), words=3)}" if self.kernels else summary
 
@@ -61,29 +71,56 @@ class Benchmark:
 def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark:
     """Time `fn(*args, **kwargs)` compiled and on NumPy, and each of its kernels. `fn` may be jitted or plain.
 
-    Whatever `fn` writes to is put back after each call.
+    Whatever `fn` writes to is put back after each call. For a GPU, every array is moved there before the timing.
     """
     call = Call(fn, args, kwargs)
-    args, plain = call.args, call.plain
+    device = _device_of(call)
+    with call.state():
+        with call.within(
+            lambda roots: devices.on_device(roots, device) if device else contextlib.nullcontext()
+        ) as ours:
+            seconds, compile_seconds, kernels = _time_compiled(ours, device)
+        # BLAS threads spin for a while after NumPy has used them, so NumPy comes last.
+        with call.within(devices.on_host) as theirs, on_numpy():
+            plain, args, kwargs = theirs.plain, theirs.args, theirs.kwargs
+            numpy_seconds = _time(lambda: plain(*args, **kwargs), theirs.state(), lambda: None)
+    return Benchmark(call.name, seconds, numpy_seconds, compile_seconds, kernels, device.name if device else None)
+
+
+def _device_of(call: Call) -> Device | None:
+    if call.jitted._target_name == INTERPRETER:
+        cause = "The interpreter runs kernels in Python, so its times would say nothing of a GPU's."
+        raise make_error(cause, 'time the target "cuda" or "rocm" on a machine that has one.', ValueError)
+    if not (vendor := devices.vendor_of(call.jitted._target_name)):
+        return None
+    held = (saved.holder._memory.device for saved in call.state().saved if isinstance(saved.holder, DeviceArray))
+    return next(held, None) or open_device(vendor)
+
+
+def _time_compiled(call: Call, device: Device | None) -> tuple[float, float, tuple[KernelTime, ...]]:
+    """The seconds for a call, those for compiling, and each kernel's."""
+    args, kwargs, wait = call.args, call.kwargs, device.synchronize if device else lambda: None
     # A new jitted function has to compile, whatever the caller's has seen.
-    fresh = jit(plain, *call.jitted._options, tf32=call.jitted._tf32)
-    with call.state() as state:
+    fresh, state = jit(call.plain, *call.jitted._options, tf32=call.jitted._tf32), call.state()
+    with state:
         before = time.perf_counter()
         program = fresh.compile(*args, **kwargs)
+        if device:
+            program(*args, **kwargs)
+            wait()
         compile_seconds = time.perf_counter() - before
-        # BLAS threads spin for a while after NumPy has used them, so NumPy comes last.
-        seconds = _time(lambda: program(*args, **kwargs), state)
-        kernels = _time_kernels(program, call, state)
-        with on_numpy():
-            numpy_seconds = _time(lambda: plain(*args, **kwargs), state)
-    return Benchmark(call.name, seconds, numpy_seconds, compile_seconds, kernels)
+    return _time(lambda: program(*args, **kwargs), state, wait), compile_seconds, _time_kernels(program, call, state)
 
 
-def _time(run: Callable[[], object], state: State) -> float:
+def _time(run: Callable[[], object], state: State, wait: Callable[[], None]) -> float:
+    """`wait` returns once all the work that has been queued is done."""
+
     def sample(calls: int = 1) -> float:
+        wait()
         before = time.perf_counter()
         for _ in range(calls):
             run()
+        wait()
         return (time.perf_counter() - before) / calls
 
     with state:

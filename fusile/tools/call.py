@@ -12,8 +12,9 @@ import numpy as np
 from fusile.errors import make_error
 from fusile.frontend.jit import Jitted, Method, eager, jit
 from fusile.frontend.program import Program
+from fusile.frontend.reach import walk
 from fusile.frontend.spec import Spec
-from fusile.tools.state import State, walk
+from fusile.tools.state import State
 
 
 class Call:
@@ -33,6 +34,13 @@ class Call:
 
     def state(self) -> State:
         return State({**self.arguments, f"{self.name}()": self.plain})
+
+    @contextlib.contextmanager
+    def within(self, move: Callable[[dict[str, Any]], contextlib.AbstractContextManager[None]]) -> Iterator[Call]:
+        """This call, while `move` has put other arrays in the place of those that it can reach."""
+        roots: dict[str, Any] = {"function": self.plain, "args": self.args, "kwargs": dict(self.kwargs)}
+        with move(roots):
+            yield Call(self.jitted, roots["args"], roots["kwargs"])
 
     def _named_arguments(self) -> dict[str, Any]:
         """By parameter, with the instance of a method as `self`."""

@@ -20,9 +20,12 @@ from fusile.dialects.opdef import Role
 from fusile.dialects.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TensorType
 from fusile.dialects.verify import parse
 from fusile.frontend import trees
+from fusile.frontend.devices import call_on_host
 from fusile.frontend.program import Program
+from fusile.frontend.reach import is_container, walk
+from fusile.passes.target import GpuTarget
 from fusile.tools.call import Call, on_numpy
-from fusile.tools.state import State, is_container, walk
+from fusile.tools.state import State, snapshot
 
 _TOLERANCES = {FLOAT64: 1e-11, FLOAT32: 1e-4, FLOAT16: 4e-3, BFLOAT16: 3e-2}
 """Relative to an element plus a typical element, since a sum that cancels keeps the rounding error of its terms."""
@@ -70,7 +73,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     args, state = call.args, call.state()
     observe = functools.partial(_observe, call, state)
     with on_numpy():
-        expected = observe(lambda: call.plain(*args, **kwargs))
+        expected = observe(lambda: call_on_host(call.plain, args, kwargs))
     try:
         with state:
             program = call.jitted._program_for(args, kwargs)
@@ -98,23 +101,26 @@ def _observe(call: Call, state: State, run: Callable[[], Any]) -> _Outcome:
         # An argument may be named `result`, so its parts are told apart by a word that no name can hold.
         parts = _parts({"result": result}) | _parts({f"argument {name}": x for name, x in call.arguments.items()})
         given = {id(value) for _, value in walk(call.arguments)}
-        arrays = [saved for saved in state.saved if isinstance(saved.holder, np.ndarray)]
+        arrays = [saved for saved in state.saved if saved.is_array]
         return parts | {
-            f"captured {saved.path}": saved.holder.copy() for saved in arrays if id(saved.holder) not in given
+            f"captured {saved.path}": snapshot(saved.holder) for saved in arrays if id(saved.holder) not in given
         }
 
 
 def _parts(roots: Mapping[str, Any]) -> dict[str, Any]:
     """Each leaf as it is now. A container is represented by its class, and its keys by its parts' paths."""
-    return {path: type(value) if is_container(value) else trees.frozen(value) for path, value in walk(roots)}
+    return {path: type(value) if is_container(value) else snapshot(value) for path, value in walk(roots)}
 
 
 def _coarsest_tolerance(program: Program) -> float:
     """A float64 result is only as close as the float32 sum that it may come from."""
     with workspace():
         module = parse(program.stages["traced"])  # Its ops live only as long as it does.
-        ops = reading.functions(module)["main"].ops()
+        ops = list(reading.functions(module)["main"].ops())
         computed = {op.type.dtype for op in ops if op.definition.role is Role.MAP or op.name in _ARITHMETIC}
+        has_products = any(op.name == "contract" and op.type.dtype == FLOAT32 for op in ops)
+    if has_products and isinstance(target := program._compiled.target, GpuTarget) and target.tf32:
+        computed.add(FLOAT16)  # TF32 has the same precision.
     return max((_TOLERANCES.get(dtype, 0) for dtype in computed), default=0)
 
 

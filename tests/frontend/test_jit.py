@@ -150,10 +150,18 @@ def test_bad_options(options):
     refusal(fs.jit, total, **options)
 
 
-@pytest.mark.parametrize("target", ["cuda", "rocm:gfx942", "triton-interpreter", "tpu"])
+@pytest.mark.parametrize("target", ["tpu", "cuda:sm_1", "cpu:vax"])
 def test_other_targets_are_refused(target):
     with pytest.raises(fs.Error, match=target):
         affine.compile(X, target=target)
+    with pytest.raises(fs.Error, match=target):
+        fs.jit(total, target=target)
+
+
+def test_tf32_is_a_keyword_that_pickles():
+    assert pickle.loads(pickle.dumps(fs.jit(tf32=True)(total)))._tf32 and not copy.copy(fs.jit(total))._tf32
+    assert fs.jit(lambda x: x @ x.T, tf32=True)(X).tolist() == (X @ X.T).tolist()
+    refusal(fs.jit, total, tf32="yes", kind=TypeError)
 
 
 @pytest.mark.parametrize("shape, dtype", [((-1,), "f4"), ((1.5,), "f4"), (("a b",), "f4"), ((2,), "c8"), ((2,), "no")])

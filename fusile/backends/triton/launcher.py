@@ -5,62 +5,101 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fusile.backends.operands import PLAIN_ARRAYS, Layout, convert, out_of_memory, symbol_values, wrong_operands
+from fusile.backends import strided
+from fusile.backends.operands import (
+    PLAIN_ARRAYS,
+    Constant,
+    Layout,
+    convert,
+    out_of_memory,
+    symbol_values,
+    wrong_operands,
+)
+from fusile.backends.triton.arrays import DEVICE_ARRAYS, DeviceArray, allocated, download, in_order, receive, send
+from fusile.backends.triton.runtime.device import Device, open_device
 from fusile.backends.triton.runtime.plan import Array, Plan
 from fusile.dialects.types import MOST_BYTES, TensorType
 from fusile.errors import make_error
 from fusile.passes.target import GpuTarget
 
+if TYPE_CHECKING:
+    from fusile.backends.triton.runtime.executor import Executor
+
+_Outcome = TypeVar("_Outcome")
+
 
 class _Sizes(NamedTuple):
+    """What the values of the symbols decide."""
+
     symbols: dict[str, int]
     arguments: list[Layout]
     results: list[Layout]
+    is_too_large: bool
 
 
 class Launcher:
+    """It opens no device until the first launch. Results are on the device if any operand is."""
+
     def __init__(self, plan: Plan, target: GpuTarget, store: Callable[..., bytes] | None = None) -> None:
         self._plan, self._target, self._store = plan, target, store
+        self._kinds = PLAIN_ARRAYS if target.is_interpreted else (*PLAIN_ARRAYS, *DEVICE_ARRAYS)
         self._sizes = functools.lru_cache(maxsize=256, typed=True)(functools.partial(_evaluate, plan))
+        self._executors: dict[Device, Executor] = {}
+        self._constants: dict[tuple[Device, int], tuple[np.ndarray, DeviceArray]] = {}
+        """By position, an operand that can never change, and its copy on a device."""
 
     def launch(self, *operands: Any) -> tuple[Any, ...] | None:
         if (accepted := self._accept(operands)) is None:
             return None
         arrays, sizes = accepted
-        if any(math.prod(filter(None, result.shape)) * result.dtype.itemsize > MOST_BYTES for result in sizes.results):
-            raise out_of_memory()
-        if not self._target.is_interpreted:
-            raise make_error(f"This program was compiled for {self._target.name}, which this machine cannot run.")
-        return self._interpret(arrays, sizes)
+        if self._target.is_interpreted:
+            return self._interpret(arrays, sizes)
+        device = self._device(arrays)
+        allocations = self._run(self._executor(device).run, device, arrays, sizes)
+        results = tuple(map(functools.partial(allocated, device), allocations, sizes.results))
+        if any(type(array) in DEVICE_ARRAYS for array in arrays):
+            return results
+        try:
+            return tuple(map(download, results))
+        except MemoryError:
+            raise out_of_memory() from None
 
     def profile(self, *operands: Any) -> list[float]:
         """Run once, and return the seconds that each launch of a kernel took, in order."""
-        if self._accept(operands) is None:
+        if (accepted := self._accept(operands)) is None:
             raise wrong_operands(map(_type_of, self._plan.arguments), dict(self._plan.symbols))
-        raise make_error("The interpreter's times say nothing of a GPU's.", 'use the target "cuda" or "rocm".')
+        if self._target.is_interpreted:
+            cause = "The interpreter's times would say nothing of a GPU's."
+            raise make_error(cause, 'time it on the target "cuda" or "rocm".', ValueError)
+        device = self._device(accepted[0])
+        return self._run(self._executor(device).profile, device, *accepted)
 
     def _accept(self, operands: Sequence[Any]) -> tuple[list[Any], _Sizes] | None:
-        """An array for each argument, and what the symbols decide. None if the operands do not fit."""
+        """An array for each argument, with the sizes. None if the operands do not fit."""
         count = len(self._plan.arguments)
         if len(operands) != count + len(self._plan.symbols) or (sizes := self._sizes(*operands[count:])) is None:
             return None
         arrays = []
         for operand, layout in zip(operands, sizes.arguments):
-            if type(operand) in PLAIN_ARRAYS:
+            if type(operand) in self._kinds:
                 if layout.fault(operand):
                     return None
-            elif layout.shape or layout.is_written or (operand := convert(operand, layout.dtype)) is None:
+                arrays.append(operand)
+            elif layout.shape or layout.is_written or (number := convert(operand, layout.dtype)) is None:
                 return None
-            arrays.append(np.asarray(operand))
+            else:
+                arrays.append(np.asarray(number))
+        if sizes.is_too_large:
+            raise out_of_memory()
         return arrays, sizes
 
     def _interpret(self, arrays: Sequence[np.ndarray], sizes: _Sizes) -> tuple[np.ndarray, ...]:
-        aligned = [array if array.flags.aligned else _aligned_copy(array) for array in arrays]
         try:
+            aligned = list(map(_aligned, arrays))
             results = run_plan(self._plan, aligned, sizes.symbols)
         except MemoryError:
             raise out_of_memory() from None
@@ -71,6 +110,54 @@ class Launcher:
             result if result.dtype == layout.dtype else result.view(layout.dtype).copy()
             for result, layout in zip(results, sizes.results)
         )
+
+    def _device(self, arrays: Sequence[Any]) -> Device:
+        """The one that holds the operands, or else the first."""
+        holders = {array._memory.device: array for array in arrays if type(array) in DEVICE_ARRAYS}
+        if len(holders) > 1:
+            cause = f"One call has arrays on {' and on '.join(array.device for array in holders.values())}."
+            raise make_error(cause, "keep them on one GPU, or copy one with np.asarray.", ValueError)
+        return next(iter(holders)) if holders else open_device(self._target.name.partition(":")[0])
+
+    def _executor(self, device: Device) -> Executor:
+        if device not in self._executors:
+            from fusile.backends.triton.runtime.executor import Executor
+
+            if str(device.architecture) != self._target.name:
+                raise make_error(
+                    f"This program was compiled for {self._target.name}, but the GPU ({device.name}) is "
+                    f"{device.architecture}.",
+                    f'compile it for the target "{device.architecture}". Its stages can be read either way.',
+                    ValueError,
+                )
+            self._executors.setdefault(device, Executor(self._plan, device, self._store))
+        return self._executors[device]
+
+    def _run(self, run: Callable[..., _Outcome], device: Device, arrays: Sequence[Any], sizes: _Sizes) -> _Outcome:
+        """Call a method of an executor, with what is on the host copied to the device, and back if it is written."""
+        placed: list[DeviceArray | bytes] = []
+        for position, (array, layout) in enumerate(zip(arrays, sizes.arguments)):
+            if type(array) in DEVICE_ARRAYS:
+                placed.append(array)
+            elif not layout.shape and not layout.is_written:
+                placed.append(array.tobytes())
+            elif type(array.base) is Constant:
+                placed.append(self._constant(array, device, position))
+            else:
+                placed.append(send(array, device))
+        is_shared = any(type(array) in DEVICE_ARRAYS and array._memory.is_shared for array in arrays)
+        with in_order(device, is_shared):
+            outcome = run([each if isinstance(each, bytes) else each._address for each in placed], sizes.symbols)
+        for array, copy, layout in zip(arrays, placed, sizes.arguments):
+            if layout.is_written and copy is not array and isinstance(copy, DeviceArray):
+                receive(array, copy)
+        return outcome
+
+    def _constant(self, array: np.ndarray, device: Device, position: int) -> DeviceArray:
+        kept = self._constants.get((device, position))
+        if kept is None or kept[0] is not array:
+            kept = self._constants[device, position] = array, send(array, device)
+        return kept[1]
 
 
 def run_plan(*arguments: Any, **options: Any) -> list[np.ndarray]:
@@ -92,13 +179,13 @@ def _evaluate(plan: Plan, *given: Any) -> _Sizes | None:
         [Layout.of(_type_of(array), array.strides, array.is_written, symbols) for array in arrays]
         for arrays in (plan.arguments, plan.results)
     )
-    return _Sizes(symbols, arguments, results)
+    largest = max((math.prod(filter(None, result.shape)) * result.dtype.itemsize for result in results), default=0)
+    return _Sizes(symbols, arguments, results, largest > MOST_BYTES)
 
 
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    """With the same strides, which the kernels are written for."""
-    low, high = np.lib.array_utils.byte_bounds(array)
-    memory = np.empty(high - low, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, array.ctypes.data - low, array.strides)
+def _aligned(array: np.ndarray) -> np.ndarray:
+    if array.flags.aligned:
+        return array
+    copy = strided.empty_like(array)
     copy[...] = array
     return copy
