@@ -15,6 +15,8 @@ import pytest
 import fusile as fs
 from tests.oracle import DTYPES, FLOATS, NAMESPACE, check, clone, define, sample
 
+pytestmark = pytest.mark.usefixtures("target")
+
 SEEDS = range(*map(int, os.environ.get("FUSILE_TEST_SEEDS", "0:100").split(":")))
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 17, 33]
 

@@ -7,6 +7,8 @@ import pytest
 import fusile as fs
 from tests.frontend.calling import X, agrees, assert_same, programs, refusal
 
+pytestmark = pytest.mark.usefixtures("target")
+
 
 def numbers(*shape):
     return np.arange(1.0, np.prod(shape) + 1).reshape(shape)

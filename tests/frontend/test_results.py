@@ -9,6 +9,8 @@ import pytest
 import fusile as fs
 from tests.frontend.calling import X, assert_same, programs, refusal
 
+pytestmark = pytest.mark.usefixtures("target")
+
 TRACES = 0
 
 

@@ -10,6 +10,8 @@ import pytest
 import fusile as fs
 from tests.frontend.calling import X, agrees, assert_same, programs, refusal
 
+pytestmark = pytest.mark.usefixtures("target")
+
 
 def test_arithmetic_is_replayed():
     @fs.jit

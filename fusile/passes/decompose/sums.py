@@ -6,7 +6,7 @@ from mlir import ir
 
 from fusile.dialects.elementwise import REDUCIBLE, neutral
 from fusile.dialects.reading import Op
-from fusile.dialects.sizes import Size, ceil_divide, division_depth, product
+from fusile.dialects.sizes import Size, ceil_divide, division_depth, is_nonnegative, product
 from fusile.dialects.types import FLOAT32, Shape, TensorType, is_half
 from fusile.passes.decompose.chunks import even_chunk, padded, remainder, replaced, span, whole_chunks
 from fusile.passes.rewrite import Rewriter
@@ -43,7 +43,7 @@ def split_reduction(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
     else:
         rows = _rows_for_programs(r, shape, axes, axis, target)
     others = tuple(a + (a > axis) for a in axes if a != axis)
-    if rows is None or rows == 1 and not others:
+    if rows is None or rows == 1 and not others or is_nonnegative(rows - shape[axis]):
         return None
 
     partials = r.op("reduce", whole_chunks(r, x, axis, rows), combine=combine, axes=tuple(sorted((axis + 1, *others))))

@@ -62,6 +62,9 @@ class _Chooser:
         inner = [name for name in self._loops if name not in self._grid]
         for name in [*(name for name in inner if name in contiguous), *reversed(self._grid), *inner]:
             self._fill(name, budget)
+        if self._programs() <= self._target.processors and not self._nest.scratch:
+            for name in inner:  # A program that has a processor to itself may as well fill it.
+                self._fill(name, _MOST_THREADS * self._each)
         return schedule_candidates(self._nest, self._grid, self._candidates(), set(contiguous[:1]))
 
     def _points(self, names: frozenset[str]) -> int:

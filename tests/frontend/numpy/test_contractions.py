@@ -4,6 +4,8 @@ import pytest
 import fusile as fs
 from tests.oracle import DTYPES, check_misuses, check_table, sample
 
+pytestmark = pytest.mark.usefixtures("target")
+
 ARGUMENTS = {
     "a": sample((3, 4), np.float32),
     "b": sample((4, 5), np.float32, 1),

@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
 import fusile as fs
 from tests.oracle import DTYPES, check_misuses, check_table, sample
+
+pytestmark = pytest.mark.usefixtures("target")
 
 ARGUMENTS = {"x": sample((2, 3), np.float32), "u": sample(3, np.uint8), "n": 4, "f": 0.5}
 

@@ -4,6 +4,8 @@ import pytest
 import fusile as fs
 from tests.oracle import check_misuses, check_refusals, check_table, define, sample
 
+pytestmark = pytest.mark.usefixtures("target")
+
 ARGUMENTS = {
     "x": np.arange(60, dtype=np.float32).reshape(3, 4, 5) - 20,
     "v": sample(5, np.float32),

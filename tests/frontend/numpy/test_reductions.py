@@ -4,6 +4,8 @@ import pytest
 import fusile as fs
 from tests.oracle import DTYPES, assert_same, bfloat16, check_misuses, check_refusals, check_table, sample
 
+pytestmark = pytest.mark.usefixtures("target")
+
 NAMES = "sum prod max min mean var std any all argmax argmin cumsum cumprod".split()
 SKIPPING_NAN = [f"nan{name}" for name in NAMES if name not in ("any", "all")]
 

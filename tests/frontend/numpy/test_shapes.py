@@ -3,6 +3,8 @@ import pytest
 
 from tests.oracle import check_misuses, check_refusals, check_table, sample
 
+pytestmark = pytest.mark.usefixtures("target")
+
 ARGUMENTS = {
     "x": np.arange(24, dtype=np.float32).reshape(2, 3, 4),
     "a": sample((3, 4), np.int16),

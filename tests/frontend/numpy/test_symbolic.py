@@ -8,6 +8,8 @@ import pytest
 import fusile as fs
 from tests.oracle import check, define, sample
 
+pytestmark = pytest.mark.usefixtures("target")
+
 ANY_SIZE = """
     x + x[:, :1] * v[:, None], np.where(x > 0, v[:, None], 0)
     x[::2] + 0, x[::-1].T * 2, x.reshape(-1, 2) + 0, x.T.ravel() + 0

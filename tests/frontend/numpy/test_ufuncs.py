@@ -6,6 +6,8 @@ import pytest
 import fusile as fs
 from tests.oracle import DTYPES, FLOATS, check, check_misuses, check_refusals, check_table, edge_values, sample
 
+pytestmark = pytest.mark.usefixtures("target")
+
 UFUNCS = [f for name, f in vars(np).items() if isinstance(f, np.ufunc) and f.__name__ == name and not f.signature]
 UFUNCS.remove(np.isnat)
 
