@@ -133,7 +133,7 @@ class Executor:
             operands.append(Operand(schedule.parameters.slots[schedule.slot[place]], start + low, start + high))
         config, function = self._tuner.choose(kernel, operands, symbols)
         self.configs[kernel.name] = config
-        slots = [schedule.slot[key] for key in (*step.buffers, *kernel.symbols)]
+        slots = [schedule.slot[place] for place in step.buffers] + [schedule.slot[name] for name in kernel.symbols]
         return schedule.parameters.command(self.device, function, kernel.grid(config, symbols), slots)
 
     def _replay(self, schedule: Schedule, bases: list[int]) -> None:

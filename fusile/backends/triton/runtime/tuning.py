@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusile.backends.triton.runtime import compiler, toolchain
 from fusile.backends.triton.runtime.allocator import BLOCK_ALIGNMENT
@@ -104,7 +104,7 @@ class Tuner:
             return candidates[0][0]
         device, kernel = self._device, candidates[0][0].kernel
         addresses, reset = _on_copies(device, kernel, operands)
-        values = [*addresses, *(symbols[name] for name in kernel.symbols)]
+        values: list[Any] = [*addresses, *(symbols[name] for name in kernel.symbols)]
         parameters = Parameters(len(values))
         parameters.slots[: len(values)] = values
         commands = {
