@@ -55,8 +55,13 @@ def load_function(text: str) -> Callable[..., Any]:
     return found
 
 
-def parse_arguments(texts: Sequence[str], sizes: Sequence[str], filled: bool) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and keyword arguments. A type gives a `Spec`, or if `filled`, an array of random values."""
+def parse_arguments(
+    texts: Sequence[str], sizes: Sequence[str], filled: bool, period: int | None = None
+) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and keyword arguments. A type gives a `Spec`, or if `filled`, an array of random values.
+
+    Those repeat after `period` elements, if that is given.
+    """
     values, rng = dict(map(_size, sizes)), np.random.default_rng(0)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -68,7 +73,7 @@ def parse_arguments(texts: Sequence[str], sizes: Sequence[str], filled: bool) ->
             if type(value) is Spec:
                 unused -= set(value.shape)
                 value = _with_sizes(value, values)
-                value = _random_array(value, rng) if filled else value
+                value = _random_array(value, rng, period) if filled else value
         except TraceError as error:
             raise Error(f"--arg {text}: {error.cause} Fix: {error.fix}") from None
         except (Error, ValueError, MemoryError) as error:
@@ -113,9 +118,11 @@ def _with_sizes(spec: Spec, values: Mapping[str, int]) -> Spec:
     return Spec([values.get(size, size) if isinstance(size, str) else size for size in spec.shape], spec.dtype)
 
 
-def _random_array(spec: Spec, rng: np.random.Generator) -> np.ndarray:
+def _random_array(spec: Spec, rng: np.random.Generator, period: int | None) -> np.ndarray:
     """Floats are in [0, 1), where most functions are defined. Integers are 0 or 1, which suits them as indices."""
     if unset := [size for size in spec.shape if isinstance(size, str)]:
         raise Error(f"a run needs the value of {unset[0]}: add --size {unset[0]}=64")
     shape = tuple(map(int, spec.shape))
-    return np.asarray(rng.random(shape) if kind_of(spec.dtype) == "f" else rng.integers(2, size=shape), spec.dtype)
+    drawn = period or shape
+    values = np.asarray(rng.random(drawn) if kind_of(spec.dtype) == "f" else rng.integers(2, size=drawn), spec.dtype)
+    return np.resize(values, shape) if period else values

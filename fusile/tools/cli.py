@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import io
 import os
+import shlex
 import signal
 import sys
 import traceback
@@ -17,9 +18,11 @@ from fusile.backends.compile import resolve_target
 from fusile.errors import Error, TraceError
 from fusile.frontend.jit import Jitted, Method, jit
 from fusile.frontend.places import is_library_file
+from fusile.passes.target import GpuTarget
 from fusile.tools import info, opt
 from fusile.tools.arguments import load_function, parse_arguments
 from fusile.tools.benchmark import benchmark
+from fusile.tools.call import Call
 from fusile.tools.highlight import print_ir
 
 
@@ -59,15 +62,13 @@ def _joined(words: Sequence[str]) -> list[str]:
 def _dump(options: argparse.Namespace) -> None:
     args, kwargs = parse_arguments(options.arg, options.size, filled=False)
     with _users_code():
-        function = load_function(options.function)
-        jitted = function if isinstance(function, Jitted | Method) else jit(function)
-        program = jitted.compile(*args, target=options.target, **kwargs)
+        program = _function(options).compile(*args, **kwargs)
     names = options.stage or ([] if options.explain else list(program.stages))
     for name in names:
         if name not in program.stages:
             raise Error(f"there is no stage {name!r}; the stages are {', '.join(program.stages)}")
     for name in names:
-        print_ir(f"// ----- {name}\n" * (len(names) > 1) + program.stages[name])
+        print_ir(f"// ----- {name}\n" * (len(names) > 1) + program.stages[name], is_python=name == "triton")
     if options.explain:
         print(program.explain())
 
@@ -75,17 +76,42 @@ def _dump(options: argparse.Namespace) -> None:
 def _bench(options: argparse.Namespace) -> None:
     args, kwargs = parse_arguments(options.arg, options.size, filled=True)
     with _users_code():
-        result = benchmark(load_function(options.function), *args, **kwargs)
+        result = benchmark(_function(options), *args, **kwargs)
     print(result)
 
 
+def _export(options: argparse.Namespace) -> None:
+    from fusile.backends.triton.runtime.example import PERIOD
+    from fusile.tools.export import export
+
+    args, kwargs = parse_arguments(options.arg, options.size, filled=True, period=PERIOD if options.compact else None)
+    folder = Path(options.output).expanduser()
+    with _users_code():
+        bundle = export(Call(_function(options), tuple(args), kwargs), folder.absolute(), options.compact)
+    print(
+        f"Wrote {bundle.name} for {bundle.target}. To check and time it: python {shlex.quote(str(folder / 'run.py'))}"
+    )
+
+
+def _function(options: argparse.Namespace) -> Jitted | Method:
+    """The function that the command line names, jitted with its own options but for those given here."""
+    function = load_function(options.function)
+    plain = function.func if isinstance(function, Method) else function
+    own = plain if isinstance(plain, Jitted) else jit(plain)
+    target, *rest = own._options
+    target = target if options.target is None else options.target
+    jitted = jit(own._function, target, *rest, tf32=options.tf32 or own._tf32)
+    return Method(jitted, *function.args) if isinstance(function, Method) else jitted
+
+
 def _opt(options: argparse.Namespace) -> None:
-    target, piped = resolve_target(options.target), options.file == "-"
+    target, piped = resolve_target(options.target, options.tf32), options.file == "-"
     try:
         source = sys.stdin.buffer.read() if piped else Path(options.file).read_bytes()
     except OSError as error:
         raise Error(f"{options.file}: {error.strerror}") from None
-    print_ir(opt.optimize(source, "<stdin>" if piped else options.file, options.passes, target))
+    text = opt.optimize(source, "<stdin>" if piped else options.file, options.passes, target)
+    print_ir(text, is_python="lower" in options.passes and isinstance(target, GpuTarget))
 
 
 def _info(options: argparse.Namespace) -> None:
@@ -129,7 +155,8 @@ def _parser() -> argparse.ArgumentParser:
 
     dump = command("dump", _dump, "print a function's IR after each stage of the compiler")
     bench = command("bench", _bench, "time a function beside NumPy, and each of its kernels")
-    for subparser in (dump, bench):
+    export = command("export", _export, "write a GPU program as a folder that checks and times itself")
+    for subparser in (dump, bench, export):
         subparser.add_argument("function", metavar="FILE.py:NAME", help="a function, jitted or plain")
         subparser.add_argument(
             "--arg",
@@ -141,9 +168,13 @@ def _parser() -> argparse.ArgumentParser:
         subparser.add_argument(
             "--size", action="append", default=[], metavar="B=64", help="give a value to a symbolic size"
         )
-    dump.add_argument("--stage", action="append", help="print this stage, such as fused or asm (default: all)")
+        subparser.add_argument(
+            "--target", help="such as cpu:avx512 or cuda:sm_90; `fusile info` lists them (default: the function's own)"
+        )
+    dump.add_argument("--stage", action="append", help="print this stage, such as fused, asm or ptx (default: all)")
     dump.add_argument("--explain", action="store_true", help="say what fused, what did not, and why")
-    dump.add_argument("--target", help="such as cpu:avx512; `fusile info` lists them (default: the function's own)")
+    export.add_argument("-o", "--output", required=True, metavar="FOLDER", help="a new or empty one, or a bundle")
+    export.add_argument("--compact", action="store_true", help="store large arrays in a small part of their size")
 
     passes = command("opt", _opt, "verify IR text, and run passes on it")
     passes.add_argument("file", nargs="?", default="-", help="default: standard input")
@@ -156,7 +187,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help=f"the next pass: {', '.join(opt.PASSES)}",
     )
-    passes.add_argument("--target", default="cpu", help="such as cpu:avx512 (default: cpu)")
+    passes.add_argument("--target", default="cpu", help="such as cpu:avx512 or cuda:sm_90 (default: cpu)")
+    for subparser in (dump, bench, export, passes):
+        subparser.add_argument("--tf32", action="store_true", help="let float32 contractions use TF32 on a GPU")
 
     command("info", _info, "show versions, the CPU, the threads and the disk cache")
     return parser

@@ -1,4 +1,4 @@
-"""Printing IR, in colour on a terminal. One set of patterns serves MLIR, LLVM IR and assembly."""
+"""Printing IR, in colour on a terminal. One set of patterns serves MLIR, LLVM IR and every assembly."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.text import Text
 
 _TOKENS = {
-    "dim": r"//.*|^\s*[;#] .*|\bloc\(.*\)$",
-    "bold blue": r'"(?:fusile|tile)\.\w+"|\b(?:func|scf|cf|arith|math|vector|llvm|ub)\.[\w.]+|^\t[a-z]\w*',
+    "dim": r"//.*|^\s*# .*|(?:^|(?<=\s)); .*|\bloc\(.*\)$",
+    "bold blue": r'"(?:fusile|tile)\.\w+"|\b(?:func|scf|cf|arith|math|vector|llvm|ub|tt|ttg|ttng|amdg)\.[\w.]+'
+    r"|^\t[a-z][\w.]*",
     "green": r'"(?:[^"\\\n]|\\.)*"',
     "cyan": r"%[\w.#]+",
     "bold": r"@[\w.]+|^[\w.]+:",
@@ -21,10 +22,17 @@ _TOKENS = {
 _TOKEN = re.compile("|".join(f"({pattern})" for pattern in _TOKENS.values()), re.MULTILINE)
 
 
-def print_ir(text: str) -> None:
+def print_ir(text: str, is_python: bool = False) -> None:
     text = text.rstrip("\n")
     if not sys.stdout.isatty():
         print(text)
+        return
+    if is_python:
+        from rich.syntax import Syntax  # Pygments is slow to import.
+
+        heading = re.match(r"// .*\n", text)
+        code = Syntax("", "python", theme="ansi_dark").highlight(text[heading.end() :] if heading else text)
+        Console().print(Text.assemble((heading[0] if heading else "", "dim"), code), soft_wrap=True, end="")
         return
     styled, styles = Text(text), list(_TOKENS)
     for token in _TOKEN.finditer(text):

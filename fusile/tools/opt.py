@@ -8,19 +8,21 @@ import multiprocessing
 import os
 import re
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from typing import Any
 
 from mlir import ir
 
 from fusile.backends.cpu.lower import lower
+from fusile.backends.triton.emit import print_source
 from fusile.dialects import reading, verify
 from fusile.dialects.context import workspace
 from fusile.errors import Error, IRError
 from fusile.passes import pipeline
-from fusile.passes.target import Target
+from fusile.passes.target import GpuTarget, Target
 
-PASSES = {**pipeline.PASSES, "lower": lower}
+PASSES: dict[str, Callable[[ir.Module, Any], ir.Module]] = {**pipeline.PASSES, "lower": lower}
 
 _SEPARATOR = re.compile(r"^(?=// -----)", re.MULTILINE)
 _OWN_OP = re.compile(r'"(fusile|tile)\.\w*"\(')
@@ -83,6 +85,8 @@ def _run(text: str, passes: Sequence[str], target: Target) -> str:
                 raise IRError("passes need a function named @main")
             for name in passes:
                 step = f"the pass {name}"
+                if name == "lower" and isinstance(target, GpuTarget):
+                    return print_source(module, target)
                 module = PASSES[name](module, target)
                 if name == "lower":
                     module.operation.verify()

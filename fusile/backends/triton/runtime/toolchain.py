@@ -72,9 +72,6 @@ class Binary:
         return ", ".join(parts)
 
 
-Candidates: TypeAlias = Iterator[tuple[Variant, Binary]]
-
-
 def build(source: str, variant: Variant, architecture: Architecture, store: Store | None = None) -> Binary:
     """Compile one function of the module `source`. It raises `DoesNotFit` if the architecture cannot run it."""
     kernel = variant.kernel
@@ -106,7 +103,7 @@ def candidates(
     symbols: Mapping[str, int],
     architecture: Architecture,
     store: Store | None = None,
-) -> Candidates:
+) -> Iterator[tuple[Variant, Binary]]:
     """The configs that fit, each compiled when it is asked for. Those that spill come last, the least first."""
     spilling, refusals = [], []
     for config in kernel.configs:
