@@ -90,7 +90,7 @@ def _apply_to_floats(name: str, *terms: Term) -> str:
     if name == "divide":
         return " / ".join(_weak(x, y)) if dtype == FLOAT64 else f"tl.div_rn({', '.join(_strong(x, y))})"
     if name == "sqrt":
-        return f"tl.{'sqrt' if dtype == FLOAT64 else 'sqrt_rn'}({_tensor(x)})"
+        return f"{'tl.sqrt' if dtype == FLOAT64 else 'sqrt'}({_tensor(x)})"
     function = _FOR_FLOATS[name]
     return f"{function}({', '.join(_strong(*terms) if '.' in function or name in _EXTREMA else map(_tensor, terms))})"
 
@@ -131,6 +131,8 @@ def cast(term: Term, dtype: DType) -> str:
         if source == FLOAT64 if dtype == FLOAT16 else BFLOAT16_ROUNDS_ONCE and source.itemsize >= 4:
             return f"to_half({_tensor(term)}, {triton_type(dtype)})"
         return cast(Term(cast(term, FLOAT32), FLOAT32), dtype)
+    if dtype == FLOAT16:
+        return f"to_float16({_tensor(term)})"
     return f"{_tensor(term)}.to({triton_type(dtype)})"
 
 
@@ -141,7 +143,7 @@ def bitcast(term: Term, dtype: DType) -> str:
 def reduce(combine: str, term: Term, axis: int) -> str:
     wide = _widened(term)
     if combine == "add":
-        text = f"tl.sum({wide.text}, {axis})"
+        text = f"{'float_sum' if wide.dtype == FLOAT32 else 'tl.sum'}({wide.text}, {axis})"
     elif combine in ("maximum", "minimum") and wide.dtype.kind == "f":
         text = f"tl.reduce({wide.text}, {axis}, {'greatest' if combine == 'maximum' else 'least'})"
     elif combine in _EXTREMA:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-_TEXTS = Path(__file__).with_name("library_source.py").read_text().rstrip().split("\n\n\n")[1:]
-_DEFINITIONS = {re.findall(r"^def (\w+)", text, re.MULTILINE)[0]: text for text in _TEXTS}
+_SOURCE = Path(__file__).with_name("library_source.py").read_text()
+_DEFINITIONS = {
+    match[1] or match[2]: match[0].rstrip()
+    for match in re.finditer(r"^(?:@triton\.jit\ndef (\w+)|(\w+) = ).*\n(?:(?: .*)?\n)*", _SOURCE, re.MULTILINE)
+}
 
 RESERVED = frozenset({"triton", "tl", "libdevice", *_DEFINITIONS})
 """Every global name that a preamble may define."""

@@ -5,10 +5,19 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+IS_OLD_TRITON = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.", "3.8.")))
+
 
 @triton.jit
 def add(x, y):
-    return x + y
+    """LLVM makes it a plain addition, but only after Triton has looked for sums of products."""
+    return tl.fma(x, 1.0, y)
+
+
+@triton.jit
+def float_sum(x, AXIS: tl.constexpr):
+    """With three axes, Triton may turn a float32 sum of products into a `tl.dot`, and in 3.6 that is in TF32."""
+    return tl.sum(x, AXIS) if len(x.shape) < 3 else tl.reduce(x, AXIS, add)
 
 
 @triton.jit
@@ -67,6 +76,16 @@ def fmin(x, y):
 def divide(x, y):
     """In float32, `/` is approximate."""
     return tl.div_rn(x, y) if x.dtype == tl.float32 else x / y
+
+
+@triton.jit
+def sqrt(x):
+    """For float32. On AMD, Triton 3.6 takes no care of tiny numbers."""
+    if IS_OLD_TRITON:
+        is_tiny = x < 2.0**-64
+        return tl.sqrt_rn(x * tl.where(is_tiny, 2.0**64, 1.0)) * tl.where(is_tiny, 2.0**-32, 1.0)
+    else:
+        return tl.sqrt_rn(x)
 
 
 @triton.jit
@@ -206,6 +225,15 @@ def to_uint64(x):
     is_upper = x >= 2.0**63
     wrapped = to_integer(tl.where(is_upper, x - 2.0**63, x), tl.int64).to(tl.uint64)
     return tl.where(is_upper, wrapped ^ 2**63, wrapped)
+
+
+@triton.jit
+def to_float16(x):
+    """From float32. On AMD, Triton 3.6 rounds a product by an instruction that adds 0.0, and so loses -0.0."""
+    half = x.to(tl.float16)
+    if IS_OLD_TRITON:
+        half = (unsigned(half) | (unsigned(x) >> 31 << 15).to(tl.uint16)).to(tl.float16, bitcast=True)
+    return half
 
 
 @triton.jit

@@ -43,8 +43,11 @@ class Cases:
         outputs = {f"out{number}": np.ones_like(case[1], order="C") for number, case in enumerate(self.cases)}
         return OneKernel("\n".join(self.lines), **self.inputs, **outputs)
 
-    def check(self):
+    def check(self, is_old=None):
         kernel = self.kernel()
+        if is_old is not None:
+            kernel.source, count = re.subn("IS_OLD_TRITON = .*", f"IS_OLD_TRITON = {is_old}", kernel.source)
+            assert count == 1
         kernel.run()
         for number, (text, expected, is_exact) in enumerate(self.cases):
             assert_same(kernel.arrays[f"out{number}"], expected, is_exact, text)
@@ -75,7 +78,8 @@ def padded(values):
 def evaluate(name, *arrays):
     """NumPy, with the rules of docs/math.md where its answer depends on the machine."""
     arrays = np.broadcast_arrays(*arrays)
-    result = np.asarray(ELEMENTWISE[name].evaluate(*arrays))
+    # Two copies of each, since NumPy takes a square root for a power whose one exponent is 0.5.
+    result = ELEMENTWISE[name].evaluate(*(np.stack([array, array]) for array in arrays))[0]
     if name in ("maximum", "minimum", "fmax", "fmin"):
         return np.where(arrays[0] == arrays[1], arrays[0], result)
     return result
@@ -194,6 +198,12 @@ def test_ops_give_what_numpy_gives(dtype):
     op_cases(dtype).check()
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_the_detours_for_an_old_triton_give_the_same(is_old):
+    op_cases(FLOAT32, ["sqrt"]).check(is_old)
+    cast_cases(FLOAT32).check(is_old)
+
+
 @every_dtype
 def test_operands_may_be_constants(dtype):
     values = edge_values(dtype)
@@ -261,7 +271,19 @@ def test_ptx_rounds_as_ieee_does_and_keeps_subnormals():
 def test_amdgcn_rounds_as_ieee_does_and_keeps_subnormals():
     texts = op_cases(FLOAT32, ("divide", "sqrt")).kernel().compile("rocm:gfx942")
     assert "v_div_fixup_f32" in texts["amdgcn"] and ".amdhsa_float_denorm_mode_32 3" in texts["amdgcn"]
-    assert re.search(r"call float @llvm\.sqrt\.f32", texts["llvm-ir"]) and "fpmath" not in texts["llvm-ir"]
+    # A correct root scales tiny numbers, and then mends the hardware's estimate by its residual.
+    assert re.search(r"v_cmp_\w+_f32.*v_(sqrt|rsq)_f32.*v_fma_f32", texts["amdgcn"], re.DOTALL)
+    assert not re.search(r"fpmath|\b(afn|arcp|fast|contract)\b", texts["llvm-ir"])
+
+
+def test_a_sum_of_products_does_not_become_a_dot():
+    x = sample((16, 16), FLOAT32)
+    cases = Cases(x=x)
+    products = Term("x[:, :, None] * x[None, :, :]", FLOAT32)
+    cases.expect(reduce("add", products, 1), (x[:, :, None] * x).sum(1))
+    cases.check()
+    texts = cases.kernel().compile("cuda:sm_90")
+    assert "tt.dot" not in texts["ttir"] and "fma." not in texts["ptx"]
 
 
 @pytest.mark.parametrize("target", TARGETS)

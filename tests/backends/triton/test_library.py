@@ -25,7 +25,7 @@ def test_a_preamble_has_what_its_body_needs_and_no_more():
 
 
 def test_reserved_names_are_those_of_the_whole_library():
-    assert defined_by(preamble(" ".join(RESERVED))) == RESERVED - {"triton", "tl", "libdevice"}
+    assert defined_by(preamble(" ".join(RESERVED))) == RESERVED - {"triton", "tl", "libdevice", "IS_OLD_TRITON"}
 
 
 @pytest.mark.parametrize("is_wide", [False, True])

@@ -252,37 +252,28 @@ class Evaluator:
         type = max([tl.int32, *(bound.type for bound in tensors)], key=lambda type: type.int_bitwidth)
         return (integer(step, type) for step in range(*(bound.handle.data.item() for bound in tensors)))
 
-    def _combine(self, function: Any, types: Sequence[Any], left: Any, right: Any) -> list[np.ndarray]:
+    def _combine(self, function: Any, type: Any, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """A combiner is typed for scalars. Its ops are elementwise, so here each scalar holds a whole array."""
-        args = [tl.tensor(handle(data, type), type) for side in (left, right) for data, type in zip(side, types)]
-        results = self.call(function, args)
-        results = results if isinstance(results, tuple) else (results,)
-        if [result.type for result in results] != types:
-            raise TypeError(f"a combiner of {types} returns {[result.type for result in results]}")
-        return [result.handle.data for result in results]
+        result = self.call(function, [tl.tensor(handle(side, type), type) for side in (left, right)])
+        if result.type != type:
+            raise TypeError(f"a combiner of {type} returns {result.type}")
+        return result.handle.data
 
     def _reduce(self, input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = False) -> Any:
-        if not isinstance(input, tuple):
-            return self._reduce((input,), axis, combine_fn, keep_dims)[0]
-        types, arrays = [x.dtype for x in input], [x.handle.data for x in input]
-        shape = [1 if axis is None or at == axis % arrays[0].ndim else size for at, size in enumerate(arrays[0].shape)]
-        arrays = [array.reshape(-1, 1) if axis is None else np.moveaxis(array, axis, 0) for array in arrays]
-        if not keep_dims:
-            shape = [] if axis is None else list(arrays[0].shape[1:])
-        while half := len(arrays[0]) // 2:
-            arrays = self._combine(combine_fn, types, [x[:half] for x in arrays], [x[half:] for x in arrays])
-        return tuple(_tensor(array, type, shape) for array, type in zip(arrays, types))
+        data = input.handle.data
+        axes = range(data.ndim) if axis is None else [axis % data.ndim]
+        shape = [1 if at in axes else size for at, size in enumerate(data.shape) if keep_dims or at not in axes]
+        data = data.reshape(-1, 1) if axis is None else np.moveaxis(data, axis, 0)
+        while half := len(data) // 2:
+            data = self._combine(combine_fn, input.dtype, data[:half], data[half:])
+        return _tensor(data, input.dtype, shape)
 
     def _scan(self, input: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
-        if not isinstance(input, tuple):
-            return self._scan((input,), axis, combine_fn, reverse)[0]
-        types, results = [x.dtype for x in input], [x.handle.data.copy() for x in input]
-        arrays = [np.moveaxis(result, axis, 0)[:: -1 if reverse else 1] for result in results]
-        for gap in (2**level for level in range(len(arrays[0]).bit_length() - 1)):
-            combined = self._combine(combine_fn, types, [x[:-gap] for x in arrays], [x[gap:] for x in arrays])
-            for array, part in zip(arrays, [part.copy() for part in combined]):
-                array[gap:] = part
-        return tuple(_tensor(result, type, list(result.shape)) for result, type in zip(results, types))
+        result = input.handle.data.copy()
+        data = np.moveaxis(result, axis, 0)[:: -1 if reverse else 1]
+        for gap in (2**level for level in range(len(data).bit_length() - 1)):
+            data[gap:] = self._combine(combine_fn, input.dtype, data[:-gap], data[gap:])
+        return _tensor(result, input.dtype, list(result.shape))
 
 
 def _tensor(data: np.ndarray, dtype: Any, shape: list[int]) -> Any:

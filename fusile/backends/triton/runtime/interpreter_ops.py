@@ -102,15 +102,15 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _from_libm(name: str, arity: int, is_double: bool) -> Callable[..., Any]:
-    function = ctypes.CDLL("libm.so.6")[name if is_double else f"{name}f"]
+def _fma(is_double: bool) -> Callable[..., Any]:
+    function = ctypes.CDLL("libm.so.6")["fma" if is_double else "fmaf"]
     function.restype = ctypes.c_double if is_double else ctypes.c_float
-    function.argtypes = [function.restype] * arity
-    return np.frompyfunc(function, arity, 1)
+    function.argtypes = [function.restype] * 3
+    return np.frompyfunc(function, 3, 1)
 
 
 _MATH: dict[str, Callable[..., Any]] = {
-    "pow": np.power,
+    "pow": np.float_power,
     "nearbyint": np.rint,
     "erf": np.frompyfunc(math.erf, 1, 1),
     "erfc": np.frompyfunc(math.erfc, 1, 1),
@@ -191,7 +191,9 @@ class Builder(InterpreterBuilder):
         return handle(np.where(condition.data, x.data, y.data), x.dtype)
 
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
-        fma = _from_libm("fma", 3, x.data.itemsize != 4)
+        if y.data.size == 1 and y.data.item() == 1:  # The library's sums are written so, and libm is slow to call.
+            return self.binary_op(x, z, np.add)
+        fma = _fma(is_double=x.data.itemsize != 4)
         return handle(fma(x.data, y.data, z.data).astype(np.float64).astype(x.data.dtype), x.dtype)
 
     def create_extern_elementwise(self, library: str, path: str, symbol: str, args: Any, type: Any, *_: Any) -> Any:
