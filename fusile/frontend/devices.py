@@ -171,13 +171,7 @@ def _replaced(roots: dict[str, Any], there: Callable[[Any], Any], back: Callable
 
 def _convert(holders: list[Any], convert: Callable[[Any], Any], made: dict[int, tuple[Any, Any]]) -> None:
     """`made` has, by id, each value that has been met and what it became."""
-
-    def visit(value: Any) -> Any:
-        if id(value) not in made:
-            new = reach.retupled(value, visit) if isinstance(value, tuple) else convert(value)
-            made[id(value)] = value, new
-        return made[id(value)][1]
-
+    visit = functools.partial(_converted, convert, made)
     changes = [
         (holder, key, visit(part))
         for holder in holders
@@ -187,6 +181,13 @@ def _convert(holders: list[Any], convert: Callable[[Any], Any], made: dict[int, 
     ]
     for change in changes:
         reach.put(*change)
+
+
+def _converted(convert: Callable[[Any], Any], made: dict[int, tuple[Any, Any]], value: Any) -> Any:
+    if id(value) not in made:
+        visit = functools.partial(_converted, convert, made)
+        made[id(value)] = value, reach.retupled(value, visit) if isinstance(value, tuple) else convert(value)
+    return made[id(value)][1]
 
 
 class _Mirror:

@@ -61,28 +61,30 @@ def put(container: Any, key: Any, value: Any) -> None:
 def retupled(original: tuple[Any, ...], convert: Callable[[Any], Any]) -> tuple[Any, ...]:
     """With each item converted. It is the same tuple if that changes none."""
     items = list(map(convert, original))
-    return original if all(map(operator.is_, items, original)) else tuple.__new__(type(original), items)
+    if all(map(operator.is_, items, original)):
+        return original
+    native: Any = trees.native_base(type(original))
+    return native.__new__(type(original), items)
 
 
-def mapped(tree: Any, is_leaf: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
+def mapped(
+    tree: Any, is_leaf: Callable[[Any], bool], convert: Callable[[Any], Any], done: dict[int, Any] | None = None
+) -> Any:
     """A copy with each leaf converted. What appears twice is converted once, and an instance with no leaf is kept."""
-    done: dict[int, Any] = {}
-
-    def visit(value: Any) -> Any:
-        if id(value) not in done:
-            if is_leaf(value):
-                done[id(value)] = convert(value)
-            elif isinstance(value, tuple):
-                done[id(value)] = retupled(value, visit)
-            elif _is_instance(value) and not any(is_leaf(part) for _, part in walk({"": value})):
-                return value
-            elif is_container(value):
-                twin = done[id(value)] = trees.rebuild(type(value), {}) if _is_instance(value) else copy.copy(value)
-                for key, part in contents(value).items():
-                    put(twin, key, visit(part))
-        return done.get(id(value), value)
-
-    return visit(tree)
+    done = {} if done is None else done
+    if id(tree) not in done:
+        visit = functools.partial(mapped, is_leaf=is_leaf, convert=convert, done=done)
+        if is_leaf(tree):
+            done[id(tree)] = convert(tree)
+        elif isinstance(tree, tuple):
+            done[id(tree)] = retupled(tree, visit)
+        elif _is_instance(tree) and not any(is_leaf(part) for _, part in walk({"": tree})):
+            return tree
+        elif is_container(tree):
+            twin = done[id(tree)] = trees.rebuild(type(tree), {}) if _is_instance(tree) else copy.copy(tree)
+            for key, part in contents(tree).items():
+                put(twin, key, visit(part))
+    return done.get(id(tree), tree)
 
 
 def _is_instance(value: Any) -> bool:

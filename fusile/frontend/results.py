@@ -259,7 +259,7 @@ def _view(
     base: Any, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...], writeable: bool
 ) -> Any:
     """A view that starts `offset` bytes from the first element of `base`."""
-    if type(base) is device_arrays.DeviceArray:
+    if isinstance(base, device_arrays.DeviceArray):
         return device_arrays.view(base, shape, dtype, offset, strides, writeable)
     if 0 in shape:
         view = np.empty(shape, dtype)

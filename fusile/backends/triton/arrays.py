@@ -2,40 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_void_p
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from fusile.backends import strided
 from fusile.backends.triton import dlpack
-from fusile.backends.triton.runtime import driver
+from fusile.backends.triton.memory import Memory, in_order
 from fusile.backends.triton.runtime.device import Allocation, Device, open_device
 from fusile.dialects.types import DType, TensorType
 from fusile.errors import Error, make_error
 
-_DEFAULT_STREAM = 0
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
 _OTHER_OPERATIONS = "eq ne lt le gt ge neg pos abs invert round getitem setitem iter contains".split()
-
-
-class Memory:
-    """What keeps an array's bytes, and those of its views, on a device."""
-
-    __slots__ = ("device", "is_shared", "owner")
-
-    def __init__(self, device: Device, owner: Allocation | dlpack.Loan) -> None:
-        self.device, self.owner = device, owner
-        self.is_shared = isinstance(owner, dlpack.Loan)
-        """Whether another library can reach them."""
-
-    def __del__(self) -> None:
-        if isinstance(self.owner, dlpack.Loan):
-            self.device.hold(self.owner)  # That library would reuse them at once, though our kernels are yet to run.
 
 
 class Flags(NamedTuple):
@@ -177,10 +159,8 @@ class DeviceArray:
         device = self._memory.device
         waiting = dlpack.consumer_stream(device.vendor, stream)
         array = _copy(self) if copy or copy is None and type(self) is DeviceScalar else self
-        if isinstance(array._memory.owner, Allocation):
-            array._memory.owner.lend()
         capsule = dlpack.lend(outline(array), here, max_version, is_copy=array is not self)
-        array._memory.is_shared = True
+        array._memory.lend()
         if waiting is not None:
             device.make_wait(waiting)
         return capsule
@@ -313,27 +293,6 @@ def borrow(producer: Any, device: Device) -> DeviceArray:
         cause = f"The elements of this {type(producer).__name__} are not aligned, so a GPU cannot load them."
         raise make_error(cause, "pass a copy of it.", ValueError)
     return DeviceArray(Memory(device, loan), loan.address, loan.shape, loan.dtype, loan.strides, loan.writeable)
-
-
-@contextlib.contextmanager
-def in_order(device: Device, is_shared: bool) -> Iterator[None]:
-    """Around work on shared memory: it follows what other libraries have queued, and precedes what they will queue.
-
-    That holds for the default stream, which PyTorch and CuPy use unless they are told otherwise.
-    """
-    if is_shared:
-        with device:
-            event = device.driver.get(device.driver.create_event, c_void_p, driver.UNTIMED)
-            try:
-                device.driver.record_event(event, _DEFAULT_STREAM)
-                device.driver.make_stream_wait(device.stream, event, 0)
-            finally:
-                device.driver.destroy_event(event)
-    try:
-        yield
-    finally:
-        if is_shared:
-            device.make_wait(_DEFAULT_STREAM)
 
 
 def _copy(array: DeviceArray) -> DeviceArray:

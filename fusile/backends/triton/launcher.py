@@ -19,7 +19,8 @@ from fusile.backends.operands import (
     symbol_values,
     wrong_operands,
 )
-from fusile.backends.triton.arrays import DEVICE_ARRAYS, DeviceArray, allocated, download, in_order, receive, send
+from fusile.backends.triton.arrays import DEVICE_ARRAYS, DeviceArray, allocated, download, receive, send
+from fusile.backends.triton.memory import in_order
 from fusile.backends.triton.runtime.device import Device, open_device
 from fusile.backends.triton.runtime.plan import Array, Plan
 from fusile.dialects.types import MOST_BYTES, TensorType
@@ -106,10 +107,7 @@ class Launcher:
         for array, copy, layout in zip(arrays, aligned, sizes.arguments):
             if layout.is_written and copy is not array:
                 array[...] = copy
-        return tuple(
-            result if result.dtype == layout.dtype else result.view(layout.dtype).copy()
-            for result, layout in zip(results, sizes.results)
-        )
+        return tuple(result.view(layout.dtype).copy() for result, layout in zip(results, sizes.results))
 
     def _device(self, arrays: Sequence[Any]) -> Device:
         """The one that holds the operands, or else the first."""
