@@ -46,10 +46,10 @@ _FOR_FLOATS = {
     "power": "libdevice.pow",
     "floor_divide": "float_floor_divide",
     "remainder": "float_remainder",
-    **{name: name for name in (*_EXTREMA, "cbrt", "logaddexp", "logaddexp2")},
+    **{name: name for name in (*_EXTREMA, "cbrt", "expm1", "log1p", "logaddexp", "logaddexp2")},
     **{f"arc{name}": f"libdevice.a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()},
     **{name: f"libdevice.{name}" for name in "sin cos tan sinh cosh tanh erf erfc hypot fmod trunc copysign".split()},
-    **{name: f"libdevice.{name}" for name in "exp exp2 expm1 log log2 log10 log1p".split()},
+    **{name: f"libdevice.{name}" for name in "exp exp2 log log2 log10".split()},
 }
 
 

@@ -187,6 +187,18 @@ def power(x, y, BITS: tl.constexpr):
 
 
 @triton.jit
+def expm1(x):
+    """AMD's loses the sign of a zero."""
+    return tl.where(x == 0, x, libdevice.expm1(x))
+
+
+@triton.jit
+def log1p(x):
+    """AMD's loses the sign of a zero, and takes the least float64 for one."""
+    return tl.where(tl.abs(x) < 2.0**-60, x, libdevice.log1p(x))
+
+
+@triton.jit
 def cbrt(x):
     """Triton has none for AMD. This is one step of Newton's method, from an exact residual."""
     is_tiny = tl.abs(x) < 2.0**-60
