@@ -78,13 +78,19 @@ class _Printer:
             if op.result is not None:
                 self._ops[op.result] = op
                 self._names[op.result] = self._define(self._expression(op), is_constant=not op.operands)
+        for value in main.results:
+            source = value
+            while source in self._ops and self._ops[source].definition.role is Role.REINDEX:
+                source = self._ops[source].operands[0]
+            if source in [main.arguments[position] for position in writes.values()]:
+                self._names[value] = self._define(f"{self._names[value]}.clone()")  # It is about to be overwritten.
         results = [value for number, value in enumerate(main.results) if number not in writes]
         updates = {position: self._names[main.results[number]] for number, position in writes.items()}
-        returned = [self._view(results[a.place.number], a) if a.place.space == "result" else "" for a in answers]
-        if len(updates) + len(results) > 1 and updates:  # A value may be a view of an argument that is then written.
-            returned = [view and self._define(f"{view}.clone()") for view in returned]
-            updates = {position: self._define(f"{name}.clone()") for position, name in updates.items()}
-        returned = [view or f"x{a.place.number}.copy_({updates[a.place.number]})" for view, a in zip(returned, answers)]
+        returned = [
+            self._view(results[number], answer) if space == "result" else f"x{number}.copy_({updates[number]})"
+            for answer in answers
+            for space, number, _ in [answer.place]
+        ]
 
         needed, lines = set(re.findall(r"\w+", " ".join(returned))), []
         for name, expression in reversed(self._definitions.items()):
@@ -93,7 +99,7 @@ class _Printer:
                 lines.append(f"{name} = {expression}\n")
         return _MODULE.format(
             constants="".join(f"    {line}" for line in reversed(lines) if line[0] == "c"),
-            parameters=", ".join(self._names[argument] for argument in main.arguments),
+            parameters=", ".join(f"x{number}" for number in range(len(main.arguments))),
             body="".join(f"        {line}" for line in reversed(lines) if line[0] != "c"),
             returned=f"[{', '.join(returned)}]",
         )

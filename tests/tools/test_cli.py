@@ -1,11 +1,13 @@
 import io
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from fusile.backends.triton.runtime import runner
 from fusile.tools.cli import main
 
 SOURCE = """\
@@ -24,6 +26,13 @@ def branch(x):
 
 def broken(x):
     return undefined(x)
+
+class Model:
+    @fs.jit
+    def product(self, x):
+        return x @ x
+
+model = Model()
 """
 IR = """\
 func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
@@ -78,22 +87,52 @@ def test_dump(fusile, options, words):
     assert status == 0 and words in output and "importing" not in output and "\x1b" not in output
 
 
-def test_a_terminal_gets_the_same_text_in_colour(fusile, monkeypatch):
+@pytest.mark.parametrize(
+    "line", ["opt", "dump sample.py:scaled --arg float32[8] --target cuda:sm_90 --stage triton --stage ptx"]
+)
+def test_a_terminal_gets_the_same_text_in_colour(fusile, monkeypatch, line):
     from rich.text import Text
 
+    if line != "opt":
+        pytest.importorskip("triton")
     source = IR.replace("(%0, %1)", '(%0, %1) {note = "[/bold] :smile:"}').encode()
-    plain = fusile("opt", source)[1]
+    plain = fusile(line, source)[1]
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     for name in ("NO_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
-    coloured = fusile("opt", source)[1]
-    assert "\x1b[" in coloured and Text.from_ansi(coloured).plain.strip() == plain.strip() and "[/bold]" in plain
+    coloured = fusile(line, source)[1]
+    assert "\x1b[" in coloured and Text.from_ansi(coloured).plain.strip() == plain.strip().expandtabs()
+    assert line != "opt" or "[/bold]" in plain
 
 
 def test_bench(fusile):
     status, output, _ = fusile("bench sample.py:scaled --arg float32[B,19] --size B=64")
     assert status == 0 and output.startswith("scaled: ") and "sample.py:8" in output
+
+
+def test_the_commands_take_a_gpu_target(fusile):
+    pytest.importorskip("triton")
+    product = "sample.py:model.product --arg float32[64,64] --target cuda:sm_80"
+    for option, precision in [("", "ieee"), ("--tf32", "tf32")]:
+        assert f'input_precision="{precision}"' in fusile(f"dump {product} --stage triton {option}")[1]
+    output = fusile("dump sample.py:scaled --arg float32[8] --target rocm:gfx942")[1]
+    assert re.findall("^// ----- (.*)", output, re.MULTILINE)[4:] == ["triton", "ttir", "ttgir", "llvm-ir", "amdgcn"]
+    tiled = fusile(f"dump {product} --stage tiled")[1].encode()
+    assert fusile("opt --pass lower --target cuda:sm_80", tiled)[1] == fusile(f"dump {product} --stage triton")[1]
+
+
+def test_export(fusile, tmp_path):
+    pytest.importorskip("triton")
+    line = "export sample.py:scaled --arg float32[B,2,1000] --size B=40 --arg axis=(0,1) -o out"
+    status, _, errors = fusile(line)
+    assert status == 1 and "only bundles for GPUs" in errors and not (tmp_path / "out").exists()
+    sizes = []
+    for option in ("", "--compact"):
+        status, output, _ = fusile(f"{line} --target rocm:gfx942 {option}")
+        assert status == 0 and output.endswith("python out/run.py\n")
+        sizes.append((tmp_path / "out" / "data.npz").stat().st_size)
+    assert sizes[1] < sizes[0] / 4 and runner.main(tmp_path / "out", ["--interpret"]) == 0
 
 
 def test_info(fusile, monkeypatch):
@@ -108,7 +147,7 @@ def test_info(fusile, monkeypatch):
     [
         ("dump sample.py", "write it as file.py:name"),
         ("dump [bold]none.py:f", "there is no file [bold]none.py"),
-        ("dump sample.py:scald", "it defines scaled, branch, broken"),
+        ("dump sample.py:scald", "it defines scaled, branch, broken, Model"),
         ("dump sample.py:WIDTH", "not a function"),
         ("dump syntax.py:f", "syntax.py:2: SyntaxError"),
         ("dump script.py:f", "exits when imported"),

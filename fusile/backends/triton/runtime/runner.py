@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import itertools
 import statistics
 import sys
@@ -19,7 +20,7 @@ from fusile.backends.triton.runtime.example import Buffer, Example
 from fusile.backends.triton.runtime.executor import Executor
 from fusile.backends.triton.runtime.plan import Launch
 from fusile.dialects.sizes import evaluate
-from fusile.errors import CheckFailed, Error
+from fusile.errors import CheckFailed, Error, make_error
 
 _PROFILES = 7
 _HOST_SECONDS = 1e-4
@@ -73,6 +74,11 @@ class _Runner:
     def interpret(self) -> None:
         from fusile.backends.triton.runtime.interpreter import run_plan
 
+        if "bfloat16" in self._plan.source or any("bfloat16" in each.buffers for each in self._plan.kernels.values()):
+            try:
+                importlib.import_module("ml_dtypes")
+            except ImportError:
+                raise make_error("The interpreter needs ml_dtypes for bfloat16.", "pip install ml_dtypes.") from None
         example = self._example()
         print(f"{self._bundle.name}, on Triton's interpreter")
         for pick in range(self._most_configs() if self._all_configs else 1):

@@ -45,6 +45,5 @@ class Stopwatch(NamedTuple):
 
 
 def line(name: str, on_device: float, whole: float | None = None) -> str:
-    return f"  {name:<40}{on_device * 1e6:>10.1f} us on the device" + (
-        f"{whole * 1e6:>10.1f} us a call" if whole else ""
-    )
+    text = f"  {name:<40}{on_device * 1e6:>10.1f} us on the device"
+    return text if whole is None else f"{text}{whole * 1e6:>10.1f} us a call"
