@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-install lint bench fuzz
+.PHONY: help demo test test-slow test-install lint bench gpu-report fuzz
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -13,6 +13,9 @@ demo: $(VENV)/has-fusile  ## Compile a few functions, and show their stages and 
 
 test: $(VENV)/has-dev  ## Run the tests
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-slow: $(VENV)/has-dev  ## Run the slow tests too, and compile every interpreted kernel for an NVIDIA and an AMD GPU
+	$(BIN)/python -m pytest -n 2 -m 'not install' --compile-every 1 $(ARGS)
 
 test-install: $(VENV)/has-dev  ## Install a wheel and a git URL in a new environment, and run them outside the checkout
 	$(BIN)/python -m pytest -m install tests/test_install.py
@@ -26,8 +29,12 @@ lint: $(VENV)/has-dev  ## Check style, formatting, types and the direction of im
 bench: $(VENV)/has-bench  ## Time every workload beside NumPy, PyTorch and JAX; ARGS=--help lists the options
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-fuzz: $(VENV)/has-dev  ## Compare compiled code with the interpreter on 2,000 random programs
+gpu-report: $(VENV)/has-dev  ## Compile every workload for GPUs, and list its registers, loads and instructions
+	@$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+fuzz: $(VENV)/has-dev  ## Compare compiled code with the interpreter on 2,000 random programs, for each back end
 	$(BIN)/python -m tests.backends.random_ir 0 2000
+	$(BIN)/python -m tests.backends.random_ir 0 2000 triton-interpreter
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -191,8 +191,8 @@ _KERNEL_OPS = [
     OpDef("bind", ("value",), _bind, {"name": Kind.TEXT, "extent": Kind.SIZE}),
     OpDef("scalar", ("*variables",), _scalar, {"value": Kind.SIZE}),
     OpDef("index", ("*variables",), lambda *v, value: BlockType(_index_axes(v), INT64), {"value": Kind.SIZE}),
-    # Which lanes of a range are on.
-    OpDef("live", ("range",), lambda *v: BlockType(_index_axes(v), BOOL)),
+    # Where the lanes of all of these ranges are on.
+    OpDef("live", ("*ranges",), lambda *v: BlockType(_index_axes(v), BOOL)),
     # Where no guard is negative.
     OpDef("inside", ("*variables",), lambda *v, guards: BlockType(_index_axes(v), BOOL), {"guards": Kind.SIZES}),
     OpDef("constant", (), lambda value, axes: BlockType(axes, value.dtype), {"value": Kind.SCALAR, "axes": Kind.AXES}),

@@ -1,5 +1,6 @@
 import gc
 import re
+import re
 
 import numpy as np
 import pytest
@@ -97,10 +98,28 @@ def test_a_named_target_runs_where_it_can(name):
     assert np.array_equal(compiled(target=name).launch(X)[0], X + X)
 
 
-@pytest.mark.parametrize("name", ["cuda", "cuda:sm_90", "rocm:gfx942", "triton-interpreter", "cpu:z80", "", None, []])
+@pytest.mark.parametrize("name", ["gpu", "CUDA", "triton-interpreter:sm_90", "cpu:z80", "", None, []])
 def test_other_targets_are_refused(name):
     with pytest.raises(Error, match="(?s)target.*Fix: use one of cpu, cpu:sse4"):
         resolve_target(name)
+
+
+@pytest.mark.parametrize("name", ["cuda:sm_35", "cuda:gfx942", "rocm:", "cuda:0"])
+def test_an_unknown_architecture_is_refused(name):
+    with pytest.raises(Error, match="(?s)architecture.*Fix: use one of cuda:sm_80.*rocm:gfx942"):
+        resolve_target(name)
+
+
+@pytest.mark.parametrize(("name", "last"), [("cuda:sm_90", "ptx"), ("rocm:gfx942", "amdgcn")])
+def test_a_gpu_has_its_stages_and_its_report_with_no_device(name, last, monkeypatch):
+    pytest.importorskip("triton")
+    program = compiled(target=name)
+    assert list(program.stages) == [*STAGES[:4], "triton", "ttir", "ttgir", "llvm-ir", last]
+    marks = ["@triton.jit", "tt.func", "ttg.blocked", "fadd", {"ptx": ".entry", "amdgcn": "s_endpgm"}[last]]
+    assert all(mark in text for mark, text in zip(marks, list(program.stages.values())[4:], strict=True))
+    assert re.search(r"needs +\d+ registers, no spills, no shared memory, \d+% occupancy", program.explain())
+    break_pass(monkeypatch, "optimized")
+    assert compiled(target=name).plan == program.plan
 
 
 def test_a_dump_has_every_stage_in_a_folder_with_a_safe_name(monkeypatch, tmp_path):

@@ -10,3 +10,8 @@ TARGETS = [name for name in ("cpu", "cpu:avx2", "cpu:sse4") if can_run(resolve_t
 @pytest.mark.parametrize("seed", range(360))
 def test_compiled_code_agrees_with_the_interpreter(seed):
     check_seed(seed, TARGETS[seed % len(TARGETS)], reparse=seed % 10 == 0)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1060))
+def test_triton_kernels_agree_with_the_interpreter(seed, compiled_too):
+    check_seed(seed, "triton-interpreter", reparse=seed % 5 == 0)

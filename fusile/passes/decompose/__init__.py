@@ -13,7 +13,13 @@ from fusile.passes.decompose.contractions import split_contraction, sum_products
 from fusile.passes.decompose.joins import write_parts
 from fusile.passes.decompose.scatters import unorder_scatter
 from fusile.passes.decompose.sorts import merge_sorted_runs
-from fusile.passes.decompose.sums import accumulate_in_float32, search_best_chunk, split_cumulate, split_reduction
+from fusile.passes.decompose.sums import (
+    accumulate_in_float32,
+    search_best_chunk,
+    split_argreduce,
+    split_cumulate,
+    split_reduction,
+)
 from fusile.passes.layout import follow_memory_order, transpose_before_broadcast
 from fusile.passes.rewrite import Rule, rewrite
 from fusile.passes.target import GpuTarget, Target
@@ -27,13 +33,14 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
             rules[name].append(follow_memory_order)
     rules["transpose"].append(transpose_before_broadcast)
     rules["reduce"] += [accumulate_in_float32, partial(split_reduction, target=target)]
-    rules["argreduce"].append(search_best_chunk)
     if isinstance(target, GpuTarget):
         # Tensor cores take 16-bit operands as they are.
         rules["contract"] += [partial(sum_products, target=target), partial(split_contraction, target=target)]
+        rules["argreduce"].append(partial(split_argreduce, target=target))
         rules["cumulate"].append(partial(split_cumulate, target=target))
         rules["scatter"].append(unorder_scatter)
         rules["argsort"].append(partial(merge_sorted_runs, target=target))
     else:
+        rules["argreduce"].append(search_best_chunk)
         rules["contract"] += [accumulate_in_float32, partial(sum_products, target=target)]
     return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts})

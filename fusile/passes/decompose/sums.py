@@ -70,6 +70,8 @@ def _rows_for_threads(r: Rewriter, x: TensorType, axes: tuple[int, ...], axis: i
 
 
 def _rows_for_programs(r: Rewriter, shape: Shape, axes: tuple[int, ...], axis: int, target: GpuTarget) -> int | None:
+    if shape[axis] == 1:
+        return None
     results = r.typical(product(size for a, size in enumerate(shape) if a not in axes))
     band = 1 if _fastest(shape) in axes else min(_BAND, r.typical(shape[_fastest(shape)]))
     programs, across = -(-results // band), band * r.typical(product(shape[a] for a in axes if a != axis))
@@ -94,7 +96,7 @@ def _fastest(shape: Shape) -> int:
 def split_cumulate(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None:
     """Run along each chunk, then along the chunks' totals, and combine each chunk with all that came before it."""
     (x,), axis, combine, shape = op.operands, op.attributes["axis"], op.attributes["combine"], op.type.shape
-    rows = _rows_for_programs(r, shape, (axis,), axis, target) if combine in REDUCIBLE and shape[axis] != 1 else None
+    rows = _rows_for_programs(r, shape, (axis,), axis, target) if combine in REDUCIBLE else None
     if rows is None:
         return None
     count, nothing = ceil_divide(shape[axis], rows), neutral(combine, op.type.dtype)
@@ -109,6 +111,25 @@ def split_cumulate(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None:
     kept = tuple(a + (a > axis) for a in range(len(shape)))
     whole = r.op(combine, r.op("broadcast", before, shape=r.type_of(chunks).shape, axes=kept), chunks)
     return span(r, r.op("reshape", whole, shape=replaced(shape, axis, count * rows)), axis, 0, shape[axis])
+
+
+def split_argreduce(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None:
+    """Find each chunk's extremum and its position, and then take the position from the first chunk that is best."""
+    (x,), axis, combine = op.operands, op.attributes["axis"], op.attributes["combine"]
+    shape, dtype = r.type_of(x)
+    rows = _rows_for_programs(r, shape, (axis,), axis, target)
+    if rows is None:
+        return None
+    count = ceil_divide(shape[axis], rows)
+    chunks = whole_chunks(r, padded(r, x, axis, count * rows, neutral(combine, dtype)), axis, rows)
+    within = r.op("argreduce", chunks, combine=combine, axis=axis + 1)
+    winner = r.op("argreduce", r.op("reduce", chunks, combine=combine, axes=(axis + 1,)), **op.attributes)
+    like = r.type_of(within)
+    numbers = r.op("broadcast", r.op("iota", shape=(count,)), shape=like.shape, axes=(axis,))
+    others = tuple(a for a in range(len(shape)) if a != axis)
+    wins = r.op("equal", numbers, r.op("broadcast", winner, shape=like.shape, axes=others))
+    positions = r.op("add", r.op("multiply", numbers, r.splat(rows, like)), within)
+    return r.op("reduce", r.op("where", wins, positions, r.splat(0, like)), combine="add", axes=(axis,))
 
 
 def search_best_chunk(r: Rewriter, op: Op) -> ir.Value | None:

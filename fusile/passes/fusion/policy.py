@@ -81,6 +81,9 @@ class Policy:
             if op.name == "reshape" and any(division_depth(i) > 1 for index in sources for i in index):
                 return "it is read through several reshapes, and finding each element would cost more than a copy"
             return None
+        if op.name == "cast" and all(use.is_prologue for use in uses):
+            if type_of(op.operands[0]).dtype.itemsize < op.type.dtype.itemsize:
+                return None  # The narrow value is less to store, and is what tensor cores take.
         if op.name not in (*REDUCTIONS, "contract"):
             if any(use.is_prologue for use in uses) and self._follows_contraction(op):
                 return "it is free as the epilogue of the contraction before it"

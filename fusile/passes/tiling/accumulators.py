@@ -27,7 +27,7 @@ class Accumulator:
     def __init__(self, writer: KernelWriter, node: Node) -> None:
         self.node, self._writer, self._op = node, writer, writer.builder.op
         self._combine = node.detail or "add"
-        self._identity = identity(self._combine, node.operands[0].dtype)
+        self._identity = identity(self._combine, (node.operands[0] if node.kind == "argreduce" else node).dtype)
         self.state = self._initial()
 
     def add(self, operands: list[ir.Value]) -> None:

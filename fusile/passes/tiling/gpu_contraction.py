@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusile.dialects.tile import WIDER_SUMS
 from fusile.dialects.types import FLOAT32, DType, kind_of
-from fusile.passes.target import GpuTarget
+from fusile.passes.target import WIDEST_LOAD, GpuTarget
 from fusile.passes.tiling.axes import fuse_loops
 from fusile.passes.tiling.gpu_loops import power_of_two
 from fusile.passes.tiling.nest import Nest, Node
@@ -17,8 +17,12 @@ _LEAST_SIDE = 16
 """Of any block that Triton multiplies."""
 _MOST_PADDING = 16
 """How many times the work a tile's unused lanes may make of it."""
+_IN_FLIGHT = 16 << 10
+"""Bytes that a processor should ask for at once."""
+_WARPS = 4
 _GROUP = 8
-_CANDIDATES = 4
+_RIVALS = 2
+_SMALL_TILE = 64 * 64
 _WORTH_TUNING = 1 << 24
 """Multiply-adds, below which any config takes about as long as a launch."""
 
@@ -28,6 +32,7 @@ class _Unit(NamedTuple):
 
     rows: int
     """The fewest in a tile."""
+    least_slab: int
     slab: int
     sums: int
     """The most running sums that a thread should hold."""
@@ -64,22 +69,28 @@ def schedule_contraction(nest: Nest, target: GpuTarget) -> Schedule | None:
 
     batch = [name for name in store.bound if name not in (m, n)]
     batches = math.prod(trips[name] for name in batch)
-    slab = max(_LEAST_SIDE, 32 // dtype.itemsize, min(unit.slab, power_of_two(depth)))
-    candidates = []
-    for rows, columns in _tiles(trips[m], trips[n], batches, unit, target):
-        threads = max(4 * target.lanes, rows * columns // unit.sums)
-        stages = min(_most_stages(target), target.shared_bytes // ((rows + columns) * slab * dtype.itemsize))
-        warps = (
-            min(threads // target.lanes, max(1, rows * columns // 256))
-            if unit.rows == _LEAST_SIDE
-            else threads // target.lanes
-        )
-        candidates.append(Candidate({m: rows, k: slab, n: columns}, warps, max(1, min(stages, -(-depth // slab)))))
-    is_large = batches * trips[m] * trips[n] * depth >= _WORTH_TUNING
-    # The smallest tile comes last, for a device or an epilogue that leaves no room for the others.
-    smallest = min(candidates, key=lambda candidate: math.prod(candidate.blocks.values()))
-    kept = [*candidates[: _CANDIDATES if is_large else 1], smallest]
-    schedule = schedule_candidates(nest, (*batch, m, n), kept, {n})
+
+    def candidate(rows: int, columns: int, warps: int = 0) -> Candidate:
+        warps = warps or (_WARPS if 2 * rows * columns <= _WARPS * target.lanes * unit.sums else 2 * _WARPS)
+        # Each thread should load its widest from both operands.
+        slab = warps * target.lanes * WIDEST_LOAD // (min(rows, columns) * dtype.itemsize)
+        step_bytes = (rows + columns) * dtype.itemsize
+        if batches * -(-trips[m] // rows) * -(-trips[n] // columns) <= 2 * target.processors:
+            slab = max(slab, _IN_FLIGHT // power_of_two(step_bytes))  # No other program will hide the wait.
+        slab = max(unit.least_slab, min(max(slab, unit.slab), 4 * unit.slab, power_of_two(depth)))
+        # AMD's loads wait in registers, and NVIDIA's in shared memory.
+        stages = min(4 if target.vendor == "cuda" else 2, target.shared_bytes // (step_bytes * slab), -(-depth // slab))
+        return Candidate({m: rows, k: slab, n: columns}, warps, max(stages, 1))
+
+    best, *others = _tiles(trips[m], trips[n], batches, unit, target)
+    candidates = [candidate(*best)]
+    if batches * trips[m] * trips[n] * depth >= _WORTH_TUNING:
+        if math.prod(best) <= _WARPS * target.lanes * unit.sums:
+            candidates.append(candidate(*best, _WARPS))
+        candidates += [candidate(*tile) for tile in others[:_RIVALS]]
+    # A small tile comes last, for an epilogue that leaves the others no room.
+    candidates += [candidate(*tile) for tile in others if _SMALL_TILE <= 4 * math.prod(tile) <= math.prod(best)][:1]
+    schedule = schedule_candidates(nest, (*batch, m, n), candidates, {n})
     schedule.is_dot = True
     if all(name in schedule.grid and trips[name] > 2 * schedule.blocks[name] for name in (m, n)):
         schedule.group = _GROUP
@@ -97,13 +108,10 @@ def _narrowest_operands(node: Node) -> tuple[Node, ...]:
 
 def _unit(dtype: DType, target: GpuTarget) -> _Unit:
     if dtype in WIDER_SUMS or dtype == FLOAT32 and target.tf32:
-        return _Unit(target.matrix_rows, 128 // dtype.itemsize, 128 * 32 // target.lanes, 96)
-    return _Unit(_LEAST_SIDE, 16, 256 // dtype.itemsize // 2, 16)
-
-
-def _most_stages(target: GpuTarget) -> int:
-    """AMD's loads in flight wait in registers, and not in shared memory."""
-    return 3 if target.vendor == "cuda" else 2
+        return _Unit(
+            target.matrix_rows, 32 if dtype.itemsize == 1 else 16, 128 // dtype.itemsize, 4096 // target.lanes, 96
+        )
+    return _Unit(_LEAST_SIDE, _LEAST_SIDE, _LEAST_SIDE, 256 // dtype.itemsize, 16)
 
 
 def _tiles(rows: int, columns: int, batches: int, unit: _Unit, target: GpuTarget) -> list[tuple[int, int]]:
@@ -118,4 +126,4 @@ def _tiles(rows: int, columns: int, batches: int, unit: _Unit, target: GpuTarget
         return rounds * (height * width + unit.reuse * (height + width)), height
 
     tiles = [(height, width) for height in sides(rows, unit.rows) for width in sides(columns, _LEAST_SIDE)]
-    return sorted((tile for tile in tiles if math.prod(tile) <= 8 * target.lanes * unit.sums), key=time)
+    return sorted((tile for tile in tiles if math.prod(tile) <= 2 * _WARPS * target.lanes * unit.sums), key=time)

@@ -148,7 +148,11 @@ class _Chooser:
         lanes, elements = self._target.lanes, self._largest(self._blocks)
         narrowest = min(node.dtype.itemsize for node in self._large())
         each = min(self._each, max(WIDEST_LOAD // narrowest, elements // (_WARPS * lanes)))
-        warps = min(max(1, elements // (each * lanes)), _MOST_THREADS // lanes)
+        # Fewer threads, if that is what it takes for each to load its widest from the largest array.
+        largest = self._accesses[0]
+        loaded = math.prod(self._blocks[name] for name in largest.free) * largest.dtype.itemsize
+        threads = min(elements // each, max(loaded // WIDEST_LOAD, elements // (2 * self._each)), _MOST_THREADS)
+        warps = max(1, threads // lanes)
         candidates = [Candidate(self._blocks, warps)]
         if self._work < _WORTH_TUNING or self._nest.scratch:
             return candidates
