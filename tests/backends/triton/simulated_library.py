@@ -17,6 +17,7 @@ _STATUSES = {
     101: ("INVALID_DEVICE", "InvalidDevice", "invalid device ordinal"),
     200: ("INVALID_IMAGE", "InvalidImage", "device kernel image is invalid"),
     209: ("NO_BINARY_FOR_GPU", "NoBinaryForGpu", "no kernel image is available for execution on the device"),
+    401: ("ILLEGAL_STATE", "IllegalState", "the operation cannot be performed in the present state"),
     500: ("NOT_FOUND", "NotFound", "named symbol not found"),
     600: ("NOT_READY", "NotReady", "device not ready"),
     700: ("ILLEGAL_ADDRESS", "IllegalAddress", "an illegal memory access was encountered"),
@@ -255,9 +256,12 @@ class Library:
 
     def _copy(self, view_to, to, view_from, source, nbytes, stream):
         def work():
-            view_to(to, nbytes)[:] = view_from(source, nbytes)
+            require(all(block.is_live for block in blocks), "a copy runs after its memory was freed")
+            into[:] = out_of
 
-        view_to(to, nbytes), view_from(source, nbytes)
+        into, out_of = view_to(to, nbytes), view_from(source, nbytes)
+        ends = [(view_to, to), (view_from, source)]
+        blocks = [self.machine.block(address, nbytes) for view, address in ends if view == self.machine.view]
         require(abs(to - source) >= nbytes, "the two ranges overlap")
         self._find(Stream, stream).push(work)
 
@@ -396,7 +400,8 @@ class Library:
     @exports("cuStreamEndCapture hipStreamEndCapture", "pp")
     def end_capture(self, stream, out):
         stream = self._find(Stream, stream)
-        require(stream.captured is not None, "the stream is not capturing")
+        if stream.captured is None:
+            raise Status(401)
         work, stream.captured = stream.captured, None
         if self.machine.failures.pop("capture", None):
             raise Status(901)

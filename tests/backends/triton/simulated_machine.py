@@ -82,6 +82,8 @@ class Machine:
         self.cost = lambda launched: 1e-3
         """The seconds that a launch takes."""
         self.clock = 0.0
+        self.recycles = False
+        """Whether a freed address is given out again. If not, a stale one is always caught."""
         self.objects = {}
         """By handle, the live streams, events, modules, functions and graphs."""
         self._blocks, self._handles = [], itertools.count(0x7000_0000_0000, 16)
@@ -157,14 +159,19 @@ class Machine:
         return self.objects[handle]
 
     def allocate(self, nbytes, ordinal, is_foreign=False):
-        """No address is given out twice, so a stale one is always caught."""
         if nbytes > self.memory - self.used:
             raise Status(2)
         address = _FIRST_ADDRESS
         if self._blocks:
             address = self._blocks[-1].address + (self._blocks[-1].data.size // 512 + 2) * 512
+        for old in self._blocks if self.recycles else ():
+            if not old.is_live and old.data.size == nbytes:
+                address = old.address
+                self._blocks.remove(old)
+                break
         padded = np.full(nbytes + 256, JUNK, np.uint8)
-        self._blocks.append(Block(address, padded[-padded.ctypes.data % 256 :][:nbytes], ordinal, is_foreign))
+        block = Block(address, padded[-padded.ctypes.data % 256 :][:nbytes], ordinal, is_foreign)
+        bisect.insort(self._blocks, block, key=lambda block: block.address)
         return address
 
     def free(self, address, is_foreign=False):

@@ -63,6 +63,8 @@ class Allocator:
         self._bins: dict[int, _Bin] = {}
         self.reserved_bytes = 0
         """All that the driver has given us, in use or idle."""
+        self.epoch = 0
+        """Within one, an address always means the same memory."""
 
     def allocate(self, nbytes: int) -> Allocation:
         size = size_class(nbytes)
@@ -71,8 +73,7 @@ class Allocator:
             return Allocation(home, heappop(home.ready), nbytes)
         except LookupError:
             pass
-        with self._device:
-            return self._grow(size, nbytes)
+        return self._device.exclusively(self._grow, size, nbytes)
 
     @property
     def idle_bytes(self) -> int:
@@ -80,14 +81,18 @@ class Allocator:
 
     def empty(self) -> None:
         """Give every idle block back to the driver."""
-        with self._device:
-            self._device.synchronize()  # What was held for queued work may be the last owner of a block.
-            idle = [(home, _take(home.ready) + _take(home.lent)) for home in list(self._bins.values())]
-            self._driver.wait_for_device()
-            for home, addresses in idle:
-                for address in addresses:
-                    self._driver.free(address)
-                    self.reserved_bytes -= home.size
+        self._device.exclusively(self._empty)
+
+    def _empty(self) -> None:
+        self._device.synchronize()  # What was held for queued work may be the last owner of a block.
+        idle = [
+            (home, address) for home in list(self._bins.values()) for address in _take(home.ready) + _take(home.lent)
+        ]
+        self._driver.wait_for_device()
+        self.epoch += 1
+        for home, address in idle:
+            self._driver.free(address)
+            self.reserved_bytes -= home.size
 
     def _grow(self, size: int, nbytes: int) -> Allocation:
         home = self._bin(size)
@@ -99,10 +104,10 @@ class Allocator:
             return Allocation(home, address, nbytes)
         # Other libraries cannot ask us for memory, so the cache does not grow past what it leaves them.
         if (idle := self.idle_bytes) and idle > self._memory()[0]:
-            self.empty()
+            self._empty()
         if found := self._reserve(size, nbytes):
             return found
-        self.empty()
+        self._empty()
         if found := self._reserve(size, nbytes) or self._reserve(max(nbytes, 1), nbytes):
             return found
         free, total = self._memory()

@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusile.errors import Error, make_error
 
@@ -94,7 +94,11 @@ class _Vendor(NamedTuple):
 
 _VENDORS = {
     "cuda": _Vendor(
-        "NVIDIA", "libcuda.so", 12_000, "NVIDIA's driver, 525 or later (580 for sm_100 on)", "CUDA_VISIBLE_DEVICES"
+        "NVIDIA",
+        "libcuda.so",
+        12_000,
+        "NVIDIA's driver, 525 or later (580 for sm_90 and later)",
+        "CUDA_VISIBLE_DEVICES",
     ),
     "rocm": _Vendor("AMD", "libamdhip64.so", 60_000_000, "ROCm 6 or later", "HIP_VISIBLE_DEVICES"),
 }
@@ -156,8 +160,9 @@ class Driver:
         if (version := self.get(self.version, c_int)) < self._known.oldest:
             raise self._too_old(f"its version is {version}")
 
-    def __getattr__(self, name: str) -> Callable[..., int]:
-        raise AttributeError(name)
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., int]: ...
 
     @staticmethod
     def get(call: Callable[..., int], kind: Any, *arguments: object) -> Any:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import struct
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fusile.backends.triton.runtime.allocator import Allocation
 from fusile.backends.triton.runtime.device import Device, Handle
 from fusile.backends.triton.runtime.plan import ALIGNMENT, Check, Config, Launch, Plan
-from fusile.backends.triton.runtime.schedule import RECORD_BYTES, Command, Schedule
+from fusile.backends.triton.runtime.schedule import RECORD_BYTES, Command, Schedule, Step, timed
 from fusile.backends.triton.runtime.toolchain import Store
 from fusile.backends.triton.runtime.tuning import Operand, Tuner
 from fusile.errors import CheckFailed, Error
@@ -47,11 +46,9 @@ class Executor:
         if schedule.commands is None:
             for _, command in self._prepare(schedule, arguments, bases):
                 if command:
-                    with device:
-                        command(device.stream)
+                    device.exclusively(command, device.stream)
         else:
-            with device:
-                self._replay(schedule, bases)
+            device.exclusively(self._replay, schedule, arguments, bases)
         if schedule.checks:
             self._raise_first_failure(schedule, bases[-1])
         del workspace  # Only now may another thread's work be given it.
@@ -62,18 +59,18 @@ class Executor:
         device = self.device
         schedule = self._schedule(arguments, symbols)
         results, workspace, bases = self._allocate(schedule, arguments)
-        marks: list[tuple[Handle, Handle] | None] = []
-        with contextlib.ExitStack() as stack:
-            if schedule.commands is not None:
-                stack.enter_context(device)
-                schedule.bind(bases)
-            for step, command in schedule.commands or self._prepare(schedule, arguments, bases):
-                with device:
-                    start = device.mark()
-                    if command:
-                        command(device.stream)
-                    if isinstance(step, Launch):
-                        marks.append((start, device.mark()) if command else None)
+
+        def queue(commands: Iterable[Step]) -> list[tuple[Handle, Handle] | None]:
+            marks = [(step, command and device.exclusively(timed, device, command)) for step, command in commands]
+            return [pair for step, pair in marks if isinstance(step, Launch)]
+
+        def replay() -> list[tuple[Handle, Handle] | None]:
+            schedule.upload(device, arguments, bases)
+            schedule.bind(bases)
+            return queue(schedule.commands or ())
+
+        is_new = schedule.commands is None
+        marks = queue(self._prepare(schedule, arguments, bases)) if is_new else device.exclusively(replay)
         if schedule.checks:
             self._raise_first_failure(schedule, bases[-1])
         del results, workspace
@@ -94,22 +91,18 @@ class Executor:
         results = [allocate(nbytes) for nbytes in schedule.result_bytes]
         workspace = allocate(schedule.workspace_bytes) if schedule.has_workspace else None
         bases: list[Any] = [*arguments, *[result.address for result in results], workspace.address if workspace else 0]
-        if schedule.on_host:
-            scalars = schedule.scalars(arguments)
-            self.device.upload(bases[-1], scalars, len(scalars))
-            for number in schedule.on_host:
-                bases[number] = 0
+        for number in schedule.on_host:
+            bases[number] = 0
         return results, workspace, bases
 
-    def _prepare(
-        self, schedule: Schedule, arguments: Sequence[int | bytes], bases: list[int]
-    ) -> Iterator[tuple[Launch | Check, Command | None]]:
+    def _prepare(self, schedule: Schedule, arguments: Sequence[int | bytes], bases: list[int]) -> Iterator[Step]:
         """Each step's command. The caller queues it before asking for the next, so that tuning sees real inputs.
 
         No other thread has the schedule until it is complete, so compiling does not hold up the device.
         """
+        self.device.exclusively(schedule.upload, self.device, arguments, bases)
         schedule.bind(bases)
-        commands: list[tuple[Launch | Check, Command | None]] = []
+        commands: list[Step] = []
         checks = 0
         for step in self.plan.steps:
             if isinstance(step, Check):
@@ -119,8 +112,8 @@ class Executor:
                 commands.append((step, self._launch(schedule, step, bases)))
             yield commands[-1]
         schedule.commands = commands
-        with self.device:
-            _remember(self._schedules, self._key(arguments, schedule.symbols), schedule, MAX_SCHEDULES)
+        key = self._key(arguments, schedule.symbols)
+        self.device.exclusively(_remember, self._schedules, key, schedule, MAX_SCHEDULES)
 
     def _launch(self, schedule: Schedule, step: Launch, bases: list[int]) -> Command | None:
         kernel, symbols = self.plan.kernels[step.kernel], schedule.symbols
@@ -136,7 +129,7 @@ class Executor:
         slots = [schedule.slot[place] for place in step.buffers] + [schedule.slot[name] for name in kernel.symbols]
         return schedule.parameters.command(self.device, function, kernel.grid(config, symbols), slots)
 
-    def _replay(self, schedule: Schedule, bases: list[int]) -> None:
+    def _replay(self, schedule: Schedule, arguments: Sequence[int | bytes], bases: list[int]) -> None:
         """A graph has its addresses built in. Making one is costly, so it waits until they come round again."""
 
         def queue(stream: int) -> None:
@@ -146,8 +139,9 @@ class Executor:
                     command(stream)
 
         device, graph = self.device, None
+        schedule.upload(device, arguments, bases)
         if self._captures:
-            key = (schedule, *bases)
+            key = (schedule, device.allocator.epoch, *bases)
             graph = self._graphs.get(key)
             if graph is None and key in self._graphs:
                 try:

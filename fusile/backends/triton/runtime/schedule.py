@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fusile.backends.triton.runtime.allocator import BLOCK_ALIGNMENT
 from fusile.backends.triton.runtime.device import Device, Handle
@@ -13,7 +13,9 @@ from fusile.backends.triton.runtime.toolchain import Binary
 from fusile.dialects.sizes import evaluate
 
 Command: TypeAlias = Callable[[int], object]
-"""Queues some work on the stream that it is given. It is called inside `with device:`."""
+"""Queues some work on the stream that it is given. It is called inside `Device.exclusively`."""
+Step: TypeAlias = tuple[Launch | Check, Command | None]
+"""A launch with an empty grid has no command."""
 
 RECORD_BYTES = 16
 """A check's detail, then its flag."""
@@ -24,6 +26,13 @@ class Function(NamedTuple):
 
     binary: Binary
     handle: Handle
+
+
+def timed(device: Device, command: Command) -> tuple[Handle, Handle]:
+    """Queue it between two marks."""
+    start = device.mark()
+    command(device.stream)
+    return start, device.mark()
 
 
 class Parameters:
@@ -39,7 +48,11 @@ class Parameters:
         pointers = (ctypes.c_void_p * len(slots))(*(start + 8 * slot for slot in slots))
         shape = [ctypes.c_uint(n) for n in (programs, 1, 1, binary.threads, 1, 1, binary.shared_bytes)]
         fixed = ctypes.c_void_p(function.handle.value), *shape
-        return lambda stream, keep=(self.slots, function): launch(*fixed, stream, pointers, None)  # type: ignore[misc]
+
+        def command(stream: int, keep: object = (self.slots, function)) -> None:
+            launch(*fixed, stream, pointers, None)
+
+        return command
 
 
 class Buffer(NamedTuple):
@@ -92,12 +105,14 @@ class Schedule:
         """Of each place's address, of the address of the records (None), and of each symbol."""
         self.parameters = Parameters(len(keys))
         self.parameters.slots[len(self._offsets) : len(keys)] = list(self.symbols.values())
-        self.commands: list[tuple[Launch | Check, Command | None]] | None = None
-        """One for each step, once it has run. A launch with an empty grid has none."""
+        self.commands: list[Step] | None = None
+        """Set once the plan has run at these sizes."""
 
-    def scalars(self, arguments: Sequence[int | bytes]) -> bytes:
-        """The start of the workspace."""
-        return b"".join([arguments[number].ljust(ALIGNMENT, b"\0") for number in self.on_host])  # type: ignore[union-attr]
+    def upload(self, device: Device, arguments: Sequence[Any], bases: Sequence[int]) -> None:
+        """Queue one copy of all the scalars from the host."""
+        if self.on_host:
+            scalars = b"".join([arguments[number].ljust(ALIGNMENT, b"\0") for number in self.on_host])
+            device.upload(bases[-1], scalars, len(scalars))
 
     def bind(self, bases: Sequence[int]) -> None:
         """Make the commands use these addresses."""

@@ -11,13 +11,13 @@ from fusile.backends.triton.runtime import compiler, toolchain
 from fusile.backends.triton.runtime.allocator import BLOCK_ALIGNMENT
 from fusile.backends.triton.runtime.device import Device
 from fusile.backends.triton.runtime.plan import Config, Kernel, Variant
-from fusile.backends.triton.runtime.schedule import Command, Function, Parameters
+from fusile.backends.triton.runtime.schedule import Command, Function, Parameters, timed
 from fusile.backends.triton.runtime.toolchain import Binary, Store
 from fusile.errors import make_error
 
 ROUNDS = 5
-_HOPELESS = 2
-"""A candidate that takes this many times as long as another is not timed again."""
+_HOPELESS, _JITTER = 2, 1e-3
+"""A candidate that takes this many times as long as another, and these seconds more, is not timed again."""
 _NOISE = 1.02
 """Among candidates this close to the fastest, the likeliest wins."""
 
@@ -45,7 +45,7 @@ class Tuner:
         """The work that is queued must be what makes the kernel's inputs."""
         kernel = self._within_limits(kernel, symbols)
         likeliest = kernel.variant(kernel.configs[0], [operand.address for operand in operands], symbols)
-        magnitudes = tuple(int(symbols[name]).bit_length() for name in kernel.symbols)
+        magnitudes = tuple(symbols[name].bit_length() for name in kernel.symbols)
         with self._lock:
             if (likeliest, magnitudes) not in self._winners:
                 variant, binary = self._winner(likeliest, magnitudes, operands, symbols)
@@ -113,17 +113,20 @@ class Tuner:
             )
             for variant, binary in candidates
         }
-        with device:
-            _seconds(device, commands.values(), reset)  # A first launch also pays for loading.
-            best = dict.fromkeys(commands, float("inf"))
-            # They take turns, so that a clock that is speeding up favours none.
-            for _ in range(ROUNDS):
-                times = _seconds(device, [commands[variant] for variant in best], reset)
-                best = {variant: min(best[variant], time) for variant, time in zip(best, times)}
-                best = {variant: time for variant, time in best.items() if time <= _HOPELESS * min(best.values())}
-                if len(best) == 1:
-                    break
-        return next(variant for variant, time in best.items() if time <= _NOISE * min(best.values()))
+        return device.exclusively(_race, device, commands, reset)
+
+
+def _race(device: Device, commands: Mapping[Variant, Command], reset: Callable[[], None]) -> Variant:
+    _seconds(device, commands.values(), reset)  # A first launch also pays for loading.
+    best = dict.fromkeys(commands, float("inf"))
+    # They take turns, so that a clock that is speeding up favours none.
+    for _ in range(ROUNDS):
+        times = _seconds(device, [commands[variant] for variant in best], reset)
+        best = {variant: min(best[variant], time) for variant, time in zip(best, times)}
+        best = {variant: time for variant, time in best.items() if time <= _HOPELESS * min(best.values()) + _JITTER}
+        if len(best) == 1:
+            break
+    return next(variant for variant, time in best.items() if time <= _NOISE * min(best.values()))
 
 
 def _on_copies(device: Device, kernel: Kernel, operands: Sequence[Operand]) -> tuple[list[int], Callable[[], None]]:
@@ -144,9 +147,7 @@ def _seconds(device: Device, commands: Iterable[Command], reset: Callable[[], No
     marks = []
     for command in commands:
         reset()
-        start = device.mark()
-        command(device.stream)
-        marks.append((start, device.mark()))
+        marks.append(timed(device, command))
     return [device.seconds(start, end) for start, end in marks]
 
 
