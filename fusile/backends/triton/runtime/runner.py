@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
+import io
 import itertools
 import statistics
 import sys
@@ -36,6 +37,8 @@ def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--device", type=int, default=0, metavar="N", help="which GPU to use (default: 0)")
     parser.add_argument("--no-torch", action="store_true", help="do not time PyTorch, even if it is installed")
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Names need not be ASCII, and the locale may be.
     try:
         runner = _Runner(folder, options.all_configs)
         if options.compile:
