@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fusile.backends.compile import INTERPRETER
-from fusile.backends.triton.arrays import DeviceArray
-from fusile.backends.triton.runtime.device import Device, open_device
+from fusile.backends.triton.runtime.device import Device
 from fusile.errors import make_error
 from fusile.frontend import devices
 from fusile.frontend.jit import jit
@@ -74,7 +73,10 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
     Whatever `fn` writes to is put back after each call. For a GPU, every array is moved there before the timing.
     """
     call = Call(fn, args, kwargs)
-    device = _device_of(call)
+    if call.jitted._target_name == INTERPRETER:
+        cause = "The interpreter runs kernels in Python, so its times would say nothing of a GPU's."
+        raise make_error(cause, 'time the target "cuda" or "rocm" on a machine that has one.', ValueError)
+    device = call.device()
     with call.state():
         with call.within(
             lambda roots: devices.on_device(roots, device) if device else contextlib.nullcontext()
@@ -85,16 +87,6 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
             plain, args, kwargs = theirs.plain, theirs.args, theirs.kwargs
             numpy_seconds = _time(lambda: plain(*args, **kwargs), theirs.state(), lambda: None)
     return Benchmark(call.name, seconds, numpy_seconds, compile_seconds, kernels, device.name if device else None)
-
-
-def _device_of(call: Call) -> Device | None:
-    if call.jitted._target_name == INTERPRETER:
-        cause = "The interpreter runs kernels in Python, so its times would say nothing of a GPU's."
-        raise make_error(cause, 'time the target "cuda" or "rocm" on a machine that has one.', ValueError)
-    if not (vendor := devices.vendor_of(call.jitted._target_name)):
-        return None
-    held = (saved.holder._memory.device for saved in call.state().saved if isinstance(saved.holder, DeviceArray))
-    return next(held, None) or open_device(vendor)
 
 
 def _time_compiled(call: Call, device: Device | None) -> tuple[float, float, tuple[KernelTime, ...]]:

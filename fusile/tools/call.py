@@ -9,11 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from fusile.backends.triton.arrays import DeviceArray
+from fusile.backends.triton.runtime.device import Device, open_device
+from fusile.backends.triton.runtime.loading import import_triton
 from fusile.errors import make_error
+from fusile.frontend.devices import vendor_of
 from fusile.frontend.jit import Jitted, Method, eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.reach import walk
 from fusile.frontend.spec import Spec
+from fusile.passes.target import GpuTarget
 from fusile.tools.state import State
 
 
@@ -34,6 +39,16 @@ class Call:
 
     def state(self) -> State:
         return State({**self.arguments, f"{self.name}()": self.plain})
+
+    def device(self) -> Device | None:
+        """The GPU that it runs on, if one. It raises if the target needs what this machine lacks."""
+        if isinstance(self.jitted._own_target(), GpuTarget):
+            import_triton()
+        if not (vendor := vendor_of(self.jitted._target_name)):
+            return None
+        reached = walk({**self.arguments, "": self.plain}, through_code=True)
+        held = (value._memory.device for _, value in reached if isinstance(value, DeviceArray))
+        return next(held, None) or open_device(vendor)
 
     @contextlib.contextmanager
     def within(self, move: Callable[[dict[str, Any]], contextlib.AbstractContextManager[None]]) -> Iterator[Call]:

@@ -70,6 +70,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     `fn` may be jitted or plain. Whatever it writes to is put back.
     """
     call = Call(fn, args, kwargs)
+    call.device()  # What the machine lacks is no difference from NumPy.
     args, state = call.args, call.state()
     observe = functools.partial(_observe, call, state)
     with on_numpy():

@@ -66,6 +66,16 @@ def test_the_interpreter_is_checked_but_not_timed():
         fs.benchmark(jitted, np.ones(3))
 
 
+@pytest.mark.parametrize("tool", [fs.check, fs.benchmark])
+@pytest.mark.parametrize("target", ["cuda", "cuda:sm_90"])
+def test_what_the_machine_lacks_is_raised(tool, target, monkeypatch):
+    with simulated(devices=0), pytest.raises(fs.Error, match="no .*(device|GPU)"):
+        tool(fs.jit(np.exp, target=target), np.ones(3))
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with simulated(), pytest.raises(fs.Error, match="need Triton"):
+        tool(fs.jit(np.exp, target=target), np.ones(3))
+
+
 def test_check_blames_wrong_code_on_a_device(gpu, monkeypatch):
     model, x = Model(fs.to_device), fs.to_device(np.ones(3))
     run = launcher.Launcher._run

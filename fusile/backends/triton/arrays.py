@@ -12,7 +12,7 @@ import numpy as np
 from fusile.backends import strided
 from fusile.backends.triton import dlpack
 from fusile.backends.triton.memory import Memory, in_order
-from fusile.backends.triton.runtime.device import Allocation, Device, open_device
+from fusile.backends.triton.runtime.device import Device, open_device
 from fusile.dialects.types import DType, TensorType
 from fusile.errors import Error, make_error
 
@@ -191,10 +191,11 @@ for _name in (*_OPERATORS, *(f"r{name}" for name in _OPERATORS), *_OTHER_OPERATI
     setattr(DeviceArray, f"__{_name}__", _refuse(f"__{_name}__"))
 
 
-def allocated(device: Device, allocation: Allocation, like: Any) -> DeviceArray:
-    """The array that spans an allocation, with the shape, the dtype and the strides of `like`."""
-    address = allocation.address - strided.extent(like)[0]
-    return DeviceArray(Memory(device, allocation), address, like.shape, like.dtype, like.strides)
+def _empty_like(like: Any, device: Device) -> DeviceArray:
+    """With the very same strides."""
+    low, high = strided.extent(like)
+    allocation = device.allocate(high - low)
+    return DeviceArray(Memory(device, allocation), allocation.address - low, like.shape, like.dtype, like.strides)
 
 
 def view(
@@ -235,7 +236,7 @@ class _Outline(np.ndarray):
 def send(host: np.ndarray, device: Device) -> DeviceArray:
     """A copy with the same strides, so any gaps between the elements go along."""
     low, high = strided.extent(host)
-    array = allocated(device, device.allocate(high - low), host)
+    array = _empty_like(host, device)
     device.upload(array._address + low, host.ctypes.data + low, high - low)
     return array
 
@@ -299,7 +300,7 @@ def _copy(array: DeviceArray) -> DeviceArray:
     device = array._memory.device
     if not strided.is_dense(array):
         return upload(download(array), device)
-    low, copy = strided.extent(array)[0], allocated(device, device.allocate(array.nbytes), array)
+    low, copy = strided.extent(array)[0], _empty_like(array, device)
     with in_order(device, array._memory.is_shared):
         device.copy(copy._address + low, array._address + low, array.nbytes)
     return copy

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from fusile.backends.operands import (
     symbol_values,
     wrong_operands,
 )
-from fusile.backends.triton.arrays import DEVICE_ARRAYS, DeviceArray, allocated, download, receive, send
-from fusile.backends.triton.memory import in_order
+from fusile.backends.triton.arrays import DEVICE_ARRAYS, DeviceArray, download, receive, send
+from fusile.backends.triton.memory import Memory, in_order
 from fusile.backends.triton.runtime.device import Device, open_device
 from fusile.backends.triton.runtime.plan import Array, Plan
 from fusile.dialects.types import MOST_BYTES, TensorType
@@ -29,8 +29,6 @@ from fusile.passes.target import GpuTarget
 
 if TYPE_CHECKING:
     from fusile.backends.triton.runtime.executor import Executor
-
-_Outcome = TypeVar("_Outcome")
 
 
 class _Sizes(NamedTuple):
@@ -59,10 +57,14 @@ class Launcher:
         arrays, sizes = accepted
         if self._target.is_interpreted:
             return self._interpret(arrays, sizes)
-        device = self._device(arrays)
-        allocations = self._run(self._executor(device).run, device, arrays, sizes)
-        results = tuple(map(functools.partial(allocated, device), allocations, sizes.results))
-        if any(type(array) in DEVICE_ARRAYS for array in arrays):
+        device, allocations, stays = self._run("run", arrays, sizes)
+        results = tuple(
+            [
+                DeviceArray(Memory(device, allocation), allocation.address, layout.shape, layout.dtype, layout.strides)
+                for allocation, layout in zip(allocations, sizes.results)
+            ]
+        )
+        if stays:
             return results
         try:
             return tuple(map(download, results))
@@ -76,8 +78,7 @@ class Launcher:
         if self._target.is_interpreted:
             cause = "The interpreter's times would say nothing of a GPU's."
             raise make_error(cause, 'time it on the target "cuda" or "rocm".', ValueError)
-        device = self._device(accepted[0])
-        return self._run(self._executor(device).profile, device, *accepted)
+        return self._run("profile", *accepted)[1]
 
     def _accept(self, operands: Sequence[Any]) -> tuple[list[Any], _Sizes] | None:
         """An array for each argument, with the sizes. None if the operands do not fit."""
@@ -109,14 +110,6 @@ class Launcher:
                 array[...] = copy
         return tuple(result.view(layout.dtype).copy() for result, layout in zip(results, sizes.results))
 
-    def _device(self, arrays: Sequence[Any]) -> Device:
-        """The one that holds the operands, or else the first."""
-        holders = {array._memory.device: array for array in arrays if type(array) in DEVICE_ARRAYS}
-        if len(holders) > 1:
-            cause = f"One call has arrays on {' and on '.join(array.device for array in holders.values())}."
-            raise make_error(cause, "keep them on one GPU, or copy one with np.asarray.", ValueError)
-        return next(iter(holders)) if holders else open_device(self._target.name.partition(":")[0])
-
     def _executor(self, device: Device) -> Executor:
         if device not in self._executors:
             from fusile.backends.triton.runtime.executor import Executor
@@ -131,27 +124,40 @@ class Launcher:
             self._executors.setdefault(device, Executor(self._plan, device, self._store))
         return self._executors[device]
 
-    def _run(self, run: Callable[..., _Outcome], device: Device, arrays: Sequence[Any], sizes: _Sizes) -> _Outcome:
-        """Call a method of an executor, with what is on the host copied to the device, and back if it is written."""
-        placed: list[DeviceArray | bytes] = []
-        for position, (array, layout) in enumerate(zip(arrays, sizes.arguments)):
-            if type(array) in DEVICE_ARRAYS:
-                placed.append(array)
-            elif not layout.shape and not layout.is_written:
-                placed.append(array.tobytes())
-            elif type(array.base) is Constant:
-                placed.append(self._constant(array, device, position))
-            else:
-                placed.append(send(array, device))
-        is_shared = any(type(array) in DEVICE_ARRAYS and array._memory.is_shared for array in arrays)
-        with in_order(device, is_shared):
-            outcome = run([each if isinstance(each, bytes) else each._address for each in placed], sizes.symbols)
-        for array, copy, layout in zip(arrays, placed, sizes.arguments):
-            if layout.is_written and copy is not array and isinstance(copy, DeviceArray):
-                receive(array, copy)
-        return outcome
+    def _run(self, method: str, arrays: Sequence[Any], sizes: _Sizes) -> tuple[Device, Any, bool]:
+        """Call a method of the executor, with what is on the host copied to the device, and back if it is written.
 
-    def _constant(self, array: np.ndarray, device: Device, position: int) -> DeviceArray:
+        It returns the device, what the method returned, and whether any operand was there already.
+        """
+        holder, is_shared = None, False
+        for array in arrays:
+            if type(array) in DEVICE_ARRAYS:
+                if holder is not None and array._memory.device is not holder._memory.device:
+                    cause = f"One call has arrays on {holder.device} and on {array.device}."
+                    raise make_error(cause, "keep them on one GPU, or copy one with np.asarray.", ValueError)
+                holder, is_shared = array, is_shared or array._memory.is_shared
+        device = open_device(self._target.name.partition(":")[0]) if holder is None else holder._memory.device
+        run = getattr(self._executor(device), method)
+        arguments: list[int | bytes] = []
+        sent: dict[int, DeviceArray] = {}
+        for position, array in enumerate(arrays):
+            if type(array) in DEVICE_ARRAYS:
+                arguments.append(array._address)
+            elif not array.shape and not sizes.arguments[position].is_written:
+                arguments.append(array.tobytes())
+            else:
+                sent[position] = self._send(array, device, position)
+                arguments.append(sent[position]._address)
+        with in_order(device, is_shared):
+            outcome = run(arguments, sizes.symbols)
+        for position, copy in sent.items():
+            if sizes.arguments[position].is_written:
+                receive(arrays[position], copy)
+        return device, outcome, holder is not None
+
+    def _send(self, array: np.ndarray, device: Device, position: int) -> DeviceArray:
+        if type(array.base) is not Constant:
+            return send(array, device)
         kept = self._constants.get((device, position))
         if kept is None or kept[0] is not array:
             kept = self._constants[device, position] = array, send(array, device)
