@@ -1,6 +1,5 @@
 import gc
 import re
-import re
 
 import numpy as np
 import pytest

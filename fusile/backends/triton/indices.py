@@ -12,6 +12,7 @@ from fusile.dialects.sizes import (
     calls_in,
     constant_term,
     is_nonnegative,
+    name_of,
     product,
     symbol,
     symbols_of,
@@ -76,7 +77,7 @@ class Speller:
         left, right = atom.left, atom.right
         if atom.function != "//":
             return f"tl.{atom.function}imum({self.size(left)}, {self.size(right)})"
-        can_be_zero = not is_nonnegative(right - 1) and right not in map(symbol, self.positive)
+        can_be_zero = not is_nonnegative(right - 1) and name_of(right) not in self.positive
         divisor = f"tl.maximum({self.size(right)}, 1)" if can_be_zero else self.factor(right)
         if not is_nonnegative(left, self.extents):  # Triton's own division rounds toward zero.
             return f"floor_index({self.size(left)}, {divisor})"

@@ -72,5 +72,6 @@ def _compare_as_integers(r: Rewriter, op: Op) -> ir.Value:
         nan = r.splat(limits.max if combine in ("maximum", "fmin") else limits.min, r.type_of(bits))
         return r.op("where", r.op("equal", x, x), bits, nan)
 
-    best = _scatter(r, op, *map(key, op.operands[:2]), "maximum" if combine in ("maximum", "fmax") else "minimum")
+    base, updates = map(key, op.operands[:2])
+    best = _scatter(r, op, base, updates, "maximum" if combine in ("maximum", "fmax") else "minimum")
     return r.op("bitcast", flip(best), dtype=op.type.dtype)

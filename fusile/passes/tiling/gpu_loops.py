@@ -20,8 +20,8 @@ _MOST_THREADS = 512
 """Beyond this a thread has fewer than 128 registers."""
 _LINE = 128
 """Bytes that a warp should read side by side."""
-_ROW_REGISTERS = 96
-"""What a thread may hold of a whole row."""
+_REGISTERS = 64
+"""What a thread may fill with blocks. Addresses and math functions need the rest."""
 _LIGHT = 120
 """The cost of a body that is short enough to repeat for twice the elements."""
 _WORTH_TUNING = 1 << 20
@@ -124,7 +124,7 @@ class _Chooser:
     def _hold_rows(self) -> None:
         extents = self._nest.variables.extents
         passes = Counter(name for node in self._nest.nodes for name in node.bound)
-        most = _MOST_THREADS * min(16, max(_ROW_REGISTERS // 2 // self._registers_per_element(), self._each // 2))
+        most = _MOST_THREADS * min(16, max(_REGISTERS // self._registers_per_element(), self._each // 2))
         for name in self._loops:
             is_shared = passes[name] > 1 and any(node.kind in SUMS and name in node.bound for node in self._nest.nodes)
             if is_shared and isinstance(extents[name], int):
@@ -151,7 +151,8 @@ class _Chooser:
         # Fewer threads, if that is what it takes for each to load its widest from the largest array.
         largest = self._accesses[0]
         loaded = math.prod(self._blocks[name] for name in largest.free) * largest.dtype.itemsize
-        threads = min(elements // each, max(loaded // WIDEST_LOAD, elements // (2 * self._each)), _MOST_THREADS)
+        fewest = elements // min(2 * self._each, power_of_two(max(1, _REGISTERS // self._registers_per_element())))
+        threads = min(elements // each, max(loaded // WIDEST_LOAD, fewest), _MOST_THREADS)
         warps = max(1, threads // lanes)
         candidates = [Candidate(self._blocks, warps)]
         if self._work < _WORTH_TUNING or self._nest.scratch:
