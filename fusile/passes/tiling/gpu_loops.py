@@ -148,11 +148,9 @@ class _Chooser:
         lanes, elements = self._target.lanes, self._largest(self._blocks)
         narrowest = min(node.dtype.itemsize for node in self._large())
         each = min(self._each, max(WIDEST_LOAD // narrowest, elements // (_WARPS * lanes)))
-        # Fewer threads, if that is what it takes for each to load its widest from the largest array.
-        largest = self._accesses[0]
-        loaded = math.prod(self._blocks[name] for name in largest.free) * largest.dtype.itemsize
-        fewest = elements // min(2 * self._each, power_of_two(max(1, _REGISTERS // self._registers_per_element())))
-        threads = min(elements // each, max(loaded // WIDEST_LOAD, fewest), _MOST_THREADS)
+        threads = min(elements // each, _MOST_THREADS)
+        if self._wide_loads(self._accesses[0]) == threads // 2 and elements <= threads * self._each:
+            threads //= 2  # Or each would load only half of its widest from the largest array.
         warps = max(1, threads // lanes)
         candidates = [Candidate(self._blocks, warps)]
         if self._work < _WORTH_TUNING or self._nest.scratch:
@@ -166,3 +164,9 @@ class _Chooser:
         if name and can_double:
             candidates.append(Candidate(self._blocks | {name: 2 * self._blocks[name]}, 2 * warps))
         return candidates
+
+    def _wide_loads(self, access: Node) -> int:
+        """How many of the widest loads one block of an access is, or 0 if it is not aligned for them."""
+        size, steps = access.dtype.itemsize, [stride(self._nest, access, name) for name in access.free]
+        is_aligned = 1 in steps and all(step == 1 or step * size % WIDEST_LOAD == 0 for step in steps)
+        return math.prod(self._blocks[name] for name in access.free) * size // WIDEST_LOAD if is_aligned else 0
