@@ -276,6 +276,16 @@ def test_amdgcn_rounds_as_ieee_does_and_keeps_subnormals():
     assert not re.search(r"fpmath|\b(afn|arcp|fast|contract)\b", texts["llvm-ir"])
 
 
+def test_a_product_that_becomes_a_float16_keeps_the_sign_of_its_zero():
+    x = np.array([-0.0, 0.0], FLOAT32)
+    cases = Cases(x=x)
+    cases.expect(cast(Term("x * 3.0", FLOAT32), FLOAT16), x.astype(FLOAT16))
+    cases.check()
+    amdgcn = cases.kernel().compile("rocm:gfx942")["amdgcn"]
+    adds_zero = re.search(r"v_fma_mix.*, 0$", amdgcn, re.MULTILINE)
+    assert not adds_zero or "0x8000" in amdgcn.split("s_endpgm")[0].split()
+
+
 def test_a_sum_of_products_does_not_become_a_dot():
     x = sample((16, 16), FLOAT32)
     cases = Cases(x=x)
