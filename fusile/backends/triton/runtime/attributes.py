@@ -44,8 +44,8 @@ def attributes_of(driver: Driver, ordinal: int) -> Attributes:
 def architecture_of(vendor: str, attributes: Attributes) -> Architecture:
     """What to compile for. A binary for one sm_8x runs on the later ones, but from sm_90 on Triton's do not."""
     name = f"{vendor}:{attributes.architecture}"
-    if name.startswith("cuda:sm_8"):
-        name = max(known for known in ARCHITECTURES if known.startswith("cuda:sm_8") and known <= name)
+    if name[:-1] == "cuda:sm_8":
+        name = max(known for known in ARCHITECTURES if known[:-1] == name[:-1] and known <= name)
     if name not in ARCHITECTURES:
         known = ", ".join(each.name for each in ARCHITECTURES.values() if each.vendor == vendor)
         cause = f"fusile does not know the architecture of this GPU ({attributes.name}), {attributes.architecture}."

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from ctypes import c_float, c_int, c_void_p
@@ -98,10 +99,8 @@ class Handle:
     """Something of the driver's. Once this is collected, it is destroyed after the work queued by then."""
 
     def __init__(self, device: Device, value: int, destroy: Callable[[], object]) -> None:
-        self.value, self._destroy, self._retire = value, destroy, device._retired.append
-
-    def __del__(self) -> None:
-        self._retire(self._destroy)
+        self.value = value
+        weakref.finalize(self, device._retired.append, destroy)
 
 
 class Device:

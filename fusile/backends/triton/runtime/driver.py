@@ -126,7 +126,7 @@ def _library_paths(vendor: str) -> Iterator[str]:
         yield f"{name}.1"
         return
     # PyTorch ships its own HIP runtime, and two runtimes know nothing of each other's memory and streams.
-    yield from _loaded(name)
+    yield from _loaded(name.removesuffix(".so"))
     names = [f"{name}.7", f"{name}.6", name]
     for folder in filter(None, [os.environ.get("ROCM_PATH")]):
         yield from (os.path.join(folder, "lib", name) for name in names)
@@ -134,13 +134,14 @@ def _library_paths(vendor: str) -> Iterator[str]:
     yield from (f"/opt/rocm/lib/{name}" for name in names)
 
 
-def _loaded(name: str) -> list[str]:
+def _loaded(stem: str) -> list[str]:
+    """A wheel may have put a hash after the stem."""
     try:
         with open("/proc/self/maps", "rb") as maps:
             paths = [os.fsdecode(line.rstrip(b"\n").split(maxsplit=5)[-1]) for line in maps]
     except OSError:
         return []
-    return [path for path in dict.fromkeys(paths) if os.path.basename(path).startswith(name)]
+    return [path for path in dict.fromkeys(paths) if os.path.basename(path).startswith(stem)]
 
 
 class Driver:

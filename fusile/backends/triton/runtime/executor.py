@@ -17,7 +17,7 @@ from fusile.backends.triton.runtime.tuning import Operand, Tuner
 from fusile.errors import CheckFailed, Error
 
 GRAPH_STEPS = 4
-"""A plan of this many steps is replayed as a graph."""
+"""A plan that queues this many steps is replayed as a graph."""
 MAX_GRAPHS = 16
 MAX_SCHEDULES = 256
 
@@ -33,7 +33,7 @@ class Executor:
         self._names = [name for name, _ in plan.symbols]
         self._schedules: OrderedDict[object, Schedule] = OrderedDict()
         self._graphs: OrderedDict[object, Handle | None] = OrderedDict()
-        self._captures = len(plan.steps) >= GRAPH_STEPS
+        self._captures = True
 
     def run(self, arguments: Sequence[int | bytes], symbols: Mapping[str, int]) -> list[Allocation]:
         """An int is the device address of an argument's element 0, and bytes are the value of a 0-d one.
@@ -111,7 +111,7 @@ class Executor:
             else:
                 commands.append((step, self._launch(schedule, step, bases)))
             yield commands[-1]
-        schedule.commands = commands
+        schedule.commands, schedule.count = commands, sum(command is not None for _, command in commands)
         key = self._key(arguments, schedule.symbols)
         self.device.exclusively(_remember, self._schedules, key, schedule, MAX_SCHEDULES)
 
@@ -140,7 +140,7 @@ class Executor:
 
         device, graph = self.device, None
         schedule.upload(device, arguments, bases)
-        if self._captures:
+        if self._captures and schedule.count >= GRAPH_STEPS:
             key = (schedule, device.allocator.epoch, *bases)
             graph = self._graphs.get(key)
             if graph is None and key in self._graphs:

@@ -107,6 +107,8 @@ class Schedule:
         self.parameters.slots[len(self._offsets) : len(keys)] = list(self.symbols.values())
         self.commands: list[Step] | None = None
         """Set once the plan has run at these sizes."""
+        self.count = 0
+        """How many of them queue anything."""
 
     def upload(self, device: Device, arguments: Sequence[Any], bases: Sequence[int]) -> None:
         """Queue one copy of all the scalars from the host."""

@@ -34,7 +34,8 @@ class Tuner:
     """With `pick`, nothing is timed: each kernel runs that one of the candidates that fit, counting round."""
 
     def __init__(self, source: str, device: Device, store: Store | None, pick: int | None = None) -> None:
-        self._source, self._device, self._store, self._pick = source, device, store or _in_memory(), pick
+        self._source, self._device, self._pick = source, device, pick
+        self._store = _in_memory() if store is None else store
         self._lock = threading.RLock()
         self._winners: dict[object, Variant] = {}
         self._functions: dict[Variant, Function] = {}
