@@ -84,19 +84,19 @@ def export(call: Call, folder: Path, compact: bool = False, torch_source: str | 
     target = call.jitted._own_target()
     if not isinstance(target, GpuTarget) or target.is_interpreted:
         raise make_error("For now, export writes only bundles for GPUs.", "add a target such as --target cuda:sm_90.")
+    with call.state():
+        program = call.jitted.compile(*call.args, **call.kwargs)
+    plan = program._compiled.plan
+    report.chosen(plan, architecture_named(target.name), cache.store)  # Better to fail here than on the GPU's host.
+    operands, answers = _locate_answers(call, program, plan)
+    symbols = {name: int(value) for name, value in program._sizes(operands).items()}
+    inputs = [_stored(np.array(x, array.dtype, order="C")) for x, array in zip(operands, plan.arguments)]
+    tolerance = _coarsest_tolerance(program)
+    with call.state(), on_numpy():
+        expected = _arrays(call, lambda: call.plain(*call.args, **call.kwargs))
+        stored = [_with_values(answer, expected.get(answer.name), tolerance, compact) for answer in answers]
+    bundle = Bundle(call.name, target.name, target.tf32, plan, symbols, tuple(answer for answer, _ in stored))
     with folders.replacing(folder) as draft:
-        with call.state():
-            program = call.jitted.compile(*call.args, **call.kwargs)
-        plan = program._compiled.plan
-        report.chosen(plan, architecture_named(target.name), cache.store)  # Better to fail here than on the GPU's host.
-        operands, answers = _locate_answers(call, program, plan)
-        symbols = {name: int(value) for name, value in program._sizes(operands).items()}
-        inputs = [_stored(np.array(x, array.dtype, order="C")) for x, array in zip(operands, plan.arguments)]
-        tolerance = _coarsest_tolerance(program)
-        with call.state(), on_numpy():
-            expected = _arrays(call, lambda: call.plain(*call.args, **call.kwargs))
-            stored = [_with_values(answer, expected.get(answer.name), tolerance, compact) for answer in answers]
-        bundle = Bundle(call.name, target.name, target.tf32, plan, symbols, tuple(answer for answer, _ in stored))
         plan_format.write(bundle, draft)
         example.write(draft, inputs, stored)
         _write_code(draft, bundle, program, torch_source)
