@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
+import signal
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -104,11 +107,27 @@ _VENDORS = {
 }
 _WITHOUT = "With no GPU, use target='cpu' or 'triton-interpreter'."
 
+_REHEARSAL = """
+import contextlib, ctypes, os, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+split = sys.argv.index("--")
+for path in sys.argv[1:split]:
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(path).hipInit(0)
+        for llvm in sys.argv[split + 1 :]:
+            ctypes.CDLL(llvm)
+        break
+os._exit(0)
+"""
+
 
 def find_library(vendor: str) -> ctypes.CDLL:
-    """Never loaded globally: HIP brings an LLVM of its own, whose symbols would clash with llvmlite's."""
+    """Never loaded globally, since HIP brings an LLVM of its own."""
     known, reasons = _VENDORS[vendor], []
-    for path in _library_paths(vendor):
+    paths = list(_library_paths(vendor))
+    if vendor == "rocm" and not _loaded("libamdhip64") and (llvms := _loaded("libLLVM")):
+        _rehearse(paths, llvms)
+    for path in paths:
         try:
             return ctypes.CDLL(path, os.RTLD_LOCAL)
         except OSError as error:
@@ -132,6 +151,25 @@ def _library_paths(vendor: str) -> Iterator[str]:
         yield from (os.path.join(folder, "lib", name) for name in names)
     yield from names
     yield from (f"/opt/rocm/lib/{name}" for name in names)
+
+
+def _rehearse(paths: list[str], llvms: list[str]) -> None:
+    """Two shared LLVMs that GCC built share some variables, however they are loaded, and abort the process.
+
+    MLIR has one, and so do some builds of ROCm. A child process finds out whether they clash.
+    """
+    try:
+        command = [sys.executable, "-I", "-S", "-c", _REHEARSAL, *paths, "--", *llvms]
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return
+    if child.returncode in (-signal.SIGABRT, -signal.SIGSEGV):
+        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "a crash"
+        raise make_error(
+            f"This build of ROCm cannot be loaded beside the LLVM that fusile uses ({said}).",
+            "set ROCM_PATH to a ROCm whose libamd_comgr links LLVM statically, as AMD's own packages in /opt/rocm do. "
+            "A bundle from `fusile export` runs with this one.",
+        )
 
 
 def _loaded(stem: str) -> list[str]:

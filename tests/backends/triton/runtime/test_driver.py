@@ -2,6 +2,7 @@ import ctypes
 import os
 import re
 import shutil
+import sys
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
 
 import numpy as np
@@ -119,6 +120,17 @@ def test_a_hip_runtime_that_is_loaded_already_comes_first(attempts, monkeypatch,
     del mapped
     paths = [path for path, _ in attempts]
     assert paths.index(str(theirs)) < paths.index("/elsewhere/lib/libamdhip64.so.7")
+
+
+def test_a_rocm_that_would_abort_the_process_is_not_loaded(attempts, monkeypatch, tmp_path):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nulimit -c 0\necho 'LLVM ERROR: Option exists' >&2\nkill -ABRT $$\n")
+    python.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(driver, "_loaded", lambda stem: ["libLLVM.so"] * (stem == "libLLVM"))
+    with pytest.raises(fs.Error, match=r"beside the LLVM .*\(LLVM ERROR: Option exists\).\nFix: set ROCM_PATH"):
+        driver.Driver("rocm")
+    assert not attempts
 
 
 def test_an_unknown_vendor_is_refused():
