@@ -4,7 +4,7 @@
         y = fs.jit(f, target="rocm")(x)
         assert gpu.calls.count("hipModuleLaunchKernel") == 1
 
-`gpu` is a `Machine`, and `gpu.library` is its `Library`. A fault fails the call that finds it, and fails the `with`
+`gpu` is a `Machine`, and `gpu.library` is its `KernelLibrary`. A fault fails the call that finds it, and fails the `with`
 statement even if that error was caught. Device addresses mean nothing to the host: use `gpu.read` and `gpu.write`.
 """
 
@@ -15,7 +15,7 @@ import pytest
 
 from fusile.backends.triton.runtime import device, driver, toolchain
 from tests.backends.triton.simulated_images import stand_in
-from tests.backends.triton.simulated_library import Library
+from tests.backends.triton.simulated_kernels import KernelLibrary
 from tests.backends.triton.simulated_machine import Machine
 
 VENDORS = ["cuda:sm_90", "rocm:gfx942"]
@@ -25,7 +25,7 @@ VENDORS = ["cuda:sm_90", "rocm:gfx942"]
 def simulated(architecture="cuda:sm_90", memory=1 << 28, devices=1, compiles=True, name="Simulated GPU"):
     """With `compiles=False`, Triton's compiler is skipped, and each binary is a description of what it would be."""
     gpu = Machine(architecture, memory, devices, name)
-    gpu.library = library = Library(gpu)
+    gpu.library = library = KernelLibrary(gpu)
     real_build = toolchain.build if compiles else stand_in
 
     def find_library(vendor, real=driver.find_library):

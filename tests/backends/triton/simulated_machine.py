@@ -82,6 +82,8 @@ class Machine:
         self.cost = lambda launched: 1e-3
         """The seconds that a launch takes."""
         self.clock = 0.0
+        self.keeps_up = False
+        """Whether asking about an event finds that it has happened, as on a device that is faster than its host."""
         self.recycles = False
         """Whether a freed address is given out again. If not, a stale one is always caught."""
         self.objects = {}

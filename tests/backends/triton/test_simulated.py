@@ -128,6 +128,7 @@ MISTAKES = [
     ("not a live Stream", lambda b: b.launch(stream=b.event())),
     ("another device than the current", lambda b: b.launch(stream=b.gpu.foreign_stream(1))),
     ("not a live Instance", lambda b: (b.api.destroy_instance(g := b.captured(b.launch)), b.api.launch_graph(g, 0))),
+    ("a live graph launches", lambda b: (b.captured(b.launch), b.api.unload_module(b.module))),
     ("a graph runs after", destroys_a_queued_graph),
     ("is capturing", lambda b: b.captured(b.wait)),
     ("is capturing", lambda b: b.captured(b.event)),

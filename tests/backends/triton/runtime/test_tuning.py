@@ -45,6 +45,11 @@ def test_the_fastest_wins_and_the_likeliest_wins_a_tie(gpu, device, seconds, win
     assert gpu.live("Module") == 1
 
 
+def test_candidates_stay_loaded_on_a_device_that_keeps_up(gpu, device):
+    gpu.keeps_up = True
+    assert blocks_run(gpu, Executor(chain(1, blocks=BLOCKS), device)) == [*BLOCKS * 6, 32]
+
+
 def test_a_slow_first_launch_is_forgiven_and_a_hopeless_candidate_is_dropped(gpu, device):
     gpu.cost = lambda launched: 100 if len(gpu.launches) == 2 else {32: 1.5, 64: 1, 128: 9}[block_of(launched)]
     assert blocks_run(gpu, Executor(chain(1, blocks=BLOCKS), device)) == [*BLOCKS * 2, *BLOCKS[:2] * 4, 64]
@@ -104,6 +109,7 @@ def test_timing_leaves_what_a_kernel_writes_alone(gpu, device, is_reversed):
     executor, x = Executor(plan(steps, [written, VECTOR], [], blocks=BLOCKS), device), put(device, range(7))
     executor.run([x.address + (20 if is_reversed else 4), x.address + 24], {"N": 5})
     assert get(device, x) == [0, 8, 9, 10, 11, 12, 6] and len(gpu.launches) == 14
+    assert {launched.addresses[0] % 256 for launched in gpu.launches} == {4}
 
 
 def test_each_timed_launch_has_the_real_inputs(gpu, device):
