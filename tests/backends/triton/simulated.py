@@ -4,7 +4,7 @@
         y = fs.jit(f, target="rocm")(x)
         assert gpu.calls.count("hipModuleLaunchKernel") == 1
 
-`gpu` is a `Machine`, and `gpu.library` is its `KernelLibrary`. A fault fails the call that finds it, and fails the `with`
+`gpu` is a `Machine`, with its `library`. A fault fails the call that finds it, and also fails the `with`
 statement even if that error was caught. Device addresses mean nothing to the host: use `gpu.read` and `gpu.write`.
 """
 
