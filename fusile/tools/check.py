@@ -27,7 +27,7 @@ from fusile.passes.target import GpuTarget
 from fusile.tools.call import Call, on_numpy
 from fusile.tools.state import State, snapshot
 
-_TOLERANCES = {FLOAT64: 1e-11, FLOAT32: 1e-4, FLOAT16: 4e-3, BFLOAT16: 3e-2}
+TOLERANCES = {FLOAT64: 1e-11, FLOAT32: 1e-4, FLOAT16: 4e-3, BFLOAT16: 3e-2}
 """Relative to an element plus a typical element, since a sum that cancels keeps the rounding error of its terms."""
 _ARITHMETIC = ("reduce", "cumulate", "contract", "scatter")
 
@@ -83,7 +83,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
             raise  # The trace was sound, and there is no program to compare.
         refusal = _compare(expected, error, 0)
         return refusal or dataclasses.replace(refusal, stage="traced")
-    tolerance = _coarsest_tolerance(program)
+    tolerance = coarsest_tolerance(program)
     comparison = _compare(expected, observe(lambda: program(*args, **kwargs)), tolerance)
     if comparison:
         return comparison
@@ -113,7 +113,7 @@ def _parts(roots: Mapping[str, Any]) -> dict[str, Any]:
     return {path: type(value) if is_container(value) else snapshot(value) for path, value in walk(roots)}
 
 
-def _coarsest_tolerance(program: Program) -> float:
+def coarsest_tolerance(program: Program) -> float:
     """A float64 result is only as close as the float32 sum that it may come from."""
     with workspace():
         module = parse(program.stages["traced"])  # Its ops live only as long as it does.
@@ -122,7 +122,7 @@ def _coarsest_tolerance(program: Program) -> float:
         has_products = any(op.name == "contract" and op.type.dtype == FLOAT32 for op in ops)
     if has_products and isinstance(target := program._compiled.target, GpuTarget) and target.tf32:
         computed.add(FLOAT16)  # TF32 has the same precision.
-    return max((_TOLERANCES.get(dtype, 0) for dtype in computed), default=0)
+    return max((TOLERANCES.get(dtype, 0) for dtype in computed), default=0)
 
 
 def _compare(expected: _Outcome, actual: _Outcome, tolerance: float) -> Comparison:
@@ -165,7 +165,7 @@ def _describe(value: Any) -> str:
 
 
 def _value_differences(path: str, want: np.ndarray, got: np.ndarray, tolerance: float) -> Iterator[Comparison]:
-    own = _TOLERANCES.get(want.dtype if want.dtype.isnative else want.dtype.newbyteorder("="))
+    own = TOLERANCES.get(want.dtype if want.dtype.isnative else want.dtype.newbyteorder("="))
     if own is None:
         wrong = (want != got) & ((want == want) | (got == got))
     else:

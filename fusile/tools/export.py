@@ -27,7 +27,7 @@ from fusile.frontend.reach import walk
 from fusile.passes.target import GpuTarget
 from fusile.tools import folders, peer
 from fusile.tools.call import Call, on_numpy
-from fusile.tools.check import _TOLERANCES, _coarsest_tolerance
+from fusile.tools.check import TOLERANCES, coarsest_tolerance
 
 _PACKAGE = Path(__file__).parents[1]
 _RUNTIME = "errors.py", "dialects/sizes.py", "backends/triton/runtime/**/*.py"
@@ -91,7 +91,7 @@ def export(call: Call, folder: Path, compact: bool = False, torch_source: str | 
     operands, answers = _locate_answers(call, program, plan)
     symbols = {name: int(value) for name, value in program._sizes(operands).items()}
     inputs = [_stored(np.array(x, array.dtype, order="C")) for x, array in zip(operands, plan.arguments)]
-    tolerance = _coarsest_tolerance(program)
+    tolerance = coarsest_tolerance(program)
     with call.state(), on_numpy():
         expected = _arrays(call, lambda: call.plain(*call.args, **call.kwargs))
         stored = [_with_values(answer, expected.get(answer.name), tolerance, compact) for answer in answers]
@@ -170,7 +170,7 @@ def _with_values(answer: Answer, expected: Any, tolerance: float, compact: bool)
         is_summed = compact and values.size > _LARGEST_WHOLE and magnitudes.max() < 1e30
         answer = dataclasses.replace(
             answer,
-            tolerance=max(tolerance, _TOLERANCES[values.dtype]),
+            tolerance=max(tolerance, TOLERANCES[values.dtype]),
             typical=float(np.quantile(ordinary, 0.5, method="lower")) if ordinary.size else 0.0,
             run=_RUN if is_summed else 1,
         )

@@ -8,7 +8,7 @@ import pytest
 import fusile as fs
 from fusile.backends.triton import launcher
 from fusile.tools import info
-from fusile.tools.check import _coarsest_tolerance
+from fusile.tools.check import coarsest_tolerance
 from tests.backends.triton.simulated import VENDORS, simulated
 
 triton = pytest.importorskip("triton")
@@ -86,7 +86,7 @@ def test_check_blames_wrong_code_on_a_device(gpu, monkeypatch):
 
 def test_check_allows_for_tf32_only_where_it_was_asked_for():
     def tolerance(function, tf32):
-        return _coarsest_tolerance(fs.jit(function, tf32=tf32).compile(fs.Spec((32, 32), "f4"), target="cuda:sm_90"))
+        return coarsest_tolerance(fs.jit(function, tf32=tf32).compile(fs.Spec((32, 32), "f4"), target="cuda:sm_90"))
 
     assert tolerance(lambda x: x @ x, True) > tolerance(lambda x: x @ x, False) == tolerance(np.exp, True)
 

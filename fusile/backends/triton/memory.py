@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from ctypes import c_void_p
 
 from fusile.backends.triton.dlpack import Loan
 from fusile.backends.triton.runtime.device import Allocation, Device
-from fusile.backends.triton.runtime.driver import UNTIMED
 
 _DEFAULT_STREAM = 0
 _NOTHING = contextlib.nullcontext()
@@ -44,14 +42,7 @@ def in_order(device: Device, is_shared: bool) -> contextlib.AbstractContextManag
 
 @contextlib.contextmanager
 def _within_default_stream(device: Device) -> Iterator[None]:
-    driver = device.driver
-    with device:
-        event = driver.get(driver.create_event, c_void_p, UNTIMED)
-        try:
-            driver.record_event(event, _DEFAULT_STREAM)
-            driver.make_stream_wait(device.stream, event, 0)
-        finally:
-            driver.destroy_event(event)
+    device.follow(_DEFAULT_STREAM)
     try:
         yield
     finally:

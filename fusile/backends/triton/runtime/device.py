@@ -134,16 +134,6 @@ class Device:
     def __repr__(self) -> str:
         return f"<{self.vendor} device {self.ordinal}: {self.name}>"
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._get_current(self._found)
-        self._theirs = self._found.value
-        self._set_current(self._ours)
-
-    def __exit__(self, *error: object) -> None:
-        self._set_current(self._theirs)
-        self._lock.release()
-
     @_exclusive
     def exclusively(self, work: Callable[..., _T], *arguments: object) -> _T:
         return work(*arguments)

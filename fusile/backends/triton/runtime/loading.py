@@ -17,7 +17,7 @@ _locks: dict[int, threading.RLock] = {}
 
 
 def lock() -> threading.RLock:
-    """Hold it to compile or to interpret: the interpreter patches `triton.language`, which the compiler reads.
+    """Hold it to compile: Triton's settings, which a compile changes, belong to the whole process.
 
     A forked child gets its own, since a thread that it lacks may hold the parent's.
     """
