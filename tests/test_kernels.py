@@ -204,3 +204,14 @@ def test_offsets_and_counts_pass_two_to_the_31():
     )
     total, largest, picked, last, column = function(x, np.array([len(x) - 3, 5]))
     assert (total, largest, list(picked), list(last), column) == (11, len(x) - 3, [9, 2], [1, 1, 10, 1], 2)
+
+
+def test_a_wide_stencil_stores_few_of_its_terms():
+    def blur(x):
+        return sum([x[i : i + 40, j : j + 40] * (i + j / 4) for i in range(13) for j in range(13)])
+
+    x = np.arange(52.0 * 52).reshape(52, 52)
+    program = fs.jit(blur).compile(x)
+    assert len(program.kernels) <= 3
+    assert all(len(kernel.outputs) <= 2 for kernel in program.kernels)  # A cut stores the sum so far, and a term.
+    np.testing.assert_array_equal(program(x), blur(x))

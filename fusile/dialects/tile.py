@@ -69,6 +69,11 @@ def is_atomic(combine: str, dtype: DType) -> bool:
     return dtype.itemsize >= 4 and combine in (("add",) if dtype.kind == "f" else on_integers)
 
 
+def can_scan(combine: str, dtype: DType) -> bool:
+    """Whether a cumulate may be regrouped. Part of a product of floats can overflow where no running one does."""
+    return combine in REDUCIBLE and (combine != "multiply" or dtype.kind != "f")
+
+
 def _blocks(*operands: Type) -> list[BlockType]:
     blocks = [operand for operand in operands if isinstance(operand, BlockType)]
     require(len(blocks) == len(operands), "it takes blocks")

@@ -16,6 +16,11 @@ BOOL = np.dtype(np.bool_)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+HALVES = (FLOAT16, BFLOAT16)
+"""The floats that compute as float32."""
+
+BFLOAT16_ROUNDS_ONCE = bool(np.array([1 + 2**-8 + 2**-40]).astype(BFLOAT16)[0] != 1)
+"""Before version 0.7, ml_dtypes rounds to float32 first. We do what the installed version does."""
 
 MOST_BYTES = 2**56
 """More than any machine addresses, and few enough that sums of sizes fit in 64 bits."""
@@ -35,10 +40,6 @@ ELEMENT_NAMES: dict[DType, str] = {
 def kind_of(dtype: DType) -> str:
     """One of `b`, `i`, `u` and `f`. NumPy itself gives bfloat16 the kind `V`."""
     return "f" if dtype == BFLOAT16 else dtype.kind
-
-
-def is_half(dtype: DType) -> bool:
-    return dtype in (FLOAT16, BFLOAT16)
 
 
 class TensorType(NamedTuple):

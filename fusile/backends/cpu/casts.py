@@ -6,14 +6,21 @@ import numpy as np
 
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.math.floats import absolute, at_most, convert, from_bits, is_nan, select, unsigned
-from fusile.dialects.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, kind_of
+from fusile.dialects.types import (
+    BFLOAT16,
+    BFLOAT16_ROUNDS_ONCE,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT32,
+    INT64,
+    DType,
+    kind_of,
+)
 
 _UINT16, _UINT32, _UINT64 = np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.uint64)
-HALVES = (FLOAT16, BFLOAT16)
-"""The floats that are only stored. They compute as float32."""
-
-BFLOAT16_ROUNDS_ONCE = bool(np.array([1 + 2**-8 + 2**-40]).astype(BFLOAT16)[0] != 1)
-"""Before version 0.7, ml_dtypes rounds to float32 first. We do what the installed version does."""
 
 
 def cast(x: Val, dtype: DType) -> Val:

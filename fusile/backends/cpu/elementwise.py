@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from fusile.backends.cpu.casts import HALVES, cast
+from fusile.backends.cpu.casts import cast
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.math import (
     error_function,
@@ -19,7 +19,7 @@ from fusile.backends.cpu.math import (
     trigonometric,
 )
 from fusile.backends.cpu.math.floats import at_least, at_most, is_nan, select, unsigned
-from fusile.dialects.types import BOOL, FLOAT32
+from fusile.dialects.types import BOOL, FLOAT32, HALVES
 
 Lowerings = dict[str, Callable[..., Val]]
 

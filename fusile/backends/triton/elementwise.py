@@ -8,9 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusile.backends.cpu.casts import BFLOAT16_ROUNDS_ONCE, HALVES
 from fusile.dialects.elementwise import ELEMENTWISE
-from fusile.dialects.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, kind_of
+from fusile.dialects.types import (
+    BFLOAT16,
+    BFLOAT16_ROUNDS_ONCE,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT32,
+    INT64,
+    DType,
+    kind_of,
+)
 
 
 class Term(NamedTuple):
@@ -104,7 +115,7 @@ def _apply_to_integers(name: str, *terms: Term) -> str:
     if name in ("left_shift", "right_shift") and y.known is not None and 0 <= int(y.known) < width:
         return f"{_tensor(x)} {'<<' if name == 'left_shift' else '>>'} {y.known}"
     if name in ("floor_divide", "remainder", "fmod") and y.known is not None and y.known > 0:
-        if name == "fmod" or x.dtype.kind == "u":
+        if x.dtype.kind == "u":
             return f"{_tensor(x)} {'//' if name == 'floor_divide' else '%'} {y.known}"
         if name == "floor_divide":
             return f"floor_index({_tensor(x)}, {y.known})"

@@ -110,16 +110,17 @@ def right_shift(x, count):
 
 @triton.jit
 def floor_index(a, b):
-    """`a // b` as Python has it, for a positive `b`. Triton's rounds towards zero."""
-    return a // b - (a % b < 0)
+    """`a // b` as Python has it, for a positive `b`. Triton's is right only for an `a` that is not negative."""
+    flip = tl.where(a < 0, a - a - 1, 0)
+    return (a ^ flip) // b ^ flip
 
 
 @triton.jit
 def truncated_division(x, y):
-    """Dividing by 0 is undefined, and by -1 it may be. In both cases NumPy's quotient is the product."""
-    is_undefined = (y == 0) | (y == -1) if x.dtype.is_int_signed() else y == 0
-    divisor = tl.where(is_undefined, 1, y)
-    return tl.where(is_undefined, x * y, x // divisor), x % divisor
+    """By magnitudes: Triton takes a dividend that counts up to be positive, and copies results between its lanes."""
+    size, divisor = unsigned(tl.abs(x)), unsigned(tl.abs(tl.where(y == 0, 1, y)))
+    quotient, rest = (size // divisor).to(x.dtype), (size % divisor).to(x.dtype)
+    return tl.where(y == 0, 0, tl.where((x < 0) != (y < 0), -quotient, quotient)), tl.where(x < 0, -rest, rest)
 
 
 @triton.jit

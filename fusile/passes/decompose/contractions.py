@@ -9,12 +9,12 @@ from mlir import ir
 from fusile.dialects.array import split_subscripts
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, product
-from fusile.dialects.types import is_half
+from fusile.dialects.types import HALVES
 from fusile.passes.decompose.chunks import even_chunk, remainder, whole_chunks
-from fusile.passes.decompose.sums import accumulate_in_float32
+from fusile.passes.decompose.sums import accumulate_in_float32, longest_likely
 from fusile.passes.layout import memory_order
 from fusile.passes.rewrite import Rewriter
-from fusile.passes.target import GpuTarget, Target
+from fusile.passes.target import ENOUGH_ROWS, GpuTarget, Target
 
 _SHORT = 4
 _SIDE = 64
@@ -42,7 +42,7 @@ def sum_products(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
         thin = len(matrices) < 2
     if not thin and not (isinstance(depth, int) and depth <= _SHORT):
         return None
-    if is_half(op.type.dtype):
+    if op.type.dtype in HALVES:
         return accumulate_in_float32(r, op)
 
     labels = [*result, *summed]
@@ -67,10 +67,10 @@ def split_contraction(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None
     tiles = r.typical(product(sizes[n] for n in result if n in left and n in right))
     for other in (left, right):
         tiles *= -(-r.typical(product(sizes[n] for n in result if n not in other)) // _SIDE)
-    length = r.typical(sizes[label])
+    length = longest_likely(r, sizes[label]) if tiles < ENOUGH_ROWS else r.typical(sizes[label])
     if 4 * tiles > target.processors or length < 4 * _LEAST_SLAB:
         return None
-    if is_half(op.type.dtype):
+    if op.type.dtype in HALVES:
         return accumulate_in_float32(r, op)
 
     slab = even_chunk(

@@ -10,7 +10,7 @@ from mlir import ir
 
 from fusile.dialects.reading import Op
 from fusile.dialects.tile import is_atomic
-from fusile.dialects.types import FLOAT32, INT32, INT64, DType, is_half, kind_of
+from fusile.dialects.types import FLOAT32, HALVES, INT32, INT64, DType, kind_of
 from fusile.passes.rewrite import Rewriter
 
 _FEW_INDICES = 16
@@ -26,7 +26,7 @@ def unorder_scatter(r: Rewriter, op: Op) -> ir.Value | None:
         return _write_last(r, op)
     if combine == "subtract":
         return _scatter(r, op, base, r.op("negative", updates), "add")
-    wide = FLOAT32 if is_half(dtype) else INT32
+    wide = FLOAT32 if dtype in HALVES else INT32
     if dtype.itemsize < 4 and (is_atomic(combine, wide) or _is_extremum(combine, wide)):
         result = _scatter(r, op, r.op("cast", base, dtype=wide), r.op("cast", updates, dtype=wide), combine)
         return r.op("cast", result, dtype=dtype)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from mlir import ir
 
-from fusile.dialects.elementwise import REDUCIBLE, neutral
+from fusile.dialects.elementwise import neutral
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, ceil_divide, division_depth, is_nonnegative, product
-from fusile.dialects.types import FLOAT32, Shape, TensorType, is_half
+from fusile.dialects.tile import can_scan
+from fusile.dialects.types import FLOAT32, HALVES, Shape, TensorType
 from fusile.passes.decompose.chunks import even_chunk, padded, remainder, replaced, span, whole_chunks
 from fusile.passes.rewrite import Rewriter
 from fusile.passes.target import ENOUGH_ROWS, LONG_PROGRAM, WORTH_SHARING, CpuTarget, GpuTarget, Target
@@ -20,7 +21,7 @@ _BAND = 32
 
 
 def accumulate_in_float32(r: Rewriter, op: Op) -> ir.Value | None:
-    if not is_half(op.type.dtype):
+    if op.type.dtype not in HALVES:
         return None
     wide = r.op(op.name, *(r.op("cast", operand, dtype=FLOAT32) for operand in op.operands), **op.attributes)
     return r.op("cast", wide, dtype=op.type.dtype)
@@ -75,7 +76,7 @@ def _rows_for_programs(r: Rewriter, shape: Shape, axes: tuple[int, ...], axis: i
     results = r.typical(product(size for a, size in enumerate(shape) if a not in axes))
     band = 1 if _fastest(shape) in axes else min(_BAND, r.typical(shape[_fastest(shape)]))
     programs, across = -(-results // band), band * r.typical(product(shape[a] for a in axes if a != axis))
-    length = _longest_likely(r, shape[axis]) if programs < ENOUGH_ROWS else r.typical(shape[axis])
+    length = longest_likely(r, shape[axis]) if programs < ENOUGH_ROWS else r.typical(shape[axis])
     if not target.starves(programs, programs * across * length):
         return None
     # Chunks that are a whole number of loads start on the boundary of one.
@@ -83,7 +84,7 @@ def _rows_for_programs(r: Rewriter, shape: Shape, axes: tuple[int, ...], axis: i
     return rows if length >= 2 * rows else None
 
 
-def _longest_likely(r: Rewriter, length: Size) -> int:
+def longest_likely(r: Rewriter, length: Size) -> int:
     """A size that the caller chooses may be huge, which costs one program dearly. A count of chunks is not."""
     is_free = not isinstance(length, int) and not division_depth(length)
     return max(r.typical(length), 4 * LONG_PROGRAM if is_free else 0)
@@ -96,7 +97,7 @@ def _fastest(shape: Shape) -> int:
 def split_cumulate(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None:
     """Run along each chunk, then along the chunks' totals, and combine each chunk with all that came before it."""
     (x,), axis, combine, shape = op.operands, op.attributes["axis"], op.attributes["combine"], op.type.shape
-    rows = _rows_for_programs(r, shape, (axis,), axis, target) if combine in REDUCIBLE else None
+    rows = _rows_for_programs(r, shape, (axis,), axis, target) if can_scan(combine, op.type.dtype) else None
     if rows is None:
         return None
     count, nothing = ceil_divide(shape[axis], rows), neutral(combine, op.type.dtype)

@@ -12,7 +12,7 @@ from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import division_depth, name_of, typical
 from fusile.passes.fusion.group import Group, Use, names, trips
 from fusile.passes.indexing import REDUCTIONS, step_back
-from fusile.passes.target import WORTH_SHARING, Target
+from fusile.passes.target import WORTH_SHARING, GpuTarget, Target
 
 # Costs are in instructions for one element, as in the op table.
 _MEMORY_PASS = 6
@@ -153,6 +153,8 @@ class Policy:
             return self.splits_rows_badly(use, work)
         if use.free != names(use.enclosing):
             return "it would be computed again for each element that reads it"
+        if isinstance(self._target, GpuTarget) and division_depth(op.type.size) and not use.free <= names(group.loops):
+            return "it reduces chunks of an axis that may be long, which programs share"
         return self._starves_threads(trips(group.loops if group.rows is None else group.loops_over(group.rows)), work)
 
     def _contraction(self, op: Op, use: Use) -> str | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from fusile.dialects.elementwise import REDUCIBLE
+from fusile.dialects.tile import can_scan
 from fusile.passes.target import WIDEST_LOAD, GpuTarget
 from fusile.passes.tiling.axes import stride
 from fusile.passes.tiling.nest import SUMS, Nest, Node
@@ -50,7 +50,7 @@ class _Chooser:
         self._blocks = dict.fromkeys(self._loops, 1)
 
         value = nest.stores[0].operands[0]
-        self._is_scan = value.kind == "cumulate" and value.detail in REDUCIBLE
+        self._is_scan = value.kind == "cumulate" and can_scan(value.detail, value.dtype)
         self._scalar = set(self._grid if nest.scratch else () if self._is_scan else nest.serial)
         self._has_sums = self._is_scan or any(node.kind in SUMS for node in nest.nodes)
         self._each = self._elements_per_thread()

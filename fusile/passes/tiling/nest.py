@@ -18,7 +18,7 @@ from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.reindexing import Index, flatten
 from fusile.dialects.sizes import Size, is_nonnegative, name_of, product, symbols_of
 from fusile.dialects.tile import is_atomic
-from fusile.dialects.types import BOOL, FLOAT32, INT64, DType, Shape, contiguous_strides, is_half
+from fusile.dialects.types import BOOL, FLOAT32, HALVES, INT64, DType, Shape, contiguous_strides
 from fusile.passes import fused
 from fusile.passes.indexing import IN_PLACE, Access, Step, Variables, step_back, step_from_root
 from fusile.passes.target import GpuTarget, Target
@@ -210,7 +210,7 @@ class NestBuilder:
         require(op.name in SUMS, f"{op.name} can only be the root of a kernel")
         if op.name == "argreduce":
             operands.append(self._node("index", INT64, expressions=(step.accesses[0].at[attributes["axis"]],)))
-        if op.name == "contract" and is_half(dtype):
+        if op.name == "contract" and dtype in HALVES:
             wide = (self.apply("cast", operand, dtype=FLOAT32) for operand in operands)
             return self.apply("cast", self._node("contract", FLOAT32, *wide, bound=step.bound), dtype=dtype)
         return self._node(op.name, dtype, *operands, detail=attributes.get("combine"), bound=step.bound)

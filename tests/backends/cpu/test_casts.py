@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fusile.backends.cpu import casts
-from fusile.backends.cpu.casts import HALVES, cast
-from fusile.dialects.types import BFLOAT16, ELEMENT_NAMES, FLOAT16, kind_of
+from fusile.backends.cpu.casts import cast
+from fusile.dialects.types import BFLOAT16, ELEMENT_NAMES, FLOAT16, HALVES, kind_of
 from fusile.passes.target import NAMED_TARGETS
 from tests.backends.cpu.accuracy import assert_same, samples
 from tests.backends.cpu.harness import RUNNABLE, Loop, loop_ir, undefined_symbols

@@ -6,10 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from fusile.backends.cpu.casts import BFLOAT16_ROUNDS_ONCE
 from fusile.backends.triton.elementwise import Term, apply, bitcast, cast, filled, reduce, scan, triton_type
 from fusile.dialects.elementwise import ELEMENTWISE, REDUCIBLE
-from fusile.dialects.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, kind_of
+from fusile.dialects.types import BFLOAT16, BFLOAT16_ROUNDS_ONCE, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, kind_of
 from tests.backends.triton.one_kernel import OneKernel
 from tests.oracle import DTYPES, FLOATS, edge_values, sample
 

@@ -9,7 +9,7 @@ import pytest
 import fusile as fs
 from fusile.backends.triton import launcher
 from fusile.backends.triton.library import RESERVED
-from tests.oracle import FLOATS, assert_same, bfloat16, check, edge_values, sample
+from tests.oracle import FLOATS, assert_same, bfloat16, check, define, edge_values, sample
 
 pytestmark = pytest.mark.usefixtures("compiled_too")
 
@@ -69,7 +69,21 @@ def test_a_symbolic_length_is_split_whatever_it_was_at_first():
     for length in (5, 0, 1, 8192, 8193, 40_000):
         check(function, sample(length, "i4"), jitted=jitted)
     assert len(jitted._programs) == 1
-    assert "N//8192" in jitted._programs[0].stages["fused"]
+
+
+@pytest.mark.parametrize("code", ["x.sum()", "x.max(0)", "x.argmin(0)", "x[:, 0] @ x[:, 1]", "x.T @ x"])
+def test_programs_share_a_symbolic_axis_when_it_turns_out_long(code):
+    function = define(code, "x")
+    program = jit(function).compile(fs.Spec(("N", 8), "f4"))
+    kernels = program._compiled.plan.kernels.values()
+    assert max(kernel.grid(kernel.configs[0], {"N": 10**7}) for kernel in kernels) > 500
+    for length in (1, 3001, 20_000):
+        check(function, sample((length, 8), "f4"), jitted=program)
+
+
+@pytest.mark.parametrize("x", [[0] + [1e3] * 63, [1e-30, 1, 1e20, 1e20]])
+def test_a_running_product_overflows_only_where_numpys_does(x):
+    run(np.cumprod, np.array(x, "f4"))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

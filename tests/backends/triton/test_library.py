@@ -20,7 +20,13 @@ def defined_by(source):
 
 def test_a_preamble_has_what_its_body_needs_and_no_more():
     assert preamble("v1 = tl.maximum(v0, 1)  # not gcd") == "import triton\nimport triton.language as tl\n\n\n"
-    assert defined_by(preamble("v1 = remainder(v0, v0)")) == {"remainder", "fmod", "truncated_division", "rounded_up"}
+    assert defined_by(preamble("v1 = remainder(v0, v0)")) == {
+        "remainder",
+        "fmod",
+        "truncated_division",
+        "rounded_up",
+        "unsigned",
+    }
     assert "import libdevice" in preamble("v1 = cbrt(v0)") and "libdevice" not in preamble("v1 = gcd(v0, v0)")
 
 

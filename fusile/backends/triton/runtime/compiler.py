@@ -1,7 +1,7 @@
 """Running Triton's compiler, stage by stage.
 
 `triton.compile` needs a cache folder that it can write, and drops what `ptxas` says of registers and spills. So this
-drives the same stages itself. Call it with `loading.lock()` held.
+drives the same stages itself. Call it with `loading.lock("triton")` held.
 """
 
 from __future__ import annotations

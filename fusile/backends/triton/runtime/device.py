@@ -16,6 +16,7 @@ from fusile.backends.triton.runtime import driver as api
 from fusile.backends.triton.runtime.allocator import Allocation, Allocator
 from fusile.backends.triton.runtime.attributes import Attributes, architecture_of, attributes_of
 from fusile.backends.triton.runtime.driver import Driver
+from fusile.backends.triton.runtime.loading import lock
 from fusile.errors import Error, make_error
 
 __all__ = ["Allocation", "Attributes", "Device", "Handle", "list_devices", "open_device"]
@@ -28,7 +29,6 @@ _T = TypeVar("_T")
 
 _drivers: dict[str, Driver] = {}
 _devices: dict[tuple[str, int], Device] = {}
-_locks: dict[int, threading.RLock] = {}
 
 
 def list_devices(vendor: str) -> list[Attributes]:
@@ -40,20 +40,15 @@ def list_devices(vendor: str) -> list[Attributes]:
 def open_device(vendor: str, ordinal: int = 0) -> Device:
     driver = _driver(vendor)
     if (vendor, ordinal) not in _devices:
-        with _lock():
+        with lock("devices"):
             if (vendor, ordinal) not in _devices:
                 _devices[vendor, ordinal] = Device(driver, ordinal)
     return _devices[vendor, ordinal]
 
 
-def _lock() -> threading.RLock:
-    """A forked child gets its own, since a thread that it lacks may hold the parent's."""
-    return _locks.setdefault(os.getpid(), threading.RLock())
-
-
 def _driver(vendor: str) -> Driver:
     if vendor not in _drivers:
-        with _lock():
+        with lock("devices"):
             if vendor not in _drivers:
                 _drivers[vendor] = Driver(vendor)
     if _drivers[vendor].process != os.getpid():

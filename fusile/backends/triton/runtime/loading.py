@@ -13,15 +13,15 @@ from typing import Any
 from fusile.errors import make_error
 
 _OLDEST = 3, 6
-_locks: dict[int, threading.RLock] = {}
+_locks: dict[tuple[str, int], threading.RLock] = {}
 
 
-def lock() -> threading.RLock:
-    """Hold it to compile: Triton's settings, which a compile changes, belong to the whole process.
+def lock(subject: str) -> threading.RLock:
+    """The lock on something that belongs to the whole process, such as the settings that a compile changes in Triton.
 
     A forked child gets its own, since a thread that it lacks may hold the parent's.
     """
-    return _locks.setdefault(os.getpid(), threading.RLock())
+    return _locks.setdefault((subject, os.getpid()), threading.RLock())
 
 
 def import_triton() -> ModuleType:

@@ -80,7 +80,7 @@ def build(source: str, variant: Variant, architecture: Architecture, store: Stor
 
     def make() -> bytes:
         try:
-            with loading.lock(), _blaming(variant, architecture):
+            with loading.lock("triton"), _blaming(variant, architecture):
                 fields = dataclasses.asdict(_compile(text, variant, architecture))
         except DoesNotFit as error:  # Finding this out costs as much as a compile, so it is kept too.
             fields = {"refusal": error.cause, "image": b""}
@@ -134,7 +134,7 @@ def launches(plan: Plan, symbols: Mapping[str, int]) -> list[tuple[str, tuple[in
 
 def check_source(source: str, variant: Variant, architecture: Architecture) -> None:
     """Raise unless Triton's front end and verifier accept the variant. It is much quicker than `build`."""
-    with loading.lock(), _blaming(variant, architecture):
+    with loading.lock("triton"), _blaming(variant, architecture):
         compiler.Compilation(excerpt(source, variant.kernel.name), variant, architecture).parse()
 
 
