@@ -228,6 +228,9 @@ _CASTS = [
     OpDef("bitcast", ("x",), _bitcast_type, {"dtype": Kind.DTYPE}, lambda x, dtype: x.view(dtype), role=Role.MAP),
 ]
 
+# The product that derivatives use, in which a zero wins over infinity and NaN. `simplify` spells it out.
+_SCALE = Elementwise("scale", 2, "f", 4, lambda x, y: np.where((x == 0) | (y == 0), x.dtype.type(0), x * y))
+
 _ALONG_AXIS = {"combine": Kind.TEXT, "axis": Kind.INT}
 
 _STRUCTURED = [
@@ -275,5 +278,6 @@ _STRUCTURED = [
 ]
 
 OPS = {
-    op.name: op for op in [*_SOURCES, *map(_elementwise, ELEMENTWISE.values()), *_CASTS, *reindexing.OPS, *_STRUCTURED]
+    op.name: op
+    for op in [*_SOURCES, *map(_elementwise, [*ELEMENTWISE.values(), _SCALE]), *_CASTS, *reindexing.OPS, *_STRUCTURED]
 }

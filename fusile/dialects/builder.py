@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mlir import ir
@@ -131,6 +131,42 @@ class Builder:
         ir.Operation.create("scf.yield", operands=carried, loc=self.location, ip=self._point)
         self._point = outer
         carried[:] = operation.results
+
+    def repeat(
+        self, carried: Sequence[ir.Value], holds: Callable[..., ir.Value], step: Callable[..., Sequence[ir.Value]]
+    ) -> list[ir.Value]:
+        """An `scf.while`: `carried = step(*carried)` for as long as `holds(*carried)`."""
+        operation = self._structure("scf.while", carried, [self._types[value] for value in carried])
+        self._fill(operation.regions[0], carried, lambda *current: [holds(*current), *current], "scf.condition")
+        self._fill(operation.regions[1], carried, step)
+        return list(operation.results)
+
+    def branch(self, truth: ir.Value, types: Sequence[Type], *arms: Callable[[], Sequence[ir.Value]]) -> list[ir.Value]:
+        """An `scf.if`, with its two arms."""
+        operation = self._structure("scf.if", [truth], types)
+        for region, arm in zip(operation.regions, arms, strict=True):
+            self._fill(region, [], arm)
+        return list(operation.results)
+
+    def _structure(self, name: str, operands: Sequence[ir.Value], types: Sequence[Type]) -> ir.Operation:
+        encoded = [codec.encode_type(type_) for type_ in types]
+        operation = ir.Operation.create(name, encoded, operands, regions=2, loc=self.location, ip=self._point)
+        self._types.update(zip(operation.results, types))
+        return operation
+
+    def _fill(
+        self,
+        region: ir.Region,
+        like: Sequence[ir.Value],
+        fill: Callable[..., Sequence[ir.Value]],
+        end: str = "scf.yield",
+    ) -> None:
+        block = region.blocks.append(*(value.type for value in like))
+        self._types.update(zip(block.arguments, [self._types[value] for value in like]))
+        outer, self._point = self._point, ir.InsertionPoint(block)
+        operands = fill(*block.arguments)
+        ir.Operation.create(end, operands=operands, loc=self.location, ip=self._point)
+        self._point = outer
 
     def finish(
         self,

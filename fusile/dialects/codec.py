@@ -16,10 +16,11 @@ from fusile.dialects.types import (
     ELEMENT_NAMES,
     INDEX,
     MOST_BYTES,
+    TRUTH,
     BlockType,
     BufferType,
     DType,
-    IndexType,
+    ScalarType,
     TensorType,
     Type,
     VariableType,
@@ -43,8 +44,8 @@ def encode_type(type_: Type) -> ir.Type:
 @per_workspace
 def _encode_type(_: type, type_: Type) -> ir.Type:
     match type_:
-        case IndexType():
-            return ir.IndexType.get()
+        case ScalarType(name):
+            return parse_type(name)
         case VariableType():
             return parse_type("!tile.variable")
         case BufferType(dtype):
@@ -67,6 +68,8 @@ def decode_type(type_: ir.Type) -> Type | None:
     """None stands for `!tile.variable`, which only its defining op describes."""
     if isinstance(type_, ir.IndexType):
         return INDEX
+    if type_ == parse_type("i1"):
+        return TRUTH
     if isinstance(type_, ir.MemRefType):
         return BufferType(_decode_dtype(type_.element_type))
     if not isinstance(type_, ir.RankedTensorType):

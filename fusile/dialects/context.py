@@ -12,10 +12,10 @@ from mlir import ir
 from mlir._mlir_libs._mlir import globals as mlir_globals
 from mlir.dialects import irdl
 
-from fusile.dialects import array, tile
+from fusile.dialects import array, control, tile
 from fusile.dialects.opdef import OpDef
 
-DIALECTS = {"fusile": array.OPS, "tile": tile.OPS}
+DIALECTS = {"fusile": array.OPS | control.GLUE, "tile": tile.OPS}
 DEFINITIONS = {f"{dialect}.{name}": op for dialect, ops in DIALECTS.items() for name, op in ops.items()}
 
 _UPSTREAM = ["arith", "cf", "func", "irdl", "llvm", "math", "scf", "ub", "vector"]

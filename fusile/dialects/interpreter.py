@@ -9,8 +9,9 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects import reading, sizes
+from fusile.dialects.control import Body, Call, If, Scan, While
 from fusile.dialects.opdef import Kind, OpDef
-from fusile.dialects.reading import Function, Op
+from fusile.dialects.reading import Function, Op, Step
 from fusile.errors import CheckFailed
 
 
@@ -39,19 +40,50 @@ def interpret(
     observe: Callable[[Op, Any], None] | None = None,
 ) -> list[Any]:
     """Every result of `main`, those marked as written to an argument too. The arguments stay as they are."""
-    functions = reading.functions(module)
+    run = Interpreter(symbols or {}, observe).run
+    return [result.copy() for result in run(reading.functions(module)["main"], list(map(np.asarray, arguments)))]
 
-    def run(function: Function, inputs: Sequence[Any]) -> list[Any]:
-        values = dict(zip(function.arguments, inputs))
-        for operation in function.body:
-            operands = [values[operand] for operand in operation.operands]
-            if callee := reading.callee(operation):
-                values.update(zip(operation.results, run(functions[callee], operands)))
-                continue
-            op = reading.read(operation)
-            values[op.result] = evaluate(op.definition, operands, op.attributes, symbols or {})
-            if observe and op.result is not None:
-                observe(op, values[op.result])
+
+class Interpreter:
+    def __init__(self, symbols: Mapping[str, int], observe: Callable[[Op, Any], None] | None = None) -> None:
+        self._symbols, self._observe = symbols, observe
+
+    def run(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
+        values = dict(zip(function.arguments, arguments))
+        for step in function.steps:
+            values.update(zip(step.results, self.step(step, values.__getitem__)))
         return [values[result] for result in function.results]
 
-    return [result.copy() for result in run(functions["main"], [np.asarray(argument) for argument in arguments])]
+    def step(self, step: Step, value: Callable[[ir.Value], Any]) -> list[Any]:
+        """Its results, given the array that each operand stands for."""
+
+        def call(body: Body, arguments: Sequence[Any] = ()) -> list[Any]:
+            return self.run(body.function, [*arguments, *map(value, body.captures)])
+
+        match step:
+            case Op():
+                result = evaluate(step.definition, list(map(value, step.operands)), step.attributes, self._symbols)
+                if self._observe and step.result is not None:
+                    self._observe(step, result)
+                return [result]
+            case Call():
+                return call(step.body, list(map(value, step.arguments)))
+            case If():
+                return call(step.then if value(step.predicate) else step.otherwise)
+            case While():
+                carries = list(map(value, step.carries))
+                while call(step.test, carries)[0]:
+                    carries = call(step.body, carries)
+                return carries
+            case Scan():
+                carries, count = list(map(value, step.carries)), len(step.carries)
+                stacks = [
+                    np.empty([sizes.evaluate(size, self._symbols) for size in shape], dtype)
+                    for shape, dtype in map(reading.type_of, step.results[count:])
+                ]
+                for turn in range(sizes.evaluate(step.length, self._symbols))[:: -1 if step.reverse else 1]:
+                    made = call(step.body, [*carries, *(value(rows)[turn, ...] for rows in step.rows)])
+                    carries = made[:count]
+                    for stack, row in zip(stacks, made[count:]):
+                        stack[turn] = row
+                return carries + stacks

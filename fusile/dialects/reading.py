@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from mlir import ir
 
 from fusile.dialects import codec
 from fusile.dialects.context import DEFINITIONS
+from fusile.dialects.control import CAPTURES, CHECKPOINT, GLUE, RULE, Body, Call, Control, If, Scan, While
 from fusile.dialects.opdef import Kind, OpDef, require
 from fusile.dialects.sizes import Size, symbols_of
 from fusile.dialects.tile import CONFIGS
@@ -23,6 +25,9 @@ STRIDES = "fusile.strides"
 """On an argument: its strides in elements, if it is not in C order."""
 WRITES = "fusile.writes"
 """On a result: the argument whose memory receives it, instead of a new array."""
+
+_CONTROL = ("func.call", "scf.for", "scf.while", "scf.if")
+_GLUE = {f"fusile.{name}" for name in GLUE}
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +46,10 @@ class Op:
         return self.definition.name
 
     @property
+    def results(self) -> list[ir.Value]:
+        return [] if self.result is None else [self.result]
+
+    @property
     def sizes(self) -> list[Size]:
         """All that are in its attributes."""
         found: list[Size] = []
@@ -52,6 +61,9 @@ class Op:
     @property
     def symbols(self) -> frozenset[str]:
         return symbols_of(*self.sizes)
+
+
+Step: TypeAlias = Op | Control
 
 
 def type_of(value: ir.Value) -> Any:
@@ -89,8 +101,9 @@ def attribute(operation: ir.OpView, name: str, kind: Kind, default: Any = None) 
 class Function:
     """A `func.func`."""
 
-    def __init__(self, operation: ir.OpView) -> None:
-        self.operation = operation
+    def __init__(self, operation: ir.OpView, others: Mapping[str, Function] | None = None) -> None:
+        """`others` has the functions that it calls, by the time that `steps` is asked for."""
+        self.operation, self._others = operation, {} if others is None else others
         self.name: str = operation.attributes["sym_name"].value
         self.block = operation.regions[0].blocks[0]
         self.arguments: list[ir.Value] = list(self.block.arguments)
@@ -100,6 +113,40 @@ class Function:
     def ops(self) -> list[Op]:
         """The body, which must hold nothing but ops of our dialects."""
         return [read(operation) for operation in self.body]
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        """The body of a function of the array dialect, control flow included."""
+        return [self.step_of(operation) for operation in self.body if operation.operation.name not in _GLUE]
+
+    def step_of(self, operation: ir.OpView) -> Step:
+        name, operands = operation.operation.name, list(operation.operands)
+        if name in DEFINITIONS or name not in _CONTROL:
+            return read(operation)
+        common = list(operation.results), operation.location
+        if name == "func.call":
+            count = len(operands) - attribute(operation, CAPTURES, Kind.INT, 0)
+            marks = CHECKPOINT in operation.attributes, attribute(operation, RULE, Kind.INT)
+            return Call(*common, operands[:count], self._body([operation], count), *marks)
+        regions = [list(region.blocks[0].operations) if region.blocks else [] for region in operation.regions]
+        if name == "scf.if":
+            return If(*common, _glue(operands[0], "truth").operands[0], *(self._body(ops, 0) for ops in regions))
+        if name == "scf.while":
+            return While(*common, operands, *(self._body(ops, len(operands)) for ops in regions))
+        rows, stacked = (
+            [read(op) for op in regions[0] if op.operation.name == f"fusile.{n}"] for n in ("row", "with_row")
+        )
+        carries = operands[3 : len(operands) - len(stacked)]
+        start, length, step = (_glue(bound, "count").attributes["value"] for bound in operands[:3])
+        require((start, step) == (0, 1), "a loop must count up from 0 in ones")
+        body = self._body(regions[0], len(carries) + len(rows))
+        reverse = any(op.attributes["reverse"] for op in rows + stacked)
+        return Scan(*common, length, carries, [op.operands[0] for op in rows], body, reverse)
+
+    def _body(self, operations: list[ir.OpView], parameters: int) -> Body:
+        calls = [operation for operation in operations if callee(operation)]
+        require(len(calls) == 1, "each region must call one function")
+        return Body(self._others[str(callee(calls[0]))], list(calls[0].operands)[parameters:])
 
     def argument_attributes(self, name: str, kind: Kind) -> dict[int, Any]:
         return self._entries("arg_attrs", name, kind)
@@ -123,7 +170,14 @@ class Function:
 
 
 def functions(module: ir.Module) -> dict[str, Function]:
-    return {function.name: function for function in map(Function, module.body.operations)}
+    found: dict[str, Function] = {}
+    found.update((function.name, function) for function in (Function(op, found) for op in module.body.operations))
+    return found
+
+
+def _glue(value: ir.Value, name: str) -> Op:
+    require(isinstance(value, ir.OpResult) and value.owner.name == f"fusile.{name}", f"it takes a fusile.{name}")
+    return read(value.owner)
 
 
 def symbols(module: ir.Module) -> dict[str, int]:

@@ -125,7 +125,15 @@ def _row(
     return OpDef(name, ("x",), infer, attributes, evaluate, source, Role.REINDEX, cost=0)
 
 
+def _marker(name: str, attributes: Mapping[str, Kind]) -> OpDef:
+    return _row(name, attributes, lambda x, **_: x, lambda x, **_: x, lambda index, source, extents, **_: index)
+
+
 OPS = [
+    # Its operand, with no derivative.
+    _marker("stop_gradient", {}),
+    # Its operand, as a value that equals no other, so that what is computed again from it is not merged with the first.
+    _marker("again", {"number": Kind.INT}),
     # Axis k of the operand becomes axis `axes[k]` of the result. Only a literal size of 1 stretches.
     _row("broadcast", {"shape": Kind.SHAPE, "axes": Kind.INTS}, _broadcast_type, _broadcast, _broadcast_source),
     _row(

@@ -4,7 +4,8 @@ A block's axes have names, and elementwise ops broadcast by name. `range` introd
 extent are off, and no load or store touches memory for them. Index arithmetic is one expression, in the names of the
 op's `!tile.variable` operands and of the module's symbolic sizes. Loops are `scf.for`.
 
-The function `main` is the launch plan: `temporary`, `advance`, `check`, and a `func.call` for each launch.
+The function `main` is the launch plan: `temporary`, `advance`, `check`, and a `func.call` for each launch, inside
+whatever `scf` ops the program's control flow needs. Those carry no values: a loop's carries stay in their buffers.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from fusile.dialects.types import (
     INDEX,
     INT32,
     INT64,
+    TRUTH,
     BlockType,
     BufferType,
     DType,
@@ -181,6 +183,11 @@ def _check(failed: Type, detail: Type, number: int) -> None:
     require((_element(failed), _element(detail)) == (BOOL, INT64), "it takes a buffer of bool and one of int64")
 
 
+def _truth(flag: Type) -> Type:
+    require(_element(flag) == BOOL, "it takes a buffer of bool")
+    return TRUTH
+
+
 def _buffer(dtype: DType, **placement: Any) -> BufferType:
     return BufferType(dtype)
 
@@ -227,6 +234,8 @@ _PLAN_OPS = [
     OpDef("temporary", (), _buffer, {"dtype": Kind.DTYPE, "offset": Kind.SIZE, "bytes": Kind.SIZE}),
     # The same buffer from `offset` elements on, so that kernels that differ only in where they start are one kernel.
     OpDef("advance", ("buffer",), lambda buffer, offset: BufferType(_element(buffer)), {"offset": Kind.SIZE}),
+    # The first element of a buffer of bool, for an `scf.if` or `scf.while` of the plan.
+    OpDef("truth", ("flag",), _truth),
     OpDef("check", ("failed", "detail"), _check, {"number": Kind.INT}, has_result=False),
 ]
 

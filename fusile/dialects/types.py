@@ -76,15 +76,15 @@ class VariableType(NamedTuple):
     axes: tuple[tuple[str, int], ...]
 
 
-class IndexType(NamedTuple):
-    """A bound or the counter of an `scf.for`: `index`."""
+class ScalarType(NamedTuple):
+    """A scalar that `scf` takes: a bound or the counter of a loop, or a condition."""
 
-    name: str = "index"
+    name: str
 
 
-INDEX = IndexType()
+INDEX, TRUTH = ScalarType("index"), ScalarType("i1")
 
-Type: TypeAlias = TensorType | BlockType | BufferType | VariableType | IndexType
+Type: TypeAlias = TensorType | BlockType | BufferType | VariableType | ScalarType
 
 
 def contiguous_strides(shape: Shape) -> Shape:

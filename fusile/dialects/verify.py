@@ -6,13 +6,14 @@ from mlir import ir
 
 from fusile.dialects import codec, reading
 from fusile.dialects.context import DEFINITIONS
+from fusile.dialects.control import GLUE
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, blaming, read, type_of
 from fusile.dialects.sizes import symbols_of
 from fusile.dialects.types import TensorType, VariableType
 from fusile.errors import IRError
 
-_STRUCTURE = ("func.call", "func.return", "scf.for", "scf.yield")
+_STRUCTURE = ("func.call", "func.return", "scf.for", "scf.while", "scf.if", "scf.yield", "scf.condition")
 
 
 def to_text(module: ir.Module, locations: bool = False) -> str:
@@ -66,14 +67,14 @@ def _verify_block(block: ir.Block, declared: set[str]) -> None:
     for operation in block.operations:
         name = operation.operation.name
         if name in _STRUCTURE:
-            for region in operation.regions:
-                _verify_block(region.blocks[0], declared)
+            for inner in (inner for region in operation.regions for inner in region.blocks):
+                _verify_block(inner, declared)
             continue
         with blaming(operation):
             op = read(operation)
             types = [type_of(operand) for operand in op.operands]
             is_array_op = name.startswith("fusile.")
-            for type_ in types:
+            for type_ in () if is_array_op and op.name in GLUE else types:
                 require(isinstance(type_, TensorType) == is_array_op, "an operand's type belongs to the other dialect")
             inferred = DEFINITIONS[name].infer(*types, **op.attributes)
             if inferred is not None and codec.encode_type(inferred) != op.result.type:

@@ -20,7 +20,7 @@ REASON = "fusile.reason"
 OVERWRITABLE = "fusile.overwritable"
 """On a kernel's argument: a result may be stored in this argument's memory."""
 BUFFERS = "fusile.buffers"
-"""On an op of `main`: the memory of each result, as `argument0`, `result0` or `temporary0`."""
+"""On an op outside the kernels: the memory of each result, as `argument0`, `result0` or `temporary0`."""
 TEMPORARIES = "fusile.temporaries"
 """On `main`: the size of each temporary, in bytes."""
 
@@ -36,6 +36,10 @@ def kernel_attributes(anchor: str, indices: Sequence[Index], reason: str) -> dic
     }
 
 
+def is_kernel(function: Function) -> bool:
+    return ANCHOR in function.operation.attributes
+
+
 def anchor_of(kernel: Function) -> str:
     anchor = attribute(kernel.operation, ANCHOR, Kind.TEXT)
     require(anchor and INDICES in kernel.operation.attributes, f"{kernel.name} is not a kernel: run fuse first")
@@ -46,6 +50,6 @@ def indices_of(kernel: Function) -> list[Index]:
     return [codec.decode(Kind.SIZES, index) for index in kernel.operation.attributes[INDICES]]
 
 
-def buffers_of(operation: ir.OpView) -> list[str]:
-    require(BUFFERS in operation.attributes, f"{operation.operation.name} has no buffers: run plan-memory first")
+def buffers_of(operation: ir.Operation) -> list[str]:
+    require(BUFFERS in operation.attributes, f"{operation.name} has no buffers: run plan-memory first")
     return attribute(operation, BUFFERS, Kind.TEXT).split()

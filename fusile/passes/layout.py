@@ -18,9 +18,11 @@ def memory_order(r: Rewriter, value: ir.Value) -> list[int]:
     while (op := r.producers.get(value)) is not None:
         if op.name == "transpose":
             axes = [axes[op.attributes["permutation"].index(axis)] for axis in range(len(axes))]
-        elif op.name != "slice":
+        elif op.name not in ("slice", "again"):
             return axes
         (value,) = op.operands
+    if value not in r.strides:
+        return axes
     strides = [abs(evaluate(stride, r.symbols)) or float("inf") for stride in r.strides[value]]
     return [axis for _, axis in sorted(zip(strides, axes), key=lambda pair: -pair[0])]
 

@@ -1,16 +1,19 @@
-"""Memory planning: gives each value of a fused `main` a place, and copies only where a value would else be lost."""
+"""Memory planning: gives each value of a fused program a place, and copies only where a value would else be lost."""
 
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from dataclasses import dataclass, field
 
 from mlir import ir
 
 from fusile.dialects import codec, reading
 from fusile.dialects.builder import Builder, new_module
+from fusile.dialects.control import Body, Call, If, Scan, While
+from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Kind, require
-from fusile.dialects.reading import Function, type_of
+from fusile.dialects.reading import Function, Op, Step, type_of
 from fusile.dialects.sizes import Size, is_nonnegative, maximum
 from fusile.dialects.types import contiguous_strides
 from fusile.passes import fused
@@ -34,6 +37,16 @@ class _Storage:
     is_reshaped: bool = False
     may_replace: list[_Storage] = field(default_factory=list)
     """The inputs that the kernel which makes it can overwrite."""
+    home: _Storage | None = None
+    """The storage, outside a body, whose place it takes."""
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self.place or self.home)
+
+    @property
+    def address(self) -> str:
+        return self.home.address if self.home else str(self.place)
 
 
 def plan_memory(module: ir.Module, target: Target) -> ir.Module:
@@ -42,35 +55,113 @@ def plan_memory(module: ir.Module, target: Target) -> ir.Module:
 
 
 class _Planner:
+    """Steps are numbered through the whole program, so a body's temporaries share memory with all the rest."""
+
     def __init__(self, source: ir.Module) -> None:
-        self._kernels = reading.functions(source)
-        require("main" in self._kernels, "the module needs a function called main")
-        main, self._symbols = self._kernels.pop("main"), reading.symbols(source)
+        functions = reading.functions(source)
+        require("main" in functions, "the module needs a function called main")
+        main, self._symbols = functions["main"], reading.symbols(source)
         self.module = new_module(self._symbols)
-        self._main = Builder(self.module)
-        for kernel in self._kernels.values():
+        self._main = FlowBuilder(self.module)
+        for kernel in filter(fused.is_kernel, functions.values()):
             kernel.operation.clone(ip=ir.InsertionPoint(self.module.body))
         self._values = self._main.arguments_like(main)
         self._storage: dict[ir.Value, _Storage] = {}
         self._made: list[tuple[ir.Operation, list[_Storage]]] = []
         self._copies = 0
-        self._last_use: dict[ir.Value, float] = {x: step for step, op in enumerate(main.body) for x in op.operands}
-        self._last_use |= dict.fromkeys(main.results, len(main.body))
+        self._last_use: dict[ir.Value, float] = {}
+        self._spans: dict[Step | Function, tuple[int, int]] = {}
+        self._number(main, 0)
 
         writes = main.writes()
         for number, (argument, strides) in enumerate(zip(main.arguments, main.strides())):
             contiguous = strides == contiguous_strides(type_of(argument).shape)
             storage = _Storage(0, -1, -1, f"argument{number}", number in writes.values(), contiguous)
             self._define(argument, self._values[argument], storage)
-        for self._step, operation in enumerate(main.body):
-            self._main.location = operation.location
-            self._call(operation) if reading.callee(operation) else self._other(operation)
-        self._step = len(main.body)
-        results = self._deliver(main, writes)
+        results = self._run(main)
+        for count, number in enumerate(number for number in range(len(results)) if number not in writes):
+            if self._storage[results[number]].is_placed:
+                results[number] = self._copy(results[number], "a result needs memory of its own")
+            self._storage[results[number]].place = f"result{count}"
+        self._deliver(main, results, {n: self._storage[self._values[main.arguments[to]]] for n, to in writes.items()})
         sizes = self._share_temporaries()
         for operation, storages in self._made:
-            operation.attributes[fused.BUFFERS] = codec.encode(Kind.TEXT, " ".join(str(s.place) for s in storages))
+            operation.attributes[fused.BUFFERS] = codec.encode(Kind.TEXT, " ".join(s.address for s in storages))
         self._main.finish(results, writes, {fused.TEMPORARIES: codec.encode(Kind.SIZES, tuple(sizes))})
+
+    def _number(self, function: Function, first: int) -> int:
+        """Note where each step starts and ends, and where each value is last used. Returns where the function ends."""
+        position = first
+        for step in function.steps:
+            start = position
+            bodies = step.bodies if isinstance(step, Scan | While | If) else []
+            for body in bodies:
+                position = self._number(body.function, position + 1)
+            self._spans[step] = start, position
+            self._last_use |= dict.fromkeys(step.operands, start)
+            for body in bodies:
+                self._last_use |= dict.fromkeys(body.captures, position + 0.5)
+            position += 1
+        self._last_use |= dict.fromkeys(function.results, position)
+        self._spans[function] = first, position
+        return position
+
+    def _run(self, function: Function) -> list[ir.Value]:
+        for step in function.steps:
+            self._step, self._main.location = self._spans[step][0], step.location
+            if isinstance(step, Op):
+                self._other(step)
+            elif isinstance(step, Call):
+                self._call(step)
+            else:
+                self._control(step)
+        self._step = self._spans[function][1]
+        return [self._values[result] for result in function.results]
+
+    def _control(self, step: Scan | While | If) -> None:
+        """Each result has one storage from the start: a loop's carry lives there, and either branch delivers there."""
+        values = {operand: self._values[operand] for operand in step.operands}
+        carries = []
+        if isinstance(step, If):
+            homes = [self._allocate(result) for result in step.results]
+        else:
+            users = Counter(self._storage[values[operand]] for operand in step.operands)
+            for carry in map(values.__getitem__, step.carries):
+                storage = self._storage[carry]
+                is_free = storage.is_writable and storage.dies <= self._step and users[storage] == 1
+                carries.append(carry if is_free else self._copy(carry, "a loop's first carry is still needed"))
+            homes = [self._storage[carry] for carry in carries]
+        for home in homes:
+            home.dies = self._spans[step][1]
+        bodies = [self._body(body, homes, isinstance(step, While) and body is step.test) for body in step.bodies]
+        self._main.location = step.location
+        if isinstance(step, If):
+            results = self._main.if_(values[step.predicate], *bodies)
+        elif isinstance(step, While):
+            results = self._main.while_(carries, *bodies)
+        else:
+            results = self._main.scan(step.length, carries, [], bodies[0])
+        if results:
+            self._made.append((results[0].owner, homes))
+        for old, new, home in zip(step.results, results, homes):
+            self._define(old, new, home)
+
+    def _body(self, body: Body, homes: list[_Storage], is_test: bool) -> Body:
+        function = body.function
+
+        def fill(*parameters: ir.Value) -> list[ir.Value]:
+            self._values |= body.bind(parameters, self._values.__getitem__)
+            inside = [_Storage(0, -1, -1, None, not is_test, home.is_contiguous, home=home) for home in homes]
+            for old, new, storage in zip(body.parameters, parameters, inside):
+                self._define(old, new, storage)
+            results = self._run(function)
+            if not is_test:
+                self._deliver(function, results, dict(enumerate(inside)))
+            for home, storage in zip(homes, inside):
+                home.is_reshaped |= storage.is_reshaped
+            return results
+
+        return self._main.body(list(map(type_of, body.parameters)), fill, body.stem)
 
     def _define(self, old: ir.Value, new: ir.Value, storage: _Storage) -> None:
         self._values[old], self._storage[new] = new, storage
@@ -80,8 +171,8 @@ class _Planner:
         type_ = type_of(value)
         return _Storage(type_.size * type_.dtype.itemsize, self._step, self._step)
 
-    def _call(self, operation: ir.OpView) -> None:
-        kernel = self._kernels[str(reading.callee(operation))]
+    def _call(self, operation: Call) -> None:
+        kernel = operation.body.function
         operands = [self._values[operand] for operand in operation.operands]
         safe = kernel.argument_attributes(fused.OVERWRITABLE, Kind.INT)
         if fused.anchor_of(kernel) in fused.IN_PLACE_ANCHORS:
@@ -104,8 +195,7 @@ class _Planner:
         for old, new, storage in zip(operation.results, results, storages):
             self._define(old, new, storage)
 
-    def _other(self, operation: ir.OpView) -> None:
-        op = reading.read(operation)
+    def _other(self, op: Op) -> None:
         require(op.name in ("reshape", "empty", "check"), f"{op.name} is outside any kernel: run fuse first")
         operands = [self._values[operand] for operand in op.operands]
         if op.name == "reshape" and not self._storage[operands[0]].is_contiguous:
@@ -131,36 +221,30 @@ class _Planner:
         self._made.append((result.owner, [self._storage[result]]))
         return result
 
-    def _deliver(self, main: Function, writes: dict[int, int]) -> list[ir.Value]:
-        results = [self._values[result] for result in main.results]
-        homes = {number: self._storage[self._values[main.arguments[to]]] for number, to in writes.items()}
-        for count, number in enumerate(number for number in range(len(results)) if number not in writes):
-            if self._storage[results[number]].place:
-                results[number] = self._copy(results[number], "a result needs memory of its own")
-            self._storage[results[number]].place = f"result{count}"
-
-        # No argument is overwritten until every value that lives in one has been moved out.
+    def _deliver(self, function: Function, results: list[ir.Value], homes: dict[int, _Storage]) -> None:
+        """Put results in their homes. None is overwritten until every value that lives in one has been moved out."""
         pending = []
         for number, home in homes.items():
             storage = self._storage[results[number]]
+            is_own = not storage.is_placed and storage.born >= self._spans[function][0]
             is_free = home.dies < storage.born or home.dies == storage.born and home in storage.may_replace
-            if not storage.place and is_free and (home.is_contiguous or not storage.is_reshaped):
-                storage.place = home.place
+            if is_own and is_free and (home.is_contiguous or not storage.is_reshaped):
+                storage.home = home
+                home.is_reshaped |= storage.is_reshaped
             elif storage is not home:
-                if storage.born < 0 and storage.is_writable:
-                    results[number] = self._copy(results[number], "two arguments exchange values")
+                if storage in homes.values():
+                    results[number] = self._copy(results[number], "two arrays exchange values")
                 pending.append((number, home))
         for number, home in pending:
-            results[number] = self._copy(results[number], "an argument is read until its new value is complete")
-            self._storage[results[number]].place = home.place
-        return results
+            results[number] = self._copy(results[number], "an array is read until its new value is complete")
+            self._storage[results[number]].home = home
 
     def _share_temporaries(self) -> list[Size]:
         sizes: list[Size] = []
         busy: list[tuple[float, int]] = []
         free: list[int] = []
-        for storage in (storage for _, storages in self._made for storage in storages):
-            if storage.place:
+        for storage in sorted((storage for _, made in self._made for storage in made), key=lambda each: each.born):
+            if storage.is_placed:
                 continue
             while busy and busy[0][0] < storage.born:
                 free.append(heapq.heappop(busy)[1])

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlir import ir
 
 from fusile.dialects import reading, sizes
 from fusile.dialects.array import split_subscripts
+from fusile.dialects.control import Call, Control, Scan, While
 from fusile.dialects.opdef import Kind, Role
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size
@@ -36,24 +37,28 @@ class Kernel:
     _schedule: str = field(repr=False)
     _bytes: Size = field(repr=False)
     _operations: Size = field(repr=False)
+    _within: str = field(default="", repr=False)
     _resources: str = field(default="", repr=False)
 
 
 def traffic(kernel: Kernel, symbols: Mapping[str, int]) -> tuple[int, int]:
-    """The least number of bytes that the kernel must move, and its arithmetic ops. A math function counts as one."""
+    """The least number of bytes that the kernel must move, and its arithmetic ops. A math function counts as one.
+
+    They cover every turn of its loops, and are 0 if only the data says how often it runs.
+    """
     return sizes.evaluate(kernel._bytes, symbols), sizes.evaluate(kernel._operations, symbols)
 
 
 def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
     before, after = reading.functions(fused_module), reading.functions(tiled_module)
-    calls = [[op for op in functions["main"].body if reading.callee(op)] for functions in (before, after)]
     schedules = {name: _schedule(function) for name, function in after.items() if name != "main"}
     kernels = []
-    for call, launch in zip(*calls):
-        kernel, name = before[str(reading.callee(call))], str(reading.callee(launch))
+    for (call, within), name in zip(_calls(before["main"], ()), _launches(after["main"].block), strict=True):
+        kernel = call.body.function
+        turns = sizes.product(step.length if isinstance(step, Scan) else 0 for step in within)
         ops = kernel.ops()
         lines = sorted({line for op in ops if (line := reading.source_line(op.location))})
-        places = fused.buffers_of(call)
+        places = fused.buffers_of(call.results[0].owner)
         kernels.append(
             Kernel(
                 name,
@@ -64,11 +69,35 @@ def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
                 tuple(f"{file}:{line}" for file, line in lines),
                 reading.attribute(kernel.operation, fused.REASON, Kind.TEXT, ""),
                 schedules[name],
-                _bytes(kernel, ops),
-                sizes.total(map(_operations, ops)),
+                turns * _bytes(kernel, ops),
+                turns * sizes.total(map(_operations, ops)),
+                ", in ".join(map(_describe_control, reversed(within))),
             )
         )
     return kernels
+
+
+def _calls(function: Function, within: tuple[Control, ...]) -> Iterator[tuple[Call, tuple[Control, ...]]]:
+    for step in function.steps:
+        if isinstance(step, Call):
+            yield step, within
+        elif not isinstance(step, Op):
+            for body in step.bodies:
+                yield from _calls(body.function, (*within, step))
+
+
+def _launches(block: ir.Block) -> Iterator[str]:
+    for operation in block.operations:
+        if name := reading.callee(operation):
+            yield name
+        for region in operation.regions:
+            yield from _launches(region.blocks[0])
+
+
+def _describe_control(step: Control) -> str:
+    if isinstance(step, Scan):
+        return f"a loop of {step.length} turns"
+    return "a while loop" if isinstance(step, While) else "a branch"
 
 
 def explain(kernels: Sequence[Kernel]) -> str:
@@ -82,6 +111,7 @@ def explain(kernels: Sequence[Kernel]) -> str:
             "fuses": ops,
             "reads": ", ".join(kernel.inputs),
             "writes": ", ".join(kernel.outputs),
+            "inside": kernel._within,
             "runs as": kernel._schedule,
             "needs": kernel._resources,
             "stored": f"because {kernel._reason}",

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from mlir import ir
 
 from fusile.dialects import reading
-from fusile.dialects.builder import Builder, new_module
+from fusile.dialects.builder import new_module
+from fusile.dialects.control import Body, Call, Control, If, While
+from fusile.dialects.flow import FlowBuilder, Frame
 from fusile.dialects.opdef import require
-from fusile.dialects.reading import Function, Op
+from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, typical
 from fusile.dialects.types import TensorType
+from fusile.passes import fused
+from fusile.passes.liveness import Liveness
 
 Rule: TypeAlias = "Callable[[Rewriter, Op], ir.Value | None]"
 """Given an op that is about to be made, returns a value to use instead, or None if it does not apply."""
+Values: TypeAlias = list[ir.Value]
+Turn: TypeAlias = Callable[..., Values]
+"""Writes one turn of a loop, from its carries and rows."""
+ScanRule: TypeAlias = "Callable[[Rewriter, Size, Values, Values, Sequence[TensorType], Turn, bool], Values]"
+"""Makes a scan, from its length, carries, rows, the types that it stacks, its turn, and whether it is reversed."""
 
 
-class Rewriter(Builder):
+class Rewriter(FlowBuilder):
     """A builder that offers each op to the rules before making it, the ops that rules make included."""
 
     def __init__(
         self, source: Function, symbols: dict[str, int], rules: Mapping[str, Sequence[Rule]], merge: bool
     ) -> None:
-        self.module = new_module(symbols)
-        super().__init__(self.module)
+        super().__init__(new_module(symbols))
         self.values = self.arguments_like(source)
         self.strides = dict(zip(self.values.values(), source.strides()))
         self.symbols, self._rules = symbols, rules
@@ -39,14 +48,23 @@ class Rewriter(Builder):
             for rule in rules:
                 if (replacement := rule(self, proposed)) is not None:
                     return replacement
-        if self._made is None or name == "empty":
+        if self._made is None or name == "empty" or name == "check" and len(self.frames) > 1:
             return super().op(name, *operands, **attributes)
         # By bytes, since 0.0 == -0.0 and NaN != NaN.
         exact = {"value": (attributes["value"].dtype, attributes["value"].tobytes())} if name == "constant" else {}
         key = name, operands, frozenset((attributes | exact).items())
-        if key not in self._made:
+        if key not in self._made or not self.home_of(self._made[key]).is_open:
             self._made[key] = super().op(name, *operands, **attributes)
         return self._made[key]
+
+    def frame_for(self, name: str, operands: Sequence[ir.Value]) -> Frame:
+        """Outside every loop that its operands are made outside of. It stays in a branch, which may never run."""
+        frame = super().frame_for(name, operands)
+        if self._made is not None and name != "check":
+            deepest = max((self.home_of(operand).depth for operand in operands), default=0)
+            while frame.repeats and frame.depth > deepest:
+                frame = self.frames[frame.depth - 1]
+        return frame
 
     def producer(self, value: ir.Value, name: str) -> Op | None:
         op = self.producers.get(value)
@@ -65,18 +83,9 @@ class Rewriter(Builder):
 
 def main_of(module: ir.Module) -> Function:
     functions = reading.functions(module)
-    require(list(functions) == ["main"], "this pass takes a module with one function, main, that is not yet fused")
+    is_fused = any(map(fused.is_kernel, functions.values()))
+    require("main" in functions and not is_fused, "this pass takes a module that has a main, and is not yet fused")
     return functions["main"]
-
-
-def live_ops(function: Function) -> list[Op]:
-    """The ops that a result or a check depends on."""
-    live, kept = set(function.results), []
-    for op in reversed(function.ops()):
-        if op.result is None or op.result in live:
-            live.update(op.operands)
-            kept.append(op)
-    return kept[::-1]
 
 
 def rewrite(
@@ -84,19 +93,86 @@ def rewrite(
     rules: Mapping[str, Sequence[Rule]],
     merge: bool = False,
     at_roots: Mapping[str, Rule] | None = None,
+    scan: ScanRule | None = None,
 ) -> ir.Module:
-    """The live ops of `module` under `rules`, which are keyed by op name. With `merge`, equal ops are made once.
+    """The live ops of `module` under `rules`, which are keyed by op name. Calls are inlined.
 
-    A rule in `at_roots` is for a tree of like ops, and sees only the op at the top.
+    With `merge`, equal ops are made once, and what does not change in a loop is made before it. A rule in `at_roots`
+    is for a tree of like ops, and sees only the op at the top. `scan` makes each scan.
     """
-    source, at_roots = main_of(module), at_roots or {}
-    ops = live_ops(source)
-    inner = {x for op in ops if op.name in at_roots for x in op.operands} - set(source.results)
+    source = main_of(module)
     rewriter = Rewriter(source, reading.symbols(module), rules, merge)
-    for op in ops:
-        value = rewriter.copy(op, rewriter.values)
-        if op.name in at_roots and op.result not in inner and (made := rewriter.producer(value, op.name)):
-            value = at_roots[op.name](rewriter, made) or value
-        rewriter.values[op.result] = value
-    rewriter.finish([rewriter.values[result] for result in source.results], source.writes())
+    results = _Copier(rewriter, at_roots or {}, scan or plain_scan).run(source, rewriter.values)
+    rewriter.finish(results, source.writes())
     return rewriter.module
+
+
+def plain_scan(
+    r: Rewriter, length: Size, carries: Values, rows: Values, stacked: Sequence[TensorType], turn: Turn, reverse: bool
+) -> Values:
+    types = [*map(r.type_of, carries), *(TensorType(shape[1:], dtype) for shape, dtype in map(r.type_of, rows))]
+    return r.scan(length, carries, rows, r.body(types, turn, "loop", repeats=True), reverse)
+
+
+class _Copier:
+    def __init__(self, rewriter: Rewriter, at_roots: Mapping[str, Rule], scan: ScanRule) -> None:
+        self._r, self._at_roots, self._scan, self._liveness = rewriter, at_roots, scan, Liveness()
+
+    def run(self, function: Function, values: dict[ir.Value, ir.Value], wanted: Sequence[int] | None = None) -> Values:
+        """`values` has the counterpart of each argument that the `wanted` results need."""
+        r, at_roots, live = self._r, self._at_roots, self._liveness.of(function, wanted)
+        inner = {x for op in live.steps if isinstance(op, Op) and op.name in at_roots for x in op.operands}
+        inner -= set(function.results)
+        for step in live.steps:
+            if not isinstance(step, Op):
+                r.location, kept = step.location, live.kept[step]
+                values.update(zip([step.results[n] for n in kept], self._control(step, values, kept), strict=True))
+                continue
+            value = r.copy(step, values)
+            if step.name in at_roots and step.result not in inner and (made := r.producer(value, step.name)):
+                value = at_roots[step.name](r, made) or value
+            values[step.result] = value
+        return [values[function.results[n]] for n in (range(len(function.results)) if wanted is None else wanted)]
+
+    def _control(self, step: Control, values: dict[ir.Value, ir.Value], kept: list[int]) -> Values:
+        r = self._r
+
+        def run(body: Body, parameters: Mapping[int, ir.Value | None], wanted: Sequence[int]) -> Values:
+            given = body.bind([parameters.get(n) for n in range(len(body.parameters))], values.get)
+            return self.run(body.function, {old: new for old, new in given.items() if new is not None}, wanted)
+
+        if isinstance(step, Call):
+            return run(step.body, dict(enumerate(map(values.get, step.arguments))), kept)
+        if isinstance(step, If):
+            if (known := r.constant_of(values[step.predicate])) is not None:
+                return run(step.then if known else step.otherwise, {}, kept)
+            arms = [r.body([], functools.partial(run, body, {}, kept), "branch") for body in step.bodies]
+            return r.if_(values[step.predicate], *arms)
+
+        # A carry that each turn hands on unchanged is only captured.
+        count, body = len(step.carries), step.body
+        fixed = {n: values[step.carries[n]] for n in kept if n < count and body.results[n] == body.parameters[n]}
+        made = [n for n in kept if n not in fixed]
+        taken = [n for n in made if n < count]
+        carries = [values[step.carries[n]] for n in taken]
+        stacked = [type_of(step.results[n]) for n in made if n >= count]
+
+        def turn(body: Body, wanted: Sequence[int], *parameters: ir.Value) -> Values:
+            return run(body, fixed | dict(zip(taken, parameters)), wanted)
+
+        if isinstance(step, While):
+            types = list(map(r.type_of, carries))
+            test = r.body(types, functools.partial(turn, step.test, [0]), "test", repeats=True)
+            results = r.while_(carries, test, r.body(types, functools.partial(turn, body, made), "loop", repeats=True))
+        elif step.length == 0:
+            results = [*carries, *(r.op("empty", shape=shape, dtype=dtype) for shape, dtype in stacked)]
+        else:
+            needed = self._liveness.of(body.function, kept).values
+            read = [n for n in range(count, len(body.parameters)) if body.parameters[n] in needed]
+            rows = [values[step.rows[n - count]] for n in read]
+            taken += read
+            results = self._scan(
+                r, step.length, carries, rows, stacked, functools.partial(turn, body, made), step.reverse
+            )
+        found = fixed | dict(zip(made, results))
+        return [found[n] for n in kept]

@@ -134,6 +134,17 @@ def skip_overwritten(r: Rewriter, op: Op) -> ir.Value | None:
     return r.op("update_slice", earlier.operands[0], update, **op.attributes)
 
 
+def spell_out_scale(r: Rewriter, op: Op) -> ir.Value | None:
+    """A factor that is known to be finite cannot spoil the other's zero. The sign of that zero is of no account."""
+    known = [r.constant_of(operand) for operand in op.operands]
+    if any(constant is not None and constant == 0 for constant in known):
+        return r.splat(0, op.type)
+    product, zero = r.op("multiply", *op.operands), r.splat(0, op.type)
+    if any(constant is not None and np.isfinite(constant) for constant in known):
+        return product
+    return r.op("where", r.op("bitwise_or", *(r.op("equal", x, zero) for x in op.operands)), zero, product)
+
+
 def drop_passing_check(r: Rewriter, op: Op) -> ir.Value | None:
     failed = r.constant_of(op.operands[0])
     return op.operands[0] if failed is not None and not failed else None
@@ -144,7 +155,7 @@ def fold_known_size(r: Rewriter, op: Op) -> ir.Value | None:
 
 
 _BY_NAME: list[tuple[str, Rule]] = [
-    ("cast bitcast broadcast transpose reshape slice update_slice", drop_identity),
+    ("cast bitcast broadcast transpose reshape slice update_slice stop_gradient", drop_identity),
     ("add subtract multiply divide bitwise_and bitwise_or bitwise_xor", drop_neutral_operand),
     ("divide", multiply_by_exact_reciprocal),
     ("negative invert", cancel_involution),
@@ -153,6 +164,7 @@ _BY_NAME: list[tuple[str, Rule]] = [
     ("broadcast transpose reshape slice", merge_reindexings),
     ("slice", read_what_was_written),
     ("update_slice", skip_overwritten),
+    ("scale", spell_out_scale),
     ("check", drop_passing_check),
     ("size", fold_known_size),
 ]

@@ -14,8 +14,9 @@ import numpy as np
 
 from fusile.backends.compile import Compiled, resolve_target
 from fusile.dialects import sizes
-from fusile.dialects.builder import Builder, declare_symbols, new_module
+from fusile.dialects.builder import declare_symbols, new_module
 from fusile.dialects.context import workspace
+from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.interpreter import evaluate
 from fusile.dialects.types import BOOL, INT64, TensorType, kind_of
 from fusile.dialects.verify import parse, to_text
@@ -40,7 +41,7 @@ class RandomProgram:
     def __init__(self, seed):
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.module = new_module()
-        self.builder = Builder(self.module)
+        self.builder = FlowBuilder(self.module)
         self.symbols, self.arrays, self.inputs, self.values = {}, {}, [], []
         self.dtype = self.random.choice(DTYPES)
         self.symbolic = self.random.random() < 0.3

@@ -2,6 +2,7 @@ import pytest
 
 from fusile.backends.compile import resolve_target
 from fusile.backends.cpu.host import can_run
+from tests.backends import random_flow
 from tests.backends.random_ir import check_seed
 
 TARGETS = [name for name in ("cpu", "cpu:avx2", "cpu:sse4") if can_run(resolve_target(name))]
@@ -15,3 +16,8 @@ def test_compiled_code_agrees_with_the_interpreter(seed):
 @pytest.mark.parametrize("seed", range(1000, 1060))
 def test_triton_kernels_agree_with_the_interpreter(seed, compiled_too):
     check_seed(seed, "triton-interpreter", reparse=seed % 5 == 0)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_loops_and_branches_agree_with_the_interpreter(seed):
+    random_flow.check_seed(seed, reparse=seed % 5 == 0)

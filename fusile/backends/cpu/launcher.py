@@ -67,8 +67,11 @@ class Launcher:
         self.launch = self._builtin(log=0)
 
     def profile(self, *operands: Any) -> list[float]:
-        """Run once, and return the seconds that each launch of a kernel took, in order."""
-        log = np.empty(2 + _MOST_LAUNCHES, np.int64)
+        """Run once, and return the seconds that each launch of a kernel took, in order, up to the last that ran.
+
+        One in a loop has the sum of its turns.
+        """
+        log = np.zeros(2 + _MOST_LAUNCHES, np.int64)
         log[:2] = _MOST_LAUNCHES, 0
         if self._builtin(log.ctypes.data)(*operands) is None:
             raise wrong_operands(self._signature.arguments, self._signature.symbols)

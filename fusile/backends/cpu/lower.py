@@ -7,6 +7,7 @@ the runtime's negative status.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from mlir import ir
@@ -18,8 +19,9 @@ from fusile.backends.cpu.kernel import Needs, lower_kernel
 from fusile.dialects import reading
 from fusile.dialects.builder import new_module
 from fusile.dialects.codec import parse_type
+from fusile.dialects.context import DEFINITIONS
 from fusile.dialects.opdef import Kind, require
-from fusile.dialects.reading import Function
+from fusile.dialects.reading import Function, Op
 from fusile.dialects.sizes import Size, symbol, symbols_of
 from fusile.dialects.tile import ARENA
 from fusile.dialects.types import INT64, DType
@@ -50,22 +52,10 @@ class _Plan:
         self._symbols = {name: number for number, name in enumerate(symbols)}
         # Each buffer is an argument of main (or the arena, None) and a distance from it in bytes.
         self._places: dict[ir.Value, tuple[int | None, Size]] = {x: (n, 0) for n, x in enumerate(plan.arguments)}
+        self._launches, self._functions = itertools.count(), itertools.count()
 
     def lower(self) -> None:
-        steps = []
-        for operation in self._plan.body:
-            op = None if reading.callee(operation) else reading.read(operation)
-            if op is None or op.name == "check":
-                steps.append(operation)
-            elif op.name == "temporary":
-                self._places[op.result] = None, op.attributes["offset"]
-            else:
-                base, offset = self._places[op.operands[0]]
-                self._places[op.result] = base, offset + op.attributes["offset"] * op.type.dtype.itemsize
-        parts = [steps[start : start + _STEPS_PER_FUNCTION] for start in range(0, len(steps), _STEPS_PER_FUNCTION)]
-        for number, part in enumerate(parts):
-            self._part(f"plan{number}", part)
-
+        parts = self._parts(self._plan.block)
         emit = self._begin("main", 3)
         size = reading.attribute(self._plan.operation, ARENA, Kind.SIZE)
         status, arena = emit.constant(0), emit.parameters[0]
@@ -73,12 +63,7 @@ class _Plan:
             (arena,) = emit.call("fusile_acquire", [evaluate_bytes(emit, size, self._values(size))], [(POINTER, 1)])
             status = emit.select(emit.op("llvm.ptrtoint", INT64, 1, arena).eq(0), emit.constant(_OUT_OF_MEMORY), 0)
         acquired = status
-
-        def run_part(number: int) -> Val:
-            return emit.call(f"plan{number}", [*emit.parameters, arena], [(INT64, 1)])[0]
-
-        for number in range(len(parts)):
-            status = self._unless_failed(status, functools.partial(run_part, number))
+        status = self._run(parts, [*emit.parameters, arena], status)
         if size != 0:
             emit.branch(acquired.eq(0), lambda: emit.call("fusile_release", [arena]))
         emit.finish(status)
@@ -87,36 +72,87 @@ class _Plan:
         self._emit = Emitter(self._module, self._target, name, [(POINTER, 1)] * pointers, private=name != "main")
         return self._emit
 
-    def _part(self, name: str, steps: list[ir.OpView]) -> None:
-        emit = self._begin(name, 4)
-        self._frame = emit.stack(8 * (max(len(step.operands) for step in steps) + len(self._symbols)))
-        status = emit.constant(0)
-        for step in steps:
-            emit.location = step.location
-            status = self._unless_failed(
-                status, functools.partial(self._launch if reading.callee(step) else self._check, step)
-            )
-        emit.finish(status)
+    def _parts(self, block: ir.Block) -> list[str]:
+        """Write a block's steps as functions, and name them in order."""
+        steps: list[Callable[[], Val]] = []
+        words = 0
+        for operation in list(block.operations)[:-1]:
+            op = reading.read(operation) if operation.operation.name in DEFINITIONS else None
+            if reading.callee(operation):
+                steps.append(functools.partial(self._launch, operation, next(self._launches)))
+                words = max(words, len(operation.operands) + len(self._symbols))
+            elif op is None:
+                regions = [self._parts(region.blocks[0]) for region in operation.regions]
+                steps.append(functools.partial(self._control, operation, regions))
+            elif op.name == "check":
+                steps.append(functools.partial(self._check, op))
+            elif op.name == "temporary":
+                self._places[op.result] = None, op.attributes["offset"]
+            elif op.name == "advance":
+                base, offset = self._places[op.operands[0]]
+                self._places[op.result] = base, offset + op.attributes["offset"] * op.type.dtype.itemsize
+        names = []
+        for start in range(0, len(steps), _STEPS_PER_FUNCTION):
+            names.append(f"plan{next(self._functions)}")
+            emit = self._begin(names[-1], 4)
+            self._frame, status = emit.stack(8 * words), emit.constant(0)
+            for step in steps[start : start + _STEPS_PER_FUNCTION]:
+                status = self._unless_failed(status, step)
+            emit.finish(status)
+        return names
+
+    def _run(self, parts: list[str], arguments: list[Val], status: Val) -> Val:
+        def call(name: str) -> Val:
+            return self._emit.call(name, arguments, [(INT64, 1)])[0]
+
+        for name in parts:
+            status = self._unless_failed(status, functools.partial(call, name))
+        return status
+
+    def _control(self, operation: ir.OpView, regions: list[list[str]]) -> Val:
+        emit, name = self._emit, operation.operation.name
+        emit.location, zero = operation.location, emit.constant(0)
+
+        def run(region: int) -> Val:
+            return self._run(regions[region], emit.parameters, zero)
+
+        def holds(truth: ir.Value) -> Val:
+            return emit.load(self._pointer(truth.owner.operands[0]), BYTE).ne(0)
+
+        if name == "scf.if":
+            return emit.branch(holds(operation.operands[0]), lambda: [run(0)], lambda: [run(1)], [zero])[0]
+        if name == "scf.for":
+            length = self._size(reading.read(operation.operands[1].owner).attributes["value"])
+            return emit.repeat(
+                [zero, zero], lambda status, turn: status.eq(0) & (turn < length), lambda _, turn: [run(0), turn + 1]
+            )[0]
+        truth = list(operation.regions[0].blocks[0].operations)[-1].operands[0]
+        return emit.repeat(
+            [run(0)],
+            lambda status: status.eq(0) & holds(truth),
+            lambda _: [self._run(regions[0], emit.parameters, run(1))],
+        )[0]
 
     def _unless_failed(self, status: Val, step: Callable[[], Val]) -> Val:
         if status.known is not None:
             return step()
         return self._emit.branch(status.eq(0), lambda: [step()], lambda: [status], [status])[0]
 
-    def _launch(self, call: ir.OpView) -> Val:
+    def _launch(self, call: ir.OpView, position: int) -> Val:
         emit, name = self._emit, str(reading.callee(call))
-        needs = self._needs[name]
+        emit.location, needs = call.location, self._needs[name]
         words = [*map(self._pointer, call.operands), *(self._size(symbol(each)) for each in needs.symbols)]
         for number, word in enumerate(words):
             emit.store(emit.address(self._frame, number, INT64), word)
         scratch = evaluate_bytes(emit, needs.scratch, self._values(needs.scratch))
-        sizes = [self._size(needs.programs), self._size(needs.cycles), scratch]
+        sizes = [self._size(needs.programs), self._size(needs.cycles), scratch, emit.constant(position)]
         return emit.call(
             "fusile_launch", [emit.parameters[0], self._address_of(name), self._frame, *sizes], [(INT64, 1)]
         )[0]
 
-    def _check(self, operation: ir.OpView) -> Val:
-        emit, op = self._emit, reading.read(operation)
+    def _check(self, op: Op) -> Val:
+        emit = self._emit
+        emit.location = op.location
         failed, detail = map(self._pointer, op.operands)
         emit.store(emit.parameters[0], emit.load(detail, INT64))
         return emit.select(emit.load(failed, BYTE).ne(0), emit.constant(1 + op.attributes["number"]), 0)

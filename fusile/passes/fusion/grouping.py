@@ -13,6 +13,8 @@ from collections.abc import Sequence
 
 from mlir import ir
 
+from fusile.dialects import reading
+from fusile.dialects.control import Control, If
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op
 from fusile.dialects.reindexing import Index
@@ -28,9 +30,13 @@ _TILE = 256
 _SIBLINGS_TRIED = 4
 
 
-def group_ops(main: Function, ops: list[Op], hints: dict[str, int], target: Target) -> list[Group | Op]:
-    """The kernels in order, and between them the ops that need none: checks, and reshapes of stored values."""
-    written = {main.arguments[number] for number in main.writes().values()}
+def group_ops(
+    main: Function, ops: list[reading.Step], written: set[ir.Value], hints: dict[str, int], target: Target
+) -> list[Group | reading.Step]:
+    """The kernels in order, and between them what needs none: checks, reshapes of stored values, and control flow.
+
+    `written` are the arguments whose memory receives a result.
+    """
     policy = Policy(main.arguments, written, ops, hints, target)
     untouchable = set(main.arguments) - written
     staged: set[ir.Value] = set()
@@ -77,7 +83,7 @@ def _misses(group: Group, index: Index) -> bool:
 
 class _Grouping:
     def __init__(
-        self, main: Function, ops: list[Op], hints: dict[str, int], policy: Policy, staged: set[ir.Value]
+        self, main: Function, ops: list[reading.Step], hints: dict[str, int], policy: Policy, staged: set[ir.Value]
     ) -> None:
         self._hints, self._policy = hints, policy
         self._uses: dict[ir.Value, dict[tuple[Group, Access], Use]] = defaultdict(dict)
@@ -88,14 +94,21 @@ class _Grouping:
         self._overwritten_at = {
             op.operands[0]: position
             for position, op in enumerate(ops)
-            if op.name in IN_PLACE and policy.needs_own_kernel(op)
+            if isinstance(op, Op) and op.name in IN_PLACE and policy.needs_own_kernel(op)
         }
-        self.steps: list[Group | Op] = []
+        self.steps: list[Group | reading.Step] = []
         for position, op in reversed(list(enumerate(ops))):
-            self._visit(position, op)
+            self._visit(position, op) if isinstance(op, Op) else self._visit_control(position, op)
         for argument in main.arguments:
             self._load(argument, list(self._uses[argument].values()))
         self.steps.reverse()
+
+    def _visit_control(self, position: int, step: Control) -> None:
+        for result in step.results:
+            self._load(result, list(self._uses.pop(result, {}).values()))
+        for operand in step.operands:
+            self._pin(operand, position, f"a {'branch' if isinstance(step, If) else 'loop'} reads it")
+        self.steps.append(step)
 
     def _visit(self, position: int, op: Op) -> None:
         uses = list(self._uses.pop(op.result, {}).values())

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from fusile.dialects.opdef import Role
-from fusile.dialects.reading import Op
+from fusile.dialects.reading import Op, Step
 
 _LONG = 128
 """Ops, below which a formula is one kernel in any order."""
 
 
-def depth_first(ops: Sequence[Op]) -> list[Op]:
+def depth_first(steps: Sequence[Step]) -> list[Step]:
     """No op passes one that sums or writes, so what is read before an update still is."""
-    ordered: list[Op] = []
-    for is_formula, group in itertools.groupby(ops, lambda op: op.definition.role is not Role.OTHER):
-        run = list(group)
+    ordered: list[Step] = []
+    for is_formula, group in itertools.groupby(
+        steps, lambda op: isinstance(op, Op) and op.definition.role is not Role.OTHER
+    ):
+        run: list[Any] = list(group)
         ordered += _reordered(run) if is_formula and len(run) >= _LONG else run
     return ordered
 

@@ -1,35 +1,64 @@
-"""Writes the outcome of fusion as IR: a private function for each kernel, and a `main` that calls them."""
+"""Writes the outcome of fusion as IR: a private function for each kernel, which `main` and its bodies call."""
 
 from __future__ import annotations
 
+import itertools
+
 from mlir import ir
 
-from fusile.dialects import codec
+from fusile.dialects import codec, reading
 from fusile.dialects.builder import Builder, new_module
-from fusile.dialects.opdef import Kind
+from fusile.dialects.control import Body, Call, Scan
+from fusile.dialects.flow import FlowBuilder
+from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.passes.fused import OVERWRITABLE, kernel_attributes
 from fusile.passes.fusion.group import Group
-from fusile.passes.fusion.grouping import may_overwrite
+from fusile.passes.fusion.grouping import group_ops, may_overwrite
+from fusile.passes.fusion.ordering import depth_first
 from fusile.passes.indexing import IN_PLACE
+from fusile.passes.liveness import Liveness
+from fusile.passes.rewrite import main_of
+from fusile.passes.target import Target
 
 
-def outline(source: Function, symbols: dict[str, int], steps: list[Group | Op]) -> ir.Module:
-    module = new_module(symbols)
-    main = Builder(module)
-    values = main.arguments_like(source)
-    count = 0
-    for step in steps:
-        if isinstance(step, Op):
-            values[step.result] = main.copy(step, values)
-            continue
-        name, count = f"kernel{count}", count + 1
-        inputs = _write_kernel(Builder(module, name), step)
-        main.location = step.root.location
-        types = [type_of(result) for result in step.results]
-        values.update(zip(step.results, main.call(name, [values[value] for value in inputs], types)))
-    main.finish([values[result] for result in source.results], source.writes())
-    return module
+class Outliner:
+    def __init__(self, source: ir.Module, target: Target) -> None:
+        main = main_of(source)
+        self._symbols, self._target, self._liveness = reading.symbols(source), target, Liveness()
+        self.module = new_module(self._symbols)
+        self._builder, self._numbers = FlowBuilder(self.module), itertools.count()
+        written = {main.arguments[number] for number in main.writes().values()}
+        self._builder.finish(self._outline(main, self._builder.arguments_like(main), written), main.writes())
+
+    def _outline(self, function: Function, values: dict[ir.Value, ir.Value], written: set[ir.Value]) -> list[ir.Value]:
+        builder = self._builder
+        steps = depth_first(self._liveness.of(function).steps)
+        for step in group_ops(function, steps, written, self._symbols, self._target):
+            if isinstance(step, Op):
+                values[step.result] = builder.copy(step, values)
+            elif isinstance(step, Group):
+                name = f"kernel{next(self._numbers)}"
+                inputs = _write_kernel(Builder(self.module, name), step)
+                builder.location = step.root.location
+                types = [type_of(result) for result in step.results]
+                values.update(zip(step.results, builder.call(name, [values[value] for value in inputs], types)))
+            else:
+                is_early = (
+                    isinstance(step, Call)
+                    or isinstance(step, Scan)
+                    and len(step.body.parameters + step.results) > 2 * len(step.carries)
+                )
+                require(not is_early, "calls must be inlined, and scans have only carries: run decompose first")
+                bodies = [self._body(body, values) for body in step.bodies]
+                values.update(zip(step.results, builder.control_like(step, values, bodies)))
+        return [values[result] for result in function.results]
+
+    def _body(self, body: Body, outer: dict[ir.Value, ir.Value]) -> Body:
+        def fill(*carries: ir.Value) -> list[ir.Value]:
+            return self._outline(body.function, body.bind(carries, outer.__getitem__), set(body.parameters))
+
+        return self._builder.body(list(map(type_of, body.parameters)), fill, body.stem)
 
 
 def _write_kernel(kernel: Builder, group: Group) -> list[ir.Value]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from fusile.dialects.opdef import Role
-from fusile.dialects.reading import Op, type_of
+from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.sizes import division_depth, name_of, typical
 from fusile.passes.fusion.group import Group, Use, names, trips
 from fusile.passes.indexing import REDUCTIONS, step_back
@@ -40,16 +40,16 @@ class Policy:
         self,
         arguments: Sequence[ir.Value],
         written: set[ir.Value],
-        ops: Sequence[Op],
+        steps: Sequence[Step],
         hints: dict[str, int],
         target: Target,
     ) -> None:
         self._hints, self._target, self._written = hints, target, written
-        self._producers = {op.result: op for op in ops}
+        self._producers = {op.result: op for op in steps if isinstance(op, Op)}
         self.cones = {argument: self._stored(argument) for argument in arguments}
-        for op in ops:
-            if op.result is not None:
-                self.cones[op.result] = self._cone(op)
+        for step in steps:
+            for result in step.results:
+                self.cones[result] = self._cone(step) if isinstance(step, Op) else self._stored(result)
 
     def size(self, value: ir.Value) -> int:
         return typical(type_of(value).size, self._hints)

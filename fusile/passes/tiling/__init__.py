@@ -9,8 +9,9 @@ from mlir import ir
 
 from fusile.dialects import codec, reading
 from fusile.dialects.builder import Builder, new_module
+from fusile.dialects.control import Body, Call, If, Scan, While
 from fusile.dialects.opdef import Kind, require
-from fusile.dialects.reading import Function, type_of
+from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, ceil_divide, constant_term, is_nonnegative, product, substitute
 from fusile.dialects.tile import ARENA, CONFIGS, CYCLES, GRID, GROUP
 from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
@@ -29,9 +30,9 @@ def tile(module: ir.Module, target: Target) -> ir.Module:
 
 class _Tiler:
     def __init__(self, source: ir.Module, target: Target) -> None:
-        self._kernels, self._symbols, self._target = reading.functions(source), reading.symbols(source), target
-        require("main" in self._kernels, "the module needs a function called main")
-        main = self._kernels["main"]
+        functions, self._symbols, self._target = reading.functions(source), reading.symbols(source), target
+        require("main" in functions, "the module needs a function called main")
+        main = functions["main"]
         sizes = reading.attribute(main.operation, fused.TEMPORARIES, Kind.SIZES)
         require(sizes is not None, "memory is not planned: run fuse and plan-memory first")
         self.module = new_module(self._symbols)
@@ -52,15 +53,43 @@ class _Tiler:
             self._temporaries[f"temporary{number}"] = {"offset": arena, "bytes": size}
             arena += ceil_divide(size, CACHE_LINE) * CACHE_LINE
 
-        for operation in main.body:
-            self._main.location = operation.location
-            if operation.results:
-                self._places.update(zip(operation.results, fused.buffers_of(operation)))
-            if name := reading.callee(operation):
-                self._launch(self._kernels[name], [*operation.operands, *operation.results])
-            elif (op := reading.read(operation)).name == "check":
-                self._main.op("check", *map(self._buffer, op.operands), **op.attributes)
+        self._run(main)
         self._main.finish(attributes={ARENA: codec.encode(Kind.SIZE, arena)})
+
+    def _run(self, function: Function) -> None:
+        for step in function.steps:
+            self._main.location = step.location
+            if step.results:
+                self._places.update(zip(step.results, fused.buffers_of(step.results[0].owner)))
+            if isinstance(step, Call):
+                self._launch(step.body.function, [*step.operands, *step.results])
+            elif not isinstance(step, Op):
+                self._control(step)
+            elif step.name == "check":
+                self._main.op("check", *map(self._buffer, step.operands), **step.attributes)
+
+    def _control(self, step: Scan | While | If) -> None:
+        main = self._main
+
+        def inline(body: Body) -> list[ir.Value]:
+            carries = [self._places[result] for result in step.results[: len(body.parameters)]]
+            self._places |= body.bind(carries, self._places.__getitem__)
+            outer = dict(self._buffers)
+            self._run(body.function)
+            is_test = isinstance(step, While) and body is step.test
+            truth = [main.op("truth", self._buffer(body.results[0]))] if is_test else []
+            self._buffers = outer
+            return truth
+
+        if isinstance(step, If):
+            truth = main.op("truth", self._buffer(step.predicate))
+            main.branch(truth, [], lambda: inline(step.then), lambda: inline(step.otherwise))
+        elif isinstance(step, While):
+            main.repeat([], lambda: inline(step.test)[0], lambda: inline(step.body))
+        else:
+            start, stop, one = (main.op("scalar", value=value) for value in (0, step.length, 1))
+            with main.loop(start, stop, one, []):
+                inline(step.body)
 
     def _buffer(self, value: ir.Value) -> ir.Value:
         key = place, dtype = self._places[value], type_of(value).dtype

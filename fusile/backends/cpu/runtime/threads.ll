@@ -52,8 +52,9 @@ done:
 }
 
 ; Run `kernel(arguments, begin, end, scratch)` over [0, programs), which takes about `work` cycles in all.
-; Returns 0, or -1 for no memory.
-define i64 @fusile_launch(ptr %call, ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes) nounwind {
+; A log gains the time at `position`. Returns 0, or -1 for no memory.
+define i64 @fusile_launch(ptr %call, ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes,
+                          i64 %position) nounwind {
 entry:
   %log_field = getelementptr %Call, ptr %call, i64 0, i32 1
   %log = load ptr, ptr %log_field
@@ -71,15 +72,19 @@ timed:
   %capacity = load i64, ptr %log
   %count_field = getelementptr %Log, ptr %log, i64 0, i32 1
   %count = load i64, ptr %count_field
-  %fits = icmp ult i64 %count, %capacity
+  %fits = icmp ult i64 %position, %capacity
   br i1 %fits, label %record, label %done
 
 record:
   %elapsed = sub i64 %stop, %start
-  %entry_field = getelementptr %Log, ptr %log, i64 0, i32 2, i64 %count
-  store i64 %elapsed, ptr %entry_field
-  %next = add i64 %count, 1
-  store i64 %next, ptr %count_field
+  %entry_field = getelementptr %Log, ptr %log, i64 0, i32 2, i64 %position
+  %earlier = load i64, ptr %entry_field
+  %total = add i64 %earlier, %elapsed
+  store i64 %total, ptr %entry_field
+  %next = add i64 %position, 1
+  %is_last = icmp ugt i64 %next, %count
+  %new_count = select i1 %is_last, i64 %next, i64 %count
+  store i64 %new_count, ptr %count_field
   br label %done
 
 done:

@@ -20,7 +20,7 @@ KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64,
 
 # Launches twice, a kernel that adds 1 to each of N counters.
 COUNT = """
-declare i64 @fusile_launch(ptr, ptr, ptr, i64, i64, i64)
+declare i64 @fusile_launch(ptr, ptr, ptr, i64, i64, i64, i64)
 define internal void @kernel(ptr %counters, i64 %begin, i64 %end, ptr %scratch) {
 entry:
   br label %loop
@@ -39,8 +39,8 @@ done:
 define i64 @main(ptr %call, ptr %buffers, ptr %symbols) {
   %counters = load ptr, ptr %buffers
   %n = load i64, ptr %symbols
-  %first = call i64 @fusile_launch(ptr %call, ptr @kernel, ptr %counters, i64 %n, i64 1000000000, i64 8)
-  %second = call i64 @fusile_launch(ptr %call, ptr @kernel, ptr %counters, i64 %n, i64 1000000000, i64 8)
+  %first = call i64 @fusile_launch(ptr %call, ptr @kernel, ptr %counters, i64 %n, i64 1000000000, i64 8, i64 0)
+  %second = call i64 @fusile_launch(ptr %call, ptr @kernel, ptr %counters, i64 %n, i64 1000000000, i64 8, i64 1)
   %status = or i64 %first, %second
   ret i64 %status
 }"""
@@ -52,9 +52,9 @@ def counter():
 
 def launch(kernel, programs, work=MUCH, scratch_bytes=0):
     """Launch a Python function of `begin`, `end` and `scratch`."""
-    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, KERNEL, ctypes.c_void_p, *[ctypes.c_int64] * 3)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, KERNEL, ctypes.c_void_p, *[ctypes.c_int64] * 4)
     callback = KERNEL(lambda _, *arguments: kernel(*arguments))
-    return signature(runtime.address("fusile_launch"))(bytes(16), callback, None, programs, work, scratch_bytes)
+    return signature(runtime.address("fusile_launch"))(bytes(16), callback, None, programs, work, scratch_bytes, 0)
 
 
 def on_every_thread(observe, threads=4, **options):
