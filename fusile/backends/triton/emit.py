@@ -6,7 +6,7 @@ from mlir import ir
 
 from fusile.backends.triton.kernel import KernelPrinter
 from fusile.backends.triton.library import preamble
-from fusile.backends.triton.runtime.plan import Array, Check, Config, Kernel, Launch, Place, Plan
+from fusile.backends.triton.runtime.plan import Array, Check, Config, For, If, Kernel, Launch, Place, Plan, Step, While
 from fusile.backends.triton.survey import Survey
 from fusile.dialects import reading
 from fusile.dialects.opdef import require
@@ -37,7 +37,7 @@ def make_plan(traced: ir.Module, tiled: ir.Module, target: GpuTarget) -> Plan:
         tuple(Array(dtype.name, shape, contiguous_strides(shape)) for shape, dtype in fresh),
         tuple(emitter.temporaries),
         emitter.kernels,
-        tuple(emitter.steps),
+        emitter.steps,
     )
 
 
@@ -50,22 +50,34 @@ class _Emitter:
         self._surveys = {name: Survey(function, symbols) for name, function in functions.items()}
         self.kernels = {name: _describe(function, self._surveys[name]) for name, function in functions.items()}
         self.temporaries: list[Size] = []
-        self.steps: list[Launch | Check] = []
         self._numbers: dict[object, int] = {}
         self._in_place: set[str] = set()
         self._places = {
             buffer: Place("argument", number) if number < arguments else Place("result", number - arguments)
             for number, buffer in enumerate(main.arguments)
         }
-        for operation in main.body:
-            self._step(operation)
+        self._sizes: dict[ir.Value, Size] = {}
+        self.steps = self._steps(main.block)
         body = "\n\n".join(
             KernelPrinter(function, self._surveys[name], name in self._in_place, target.tf32).text()
             for name, function in functions.items()
         )
         self.source = preamble(body) + body
 
-    def _step(self, operation: ir.OpView) -> None:
+    def _steps(self, block: ir.Block) -> tuple[Step, ...]:
+        steps = [self._control(each) if each.regions else self._step(each) for each in list(block.operations)[:-1]]
+        return tuple(filter(None, steps))
+
+    def _control(self, operation: ir.OpView) -> Step:
+        name, blocks = operation.operation.name, [region.blocks[0] for region in operation.regions]
+        parts = list(map(self._steps, blocks))
+        if name == "scf.for":
+            return For(self._sizes[operation.operands[1]], parts[0])
+        if name == "scf.if":
+            return If(self._places[operation.operands[0]], parts[0], parts[1])
+        return While(parts[0], self._places[list(blocks[0].operations)[-1].operands[0]], parts[1])
+
+    def _step(self, operation: ir.OpView) -> Step | None:
         places = [self._places[operand] for operand in operation.operands]
         if name := reading.callee(operation):
             memory = [place[:2] for place in places]
@@ -75,16 +87,20 @@ class _Emitter:
             for number, op in enumerate(self._surveys[name].scratch):
                 size = self.kernels[name].programs * op.attributes["length"] * op.type.dtype.itemsize
                 places.append(self._temporary(("scratch", number), size))
-            self.steps.append(Launch(name, tuple(places)))
-            return
+            return Launch(name, tuple(places))
         op = reading.read(operation)
         if op.name == "check":
-            self.steps.append(Check(places[0], places[1], op.attributes["number"]))
+            return Check(places[0], places[1], op.attributes["number"])
+        if op.name == "scalar":
+            self._sizes[op.result] = op.attributes["value"]
+        elif op.name == "truth":
+            self._places[op.result] = places[0]
         elif op.name == "temporary":
             self._places[op.result] = self._temporary(op.attributes["offset"], op.attributes["bytes"])
         else:
             distance = op.attributes["offset"] * op.type.dtype.itemsize
             self._places[op.result] = places[0]._replace(offset=places[0].offset + distance)
+        return None
 
     def _temporary(self, key: object, size: Size) -> Place:
         number = self._numbers.setdefault(key, len(self.temporaries))

@@ -9,7 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from fusile.backends.triton.runtime.loading import import_triton
-from fusile.backends.triton.runtime.plan import ALIGNMENT, INDEX, Check, Place, Plan, Variant, storage_dtype
+from fusile.backends.triton.runtime.plan import (
+    ALIGNMENT,
+    INDEX,
+    Check,
+    For,
+    If,
+    Launch,
+    Place,
+    Plan,
+    Step,
+    Variant,
+    storage_dtype,
+)
 from fusile.dialects.sizes import evaluate
 from fusile.errors import CheckFailed, make_error
 
@@ -72,16 +84,34 @@ def run_plan(
         address, low, high = memories[place.space][place.number]
         return Memory(address + evaluate(place.offset, symbols), low, high)
 
-    for step in plan.steps:
-        if isinstance(step, Check):
-            if _read(locate(step.failed), 1):
-                raise CheckFailed(step.number, _read(locate(step.detail), 8))
-            continue
+    def holds(place: Place) -> bool:
+        return bool(_read(locate(place), 1))
+
+    def run(steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Launch):
+                launch(step)
+            elif isinstance(step, Check):
+                if holds(step.failed):
+                    raise CheckFailed(step.number, _read(locate(step.detail), 8))
+            elif isinstance(step, For):
+                for _ in range(evaluate(step.turns, symbols)):
+                    run(step.body)
+            elif isinstance(step, If):
+                run(step.then if holds(step.holds) else step.otherwise)
+            else:
+                run(step.test)
+                while holds(step.holds):
+                    run(step.body + step.test)
+
+    def launch(step: Launch) -> None:
         kernel, buffers = plan.kernels[step.kernel], [locate(place) for place in step.buffers]
         config = kernel.configs[pick % len(kernel.configs)]
         if programs := kernel.grid(config, symbols):
             variant = kernel.variant(config, [buffer.address for buffer in buffers], symbols)
             run_kernel(plan.source, variant, programs, buffers, [symbols[name] for name in kernel.symbols])
+
+    run(plan.steps)
     return results
 
 
@@ -96,5 +126,5 @@ def _memory_of(array: np.ndarray) -> Memory:
 
 def _read(memory: Memory, count: int) -> int:
     if not memory.low <= memory.address <= memory.high - count:
-        raise make_error("A check reads outside its buffer.", "this is a bug in fusile's compiler; please report it.")
+        raise make_error("The plan reads outside its buffer.", "this is a bug in fusile's compiler; please report it.")
     return int.from_bytes(ctypes.string_at(memory.address, count), "little", signed=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -115,6 +115,54 @@ class Check(NamedTuple):
 
 
 @dataclass(frozen=True)
+class For:
+    """Every turn of a loop launches the same kernels on the same memory."""
+
+    turns: Size
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class While:
+    """It runs `test`, and then `body` and itself again if the bool at `holds` is set."""
+
+    test: tuple[Step, ...]
+    holds: Place
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class If:
+    holds: Place
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+Step: TypeAlias = Launch | Check | For | While | If
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each step at any depth, in the order of the text."""
+    for step in steps:
+        yield step
+        if isinstance(step, For):
+            yield from walk(step.body)
+        elif isinstance(step, While):
+            yield from walk(step.test + step.body)
+        elif isinstance(step, If):
+            yield from walk(step.then + step.otherwise)
+
+
+def places_of(step: Step) -> tuple[Place, ...]:
+    """Not those of the steps inside it."""
+    if isinstance(step, Launch):
+        return step.buffers
+    if isinstance(step, Check):
+        return step.failed, step.detail
+    return () if isinstance(step, For) else (step.holds,)
+
+
+@dataclass(frozen=True)
 class Plan:
     source: str
     """A Python module that defines every kernel."""
@@ -125,4 +173,9 @@ class Plan:
     temporaries: tuple[Size, ...]
     """The bytes in each."""
     kernels: Mapping[str, Kernel]
-    steps: tuple[Launch | Check, ...]
+    steps: tuple[Step, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        """In the order of the text, however often each runs."""
+        return [step for step in walk(self.steps) if isinstance(step, Launch)]

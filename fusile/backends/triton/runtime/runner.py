@@ -19,7 +19,6 @@ from fusile.backends.triton.runtime.architectures import architecture_named
 from fusile.backends.triton.runtime.device import Allocation, Device, open_device
 from fusile.backends.triton.runtime.example import Buffer, Example
 from fusile.backends.triton.runtime.executor import Executor
-from fusile.backends.triton.runtime.plan import Launch
 from fusile.dialects.sizes import evaluate
 from fusile.errors import CheckFailed, Error, make_error
 
@@ -122,7 +121,7 @@ class _Runner:
         spare, call = device.allocate(2 * size), functools.partial(executor.run, arguments, self._symbols)
         watch = stopwatch.Stopwatch(device.time, lambda: device.copy(spare.address, spare.address + size, size))
         print(watch.row("fusile", call))
-        launches = [step.kernel for step in self._plan.steps if isinstance(step, Launch)]
+        launches = [step.kernel for step in self._plan.launches]
         profiles = []
         for _ in range(_PROFILES):
             watch.get_ahead(call, _HOST_SECONDS * len(launches))

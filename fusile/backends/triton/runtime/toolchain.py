@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from fusile.backends.triton.runtime import compiler, loading
 from fusile.backends.triton.runtime.architectures import MAX_THREADS, Architecture
-from fusile.backends.triton.runtime.plan import ALIGNMENT, Kernel, Launch, Plan, Variant
+from fusile.backends.triton.runtime.plan import ALIGNMENT, Kernel, Plan, Variant
 from fusile.dialects.sizes import evaluate
 from fusile.errors import Error, TraceError, make_error
 
@@ -127,8 +127,7 @@ def launches(plan: Plan, symbols: Mapping[str, int]) -> list[tuple[str, tuple[in
     """Each launch's kernel, and addresses that are as aligned as its own if every array starts aligned."""
     return [
         (step.kernel, tuple(evaluate(place.offset, symbols) % ALIGNMENT for place in step.buffers))
-        for step in plan.steps
-        if isinstance(step, Launch)
+        for step in plan.launches
     ]
 
 
