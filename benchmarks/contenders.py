@@ -75,6 +75,8 @@ class Jax(NumPy):
 
 
 class Fusile(NumPy):
+    forms = "benchmarks.with_fusile"
+
     def __init__(self) -> None:
         self._jit = importlib.import_module("fusile").jit
 

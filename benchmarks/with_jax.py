@@ -69,3 +69,24 @@ def rms_norm_residual(x, residual, gain):
 
 def dense_gelu(x, weight, bias):
     return gelu(x @ weight + bias)
+
+
+def _mlp_loss(weights, x, labels):
+    logits = jax.nn.relu(x @ weights["w1"] + weights["b1"]) @ weights["w2"] + weights["b2"]
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1).mean()
+
+
+def mlp_step(weights, x, labels, lr=0.1):
+    loss, gradients = jax.value_and_grad(_mlp_loss)(weights, x, labels)
+    return loss, [weights[name] - lr * gradients[name] for name in sorted(weights)]
+
+
+def lstm(xs, w_input, w_hidden, bias):
+    def step(state, x):
+        i, f, g, o = jnp.split(x @ w_input.T + state[0] @ w_hidden.T + bias, 4, axis=1)
+        c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        return (h, c), h
+
+    zeros = jnp.zeros((xs.shape[1], w_hidden.shape[1]), xs.dtype)
+    return jax.lax.scan(step, (zeros, zeros), xs)[1]

@@ -1,4 +1,4 @@
-"""The workloads in plain NumPy. fusile compiles these same functions."""
+"""The workloads in plain NumPy. fusile compiles these same functions, but for those in `with_fusile`."""
 
 import math
 
@@ -95,6 +95,37 @@ def matmul_bt(a, b):
 
 def dense_gelu(x, weight, bias):
     return gelu(x @ weight + bias)
+
+
+def mlp_step(weights, x, labels, lr=0.1):
+    """Plain SGD on the cross-entropy of a ReLU network, with the gradients worked out by hand."""
+    hidden = np.maximum(x @ weights["w1"] + weights["b1"], 0)
+    error, rows = softmax(hidden @ weights["w2"] + weights["b2"]), np.arange(len(x))
+    loss = -np.log(error[rows, labels]).mean()
+    error[rows, labels] -= 1
+    error /= len(x)
+    back = (error @ weights["w2"].T) * (hidden > 0)
+    gradients = {"w1": x.T @ back, "b1": back.sum(0), "w2": hidden.T @ error, "b2": error.sum(0)}
+    return loss, [weights[name] - lr * gradients[name] for name in sorted(weights)]
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def lstm_cell(h, c, x, w_input, w_hidden, bias):
+    i, f, g, o = np.split(x @ w_input.T + h @ w_hidden.T + bias, 4, axis=1)
+    c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+    return sigmoid(o) * np.tanh(c), c
+
+
+def lstm(xs, w_input, w_hidden, bias):
+    h = c = np.zeros((xs.shape[1], w_hidden.shape[1]), xs.dtype)
+    states = []
+    for x in xs:
+        h, c = lstm_cell(h, c, x, w_input, w_hidden, bias)
+        states.append(h)
+    return np.stack(states)
 
 
 def multiply_add(a, b):

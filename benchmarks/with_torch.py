@@ -106,6 +106,30 @@ def dense_gelu(x, weight, bias):
     return gelu(torch.addmm(bias, x, weight))
 
 
+def _mlp_loss(w1, w2, b1, b2, x, labels):
+    return F.cross_entropy(torch.addmm(b2, torch.addmm(b1, x, w1).relu(), w2), labels)
+
+
+def mlp_step(weights, x, labels, lr=0.1):
+    names = "w1", "w2", "b1", "b2"
+    if torch.compiler.is_compiling():
+        gradients, loss = torch.func.grad_and_value(_mlp_loss, (0, 1, 2, 3))(*map(weights.get, names), x, labels)
+    else:
+        with torch.enable_grad():
+            leaves = [weights[name].detach().requires_grad_() for name in names]
+            loss = _mlp_loss(*leaves, x, labels)
+            gradients = torch.autograd.grad(loss, leaves)
+    updated = {name: torch.add(weights[name], gradient, alpha=-lr) for name, gradient in zip(names, gradients)}
+    return loss.detach(), [updated[name] for name in sorted(names)]
+
+
+def lstm(xs, w_input, w_hidden, bias):
+    """What `torch.nn.LSTM` calls."""
+    zeros = xs.new_zeros(1, xs.shape[1], w_hidden.shape[1])
+    weights = [w_input, w_hidden, bias, torch.zeros_like(bias)]
+    return torch.lstm(xs, (zeros, zeros), weights, True, 1, 0.0, False, False, False)[0]
+
+
 def multiply_add(a, b):
     return torch.addcmul(a, a, b)
 

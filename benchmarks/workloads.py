@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-GROUPS = ("fused", "matmul", "call")
+GROUPS = ("fused", "matmul", "model", "call")
 
 Inputs = Callable[..., list[Any]]
 
@@ -19,7 +19,7 @@ class Workload:
     group: str
     name: str
     function: str
-    """Its name in `with_numpy`, `with_torch` and `with_jax`."""
+    """Its name in `with_numpy`, `with_torch`, `with_jax` and `with_fusile`."""
     sizes: tuple[int, ...]
     inputs: Inputs
     """From a generator and the sizes to the arguments."""
@@ -27,6 +27,8 @@ class Workload:
     """The sizes that share a change of scale."""
     flops_per_point: int = 0
     """The multiplies and adds that no algorithm avoids, for each point of `sizes`."""
+    work: Callable[..., int] | None = None
+    """The same from the sizes, where it is not a multiple of their product."""
     bytes_read: Callable[..., int] | None = None
     """From the arguments, if the function need not read all of them."""
 
@@ -39,7 +41,8 @@ class Workload:
         return self.inputs(np.random.default_rng(0), *self.scaled(scale))
 
     def flops(self, scale: float) -> int:
-        return self.flops_per_point * math.prod(self.scaled(scale))
+        sizes = self.scaled(scale)
+        return self.work(*sizes) if self.work else self.flops_per_point * math.prod(sizes)
 
 
 def _normal(*axes: str, dtype: type = np.float32) -> Inputs:
@@ -66,8 +69,29 @@ def _rows_looked_up(table: np.ndarray, tokens: np.ndarray) -> int:
     return len(np.unique(tokens)) * table[0].nbytes + tokens.nbytes
 
 
+def _classifier(rng: np.random.Generator, batch: int, inputs: int, hidden: int, classes: int) -> list[Any]:
+    shapes = {"w1": (inputs, hidden), "b1": (hidden,), "w2": (hidden, classes), "b2": (classes,)}
+    weights = {name: rng.standard_normal(shape, np.float32) / shape[0] ** 0.5 for name, shape in shapes.items()}
+    return [weights, rng.standard_normal((batch, inputs), np.float32), rng.integers(classes, size=batch)]
+
+
+def _sequence(rng: np.random.Generator, steps: int, batch: int, inputs: int, hidden: int) -> list[Any]:
+    """The weights are laid out as PyTorch's are."""
+    shapes = (4 * hidden, inputs), (4 * hidden, hidden), (4 * hidden,)
+    weights = [rng.standard_normal(shape, np.float32) / hidden**0.5 for shape in shapes]
+    return [rng.standard_normal((steps, batch, inputs), np.float32), *weights]
+
+
 def _tree(rng: np.random.Generator, count: int, size: int) -> list[Any]:
     return [{f"w{number:03}": rng.standard_normal(size, np.float32) for number in range(count)}]
+
+
+def _mlp_step_flops(batch: int, inputs: int, hidden: int, classes: int) -> int:
+    return batch * hidden * (4 * inputs + 6 * classes)
+
+
+def _lstm_flops(steps: int, batch: int, inputs: int, hidden: int) -> int:
+    return 8 * steps * batch * hidden * (inputs + hidden)
 
 
 def _fused(name: str, sizes: tuple[int, ...], inputs: Inputs, **options: Any) -> Workload:
@@ -113,6 +137,10 @@ WORKLOADS = {
         _matmul("matmul/float64", (768, 768, 768), _normal("01", "12", dtype=np.float64)),
         _matmul("matmul/small_odd", (257, 513, 129), _PRODUCT),
         _matmul("matmul/odd", (1001, 997, 1003), _PRODUCT),
+        Workload("model", "mlp_step", "mlp_step", (128, 784, 512, 10), _classifier, work=_mlp_step_flops),
+        Workload("model", "lstm", "lstm", (200, 32, 128, 256), _sequence, work=_lstm_flops),
+        Workload("model", "lstm/small", "lstm", (200, 16, 64, 128), _sequence, work=_lstm_flops),
+        Workload("model", "lstm/single", "lstm", (200, 1, 128, 256), _sequence, work=_lstm_flops),
         Workload("call", "tiny_call", "multiply_add", (8,), _normal("0", "0"), grows=()),
         Workload("call", "pytree_call", "halve_all", (100, 8), _tree, grows=()),
     ]

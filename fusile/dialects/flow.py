@@ -225,7 +225,7 @@ class FlowBuilder(Builder):
             raise OutOfScope("a value is used outside the body that made it")
         if value not in frame.counterparts:
             op = self.producers.get(value)
-            if op is not None and op.definition.role in (Role.SOURCE, Role.REINDEX):
+            if op is not None and op.definition.role in (Role.SOURCE, Role.REINDEX) and op.name != "stored":
                 location, self.location = self.location, op.location
                 local = self._op_in(frame, op.name, [self._local(x, frame) for x in op.operands], op.attributes)
                 self.location = location

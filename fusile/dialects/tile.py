@@ -163,7 +163,7 @@ def _scan(x: Type, combine: str, axis: str) -> Type:
     return x
 
 
-def _dot(lhs: Type, rhs: Type, accumulator: Type, axis: str) -> BlockType:
+def _dot(lhs: Type, rhs: Type, accumulator: Type, axis: str, streams: int) -> BlockType:
     left, right, result = _blocks(lhs, rhs, accumulator)
     require(left.dtype == right.dtype, "operands must have one dtype")
     require(result.dtype in (left.dtype, WIDER_SUMS.get(left.dtype)), f"{left.dtype} cannot sum to {result.dtype}")
@@ -221,8 +221,9 @@ _KERNEL_OPS = [
     OpDef("reduce", ("x",), _reduce, {"combine": Kind.TEXT, "axis": Kind.TEXT}),
     # Combines each lane with all before it.
     OpDef("scan", ("x",), _scan, {"combine": Kind.TEXT, "axis": Kind.TEXT}),
-    # accumulator + the sum of lhs*rhs over the lanes of `axis` that are on.
-    OpDef("dot", ("lhs", "rhs", "accumulator"), _dot, {"axis": Kind.TEXT}),
+    # accumulator + the sum of lhs*rhs over the lanes of `axis` that are on. With `streams`, a CPU reads the right
+    # operand where it lies, and does not pack it.
+    OpDef("dot", ("lhs", "rhs", "accumulator"), _dot, {"axis": Kind.TEXT, "streams": Kind.INT}),
     # Memory that is private to a program.
     OpDef("scratch", (), _buffer, {"dtype": Kind.DTYPE, "length": Kind.SIZE}),
     # Fills `order` with the stable order of `keys`, which it may overwrite.

@@ -22,7 +22,7 @@ from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, coefficient_of
 from fusile.passes.target import CACHE_LINE
-from fusile.passes.tiling.cpu_contraction import is_short, register_tile
+from fusile.passes.tiling.cpu_contraction import register_tile
 
 _ROWS_AHEAD = 4
 """How far packing prefetches: its rows are too short and too far apart for the hardware to."""
@@ -90,7 +90,7 @@ class _Tile:
         slab, extent = (self._inner_range.attributes[key] for key in ("block", "extent"))
         depth = evaluate(emit, extent, self._scope.symbols)
         self._is_one_slab = isinstance(extent, int) and extent <= slab
-        self._is_streamed = is_short(m.extent, self._height) and self._runs_along(1, n.name)
+        self._is_streamed = bool(self._dot.attributes["streams"])
         self._direct = self._plain_load()
         self._band = math.lcm(self._height, self._lanes)
         # Rows of sums that are a power of two apart would compete for the same sets of the cache.

@@ -9,7 +9,7 @@ from mlir import ir
 from fusile.dialects.array import OPS
 from fusile.dialects.opdef import Role
 from fusile.passes import simplify
-from fusile.passes.decompose.contractions import split_contraction, sum_products
+from fusile.passes.decompose.contractions import pack_before_loop, split_contraction, sum_products
 from fusile.passes.decompose.joins import write_parts
 from fusile.passes.decompose.loops import index_rows
 from fusile.passes.decompose.scatters import unorder_scatter
@@ -44,4 +44,5 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
     else:
         rules["argreduce"].append(search_best_chunk)
         rules["contract"] += [accumulate_in_float32, partial(sum_products, target=target)]
+        rules["contract"].append(partial(pack_before_loop, target=target))
     return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts}, scan=index_rows)

@@ -14,9 +14,13 @@ from fusile.passes.decompose.chunks import even_chunk, remainder, whole_chunks
 from fusile.passes.decompose.sums import accumulate_in_float32, longest_likely
 from fusile.passes.layout import memory_order
 from fusile.passes.rewrite import Rewriter
-from fusile.passes.target import ENOUGH_ROWS, GpuTarget, Target
+from fusile.passes.target import ENOUGH_ROWS, CpuTarget, GpuTarget, Target
+from fusile.passes.tiling.cpu_contraction import panel_width
 
 _SHORT = 4
+_MANY_ROWS = 256
+"""So many share the cost of packing that a fused epilogue is worth more."""
+_SMALL_MATRIX = 1 << 13
 _SIDE = 64
 """About how long a side of a GPU's tile is."""
 _LEAST_SLAB = 1024
@@ -56,12 +60,37 @@ def sum_products(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
     return r.op("reduce", products, combine="add", axes=tuple(range(len(result), len(labels)))) if summed else products
 
 
+def pack_before_loop(r: Rewriter, op: Op, target: CpuTarget) -> ir.Value | None:
+    """Cut a matrix that a loop only reads into panels once, and not again on each turn."""
+    *parts, result = split_subscripts(op.attributes["subscripts"])
+    sizes, label = _sizes(r, op), result[-1:]
+    side = int(label in parts[1])
+    matrix, panel = op.operands[side], _unused_label(sizes)
+    if not label or not panel or label in parts[1 - side] or not isinstance(columns := sizes[label], int):
+        return None
+    if len(parts[side]) != 2 or parts[side].replace(label, "") in result or r.producer(matrix, "stored"):
+        return None
+    if r.frame_for("contract", [matrix]) is r.frame_for("contract", op.operands):
+        return None
+    rows = product(sizes[other] for other in result[:-1])
+    width = panel_width(target, op.type.dtype, rows, columns)
+    if width is None or not 1 < r.typical(rows) <= _MANY_ROWS or r.typical(r.type_of(matrix).size) < _SMALL_MATRIX:
+        return None
+
+    inner = parts[side].replace(label, "")
+    upright = r.op("transpose", matrix, permutation=(parts[side].index(inner), parts[side].index(label)))
+    panels = r.op("reshape", upright, shape=(sizes[inner], columns // width, width))
+    panels = r.op("stored", r.op("transpose", panels, permutation=(1, 0, 2)))
+    subscripts = f"{parts[1 - side]},{panel}{inner}{label}->{result[:-1]}{panel}{label}"
+    return r.op("reshape", r.op("contract", op.operands[1 - side], panels, subscripts=subscripts), shape=op.type.shape)
+
+
 def split_contraction(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None:
     """Where a few tiles each have a long sum, multiply slabs of the inner axis side by side, and add the products."""
     left, right, result = split_subscripts(op.attributes["subscripts"])
     sizes = _sizes(r, op)
     label = max((label for label in left if label not in result), key=lambda n: r.typical(sizes[n]), default=None)
-    slab_label = next((letter for letter in string.ascii_letters if letter not in sizes), None)
+    slab_label = _unused_label(sizes)
     if label is None or slab_label is None:
         return None
     tiles = r.typical(product(sizes[n] for n in result if n in left and n in right))
@@ -86,6 +115,10 @@ def split_contraction(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None
         return total
     rest = r.op("contract", *(remainder(r, x, a, slab) for x, a in zip(op.operands, axes)), **op.attributes)
     return r.op("add", total, rest)
+
+
+def _unused_label(sizes: dict[str, Size]) -> str | None:
+    return next((letter for letter in string.ascii_letters if letter not in sizes), None)
 
 
 def _sizes(r: Rewriter, op: Op) -> dict[str, Size]:

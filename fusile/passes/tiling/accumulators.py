@@ -133,7 +133,11 @@ class _Dot(Accumulator):
         return [self._op("constant", value=self._identity, axes=self._writer.axes(self.node.free))]
 
     def add(self, operands: list[ir.Value]) -> None:
-        self.state = [self._op("dot", *operands, self.state[0], axis=self.node.bound[0])]
+        self.state = [
+            self._op(
+                "dot", *operands, self.state[0], axis=self.node.bound[0], streams=int(self._writer.schedule.streams)
+            )
+        ]
 
     def result(self) -> ir.Value:
         return self.state[0]

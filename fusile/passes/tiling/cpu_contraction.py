@@ -27,19 +27,26 @@ def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) ->
     """How many rows, and how many vectors of columns, to accumulate in registers."""
     lanes = target.vector_bytes // dtype.itemsize
     spare = 1 if target.has_fma and dtype.kind == "f" else 2
-
-    def cycles(shape: tuple[int, int]) -> tuple[float, int]:
-        """For one element: two multiply-adds or two loads a cycle, and four cycles before a sum can be added to."""
-        height, width = shape
-        tall = rows if isinstance(rows, int) else 960
-        full, rest = divmod(-(-(columns if isinstance(columns, int) else 960) // lanes), width)
-        steps = [
-            max(height * n / 2, (height + n) * 0.55, 4) + 0.1 * (height + 2 * n) if n else 0 for n in (width, rest)
-        ]
-        return -(-tall // height) * (full * steps[0] + steps[1]), height * width
-
+    vectors = -(-(columns if isinstance(columns, int) else 960) // lanes)
     shapes = [(h, w) for h in range(1, 13) for w in range(1, 9) if h * w + w + spare <= target.registers]
-    return min(shapes, key=cycles)
+    return min(shapes, key=lambda shape: (_cycles(shape, rows, vectors), math.prod(shape)))
+
+
+def panel_width(target: CpuTarget, dtype: DType, rows: Size, columns: int) -> int | None:
+    """The best width for a register tile, of those that cut `columns` into equal panels."""
+    lanes = target.vector_bytes // dtype.itemsize
+    widths = [lanes * count for count in range(2, 7) if columns % (lanes * count) == 0]
+    tiles = {width: register_tile(target, dtype, rows, width) for width in widths}
+    whole = [width for width, (_, count) in tiles.items() if count * lanes == width]
+    return min(whole, key=lambda width: _cycles(tiles[width], rows, width // lanes) / width, default=None)
+
+
+def _cycles(shape: tuple[int, int], rows: Size, vectors: int) -> float:
+    """For one step of the sum: two multiply-adds or two loads a cycle, and four cycles before a sum can be added to."""
+    height, width = shape
+    full, rest = divmod(vectors, width)
+    steps = [max(height * n / 2, (height + n) * 0.55, 4) + 0.1 * (height + 2 * n) if n else 0 for n in (width, rest)]
+    return -(-(rows if isinstance(rows, int) else 960) // height) * (full * steps[0] + steps[1])
 
 
 def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
@@ -74,7 +81,12 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     batch = [name for name in store.bound if name not in (m, n)]
     batches = math.prod(trips[name] for name in batch)
     loads = [load for load in cone([rhs]) if load.kind == "load" and n in load.free]
-    if is_short(extents[m] if m else 1, height) and all(stride(nest, load, n) <= 1 for load in loads):
+    runs_along = all(stride(nest, load, n) <= 1 for load in loads)
+    # It is used too few times to be worth packing, or it is a panel already.
+    is_short = not m or isinstance(extents[m], int) and rows <= 2 * height
+    is_panel = rhs.kind == "load" and stride(nest, rhs, k) == extents[n] == width
+    streams = runs_along and (is_short or is_panel)
+    if streams and not is_panel:
         # A line that takes several loads must stay in cache between them, and a power-of-two pitch allows few.
         slab = min(6 * rows, _STREAMED_ROWS if target.vector_bytes >= CACHE_LINE else _STREAMED_ROWS // 2)
         if isinstance(extents[n], int):
@@ -98,12 +110,8 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     chunks: dict[str, Size] = {name: blocks.get(name, 1) for name in store.bound}
     if batch:
         chunks[batch[-1]] = math.ceil(PROGRAM_CYCLES / (cycles * rows * columns))
-    return Schedule((*batch, n, *([m] if m else [])), blocks, frozenset([n]), chunks=chunks, cycles=cycles, is_dot=True)
-
-
-def is_short(rows: Size, height: int) -> bool:
-    """Whether the right operand is used too few times to be worth packing."""
-    return isinstance(rows, int) and rows <= 2 * height
+    grid = (*batch, n, *([m] if m else []))
+    return Schedule(grid, blocks, frozenset([n]), chunks=chunks, cycles=cycles, streams=streams, is_dot=True)
 
 
 def _even_part(extent: Size, most: int) -> int:

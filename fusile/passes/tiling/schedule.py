@@ -24,7 +24,7 @@ class Schedule:
     cycles: float = 0
     """For each point of the grid's loops, at the typical sizes."""
     streams: bool = False
-    """Whether the kernel touches more memory than the caches near a core hold."""
+    """Whether the kernel touches more memory than the caches near a core hold. For a dot, see that op."""
     is_dot: bool = False
     """Whether the blocks are a contraction's tiles, which live in caches and not in registers."""
     configs: list[dict[str, int]] = field(default_factory=list)

@@ -23,7 +23,7 @@ _WORTH_KEEPING = 10
 
 class KernelWriter:
     def __init__(self, builder: Builder, nest: Nest, schedule: Schedule, buffers: list[ir.Value]) -> None:
-        self.builder, self._nest, self._schedule, self._buffers = builder, nest, schedule, buffers
+        self.builder, self._nest, self.schedule, self._buffers = builder, nest, schedule, buffers
         self._extents = nest.variables.extents
         self._order = {node: number for number, node in enumerate(nest.nodes)}
         self._variables: dict[str, ir.Value] = {}
@@ -35,7 +35,7 @@ class KernelWriter:
         self.grid: list[Size] = []
 
     def write(self) -> None:
-        schedule = self._schedule
+        schedule = self.schedule
         self._buffers += [self.builder.op("scratch", dtype=dtype, length=n) for dtype, n in self._nest.scratch]
         for name in schedule.grid:
             count = ceil_divide(self._extents[name], schedule.chunks[name])
@@ -49,16 +49,16 @@ class KernelWriter:
         self._nested(schedule.grid, self._nest.stores, [], self._statements)
 
     def axes(self, names: Iterable[str]) -> tuple[tuple[str, int], ...]:
-        return tuple((name, self._schedule.blocks[name]) for name in sorted(names) if name in self._schedule.blocks)
+        return tuple((name, self.schedule.blocks[name]) for name in sorted(names) if name in self.schedule.blocks)
 
     def live(self, names: Sequence[str]) -> ir.Value | None:
         """Which lanes of these loops are on, unless all always are."""
-        ragged = [name for name in names if self._extents[name] % self._schedule.largest_block(name) != 0]
+        ragged = [name for name in names if self._extents[name] % self.schedule.largest_block(name) != 0]
         return self.builder.op("live", *(self._variables[name] for name in ragged)) if ragged else None
 
     def _statements(self) -> None:
         stores, nest = self._nest.stores, self._nest
-        loops = {store: self._real(inner_loops(store, self._schedule.grid)) for store in stores}
+        loops = {store: self._real(inner_loops(store, self.schedule.grid)) for store in stores}
         if nest.scratch:
             self._stores(loops[stores[0]], stores[:1])
             self.builder.op("argsort", *self._buffers[-2:], length=nest.scratch[0][1] // 2)
@@ -110,7 +110,7 @@ class KernelWriter:
             return
         self._hoist(node.operands, loops)
         carried = [op("constant", value=nothing, axes=self.axes(node.free - {name}))]
-        step = self._schedule.step(name)
+        step = self.schedule.step(name)
         with self._runs(name, step, carried) as start, self._loop(name, start, step, []):
             total = self._values[node] = op(combine, carried[0], scanned())
             self._evaluate([store])
@@ -120,7 +120,7 @@ class KernelWriter:
             carried[0] = op("reduce", last, combine=combine, axis=name)
 
     def _real(self, loops: Iterable[str]) -> tuple[str, ...]:
-        return tuple(name for name in loops if name not in self._schedule.flat)
+        return tuple(name for name in loops if name not in self.schedule.flat)
 
     def _nested(
         self, loops: Sequence[str], roots: Sequence[Node], carried: list[ir.Value], body: Callable[[], None]
@@ -131,13 +131,13 @@ class KernelWriter:
         name, is_grid = loops[0], roots is self._nest.stores
         self._hoist(roots, loops)
         start = self._starts.get(name, 0) if is_grid else 0
-        span = self._schedule.chunks[name] if is_grid else None
+        span = self.schedule.chunks[name] if is_grid else None
         with self._loop(name, start, span, carried):
             self._nested(loops[1:], roots, carried, body)
 
     @contextlib.contextmanager
     def _loop(self, name: str, start: Size, span: Size | None, carried: list[ir.Value]) -> Iterator[None]:
-        block, extent = self._schedule.step(name), self._extents[name]
+        block, extent = self.schedule.step(name), self._extents[name]
         with self._scope(name):
             if span == block:
                 self._range(name, self._scalar(start))
@@ -172,7 +172,7 @@ class KernelWriter:
         self._variables, self._values, self._kept = outer
 
     def _range(self, name: str, start: ir.Value) -> None:
-        block, simd = self._schedule.blocks.get(name, 1), int(name in self._schedule.simd)
+        block, simd = self.schedule.blocks.get(name, 1), int(name in self.schedule.simd)
         self._variables[name] = self.builder.op(
             "range", start, name=name, block=block, extent=self._extents[name], simd=simd
         )
@@ -270,12 +270,12 @@ class KernelWriter:
         self._waiting.difference_update(sums)
         kept = self._worth_keeping(inputs, first.bound)
 
-        steps = product(ceil_divide(self._extents[name], self._schedule.blocks.get(name, 1)) for name in loops)
+        steps = product(ceil_divide(self._extents[name], self.schedule.blocks.get(name, 1)) for name in loops)
         self.builder.location = first.location
-        accumulators = [accumulator_for(self, node, steps, self._schedule.is_dot) for node in sums]
+        accumulators = [accumulator_for(self, node, steps, self.schedule.is_dot) for node in sums]
 
         self._passes += bool(loops)
-        ahead = to_prefetch(self._nest, self._schedule, loops) if self._passes == 2 else []
+        ahead = to_prefetch(self._nest, self.schedule, loops) if self._passes == 2 else []
 
         def body() -> None:
             for number, offset in ahead:
@@ -305,7 +305,7 @@ class KernelWriter:
                 self._sweep(loops[1:], inputs, accumulators, body)
             return
 
-        span = RUN * self._schedule.step(name)
+        span = RUN * self.schedule.step(name)
         with _carrying(accumulators, lambda carried: self._runs(name, span, carried)) as start:
             for accumulator in accumulators:
                 accumulator.start_run()
@@ -319,7 +319,7 @@ class KernelWriter:
 
         A GPU keeps none: it computes a value again sooner than it stores and loads one.
         """
-        if not self._real(bound) or self._schedule.is_dot or self._schedule.configs:
+        if not self._real(bound) or self.schedule.is_dot or self.schedule.configs:
             return {}
         here = {node for node in self._missing(inputs) if node not in self._kept and node.kind != "bind"}
         pending, seen, shared = [x for node in self._waiting - set(cone(inputs)) for x in node.operands], set(), []
