@@ -12,6 +12,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import GROUPS, WORKLOADS
 from fusile.tools.tables import duration
 
+_EXTRAS = "compile", "transforms"
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(
@@ -21,8 +23,8 @@ def main() -> int:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"a group ({', '.join(GROUPS)}), a workload, a pattern such as 'softmax*', or 'compile' for compile time "
-        "(default: all)",
+        help=f"a group ({', '.join(GROUPS)}), a workload, a pattern such as 'softmax*', 'compile' for compile time, "
+        "or 'transforms' for the cost of gradients, scans and donation (default: all)",
     )
     parser.add_argument(
         "--only", type=lambda text: text.split(","), default=list(CONTENDERS), help=f"some of {','.join(CONTENDERS)}"
@@ -36,9 +38,9 @@ def main() -> int:
     if not 0 < options.scale < math.inf:
         parser.error("--scale must be above 0")
     chosen: list[str] = []
-    for name in options.names or [*GROUPS, "compile"]:
+    for name in options.names or [*GROUPS, *_EXTRAS]:
         members = [workload.name for workload in WORKLOADS.values() if workload.group == name]
-        chosen += members or fnmatch.filter([*WORKLOADS, "compile"], name) or parser.error(f"nothing is named {name!r}")
+        chosen += members or fnmatch.filter([*WORKLOADS, *_EXTRAS], name) or parser.error(f"nothing is named {name!r}")
 
     with measure.running([name for name in CONTENDERS if name in options.only], options.scale) as run:
         for workload in (workload for workload in WORKLOADS.values() if workload.name in chosen):
@@ -46,6 +48,8 @@ def main() -> int:
             print(f"{workload.name}: {', '.join(times)}", file=sys.stderr)
         if "compile" in chosen and "fusile" in run.start_up:
             run.measure_compile_time()
+        if "transforms" in chosen and "fusile" in run.start_up:
+            run.measure_transforms()
         report.show(run, options.markdown)
     return 1 if run.failures else 0
 

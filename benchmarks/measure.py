@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks import limits, overheads, worker
+from benchmarks import limits, overheads, transforms, worker
 from benchmarks.process import Process
 from benchmarks.workloads import Workload
 
@@ -53,6 +53,9 @@ class Run:
         self.rows: list[Row] = []
         self.start_up: dict[str, tuple[float, float]] = {}
         self.compile_seconds: dict[str, list[float | None]] = {}
+        self.gradient_seconds: dict[str, tuple[float, float]] = {}
+        self.scan_seconds: list[float | None] = []
+        self.donated_bytes: tuple[int, int] | None = None
         self.failures: list[str] = []
         self.other_work = [limits.other_work()]
 
@@ -86,6 +89,14 @@ class Run:
             self.compile_seconds[name] = [
                 self._ask("fusile", f"{name} of {ops} ops", overheads.compile_seconds, name, ops) for ops in OP_COUNTS
             ]
+
+    def measure_transforms(self) -> None:
+        for name in transforms.DIFFERENTIATED:
+            if seconds := self._ask("fusile", f"gradient of {name}", transforms.gradient_seconds, name, self._scale):
+                self.gradient_seconds[name] = seconds
+        for steps in transforms.STEP_COUNTS:
+            self.scan_seconds.append(self._ask("fusile", "scan", transforms.scan_compile_seconds, steps))
+        self.donated_bytes = self._ask("fusile", "donation", transforms.donated_update_bytes, self._scale)
 
     def bandwidth(self, footprint: int) -> float:
         return self._maker.run(limits.bandwidth, footprint)

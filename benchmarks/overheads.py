@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import time
 import tracemalloc
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,13 @@ _SMALLEST_BLOCK = 1280
 
 
 def extra_bytes() -> int:
-    """The peak bytes that a call of the loaded workload allocates besides its results.
+    """The peak bytes that a call of the loaded workload allocates besides its results."""
+    peak, results = allocated_bytes(worker.functions[0], worker.arguments)
+    return max(0, peak - results)
+
+
+def allocated_bytes(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[int, int]:
+    """The peak bytes that a call allocates, and the bytes of its results.
 
     Temporaries and scratch space go back to the native pool, so an emptied pool shows them. tracemalloc sees the rest.
     """
@@ -28,12 +36,12 @@ def extra_bytes() -> int:
     release(acquire(1))  # Making room for this block evicts all others.
     block, limit.value = acquire(1), 1 << 62
     tracemalloc.start()
-    result = worker.functions[0](*worker.arguments)
+    result = function(*arguments)
     peak, native = tracemalloc.get_traced_memory()[1], retained.value
     tracemalloc.stop()
     limit.value = usual
     release(block)
-    return native + max(0, peak - sum(array.nbytes for array in worker.leaves(result)))
+    return native + peak, sum(array.nbytes for array in worker.leaves(result))
 
 
 def elementwise_chain(x, ops):

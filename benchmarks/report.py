@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.measure import OP_COUNTS, ROUNDS, Row, Run
+from benchmarks.transforms import STEP_COUNTS
 from benchmarks.workloads import GROUPS
 from fusile.backends.cpu import host
 from fusile.tools.tables import duration, table
@@ -19,7 +20,7 @@ _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 def show(run: Run, markdown: bool) -> None:
-    for part in (*_machine(run), *_groups(run), *_first_calls(run), *_compile_times(run)):
+    for part in (*_machine(run), *_groups(run), *_first_calls(run), *_compile_times(run), *_transforms(run)):
         print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
     for failure in run.failures:
         print("Failed:", failure.splitlines()[0])
@@ -92,3 +93,14 @@ def _compile_times(run: Run) -> Iterator[_Table]:
     if run.compile_seconds:
         rows = [[name, *map(_duration, seconds)] for name, seconds in run.compile_seconds.items()]
         yield (["compile time", *(f"{ops:,} ops" for ops in OP_COUNTS)], rows)
+
+
+def _transforms(run: Run) -> Iterator[_Table | str]:
+    if times := run.gradient_seconds:
+        rows = [[name, *map(_duration, pair), f"{pair[1] / pair[0]:.1f}"] for name, pair in times.items()]
+        yield (["gradient", "loss", "its gradient", "ratio"], rows)
+    if run.scan_seconds:
+        parts = (f"{_duration(seconds)} for {steps:,} steps" for steps, seconds in zip(STEP_COUNTS, run.scan_seconds))
+        yield f"A scan compiles in {' and in '.join(parts)}."
+    if run.donated_bytes:
+        yield "An Adam update allocates {:,} bytes, and {:,} with its state donated.".format(*run.donated_bytes)
