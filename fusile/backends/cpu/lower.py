@@ -28,6 +28,8 @@ from fusile.dialects.types import INT64, DType
 from fusile.passes.target import CpuTarget
 
 _OUT_OF_MEMORY = -1
+_CYCLES_FIELD, _TURN_CYCLES, _POLL_CYCLES = 2, 16, 1 << 20
+"""Where the runtime's `%Call` counts cycles, what a turn adds besides its launches, and when to look for Ctrl-C."""
 _STEPS_PER_FUNCTION = 64
 """LLVM's time on one function grows faster than its length, so a long plan is split."""
 
@@ -116,6 +118,9 @@ class _Plan:
         def run(region: int) -> Val:
             return self._run(regions[region], emit.parameters, zero)
 
+        def turn(region: int) -> Val:
+            return self._run(regions[region], emit.parameters, self._poll())
+
         def holds(truth: ir.Value) -> Val:
             return emit.load(self._pointer(truth.owner.operands[0]), BYTE).ne(0)
 
@@ -124,13 +129,23 @@ class _Plan:
         if name == "scf.for":
             length = self._size(reading.read(operation.operands[1].owner).attributes["value"])
             return emit.repeat(
-                [zero, zero], lambda status, turn: status.eq(0) & (turn < length), lambda _, turn: [run(0), turn + 1]
+                [zero, zero], lambda status, done: status.eq(0) & (done < length), lambda _, done: [turn(0), done + 1]
             )[0]
         truth = list(operation.regions[0].blocks[0].operations)[-1].operands[0]
         return emit.repeat(
             [run(0)],
             lambda status: status.eq(0) & holds(truth),
-            lambda _: [self._run(regions[0], emit.parameters, run(1))],
+            lambda _: [self._run(regions[0], emit.parameters, turn(1))],
+        )[0]
+
+    def _poll(self) -> Val:
+        """The status after one more turn of a loop, which a signal's handler may end."""
+        emit, zero = self._emit, self._emit.constant(0)
+        call = emit.parameters[0]
+        cycles = self._word(call, _CYCLES_FIELD, INT64) + _TURN_CYCLES
+        emit.store(emit.address(call, _CYCLES_FIELD, INT64), cycles)
+        return emit.branch(
+            cycles < _POLL_CYCLES, lambda: [zero], lambda: emit.call("fusile_poll", [call], [(INT64, 1)]), [zero]
         )[0]
 
     def _unless_failed(self, status: Val, step: Callable[[], Val]) -> Val:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -16,11 +17,12 @@ from fusile.backends.cpu import host, llvm
 from fusile.errors import Error
 from fusile.passes.target import CpuTarget
 
-_CALLED_BY_PROGRAMS = ("fusile_launch", "fusile_acquire", "fusile_release")
+_CALLED_BY_PROGRAMS = ("fusile_launch", "fusile_acquire", "fusile_release", "fusile_poll")
 _USED_FROM_PYTHON = (
     "fusile_reset_threads",
     "fusile_retain_limit",
     "fusile_retained",
+    "fusile_main_thread",
     "fusile_method",
     "fusile_numpy_allocator",
     "fusile_capsule_name",
@@ -59,14 +61,19 @@ def _core() -> llvm.Library:
     if object.__basicsize__ != 16:
         raise Error("fusile does not run on free-threaded or debugging builds of Python.\nFix: use a standard build.")
     threads, target = host.thread_count(), host.host_target()
-    source = core_source(target) + _read("numpy_allocator", "python")
+    source = core_source(target) + _read("numpy_allocator", "python", "signals")
     # Optimising would add 50 ms to the first call, and save a call about 10 ns an operand.
     library = _load(source, target, 0, (*_CALLED_BY_PROGRAMS, *_USED_FROM_PYTHON), _numpy_symbols())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     ctypes.c_int64.from_address(library["fusile_retain_limit"]).value = min(1 << 30, memory // 8)
     reset_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library["fusile_reset_threads"])
-    reset_threads(threads)
-    os.register_at_fork(after_in_child=lambda: reset_threads(threads))
+
+    def start() -> None:
+        reset_threads(threads)
+        ctypes.c_uint64.from_address(library["fusile_main_thread"]).value = threading.main_thread().ident or 0
+
+    start()
+    os.register_at_fork(after_in_child=start)
     return library
 
 

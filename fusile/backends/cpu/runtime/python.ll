@@ -1,5 +1,5 @@
 ; The entry from Python: one METH_FASTCALL function for all programs, which `launcher.py` gives a table for each.
-; It is the only part of the runtime that knows of Python and NumPy.
+; Only this and `signals.ll` know of Python.
 
 %Object = type { i64, ptr }  ; reference count, type
 %Array = type { %Object, ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data, rank, shape, strides, base, dtype, flags
@@ -171,6 +171,8 @@ allocated:
 
 release_gil:
   %saved = call ptr @PyEval_SaveThread()
+  %state_field = getelementptr %Call, ptr %call, i64 0, i32 4
+  store ptr %saved, ptr %state_field
   br label %run
 
 run:
@@ -185,11 +187,15 @@ take_gil:
 
 ran:
   %detail = load i64, ptr %call
-  %succeeded = icmp eq i64 %status, 0
-  br i1 %succeeded, label %done, label %fail
+  switch i64 %status, label %fail [ i64 0, label %done
+                                    i64 -2, label %interrupted ]
 
 done:
   ret ptr %results
+
+interrupted:
+  call void @Py_DecRef(ptr %results)
+  ret ptr null
 
 no_memory:
   call void @PyErr_Clear()

@@ -7,7 +7,13 @@
 ; A worker reads the job only while it holds a claim, which keeps the launch from ending. So it may be arbitrarily late:
 ; whatever it manages to claim belongs to the job that it then reads.
 
-%Call = type { i64, ptr }                ; the detail of a failed check; a %Log, or null
+%Call = type {
+  i64,  ; 0: the detail of a failed check
+  ptr,  ; 1: a %Log, or null
+  i64,  ; 2: the estimated cycles since @fusile_poll last ran
+  i64,  ; 3: the time when it last looked for signals, or 0
+  ptr   ; 4: Python's state of this thread, if the GIL is released
+}
 %Log = type { i64, i64, [0 x i64] }      ; capacity, count, the nanoseconds of each launch
 %Scratch = type { ptr, i64 }             ; a block from the pool, its size
 %Thread = type { i64, i64, [14 x i64], [8 x i64], [8 x i64] }  ; share, is asleep, padding, mutex, condition variable
@@ -56,6 +62,10 @@ done:
 define i64 @fusile_launch(ptr %call, ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes,
                           i64 %position) nounwind {
 entry:
+  %cycles_field = getelementptr %Call, ptr %call, i64 0, i32 2
+  %cycles = load i64, ptr %cycles_field
+  %more_cycles = add i64 %cycles, %work
+  store i64 %more_cycles, ptr %cycles_field
   %log_field = getelementptr %Call, ptr %call, i64 0, i32 1
   %log = load ptr, ptr %log_field
   %untimed = icmp eq ptr %log, null

@@ -54,7 +54,9 @@ def launch(kernel, programs, work=MUCH, scratch_bytes=0):
     """Launch a Python function of `begin`, `end` and `scratch`."""
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, KERNEL, ctypes.c_void_p, *[ctypes.c_int64] * 4)
     callback = KERNEL(lambda _, *arguments: kernel(*arguments))
-    return signature(runtime.address("fusile_launch"))(bytes(16), callback, None, programs, work, scratch_bytes, 0)
+    return signature(runtime.address("fusile_launch"))(
+        ctypes.create_string_buffer(40), callback, None, programs, work, scratch_bytes, 0
+    )
 
 
 def on_every_thread(observe, threads=4, **options):
