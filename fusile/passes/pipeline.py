@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from mlir import ir
 
+from fusile.passes.batch import batch_main
 from fusile.passes.cleanup import cse, dce
 from fusile.passes.decompose import decompose
 from fusile.passes.fusion import fuse
@@ -19,7 +20,7 @@ Pass = Callable[[ir.Module, Target], ir.Module]
 
 PASSES: dict[str, Pass] = {
     run.__name__.replace("_", "-"): run for run in (simplify, cse, dce, decompose, fuse, plan_memory, tile)
-}
+} | {"batch": batch_main}
 
 
 def _sequence(*passes: Pass) -> Pass:
