@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from fusile import tree
 from fusile.backends.triton.arrays import DeviceArray
 from fusile.errors import Error
 from fusile.frontend.devices import to_device
@@ -10,7 +11,7 @@ from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
 
-__all__ = ["DeviceArray", "Error", "Program", "Spec", "benchmark", "check", "eager", "jit", "to_device"]
+__all__ = ["DeviceArray", "Error", "Program", "Spec", "benchmark", "check", "eager", "jit", "to_device", "tree"]
 
 if TYPE_CHECKING:
     from fusile.tools.benchmark import benchmark

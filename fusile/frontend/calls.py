@@ -275,13 +275,17 @@ def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if isinstance(result, np.ndarray) and any(np.may_share_memory(result, copy) for *_, copy in lent):
         result = result.view()
         result.flags.writeable = False  # A write to it would not reach the array that it is a view of.
+    is_new = not hasattr(function, "cache_info")
     if type(result) is list or isinstance(result, tuple) and any(isinstance(item, np.ndarray) for item in result):
-        return getattr(result, "_make", type(result))(map(adopt, result))
-    return adopt(result)
+        return getattr(result, "_make", type(result))(adopt(item, is_new) for item in result)
+    return adopt(result, is_new)
 
 
-def adopt(value: Any) -> Any:
-    """The stand-in for an object that code other than the user's has produced."""
+def adopt(value: Any, is_new: bool = False) -> Any:
+    """The stand-in for an object that code other than the user's has produced.
+
+    An array that is not new may be reached from any scope, so it belongs to the outermost.
+    """
     state = outside()
     if known := state.find(value):
         return known.stand_in if value is known.original else value
@@ -289,6 +293,7 @@ def adopt(value: Any) -> Any:
         if id(value) not in state.adopted:
             tracer = wrap_known(value)
             tracer.writeable = value.flags.writeable
+            tracer.buffer.scope = state.trace.scope if is_new else state.trace.main
             state.adopted[id(value)] = value, tracer
         return state.adopted[id(value)][1]
     return value

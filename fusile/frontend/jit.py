@@ -25,6 +25,7 @@ from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.signature import Signature
 from fusile.frontend.trace import Trace, fail, mode, thread_state
+from fusile.frontend.uncompiled import Uncompiled
 from fusile.passes.target import Target
 
 _MOST_PROGRAMS = 128
@@ -70,8 +71,8 @@ def jit(
 
     `static` lists the parameters, by name or position, whose values are constants of the program. `dynamic` maps
     parameters to the axes whose sizes are not, as in `{"x": {0: "B"}}`. `donate` lists those that the caller will
-    not use again. It is only a permission: no memory is reused. `tf32` lets float32 contractions round their operands
-    to TF32, on the GPUs that have it.
+    not use again. Results then take over the memory of their arrays, wherever that is safe. `tf32` lets float32
+    contractions round their operands to TF32, on the GPUs that have it.
 
     A jitted function that another calls is inlined, so the outermost one's `target` and `tf32` hold for it.
     """
@@ -89,6 +90,19 @@ def jit(
 def eager() -> contextlib.AbstractContextManager[None]:
     """In this block and thread, jitted functions run as plain Python on NumPy, so `print` and `pdb` see values."""
     return mode(thread_state.trace, eager=True)
+
+
+def is_eager() -> bool:
+    return thread_state.eager or _is_always_eager()
+
+
+def reduced(wrapper: Any, make: Callable[..., Any], *arguments: Any) -> str | tuple[Any, ...]:
+    """How to pickle a function's wrapper: by name, as a function is, if that name leads to it."""
+    name = getattr(wrapper, "__qualname__", "")
+    found: Any = sys.modules.get(wrapper.__module__)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return name if found is wrapper else (make, arguments)
 
 
 def _is_always_eager() -> bool:
@@ -144,12 +158,7 @@ class Jitted(calls.Inlined):
         return self if instance is None else Method(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name, as a function is, if that name leads here."""
-        name = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (functools.partial(jit, tf32=self._tf32), (self._function, *self._options))
+        return reduced(self, functools.partial(jit, tf32=self._tf32), self._function, *self._options)
 
     def __repr__(self) -> str:
         return f"<jitted {self._function!r}>"
@@ -168,7 +177,7 @@ class Jitted(calls.Inlined):
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if thread_state.trace:
             return self._inline(args, kwargs)
-        if thread_state.eager or _is_always_eager():
+        if is_eager():
             if devices.vendor_of(self._target_name):
                 return devices.call_on_host(self._function, args, kwargs)
             return self._function(*args, **kwargs)
@@ -181,6 +190,11 @@ class Jitted(calls.Inlined):
             f"`{self._signature.name}` reads something that keeps changing. It assumed that {result.assumption}.",
             "read it outside the function, and pass the value in.",
         )
+
+    def _interpret(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Trace for this call alone, and let NumPy run the result."""
+        program = self._trace(args, kwargs, resolve_target("cpu"), History(), accepts_specs=False, kind=Uncompiled)
+        return program._interpret(args, kwargs)
 
     def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         """The program that a call with these arguments runs. It is compiled now if there is none."""
@@ -218,13 +232,19 @@ class Jitted(calls.Inlined):
             warnings.warn_explicit(message, RecompileWarning, *(place[:2] if place else (__file__, 0)))
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target, history: History, accepts_specs: bool
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        target: Target,
+        history: History,
+        accepts_specs: bool,
+        kind: type[Program] = Program,
     ) -> Program:
         """Trace with what has kept changing left to run time, or, where the function does not allow that, without."""
         self._signature.check(args, kwargs, self._function)
         while True:
             with workspace():
-                trace = Trace()
+                trace = Trace(is_eager=kind is Uncompiled)
                 outside = trace.outside = Outside(trace, history, target, accepts_specs)
                 try:
                     with mode(trace):
@@ -237,7 +257,7 @@ class Jitted(calls.Inlined):
                     if needed or ending.is_premature:
                         history.fixed |= needed
                         continue
-                    program = Program(trace, ending, target, self._function, self._signature.name)
+                    program = kind(trace, ending, target, self._function, self._signature.name)
                     break
                 except Exception as error:
                     if outside.duplicated:
@@ -249,7 +269,7 @@ class Jitted(calls.Inlined):
                         history.reads_numpy_scalars = True
                         continue
             # If this fails too, the arguments were at fault, and the function may generalise another time.
-            program = self._trace(args, kwargs, target, History(generalizes=False), accepts_specs)
+            program = self._trace(args, kwargs, target, History(generalizes=False), accepts_specs, kind)
             history.generalizes = False
             return program
         outside.release()
@@ -262,7 +282,10 @@ class Jitted(calls.Inlined):
         result = calls.call(outside.callee(self._function, self._signature.name), *positional, **keywords)
         if outside.trace.swallowed:
             raise outside.trace.swallowed
-        return Ending(outside, result)
+        ending = Ending(outside, result)
+        for check in () if ending.is_premature else outside.trace.last_checks:
+            check()
+        return ending
 
 
 class Method(functools.partial[Any]):

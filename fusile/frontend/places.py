@@ -12,7 +12,7 @@ from types import FrameType
 from fusile.errors import Place
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_COMPILER = ("dialects", "passes", "backends", "frontend", "tools", "errors", "__init__", "__main__")
+_COMPILER = ("dialects", "passes", "backends", "frontend", "tools", "tree", "errors", "__init__", "__main__")
 """Any other part of fusile is written over its public interface, so is traced as the user's code is."""
 _STANDARD = tuple({sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen "})
 _INSTALLED = ("site-packages", "dist-packages")

@@ -7,6 +7,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from mlir import ir
 
 from fusile.backends.operands import Constant
 from fusile.dialects import sizes
-from fusile.dialects.builder import Builder, new_module
+from fusile.dialects.builder import new_module
+from fusile.dialects.flow import FlowBuilder, Frame, OutOfScope
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import Shape, TensorType
@@ -29,7 +31,10 @@ OP_LIMIT = 50_000
 ITERATION_LIMIT = 250_000
 """For loops that make no ops, such as a `while` that never ends."""
 
-_LOOP_FIX = "replace the loop by operations on whole arrays, or jit only its body and keep the loop outside."
+_LOOP_FIX = (
+    "write the loop with fs.fori_loop, fs.scan or fs.while_loop, which compile its body once, or replace it by "
+    "operations on whole arrays."
+)
 
 
 class _ThreadState(threading.local):
@@ -75,14 +80,36 @@ def escaped() -> TraceError:
     )
 
 
+@dataclass(eq=False)
+class Scope:
+    """The user's side of a frame: the jitted function, or one that a transform or a loop is tracing."""
+
+    frame: Frame
+    parent: Scope | None = None
+    name: str = "jit"
+    place: Place | None = None
+
+    def __str__(self) -> str:
+        return f"fs.{self.name}" + (f" at {self.place.file}:{self.place.line}" if self.place else "")
+
+
 class Trace:
     """Make it inside a `workspace()`."""
 
     outside: Outside
 
-    def __init__(self) -> None:
+    def __init__(self, is_eager: bool = False) -> None:
         self.module = new_module()
-        self.builder = Builder(self.module)
+        self.is_eager = is_eager
+        """Whether it serves one call only, so that Python may see the values of that call."""
+        self.builder = FlowBuilder(self.module)
+        self.scope = self.main = Scope(self.builder.frames[0])
+        self.passed: dict[ir.Value, ir.Value] = {}
+        """For a parameter of a body that runs once, its argument."""
+        self.intervals: dict[ir.Value, tuple[Size, Size]] = {}
+        """For a loop's index, its least and greatest values."""
+        self.last_checks: list[Callable[[], None]] = []
+        """They run once the function has returned, and may refuse it."""
         self.script = Script()
         self.operands: list[str] = []
         """The script's expression for each argument of `main`."""
@@ -101,6 +128,8 @@ class Trace:
         """The symbols whose values Python needed."""
         self.swallowed: TraceError | None = None
         """An error that the user's code caught, but that NumPy would not have raised."""
+        self._scopes: dict[Frame, Scope] = {}
+        self._transform = "jit"
         self._loops: Counter[Place] = Counter()
         self._iterations = self._ops = 0
         self._locations: dict[Place | None, ir.Location] = {None: ir.Location.unknown()}
@@ -108,15 +137,62 @@ class Trace:
 
     def op(self, name: str, /, *values: ir.Value, **attributes: Any) -> ir.Value:
         self.count_op()
+        self.locate()
+        try:
+            return self.builder.op(name, *values, **attributes)
+        except IRError as error:
+            for value in values if type(error) is OutOfScope else ():
+                self.require_live(value)
+            raise fail(str(error), "check the shapes and dtypes that this line works on.", ValueError) from error
+
+    def locate(self) -> None:
+        """Give the builder's next ops the user's present line."""
         place = user_place()
         if place not in self._locations:
             assert place is not None
             self._locations[place] = ir.Location.file(place.file, place.line, 0)
         self.builder.location = self._locations[place]
+
+    @contextlib.contextmanager
+    def applying(self, name: str) -> Iterator[None]:
+        """The bodies that are traced in this block belong to the transform or loop of this name."""
+        outer, self._transform = self._transform, name
         try:
-            return self.builder.op(name, *values, **attributes)
-        except IRError as error:
-            raise fail(str(error), "check the shapes and dtypes that this line works on.", ValueError) from error
+            yield
+        finally:
+            self._transform = outer
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """In this block the user's code writes the builder's innermost frame."""
+        outer, frame = self.scope, self.builder.frames[-1]
+        self.scope = self._scopes[frame] = Scope(frame, outer, self._transform, user_place())
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    def is_live(self, value: ir.Value) -> bool:
+        return not self._scopes or self.builder.home_of(value).is_open
+
+    def require_live(self, value: ir.Value) -> None:
+        if not self.is_live(value):
+            maker = self._scopes.get(self.builder.home_of(value), "a transform")
+            raise fail(
+                f"A traced {self.type_of(value)} has escaped from the function given to {maker}. It was stored in "
+                "a list, a variable or an attribute there, and means nothing once that function has returned.",
+                "return it from that function: as a result, as a carry, or beside the result with has_aux=True.",
+            ) from None
+
+    def require_own(self, owner: Scope) -> None:
+        """Refuse a write to an array that was made in the scope `owner`, unless that is the present one."""
+        while not owner.frame.is_open and owner.parent:
+            owner = owner.parent
+        if owner is not self.scope:
+            raise fail(
+                f"The function given to {self.scope} writes to an array from outside it.",
+                "pass the array in, as an argument or in the carry, and return it. Or write to a copy: `x = x.copy()`.",
+            )
 
     def type_of(self, value: ir.Value) -> TensorType:
         try:

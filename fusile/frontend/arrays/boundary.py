@@ -15,7 +15,8 @@ from fusile.frontend.trace import current
 
 def wrap_input(value: ir.Value, strides: Shape, *, writeable: bool, is_scalar: bool) -> Tracer:
     """The tracer for an argument or captured array. `strides` are in elements; `is_scalar` marks a NumPy scalar."""
-    return Tracer(Buffer(current(), value, tuple(strides), value), writeable=writeable, is_scalar=is_scalar)
+    trace = current()
+    return Tracer(Buffer(trace, trace.main, value, tuple(strides), value), writeable=writeable, is_scalar=is_scalar)
 
 
 def final_value(argument: Tracer) -> ir.Value | None:

@@ -11,13 +11,14 @@ from mlir import ir
 
 from fusile.backends.operands import PLAIN_ARRAYS
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import ELEMENT_NAMES, DType, Shape
+from fusile.dialects.types import ELEMENT_NAMES, INT64, DType, Shape
 from fusile.errors import Error
 from fusile.frontend.arrays import known, layout, values
 from fusile.frontend.arrays.tracer import Tracer
 from fusile.frontend.scalars import Scalar, as_size
 from fusile.frontend.trace import current, fail
 
+_PYTHON_TYPES = {"b": bool, "i": int, "f": float}
 _CANONICAL = {dtype: dtype for dtype in ELEMENT_NAMES}
 
 
@@ -36,6 +37,8 @@ def weak_type(item: Any) -> type | None:
     """`bool`, `int` or `float` for one of Python's own numbers, whether constant or known at run time."""
     if type(item) in (bool, int, float):
         return type(item)
+    if type(item) is Tracer:
+        return _PYTHON_TYPES[item.dtype.kind] if item.is_weak else None
     return item.python_type if type(item) is Scalar else None
 
 
@@ -61,7 +64,7 @@ def wrap_known(array: np.ndarray | np.generic) -> Tracer:
 def as_tracer(item: Any, dtype: DType | None = None) -> Tracer:
     """`np.asanyarray`, except that a scalar stays one. A tracer keeps its dtype; anything else is made in `dtype`."""
     if isinstance(item, Tracer):
-        return item
+        return _settled(item, dtype or item.dtype) if item.is_weak else item
     if type(item) is Scalar:
         return Tracer.new(known.operand(item, dtype or np.dtype(item.python_type)), scalar=True)
     if isinstance(item, np.ndarray | np.generic):
@@ -73,6 +76,19 @@ def as_tracer(item: Any, dtype: DType | None = None) -> Tracer:
     with np.errstate(all="ignore"):
         array = np.asarray(item, dtype)
     return wrap_known(array[()] if weak_type(item) else array)
+
+
+def _settled(number: Tracer, dtype: DType) -> Tracer:
+    """A weak tracer as a NumPy scalar. An int that does not fit is an OverflowError, when the program runs."""
+    value = number.load()
+    if number.dtype == INT64 != dtype and dtype.kind in "iu":
+        limits, wide = np.iinfo(dtype), Tracer.new(value)
+        failed = ((wide < limits.min) | (wide > min(limits.max, 2**63 - 1))).load()
+        fix = "convert the array to a wider dtype first, with astype."
+        current().check(
+            failed, value, lambda n: fail(f"Python integer {n} out of bounds for {dtype}", fix, OverflowError)
+        )
+    return Tracer.new(values.cast(value, dtype), scalar=True)
 
 
 def as_value(item: Any, dtype: DType, shape: Shape | None = None) -> ir.Value:

@@ -17,7 +17,7 @@ from fusile.errors import Error
 from fusile.frontend.arrays import known, layout, views
 from fusile.frontend.arrays.dispatch import ATTRIBUTES, METHODS, misuse, unsupported
 from fusile.frontend.scalars import from_size
-from fusile.frontend.trace import Trace, active, current, escaped, fail
+from fusile.frontend.trace import Scope, Trace, active, current, escaped, fail
 
 _ABOUT_MEMORY = ("base", "ctypes", "data", "resize")
 """Attributes that a copy of the contents would answer wrongly."""
@@ -28,6 +28,8 @@ class Buffer:
     """One allocation. A write through any of its views replaces `value`."""
 
     trace: Trace
+    scope: Scope
+    """The only one that may write to it."""
     value: ir.Value
     strides: Shape
     argument: ir.Value | None = None
@@ -99,7 +101,7 @@ class Tracer:
     """
 
     __slots__ = (
-        *("buffer", "steps", "sizes", "dtype", "spacing", "offset", "writeable", "is_scalar"),
+        *("buffer", "steps", "sizes", "dtype", "spacing", "offset", "writeable", "is_scalar", "is_weak"),
         *("_loaded", "__weakref__"),
     )
     __array_priority__ = 100
@@ -114,6 +116,8 @@ class Tracer:
         self.spacing: Shape = buffer.strides
         self.offset: Size | None = 0
         self.writeable, self.is_scalar = writeable and not is_scalar, is_scalar
+        self.is_weak = False
+        """Whether it stands for a Python number, and so takes the dtype of an array that it meets."""
         self._loaded = (buffer.value, buffer.value)
 
     @staticmethod
@@ -121,7 +125,8 @@ class Tracer:
         """A new array with its axes in memory `order`. With `scalar`, rank 0 gives a NumPy scalar, as from a ufunc."""
         trace = current()
         shape = trace.type_of(value).shape
-        return Tracer(Buffer(trace, value, layout.dense_strides(shape, order)), is_scalar=scalar and not shape)
+        buffer = Buffer(trace, trace.scope, value, layout.dense_strides(shape, order))
+        return Tracer(buffer, is_scalar=scalar and not shape)
 
     def derive(self, step: views.Step, shape: Shape, strides: Shape, moved: Size | None = 0) -> Tracer:
         """A view of this view, which starts `moved` elements further on."""
@@ -141,7 +146,7 @@ class Tracer:
         self._require_trace()
         if self.buffer.twins:
             self.buffer.twins.note_use(self.buffer, is_write=False)
-        if self._loaded[0] is not self.buffer.value:
+        if self._loaded[0] is not self.buffer.value or not self.buffer.trace.is_live(self._loaded[1]):
             self._loaded = (self.buffer.value, views.read(self.buffer.value, self.steps))
         return self._loaded[1]
 
@@ -150,6 +155,7 @@ class Tracer:
         self._require_trace()
         if not self.writeable:
             raise fail("assignment destination is read-only", "write to a copy: `x = x.copy()`.", ValueError)
+        self.buffer.trace.require_own(self.buffer.scope)
         if self.buffer.twins:
             self.buffer.twins.note_use(self.buffer, is_write=True)
         if 0 not in self.sizes:
@@ -158,6 +164,7 @@ class Tracer:
     def _require_trace(self) -> None:
         if self.buffer.trace is not current():
             raise escaped()
+        self.buffer.trace.require_live(self.buffer.value)
 
     def contents(self, user: str = "This call", fix: str = "make the call outside the function.") -> Any:
         """The value for Python's use, which only an array that does not depend on the arguments has."""
@@ -192,6 +199,7 @@ class Tracer:
     def shape(self, shape: Any) -> None:
         if self.is_argument:
             raise unsupported("Changing an argument's shape in place", "use `x = x.reshape(...)`.")
+        current().require_own(self.buffer.scope)
         view = self.reshape(shape)
         if view.buffer is not self.buffer:
             raise fail("Incompatible shape for in-place modification.", "use `x.reshape(...)`.", AttributeError)
@@ -253,7 +261,10 @@ class Tracer:
                 "select element by element with np.where(condition, a, b).",
                 ValueError,
             )
-        fix = "compute both results and select one with np.where(condition, a, b)."
+        fix = (
+            "compute both results and select one with np.where(condition, a, b), run only one with fs.cond, or loop "
+            "with fs.while_loop."
+        )
         return bool(self.contents("This condition", fix))
 
     def _number(self, convert: Callable[[Any], Any], user: str, fix: str) -> Any:

@@ -27,7 +27,7 @@ def interval(value: ir.Value, depth: int = 8) -> Interval:
     """Limits on the elements of an int64 value."""
     producer = current().producer(value)
     if producer is None or not depth:
-        return _ANY
+        return current().intervals.get(value, _ANY)
     name, operands, attributes = producer.name, producer.operands, producer.attributes
     if name in ("constant", "size"):
         number = attributes["value"] if name == "size" else int(attributes["value"])

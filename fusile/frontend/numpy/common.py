@@ -30,9 +30,9 @@ def operand(item: Any) -> Any:
 
 def stand_in(item: Any) -> Any:
     """A real operand of one element, which promotes as `item` does."""
-    if isinstance(item, Tracer):
-        return np.ones((1,) * item.ndim, item.dtype)
-    return weak(1) if (weak := weak_type(item)) else item
+    if weak := weak_type(item):
+        return weak(1)
+    return np.ones((1,) * item.ndim, item.dtype) if isinstance(item, Tracer) else item
 
 
 def result_dtype(function: Callable[..., Any], *items: Any, **keywords: Any) -> DType:
@@ -42,7 +42,8 @@ def result_dtype(function: Callable[..., Any], *items: Any, **keywords: Any) -> 
 
 
 def promoted(*items: Any) -> DType:
-    return as_dtype(np.result_type(*(item.dtype if isinstance(item, Tracer) else stand_in(item) for item in items)))
+    strong = (item.dtype if isinstance(item, Tracer) and not item.is_weak else stand_in(item) for item in items)
+    return as_dtype(np.result_type(*strong))
 
 
 def working(dtype: DType) -> DType:

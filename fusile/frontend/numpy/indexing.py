@@ -199,7 +199,7 @@ def _normalized(item: Any) -> Any:
     """None, an ellipsis, a slice, an integer as a size, or a tracer of integers or bools."""
     if item is None or item is ... or type(item) in (slice, int):
         return item
-    if weak_type(item) is int:
+    if weak_type(item) is int and not isinstance(item, Tracer):
         return to_size(item)
     if not isinstance(item, Tracer | np.ndarray | np.generic | list | tuple | range) and weak_type(item) is not bool:
         if weak_type(item) or not hasattr(item, "__index__"):

@@ -28,7 +28,7 @@ class Selection(Tracer):
 
     def __init__(self, full: Tracer, mask: Tracer, first: int, error: Error | None = None) -> None:
         self.full, self.mask, self.first = full, mask, first
-        self.dtype, self.is_scalar = full.dtype, False
+        self.dtype, self.is_scalar, self.is_weak = full.dtype, False, False
         # Made now, so that it names the line that has the indexing.
         self.error = error or value_dependent("an array indexed by a boolean mask")
 

@@ -23,7 +23,7 @@ _LARGEST_PRODUCT = 4
 
 def settled(base: Any, exponent: Any) -> Any:
     """A run-time Python exponent of an array, as a constant if it is among the few that have a cheaper form."""
-    if weak_type(exponent) and isinstance(base, Tracer) and not base.is_scalar:
+    if weak_type(exponent) and not isinstance(exponent, Tracer) and isinstance(base, Tracer) and not base.is_scalar:
         if abs(exponent) <= _LARGEST_PRODUCT and exponent * 2 % 1 == 0:
             return concrete(exponent)
     return exponent

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from fusile.dialects.types import BOOL, INT64, DType, Shape
 from fusile.frontend.arrays import Tracer, known, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, weak_type
 from fusile.frontend.arrays.dispatch import implements, value_dependent
+from fusile.frontend.arrays.weak import weakened
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import (
     NO_VALUE,
@@ -85,14 +87,23 @@ def clip(
     return _clip(as_tracer(a), a_min, a_max, out, **keywords)
 
 
+def _limit(bound: Any, inward: np.ufunc, is_beyond: Any, end: int) -> Any:
+    """A Python int that lies beyond the `end` of an integer dtype's range clips nothing."""
+    if weak_type(bound) is not int:
+        return bound
+    if isinstance(bound, Tracer):
+        return weakened(call(inward, as_tracer(bound), min(end, 2**63 - 1)))
+    return None if is_beyond(bound, end) else bound
+
+
 @implements(method="clip")
 def _clip(x: Tracer, min: Any = None, max: Any = None, out: Any = None, **keywords: Any) -> Tracer:
     low: Any = None if min is None else operand(min)
     high: Any = None if max is None else operand(max)
     if x.kind in "iu":
         limits = np.iinfo(x.dtype)
-        low = None if weak_type(low) is int and low <= limits.min else low
-        high = None if weak_type(high) is int and high >= limits.max else high
+        low = _limit(low, np.maximum, operator.le, limits.min)
+        high = _limit(high, np.minimum, operator.ge, limits.max)
     if low is None and high is None:
         return call(np.positive, x, out=out, **keywords)
     if low is None or high is None:

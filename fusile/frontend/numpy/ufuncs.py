@@ -100,7 +100,7 @@ def loop_dtypes(
     ufunc: np.ufunc, items: Sequence[Any], targets: Sequence[Tracer | None], casting: str, signature: Any = None
 ) -> tuple[DType, ...]:
     """The dtypes of the loop that NumPy would run: the inputs', then the outputs'."""
-    given = [item.dtype if isinstance(item, Tracer) else weak_type(item) for item in (*items, *targets)]
+    given = [weak_type(item) or (item.dtype if isinstance(item, Tracer) else None) for item in (*items, *targets)]
     return _resolve(ufunc, tuple(BOOL if dtype is bool else dtype for dtype in given), casting, signature)
 
 
@@ -153,6 +153,8 @@ def _comparable(x: Any, y: Any) -> list[Any]:
     if weak_type(x):
         return _comparable(y, x)[::-1]
     if weak_type(y) is int and x.kind in "iu":
+        if isinstance(y, Tracer):
+            return [x, as_tracer(y)]
         limits = np.iinfo(x.dtype)
         if not (y >= limits.min and y <= limits.max):
             return [x, np.inf if y > 0 else -np.inf]

@@ -1,0 +1,45 @@
+"""Operators among weak tracers: Python numbers that only the program knows, such as a loop's index.
+
+They compute in 64 bits, and what they give is weak again. Any other use goes through `weak_type`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fusile.dialects.types import BOOL, FLOAT64, INT64
+from fusile.frontend.arrays.convert import as_tracer, weak_type
+from fusile.frontend.arrays.tracer import Tracer
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift".split()
+
+
+def weakened(result: Any) -> Any:
+    """A scalar that has just been made, or a tuple of them, as Python numbers."""
+    for item in result if type(result) is tuple else (result,):
+        item.is_weak = True
+    return result
+
+
+def _weakly(name: str, counts: bool) -> Callable[..., Any]:
+    """`counts` says that the operator takes a bool for an int."""
+    method = getattr(Tracer, name)
+
+    def apply(self: Tracer, *others: Any) -> Any:
+        if not self.is_weak or not all(map(weak_type, others)):
+            return method(self, *others)
+        dtype = INT64 if counts and self.dtype == BOOL else self.dtype
+        if name in ("__pow__", "__ipow__") and type(others[0]) is int and others[0] < 0:
+            dtype = FLOAT64
+        return weakened(method(as_tracer(self, dtype), *others))
+
+    return apply
+
+
+def define_operators() -> None:
+    counting = [side + name for name in _ARITHMETIC for side in ("", "r", "i")]
+    counting += "divmod rdivmod neg pos abs invert".split()
+    others = [side + name for name in ("and", "or", "xor") for side in ("", "r", "i")] + "lt le gt ge eq ne".split()
+    for name in counting + others:
+        setattr(Tracer, f"__{name}__", _weakly(f"__{name}__", name in counting))

@@ -1,0 +1,105 @@
+"""Tracing a user's function into a body, with pytrees going in and coming out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from fusile.dialects.control import Body
+from fusile.dialects.types import TensorType
+from fusile.frontend import attributes, calls, pytrees
+from fusile.frontend.arrays import Tracer
+from fusile.frontend.arrays.convert import as_tracer, weak_type
+from fusile.frontend.pytrees import Structure
+from fusile.frontend.trace import current, fail
+
+invoke = calls.call
+"""Call a user's callable from our code, inside the trace."""
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A pytree, as the values of its leaves and all else that there is to it."""
+
+    values: list[ir.Value]
+    paths: list[str]
+    structure: Structure
+    types: list[TensorType]
+    scalars: list[bool]
+    """Which leaves are scalars, and not arrays."""
+    weak: list[bool]
+    """Which leaves are Python's numbers."""
+
+    def rebuild(self, values: Sequence[ir.Value], keep_weak: bool = False) -> Any:
+        """The same tree, of new arrays with these contents. A Python number becomes a NumPy scalar, unless kept."""
+        tracers = [Tracer.new(value, scalar=is_scalar) for value, is_scalar in zip(values, self.scalars, strict=True)]
+        for tracer, is_weak, type_ in zip(tracers, self.weak, self.types):
+            tracer.is_weak = keep_weak and is_weak and (tracer.sizes, tracer.dtype) == type_
+        return self.structure.unflatten(tracers)
+
+
+def split(tree: Any, path: str) -> Split:
+    found, structure = pytrees.flatten(tree)
+    paths = [pytrees.spell(path, keys) for keys, _ in found]
+    for name, (_, leaf) in zip(paths, found):
+        require_array(leaf, name)
+    tracers = [as_tracer(calls.adopt(leaf)) for _, leaf in found]
+    return Split(
+        [tracer.load() for tracer in tracers],
+        paths,
+        structure,
+        [TensorType(tracer.sizes, tracer.dtype) for tracer in tracers],
+        [tracer.is_scalar for tracer in tracers],
+        [bool(weak_type(leaf)) for _, leaf in found],
+    )
+
+
+def require_array(leaf: Any, path: str) -> None:
+    if not weak_type(leaf) and not isinstance(leaf, Tracer | np.ndarray | np.generic):
+        cause = f"`{path}` is a {attributes.type_of(leaf).__name__}, which is not an array, a number or a pytree."
+        raise fail(cause, "hold arrays in tuples, lists, dicts, named tuples or dataclasses.", TypeError)
+
+
+def trace_body(
+    function: Callable[..., Any],
+    arguments: Sequence[Split],
+    types: Sequence[TensorType] | None = None,
+    stem: str = "body",
+    *,
+    repeats: bool = False,
+    result: str = "result",
+) -> tuple[Body, Split]:
+    """Call `function(*trees)` in a new body, whose parameters are the trees' leaves, of `types` if those are given.
+
+    The split describes the result, by the name `result`. Its values belong to the finished body. `repeats` marks the
+    body of a loop.
+    """
+    trace = current()
+    made: list[Split] = []
+
+    def fill(*parameters: ir.Value) -> list[ir.Value]:
+        if types is None and not repeats:
+            trace.passed.update(zip(parameters, (value for argument in arguments for value in argument.values)))
+        remaining = iter(parameters)
+        with trace.entered():
+            given = [part.rebuild([next(remaining) for _ in part.types], keep_weak=True) for part in arguments]
+            made.append(split(invoke(function, *given), result))
+        return made[0].values
+
+    own = [type_ for argument in arguments for type_ in argument.types]
+    body = trace.builder.body(own if types is None else types, fill, stem, repeats)
+    trace.locate()
+    return body, made[0]
+
+
+def shielded(tree: Any) -> Any:
+    """The same tree, with arrays that the present body can write to with no effect outside."""
+    found, structure = pytrees.flatten(tree)
+    leaves = (calls.adopt(leaf) for _, leaf in found)
+    return structure.unflatten(
+        Tracer.new(leaf.load(), leaf.order) if type(leaf) is Tracer and not leaf.is_scalar else leaf for leaf in leaves
+    )

@@ -1,0 +1,153 @@
+"""Calling a transform. Inside a trace it joins in, outside one it jits itself, and in eager mode it is interpreted."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from types import FunctionType, MethodType
+from typing import Any
+
+from fusile.backends.triton.arrays import DeviceArray
+from fusile.frontend import calls, devices, reach, trees
+from fusile.frontend.jit import Jitted, is_eager, reduced
+from fusile.frontend.places import is_library_file
+from fusile.frontend.trace import current, fail, thread_state
+
+_MOST_KEPT = 64
+"""Each holds the user's function, and so all that it captures."""
+
+_Arguments = tuple[Any, ...]
+_Apply = Callable[[Any, _Arguments, dict[str, Any]], Any]
+
+
+class Transformed(calls.Inlined):
+    """What `grad(f)` and its kin return. Inside a trace, a call runs `apply(function, args, kwargs)`.
+
+    It pickles by name, or else if `function` and `apply` do.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], apply: _Apply) -> None:
+        if not callable(function):
+            cause = f"{name} takes a function, not a {function.__class__.__name__}."
+            raise fail(cause, f"call it as {name}(f)(*arguments).", TypeError)
+        functools.update_wrapper(self, function, updated=())
+        self._name, self._function, self._apply = name, function, apply
+        self._made_in = weakref.ref(thread_state.trace) if thread_state.trace else None
+        self._jitted: Jitted | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if thread_state.trace:
+            return self._inline(args, kwargs)
+        if self._jitted is None:
+            self._jitted = _kept((self,), lambda: _Implicit(self, *_options([self])))[0]
+        return self._jitted(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return reduced(self, Transformed, self._name, self._function, self._apply)
+
+    def __repr__(self) -> str:
+        return f"<{self._name} of {self._function!r}>"
+
+    def _inline(self, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+        trace, function = current(), self._function
+        if self._made_in is None or self._made_in() is not trace:
+            function = trace.outside.root(function, getattr(function, "__name__", "function"))
+        with trace.applying(self._name):
+            return self._apply(function, args, kwargs)
+
+
+def run(name: str, apply: Callable[..., Any], *args: Any) -> Any:
+    """`apply(*args)` inside a trace. Whatever may change from call to call belongs in `args`."""
+    if trace := thread_state.trace:
+        with trace.applying(name):
+            return apply(*args)
+
+    def make() -> Jitted:
+        function = Transformed(name, apply, lambda function, args, _: function(*args))
+        function.__name__ = name  # type: ignore[attr-defined]
+        return _Implicit(function, *_options(functions))
+
+    functions = [argument for argument in args if isinstance(argument, FunctionType | calls.Inlined)]
+    jitted, (_, _, *first) = _kept((name, apply, *functions), make)
+    # A transform that is made anew for each call gives way to its equal, which the programs know.
+    same = dict(zip(map(id, functions), first))
+    return jitted(*[same.get(id(argument), argument) for argument in args])
+
+
+class _Implicit(Jitted):
+    """The jit that a transform gives itself."""
+
+    def __init__(self, function: Transformed, target: str | None, tf32: bool) -> None:
+        super().__init__(function, target or "cpu", (), None, (), tf32)
+        self._on_device: dict[str, Jitted] | None = None if target else {}
+        """By vendor, if no target is set."""
+
+    def _call_slowly(self, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+        if is_eager():
+            return devices.call_on_host(functools.partial(_interpret, self), args, kwargs)
+        if self._on_device is not None:
+            for _, value in reach.walk({"": (args, kwargs, self._function)}, through_code=True):
+                if isinstance(value, DeviceArray):
+                    vendor = value.device.partition(":")[0]
+                    if vendor not in self._on_device:
+                        self._on_device[vendor] = Jitted(self._function, vendor, (), None, (), False)
+                    return self._on_device[vendor](*args, **kwargs)
+        return super()._call_slowly(args, kwargs)
+
+
+def _interpret(jitted: Jitted, /, *args: Any, **kwargs: Any) -> Any:
+    return jitted._interpret(args, kwargs)
+
+
+def _options(functions: list[Any]) -> tuple[str | None, bool]:
+    """The target and `tf32` of the first jitted function under these that is not for the CPU."""
+    for function in functions:
+        while isinstance(function, Transformed | MethodType | functools.partial):
+            inner = "_function" if isinstance(function, Transformed) else "__func__"
+            function = function.func if isinstance(function, functools.partial) else getattr(function, inner)
+        if isinstance(function, Jitted) and function._target_name != "cpu":
+            return function._target_name, function._tf32
+    return None, False
+
+
+_KEPT: OrderedDict[Hashable, tuple[Jitted, _Arguments]] = OrderedDict()
+
+
+def _kept(parts: _Arguments, make: Callable[[], Jitted]) -> tuple[Jitted, _Arguments]:
+    """The jitted function for `parts`, and the equal parts that it was made for.
+
+    Its guards see to all that the user's functions read. No lock is held, so two threads may each make one.
+    """
+    key = _key(parts)
+    entry = _KEPT.pop(key, None)
+    if entry is None or _key(entry[1]) != key:  # A list among the options may have been changed since.
+        entry = make(), parts
+    _KEPT[key] = entry
+    for oldest in list(_KEPT)[:-_MOST_KEPT] if len(_KEPT) > _MOST_KEPT else ():
+        _KEPT.pop(oldest, None)
+    return entry
+
+
+def _key(value: Any) -> Hashable:
+    """Equal for transforms that do the same. What is not known by value is known by identity, while it is kept."""
+    kind = type(value)
+    if kind is FunctionType:
+        if not value.__closure__ or not is_library_file(value.__code__.co_filename):
+            return value
+        return value.__code__, _key([cell.cell_contents for cell in value.__closure__])
+    if isinstance(value, tuple | list):
+        return kind, *map(_key, value)
+    if kind is Transformed:
+        return kind, value._name, _key(value._function), _key(value._apply)
+    if kind is dict:
+        return kind, *map(_key, value.items())
+    if kind is MethodType:
+        return kind, _key(value.__func__), id(value.__self__)
+    if isinstance(value, functools.partial):
+        return kind, _key(value.func), _key(value.args), _key(value.keywords)
+    return (kind, repr(value)) if trees.is_plain(value) else id(value)
