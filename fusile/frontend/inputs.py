@@ -64,6 +64,11 @@ class Inputs:
         """The symbols that were made because their subjects keep changing."""
         self.operand_strides: dict[int, Shape] = {}
         """By position, for operands that are not in C order."""
+        self.donated: list[Input] = []
+        self.static_arrays: list[str] = []
+        """The variables of the arguments that are arrays, but constants of the program."""
+        self.kept: set[str] = set()
+        """The paths of what the caller can still reach after the call. No array under one is overwritten."""
         self._shared: dict[int, Size] = {}
 
     def add(self, example: Any, variable: str, path: str, axes: Mapping[int, str]) -> Tracer:
@@ -179,6 +184,11 @@ class Inputs:
         script.require(" and ".join(conditions), f"`{path}` has the dtype {example.dtype} and the same layout")
         return script.let(f"{variable}.astype({script.constant(example.dtype.newbyteorder('='))}, 'C')")
 
+    def donors(self) -> list[Input]:
+        """The donated arrays that nothing keeps."""
+        kept = tuple(path + step for path in self.kept for step in ".[")
+        return [array for array in self.donated if array.path not in self.kept and not array.path.startswith(kept)]
+
     def require_separate(self, written: Sequence[Input]) -> None:
         """Kernels take it that an array which they write shares no memory with itself or another."""
         others = [array for array in self.arrays if array not in written and not array.tracer.is_scalar]
@@ -188,7 +198,7 @@ class Inputs:
             if array in given and _overlaps_itself(array.example):
                 cause = f"The function writes to `{array.path}`, whose elements share memory with each other."
                 raise fail(cause, "pass a copy of it.")
-        find = _overlapping_pair_anywhere if self.on_device else overlapping_pair
+        find = overlapping_pair_anywhere if self.on_device else overlapping_pair
         pair = find([array.example for array in given], sum(array in given for array in written))
         if pair:
             a, b = (given[number].path for number in pair)
@@ -257,7 +267,7 @@ def overlapping_pair(arrays: Sequence[np.ndarray], written: int) -> tuple[int, i
     return None
 
 
-def _overlapping_pair_anywhere(arrays: Sequence[Any], written: int) -> tuple[int, int] | None:
+def overlapping_pair_anywhere(arrays: Sequence[Any], written: int) -> tuple[int, int] | None:
     """The host and its devices have one space of addresses, so NumPy can tell for device arrays too."""
     return None if are_apart(arrays) else overlapping_pair(list(map(outline, arrays)), written)
 

@@ -182,6 +182,7 @@ class Outside:
                 assumption = f"`{source.path}` is `{known.source.path}`"
                 if source.expression != known.source.expression:
                     self.script.require(f"{source.expression} is {known.source.expression}", assumption)
+                    self.inputs.kept.add(known.source.path)
                 return known.stand_in
             self.duplicated.add(id(value))
         if isinstance(value, np.ndarray | DeviceArray):

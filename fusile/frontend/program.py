@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from fusile.backends.compile import Compiled
-from fusile.backends.operands import PLAIN_ARRAYS, Layout
+from fusile.backends.operands import PLAIN_ARRAYS, Launch, Layout
 from fusile.backends.triton.arrays import DEVICE_ARRAYS, assign
 from fusile.dialects import reading, sizes
 from fusile.dialects.builder import declare_symbols
@@ -20,7 +20,7 @@ from fusile.dialects.reading import Op
 from fusile.dialects.types import TensorType, contiguous_strides
 from fusile.dialects.verify import parse
 from fusile.errors import CheckFailed, Error, Place, TraceError
-from fusile.frontend import calls
+from fusile.frontend import calls, donation
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.trace import Trace, active, fail
@@ -43,6 +43,8 @@ class Program(calls.Inlined):
     Get one from `jitted.compile`. The constructor is internal.
     """
 
+    _compiler = Compiled
+
     def __init__(self, trace: Trace, ending: Ending, target: Target, function: Any, name: str) -> None:
         self._function, self._name = function, name
         inputs, symbols = trace.outside.inputs, sorted(trace.hints)
@@ -55,14 +57,15 @@ class Program(calls.Inlined):
             (array.position, array.path, trace.type_of(array.value), inputs.operand_strides.get(array.position))
             for array in inputs.arrays
         ]
-        variables = [variable for variable, _ in ending.arrays.values()]
         results = [value for _, value in ending.arrays.values()]
-        writes = {len(results) + number: array.position for number, array in enumerate(ending.written)}
-        trace.builder.finish([*results, *ending.written.values()], writes)
+        stored = ending.written | {gift.donor: gift.value for gift in ending.gifts}
+        writes = {len(results) + number: array.position for number, array in enumerate(stored)}
+        trace.builder.finish([*results, *stored.values()], writes)
         declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols})
-        self._compiled = Compiled(trace.module, target, name)
-        self._launch = self._compiled.launch
-        self._run = trace.script.function([*_launch_lines(trace, symbols, variables), *ending.lines])
+        self._compiled = self._compiler(trace.module, target, name)
+        self._donors, self._on_device = {gift.donor.position: gift.order for gift in ending.gifts}, inputs.on_device
+        self._launch = self._with_gifts(self._compiled.launch)
+        self._run = trace.script.function([*_launch_lines(trace, symbols, ending), *ending.lines])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active():
@@ -112,6 +115,20 @@ class Program(calls.Inlined):
         bound._function = functools.partial(self._function, instance)
         return bound
 
+    def _with_gifts(self, launch: Launch) -> Launch:
+        return donation.returning(launch, self._donors, self._on_device) if self._donors else launch
+
+    def _sparing(self) -> Program:
+        """This program, working on copies of what is donated."""
+        sparing, run = copy.copy(self), self._run
+
+        def spared(operands: _Arguments) -> list[Any]:
+            fits = not self._mismatch(operands)
+            return [donation.spare(x) if fits and n in self._donors else x for n, x in enumerate(operands)]
+
+        sparing._run = lambda args, kwargs, launch: run(args, kwargs, lambda *operands: launch(*spared(operands)))
+        return sparing
+
     def _operands(self, args: _Arguments, kwargs: _Keywords) -> _Arguments | None:
         """What a call would launch with, or None if the program does not fit the arguments. Nothing runs."""
         operands = self._gather(args, kwargs)
@@ -144,7 +161,7 @@ class Program(calls.Inlined):
                 assign(operands[position], results[number])
             return tuple(result for number, result in enumerate(results) if number not in writes)
 
-        result = self._run(args, kwargs, launch)
+        result = self._run(args, kwargs, self._with_gifts(launch))
         if type(result) is Miss:
             raise self._refusal(result, args, kwargs)
         return result
@@ -192,10 +209,14 @@ def _typical_value(trace: Trace, symbol: str) -> int:
     return 1 << (max(hint, _LEAST_TYPICAL_AXIS) - 1).bit_length()
 
 
-def _launch_lines(trace: Trace, symbols: list[str], results: list[str]) -> list[str]:
-    script, checks = trace.script, trace.checks
+def _launch_lines(trace: Trace, symbols: list[str], ending: Ending) -> list[str]:
+    script, checks, gifts = trace.script, trace.checks, ending.gifts
     operands = [*trace.operands, *(trace.variables[name] for name in symbols)]
+    for gift in gifts:
+        operands[gift.donor.position] = gift.variable
+    results = [*(variable for variable, _ in ending.arrays.values()), *(gift.variable for gift in gifts)]
     return [
+        *([donation.claim_line(gifts, trace.outside.inputs)] if gifts else []),
         "try:",
         f"    results = launch({', '.join(operands)})",
         f"except {script.constant(CheckFailed)} as failure:",

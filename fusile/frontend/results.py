@@ -16,7 +16,7 @@ from mlir import ir
 from fusile.backends import strided
 from fusile.backends.operands import Layout
 from fusile.backends.triton import arrays as device_arrays
-from fusile.frontend import calls, containers, trees
+from fusile.frontend import calls, containers, donation, trees
 from fusile.frontend.arrays import Export, Tracer, export, final_value
 from fusile.frontend.inputs import Input
 from fusile.frontend.outside import DELETED, Captured, Outside
@@ -46,6 +46,8 @@ class Ending:
         self._inputs = {array.value: array for array in outside.inputs.arrays}
         self._rendered: dict[int, tuple[Any, str | None]] = {}
         self._changed: list[Captured] = []
+        self._refilled: set[str] = set()
+        """The paths of the containers that have had all their items rendered."""
         self.written: dict[Input, ir.Value] = {}
         for array in outside.inputs.arrays:
             if (value := final_value(array.tracer)) is not None:
@@ -60,6 +62,8 @@ class Ending:
         returned = self._render(result)
         self._settle_counters()
         self.lines.append(f"return {returned}")
+        donors = [array for array in outside.inputs.donors() if array not in self.written]
+        self.gifts = donation.pair(donors, self.arrays, result) if donors else []
 
     def _replay_stores(self) -> None:
         outside, script = self._outside, self._script
@@ -129,6 +133,7 @@ class Ending:
             if containers.is_changed(proxy):
                 items = copied.items() if isinstance(copied, dict) else copied
                 self.lines.append(self._script.call(containers.refill, variable, self._render(list(items))))
+                self._refilled.add(proxy.source.path)
             return
         for key, value in proxy.stored.items():
             now = functools.partial(proxy.original.__setitem__, key)
@@ -150,6 +155,7 @@ class Ending:
             return self._script.constant(value)
         if known := self._outside.find(value):
             if type(value) is not Tracer or export(value).is_whole:
+                self._outside.inputs.kept |= {known.source.path} - self._refilled
                 return known.source.expression
         if id(value) not in self._rendered:
             self._rendered[id(value)] = value, None
@@ -208,6 +214,7 @@ class Ending:
             if source.tracer.is_scalar:
                 return base
             self.aliases_inputs = True
+            self._outside.inputs.kept.add(source.path)
             if not source.tracer.writeable and not result.is_whole:
                 script.require(f"not {base}.flags.writeable", f"`{source.path}` is read-only")
             dtype = result.dtype.newbyteorder(source.example.dtype.byteorder) if source.staged else result.dtype

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from fusile.frontend.convention import Convention
 from fusile.frontend.outside import Outside, Role, Source
 from fusile.frontend.spec import symbol_name
@@ -30,7 +32,8 @@ class Signature:
         if not isinstance(dynamic or {}, Mapping):
             raise fail(f"dynamic={dynamic!r} is not a mapping.", 'write it as dynamic={"x": {0: "B"}}.', TypeError)
         self._dynamic = {self._resolve("dynamic", key): _axes(axes) for key, axes in (dynamic or {}).items()}
-        for name in self._static.intersection([*self._dynamic, *self._resolve_all("donate", donate)]):
+        self._donated = set(self._resolve_all("donate", donate))
+        for name in self._static.intersection([*self._dynamic, *self._donated]):
             raise fail(f"`{name}` is static, so cannot also be dynamic or donated.", "list it only once.", ValueError)
 
     def _resolve_all(self, option: str, keys: Any) -> list[str]:
@@ -54,12 +57,17 @@ class Signature:
             return self._positional[position]
         return f"{self._rest.get(_Kind.VAR_POSITIONAL, 'args')}[{position - len(self._positional)}]"
 
-    def _source(self, expression: str, name: str) -> Source:
+    def _capture(self, outside: Outside, value: Any, expression: str, name: str) -> Any:
         whole = name.partition("[")[0] if name in self._names or "[" in name else self._rest.get(_Kind.VAR_KEYWORD, "")
         role = Role.STATIC if {name, whole} & self._static else Role.ARGUMENT
-        return Source(
-            expression, name, role, self._dynamic.get(name, self._dynamic.get(whole, {})), eager=True, is_passed=True
-        )
+        axes, inputs = self._dynamic.get(name, self._dynamic.get(whole, {})), outside.inputs
+        count = len(inputs.arrays)
+        stand_in = outside.capture(value, Source(expression, name, role, axes, eager=True, is_passed=True))
+        if {name, whole} & self._donated:
+            inputs.donated += inputs.arrays[count:]
+        elif role is Role.STATIC and isinstance(value, np.ndarray):
+            inputs.static_arrays.append(outside.script.let(expression))
+        return stand_in
 
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any], function: Any) -> None:
         # A wrapper may take other arguments than the function whose signature it shows.
@@ -84,10 +92,9 @@ class Signature:
         names = list(map(self._name_at, range(len(args))))
         passed = f"the call passes {', '.join([*names, *kwargs]) or 'no argument'}, and nothing else"
         script.require_call(" and ".join(alike), respell, passed)
-        sources = map(self._source, script.unpack("args", len(args)), names)
-        return list(map(outside.capture, args, sources)), {
-            key: outside.capture(value, self._source(f"kwargs[{script.constant(key)}]", key))
-            for key, value in kwargs.items()
+        positional = zip(args, script.unpack("args", len(args)), names)
+        return [self._capture(outside, *argument) for argument in positional], {
+            key: self._capture(outside, value, f"kwargs[{script.constant(key)}]", key) for key, value in kwargs.items()
         }
 
 

@@ -77,7 +77,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
         expected = observe(lambda: call_on_host(call.plain, args, kwargs))
     try:
         with state:
-            program = call.jitted._program_for(args, kwargs)
+            program = call.jitted._program_for(args, kwargs)._sparing()
     except Exception as error:
         if any(frame.f_code is Compiled.__init__.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise  # The trace was sound, and there is no program to compare.

@@ -22,6 +22,7 @@ from fusile.backends.triton.runtime.plan_format import Bundle
 from fusile.dialects import sizes
 from fusile.dialects.types import kind_of
 from fusile.errors import make_error
+from fusile.frontend.jit import jit
 from fusile.frontend.program import Program
 from fusile.frontend.reach import walk
 from fusile.passes.target import GpuTarget
@@ -85,7 +86,8 @@ def export(call: Call, folder: Path, compact: bool = False, torch_source: str | 
     if not isinstance(target, GpuTarget) or target.is_interpreted:
         raise make_error("For now, export writes only bundles for GPUs.", "add a target such as --target cuda:sm_90.")
     with call.state():
-        program = call.jitted.compile(*call.args, **call.kwargs)
+        # A bundle runs many times on the same inputs, so nothing is donated.
+        program = jit(call.plain, *call.jitted._options[:3], tf32=target.tf32).compile(*call.args, **call.kwargs)
     plan = program._compiled.plan
     report.chosen(plan, architecture_named(target.name), cache.store)  # Better to fail here than on the GPU's host.
     operands, answers = _locate_answers(call, program, plan)
