@@ -10,8 +10,25 @@ from fusile.frontend.devices import to_device
 from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
+from fusile.frontend.transforms.control import cond, fori_loop, scan, stop_gradient, while_loop
 
-__all__ = ["DeviceArray", "Error", "Program", "Spec", "benchmark", "check", "eager", "jit", "to_device", "tree"]
+__all__ = [
+    "DeviceArray",
+    "Error",
+    "Program",
+    "Spec",
+    "benchmark",
+    "check",
+    "eager",
+    "jit",
+    "to_device",
+    "tree",
+    "cond",
+    "fori_loop",
+    "scan",
+    "stop_gradient",
+    "while_loop",
+]
 
 if TYPE_CHECKING:
     from fusile.tools.benchmark import benchmark

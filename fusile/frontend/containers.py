@@ -32,7 +32,7 @@ class Proxy:
     list that the function only appends to, or a large dict that it looks up once, can change without a new trace.
     """
 
-    __slots__ = ("appended", "base", "copied", "first", "is_read", "original", "outside", "source", "stored")
+    __slots__ = ("appended", "base", "copied", "first", "is_read", "opened", "original", "outside", "source", "stored")
     __hash__: Any = None
 
     def __init__(self, outside: Outside, original: Any, source: Source) -> None:
@@ -44,6 +44,8 @@ class Proxy:
         self.copied: Any = None
         self.first: list[Any] = []
         """What `copied` held before the function changed it."""
+        self.opened: list[Any] = []
+        """What it held when the function first saw it, with the stores that were made until then."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -162,6 +164,7 @@ def contents(proxy: Proxy) -> Any:
         copied[key] = value
     if proxy.appended:
         copied.extend(proxy.appended)
+    proxy.opened = _flat(copied)
     return copied
 
 

@@ -43,6 +43,8 @@ def container(value: Any) -> Any:
         return value
     if type(value) is containers.Proxy and is_library_module(value.__class__.__module__):
         return value
+    if refusal := trace.iterators.get(id(value)):
+        raise refusal()
     kind = value.__class__ if type(value) is containers.Proxy else type(value)
     if (known := trace.outside.find(value)) and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         cause = f"`{known.source.path}` is an iterator, and would be advanced only once, when the function is traced."

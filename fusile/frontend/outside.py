@@ -103,6 +103,7 @@ class Outside:
         self.containers: list[containers.Proxy] = []
         self.cells: dict[int, tuple[CellType, CellType, Any]] = {}
         """By the id of a closure's cell: that cell, its private copy, and what the copy held at first."""
+        self.cell_names: dict[int, str] = {}
         self.namespaces: dict[int, Any] = {}
         """By the id of a module's globals: their private counterpart."""
         self.functions: dict[Any, Any] = {}
@@ -375,7 +376,7 @@ class Outside:
             if first is not DELETED:
                 first = self.capture(first, Source(f"{self.script.constant(cell)}.cell_contents", name))
                 copy.cell_contents = first
-            self.cells[id(cell)] = cell, copy, first
+            self.cells[id(cell)], self.cell_names[id(cell)] = (cell, copy, first), name
         return self.cells[id(cell)][1]
 
     def identical(self, a: Captured, b: Captured) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 from fusile.frontend import attributes, calls, operands
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.scalars import NUMBERS, Scalar, in_example, replay
-from fusile.frontend.trace import active, fail
+from fusile.frontend.trace import active, current, fail
 
 
 def is_instance(value: Any, classes: Any) -> bool:
@@ -44,7 +44,8 @@ def _len(value: Any) -> Any:
 
 def _print(*values: Any, **keywords: Any) -> None:
     """Shows a run-time number's value in this trace, without specialising on it."""
-    print(*in_example(values), **keywords)
+    if not current().is_silent:
+        print(*in_example(values), **keywords)
 
 
 def _warn(message: Any, category: Any = None, stacklevel: int = 1, **keywords: Any) -> None:

@@ -108,6 +108,12 @@ class Trace:
         """For a parameter of a body that runs once, its argument."""
         self.intervals: dict[ir.Value, tuple[Size, Size]] = {}
         """For a loop's index, its least and greatest values."""
+        self.transform = "jit"
+        """The name of the innermost transform or loop that is at work."""
+        self.iterators: dict[int, Callable[[], Error]] = {}
+        """By id, those from outside the loops and branches that are open, with the error for advancing each."""
+        self.is_silent = False
+        """Whether `print` does nothing."""
         self.last_checks: list[Callable[[], None]] = []
         """They run once the function has returned, and may refuse it."""
         self.script = Script()
@@ -129,7 +135,6 @@ class Trace:
         self.swallowed: TraceError | None = None
         """An error that the user's code caught, but that NumPy would not have raised."""
         self._scopes: dict[Frame, Scope] = {}
-        self._transform = "jit"
         self._loops: Counter[Place] = Counter()
         self._iterations = self._ops = 0
         self._locations: dict[Place | None, ir.Location] = {None: ir.Location.unknown()}
@@ -156,17 +161,17 @@ class Trace:
     @contextlib.contextmanager
     def applying(self, name: str) -> Iterator[None]:
         """The bodies that are traced in this block belong to the transform or loop of this name."""
-        outer, self._transform = self._transform, name
+        outer, self.transform = self.transform, name
         try:
             yield
         finally:
-            self._transform = outer
+            self.transform = outer
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """In this block the user's code writes the builder's innermost frame."""
         outer, frame = self.scope, self.builder.frames[-1]
-        self.scope = self._scopes[frame] = Scope(frame, outer, self._transform, user_place())
+        self.scope = self._scopes[frame] = Scope(frame, outer, self.transform, user_place())
         try:
             yield
         finally:

@@ -33,6 +33,7 @@ class Split:
     """Which leaves are scalars, and not arrays."""
     weak: list[bool]
     """Which leaves are Python's numbers."""
+    name: str = "tree"
 
     def rebuild(self, values: Sequence[ir.Value], keep_weak: bool = False) -> Any:
         """The same tree, of new arrays with these contents. A Python number becomes a NumPy scalar, unless kept."""
@@ -55,6 +56,7 @@ def split(tree: Any, path: str) -> Split:
         [TensorType(tracer.sizes, tracer.dtype) for tracer in tracers],
         [tracer.is_scalar for tracer in tracers],
         [bool(weak_type(leaf)) for _, leaf in found],
+        path,
     )
 
 

@@ -137,9 +137,9 @@ def _key(value: Any) -> Hashable:
     """Equal for transforms that do the same. What is not known by value is known by identity, while it is kept."""
     kind = type(value)
     if kind is FunctionType:
-        if not value.__closure__ or not is_library_file(value.__code__.co_filename):
+        if "<locals>" not in value.__code__.co_qualname or not is_library_file(value.__code__.co_filename):
             return value
-        return value.__code__, _key([cell.cell_contents for cell in value.__closure__])
+        return value.__code__, _key([cell.cell_contents for cell in value.__closure__ or ()]), _key(value.__defaults__)
     if isinstance(value, tuple | list):
         return kind, *map(_key, value)
     if kind is Transformed:
