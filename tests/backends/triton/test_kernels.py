@@ -9,6 +9,7 @@ import pytest
 import fusile as fs
 from fusile.backends.triton import launcher
 from fusile.backends.triton.library import RESERVED
+from fusile.passes.decompose import sorts
 from tests.oracle import FLOATS, assert_same, bfloat16, check, define, edge_values, sample
 
 pytestmark = pytest.mark.usefixtures("compiled_too")
@@ -170,7 +171,16 @@ def test_a_store_over_what_other_threads_read_waits_for_them():
 def test_a_long_sort_merges_stably(shape, axis, dtype):
     x = rng.choice(edge_values(dtype), shape)
     program = run(lambda x: np.argsort(x, axis, kind="stable"), x)
-    assert kinds(program).count("sort") == 1 and len(program.kernels) > 3
+    assert kinds(program).count("sort") == 1 and "a loop of 3 turns" in program.explain()
+
+
+def test_a_long_sort_of_symbolic_length_merges_as_often_as_it_must(monkeypatch):
+    monkeypatch.setattr(sorts, "_RUN", 32)
+    x = rng.choice(edge_values("f2"), (2, 150))
+    program = jit(lambda x: np.argsort(x, kind="stable"), dynamic={"x": {1: "N"}}).compile(x)
+    assert "scf.while" in program.stages["tiled"]
+    for part in (x, x[:, :64].copy(), x[:, :2].copy()):
+        assert_same(program(part), np.argsort(part, kind="stable"))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
