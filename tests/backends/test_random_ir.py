@@ -21,3 +21,8 @@ def test_triton_kernels_agree_with_the_interpreter(seed, compiled_too):
 @pytest.mark.parametrize("seed", range(100))
 def test_loops_and_branches_agree_with_the_interpreter(seed):
     random_flow.check_seed(seed, reparse=seed % 5 == 0)
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_loops_and_branches_of_triton_kernels_agree_with_the_interpreter(seed, compiled_too):
+    random_flow.check_seed(seed, "triton-interpreter")

@@ -117,6 +117,9 @@ class DeviceArray:
         """It shows no values, since that would wait for the device."""
         return f"DeviceArray({TensorType(self._shape, self._dtype)} on {self.device})"
 
+    def __str__(self) -> str:
+        return repr(self) if self._shape else str(download(self))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (to_host(self), self._memory.device.vendor, self._memory.device.ordinal)
 

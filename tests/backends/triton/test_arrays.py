@@ -82,6 +82,7 @@ def test_what_it_says_of_itself(gpu):
     assert isinstance(one, fs.DeviceArray) and repr(d) == f"{d}" == f"DeviceArray(float32[4,6] on {gpu.vendor}:0)"
     assert (len(d), np.shape(d), np.ndim(d), np.size(d, 1), d.device) == (4, (4, 6), 2, 6, f"{gpu.vendor}:0")
     assert (float(one), int(one), bool(one), one.item(), f"{one:.2f}") == (2.5, 2, True, 2.5, "2.50")
+    assert (str(one), f"{one}", repr(one)) == ("2.5", "2.5", f"DeviceArray(float32[] on {gpu.vendor}:0)")
     assert range(fs.to_device(np.uint8(3))) == range(3)
     assert np.asarray(d, "i1").tolist() == X.tolist() and np.array([one, one]).tolist() == [2.5, 2.5]
     for twin in (copy.copy(d), copy.deepcopy(d), pickle.loads(pickle.dumps(d))):

@@ -20,7 +20,7 @@ from typing import Any, Literal
 from fusile.backends.triton.runtime.architectures import ARCHITECTURES
 from fusile.backends.triton.runtime.compiler import TYPES
 from fusile.backends.triton.runtime.example import Answer
-from fusile.backends.triton.runtime.plan import Launch, Place, Plan
+from fusile.backends.triton.runtime.plan import Check, For, Launch, Place, Plan, places_of, walk
 from fusile.dialects import sizes
 from fusile.errors import Error, IRError, make_error
 
@@ -186,8 +186,10 @@ def _faults(bundle: Bundle) -> Iterator[str]:
             yield from (
                 f"{name} uses the unknown size {symbol}" for symbol in sorted({*used, *kernel.symbols} - symbols)
             )
-    for step in plan.steps:
-        places += step.buffers if isinstance(step, Launch) else (step.failed, step.detail)
+    for step in walk(plan.steps):
+        places += places_of(step)
+        if isinstance(step, Check) and not 0 <= step.number < 2**31:
+            yield f"a check cannot have the number {step.number}"
         if isinstance(step, Launch) and step.kernel not in plan.kernels:
             yield f"a step launches the unknown kernel {step.kernel!r}"
         if isinstance(step, Launch) and len(step.buffers) != len(plan.kernels[step.kernel].buffers):
@@ -201,6 +203,7 @@ def _faults(bundle: Bundle) -> Iterator[str]:
     dtypes.update(dtype for kernel in plan.kernels.values() for dtype in kernel.buffers)
     yield from (f"there is no dtype {dtype!r}" for dtype in sorted(dtypes - TYPES.keys()))
     lengths = [*plan.temporaries, *(size for array in arrays for size in array.shape)]
+    lengths += [step.turns for step in walk(plan.steps) if isinstance(step, For)]
     steps = [*(size for array in arrays for size in array.strides), *(place.offset for place in places)]
     yield from (f"it uses the unknown size {symbol}" for symbol in sorted(sizes.symbols_of(*lengths, *steps) - symbols))
     yield from (f"the length {size} is negative" for size in lengths if sizes.evaluate(size, bundle.symbols) < 0)

@@ -66,6 +66,8 @@ class _Runner:
 
     def compile(self) -> None:
         print(f"{self._bundle.name}, compiled for {self._target}")
+        if not self._plan.launches:
+            print("  It has no kernels: it computes nothing, or only returns what it was given.")
         for name, starts in dict.fromkeys(toolchain.launches(self._plan, self._symbols)):
             found = toolchain.candidates(
                 self._plan.source, self._plan.kernels[name], starts, self._symbols, self._target

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from fusile.backends.triton.runtime.allocator import BLOCK_ALIGNMENT
+from fusile.backends.triton.runtime.checks import RECORD
 from fusile.backends.triton.runtime.device import Device, Handle
-from fusile.backends.triton.runtime.plan import ALIGNMENT, Array, Check, Launch, Place, Plan, storage_dtype
+from fusile.backends.triton.runtime.plan import ALIGNMENT, Array, Check, Place, Plan, places_of, storage_dtype, walk
+from fusile.backends.triton.runtime.stretches import Command, parts_of
 from fusile.backends.triton.runtime.toolchain import Binary
 from fusile.dialects.sizes import evaluate
-
-Command: TypeAlias = Callable[[int], object]
-"""Queues some work on the stream that it is given. It is called inside `Device.exclusively`."""
-Step: TypeAlias = tuple[Launch | Check, Command | None]
-"""A launch with an empty grid has no command."""
-
-RECORD_BYTES = 16
-"""A check's detail, then its flag."""
 
 
 class Function(NamedTuple):
@@ -67,13 +61,15 @@ class Buffer(NamedTuple):
 class Schedule:
     """A call's bases are the addresses of its arguments, its results, and a workspace.
 
-    The workspace has the scalars that came from the host, a record for each check, and the temporaries.
+    The workspace has the scalars that came from the host, the record of the checks, and the temporaries.
     """
 
     def __init__(self, plan: Plan, symbols: Mapping[str, int], arguments: Sequence[int | bytes]) -> None:
         self.symbols = {name: symbols[name] for name, _ in plan.symbols}
         self.result_bytes = [evaluate(result.bytes, symbols) for result in plan.results]
-        self.checks = [step for step in plan.steps if isinstance(step, Check)]
+        self.parts, steps = parts_of(plan, symbols), list(walk(plan.steps))
+        marks = sorted({1 + step.number for step in steps if isinstance(step, Check)})
+        self.has_checks = bool(marks)
         self.on_host = [number for number, argument in enumerate(arguments) if isinstance(argument, bytes)]
         self.buffers: dict[tuple[str, int], Buffer] = {}
         for number, array in enumerate(plan.arguments):
@@ -84,53 +80,44 @@ class Schedule:
         workspace = len(arguments) + len(plan.results)
         for position, number in enumerate(self.on_host):
             self.buffers["argument", number] = Buffer(workspace, position * ALIGNMENT, 0, ALIGNMENT)
-        self.records = len(self.on_host) * ALIGNMENT
-        self.workspace_bytes = self.records + len(self.checks) * RECORD_BYTES
+        self.record = len(self.on_host) * ALIGNMENT
+        self._blank = bytes(RECORD.size * self.has_checks)
+        self.workspace_bytes = self.record + len(self._blank)
         for number, size in enumerate(plan.temporaries):
             start, nbytes = -(-self.workspace_bytes // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT, evaluate(size, symbols)
             self.buffers["temporary", number] = Buffer(workspace, start, 0, nbytes)
             self.workspace_bytes = start + nbytes
         self.has_workspace = bool(self.workspace_bytes or plan.temporaries)
 
-        places = dict.fromkeys(
-            place for step in plan.steps for place in (step.buffers if isinstance(step, Launch) else step[:2])
-        )
+        places = dict.fromkeys(place for step in steps for place in places_of(step))
         self._offsets = []
         for space, number, offset in places:
             buffer = self.buffers[space, number]
             self._offsets.append((buffer.base, buffer.origin + evaluate(offset, symbols)))
-        self._offsets.append((workspace, self.records))
-        keys: list[Place | str | None] = [*places, None, *self.symbols]
+        self._offsets.append((workspace, self.record))
+        keys: list[Place | str | int | None] = [*places, None, *self.symbols, *marks]
         self.slot = {key: slot for slot, key in enumerate(keys)}
-        """Of each place's address, of the address of the records (None), and of each symbol."""
+        """Of each place's address, of the record's (None), of each symbol, and of 1 + each check's number."""
         self.parameters = Parameters(len(keys))
-        self.parameters.slots[len(self._offsets) : len(keys)] = list(self.symbols.values())
-        self.commands: list[Step] | None = None
-        """Set once the plan has run at these sizes."""
-        self.count = 0
-        """How many of them queue anything."""
+        self.parameters.slots[len(self._offsets) : len(keys)] = [*self.symbols.values(), *marks]
+        self._bound: Sequence[int] | None = None
 
     def upload(self, device: Device, arguments: Sequence[Any], bases: Sequence[int]) -> None:
-        """Queue one copy of all the scalars from the host."""
-        if self.on_host:
-            scalars = b"".join([arguments[number].ljust(ALIGNMENT, b"\0") for number in self.on_host])
-            device.upload(bases[-1], scalars, len(scalars))
+        """Queue one copy of all the scalars from the host, and of a blank record."""
+        if self.on_host or self.has_checks:
+            start = b"".join([arguments[number].ljust(ALIGNMENT, b"\0") for number in self.on_host]) + self._blank
+            device.upload(bases[-1], start, len(start))
 
     def bind(self, bases: Sequence[int]) -> None:
         """Make the commands use these addresses."""
-        self.parameters.slots[: len(self._offsets)] = [bases[base] + offset for base, offset in self._offsets]
+        if bases is not self._bound:
+            self._bound = None  # In case of Ctrl-C.
+            self.parameters.slots[: len(self._offsets)] = [bases[base] + offset for base, offset in self._offsets]
+            self._bound = bases
 
-    def record(self, device: Device, check: Check, position: int) -> Command:
-        """Copies a check's flag and detail aside, since later steps may reuse their places."""
-        slots, copy = self.parameters.slots, device.driver.copy
-        failed, detail, records = self.slot[check.failed], self.slot[check.detail], self.slot[None]
-
-        def command(stream: int) -> None:
-            record = slots[records] + position * RECORD_BYTES
-            copy(record, slots[detail], 8, stream)
-            copy(record + 8, slots[failed], 1, stream)
-
-        return command
+    def address(self, place: Place, bases: Sequence[int]) -> int:
+        base, offset = self._offsets[self.slot[place]]
+        return bases[base] + offset
 
 
 def _span(array: Array, symbols: Mapping[str, int]) -> tuple[int, int]:

@@ -11,7 +11,8 @@ from fusile.backends.triton.runtime import compiler, toolchain
 from fusile.backends.triton.runtime.allocator import BLOCK_ALIGNMENT
 from fusile.backends.triton.runtime.device import Device
 from fusile.backends.triton.runtime.plan import Config, Kernel, Variant
-from fusile.backends.triton.runtime.schedule import Command, Function, Parameters, timed
+from fusile.backends.triton.runtime.schedule import Function, Parameters, timed
+from fusile.backends.triton.runtime.stretches import Command
 from fusile.backends.triton.runtime.toolchain import Binary, Store
 from fusile.errors import make_error
 

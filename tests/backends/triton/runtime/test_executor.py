@@ -154,11 +154,11 @@ def test_the_first_check_that_fails_raises_after_one_download(gpu, device):
 
 
 def test_profile_times_each_launch_of_one_run(gpu, device):
-    gpu.cost = lambda launched: {"negative": 0.5, "add": 2}[launched.variant.kernel.name]
+    gpu.cost = lambda launched: {"negative": 0.5, "add": 2, "note_failure": 9}[launched.variant.kernel.name]
     executor, x, bad = Executor(checked(), device), put(device, [1, 2, 3]), put(device, [1, -2, 3])
     for _ in range(2):
         assert executor.profile([x.address, int32(1)], {"N": 3}) == [0.5, 0.5, 0.5, 2]
-    assert len(gpu.launches) == 8
+    assert len(gpu.launches) == 14
     with pytest.raises(CheckFailed):
         executor.profile([bad.address, int32(1)], {"N": 3})
 
@@ -207,7 +207,7 @@ def test_a_graph_is_not_used_once_its_memory_has_been_to_the_driver_and_back(gpu
     for _ in range(2):
         assert [get(device, call(executor, x, 1)) for _ in range(3)] == [[2, 3, 4]] * 3
         device.allocator.empty()
-    assert len({launched.addresses for launched in gpu.launches}) == 4 and count(gpu, "InstantiateWithFlags") == 2
+    assert len({launched.addresses for launched in gpu.launches}) == 5 and count(gpu, "InstantiateWithFlags") == 2
 
 
 @pytest.mark.parametrize("failing", ["capture", "BeginCapture", "GraphInstantiateWithFlags"])
