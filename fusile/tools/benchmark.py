@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import statistics
 import time
@@ -30,7 +31,11 @@ _Sample = TypeVar("_Sample")
 
 @dataclass(frozen=True)
 class KernelTime:
-    """One launch of a kernel. The rates count the least bytes that it must move, and a math function as one op."""
+    """One launch of a kernel, over all the turns of its loops.
+
+    The rates count the least bytes that it must move, and a math function as one op. They are NaN in a while loop or a
+    branch, where only the data says how often it runs.
+    """
 
     kernel: Kernel
     seconds: float
@@ -125,8 +130,10 @@ def _time(run: Callable[[], object], state: State, wait: Callable[[], None]) -> 
 
 def _time_kernels(program: Program, call: Call, state: State) -> tuple[KernelTime, ...]:
     def sample() -> list[float]:
-        return program._compiled.profile(*program._operands(call.args, call.kwargs) or ())
+        seconds = program._compiled.profile(*program._operands(call.args, call.kwargs) or ())
+        return seconds + [0.0] * (count - len(seconds))  # It may stop at the last launch that ran.
 
+    count = len(program.kernels)
     symbols = program._sizes(program._operands(call.args, call.kwargs) or ())
     with state:
         sample()
@@ -134,7 +141,7 @@ def _time_kernels(program: Program, call: Call, state: State) -> tuple[KernelTim
     times = []
     for kernel, seconds in zip(program.kernels, map(statistics.median, zip(*samples))):
         moved, operations = traffic(kernel, symbols)
-        nanoseconds = max(seconds * 1e9, 1)
+        nanoseconds = max(seconds * 1e9, 1) if moved or not kernel._within else math.nan
         times.append(KernelTime(kernel, seconds, moved / nanoseconds, operations / nanoseconds))
     return tuple(times)
 
@@ -157,5 +164,5 @@ def _cells(timed: KernelTime) -> list[str]:
         if kernel.lines
         else ""
     )
-    rates = map(figure, (timed.gb_per_second, timed.gflop_per_second))
+    rates = ["-" if math.isnan(rate) else figure(rate) for rate in (timed.gb_per_second, timed.gflop_per_second)]
     return [kernel.name, kernel.kind, source, duration(timed.seconds), *rates]

@@ -17,6 +17,7 @@ from fusile.backends.compile import Compiled
 from fusile.dialects import reading
 from fusile.dialects.context import workspace
 from fusile.dialects.opdef import Role
+from fusile.dialects.reading import Op
 from fusile.dialects.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TensorType
 from fusile.dialects.verify import parse
 from fusile.frontend import trees
@@ -117,7 +118,7 @@ def coarsest_tolerance(program: Program) -> float:
     """A float64 result is only as close as the float32 sum that it may come from."""
     with workspace():
         module = parse(program.stages["traced"])  # Its ops live only as long as it does.
-        ops = list(reading.functions(module)["main"].ops())
+        ops = [op for function in reading.functions(module).values() for op in function.steps if isinstance(op, Op)]
         computed = {op.type.dtype for op in ops if op.definition.role is Role.MAP or op.name in _ARITHMETIC}
         has_products = any(op.name == "contract" and op.type.dtype == FLOAT32 for op in ops)
     if has_products and isinstance(target := program._compiled.target, GpuTarget) and target.tf32:

@@ -6,7 +6,9 @@ and a product of widened float16 or bfloat16 arrays is taken in the narrow type,
 
 from __future__ import annotations
 
+import itertools
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from fusile.backends.triton.runtime.example import Answer
 from fusile.dialects import reading, sizes
 from fusile.dialects.array import split_subscripts
 from fusile.dialects.context import workspace
+from fusile.dialects.control import Body, Control, If, Scan, While
 from fusile.dialects.elementwise import ELEMENTWISE
 from fusile.dialects.opdef import Kind, Role
 from fusile.dialects.reading import Op
@@ -42,14 +45,30 @@ _MODULE = '''\
 from math import inf, nan
 
 import torch
-
+{helpers}
 
 def functions(device):
-{constants}    def formula({parameters}):
-{body}        return {returned}
-
+{body}
     return [formula]
 '''
+_HELPERS = {
+    "scan": """
+
+def scan(body, carries, rows, turns):
+    made = {}
+    for turn in turns:
+        results = body(*carries, *(row[turn] for row in rows))
+        carries, made[turn] = results[: len(carries)], results[len(carries) :]
+    return [*carries, *map(torch.stack, zip(*map(made.get, sorted(made))))]
+""",
+    "while_loop": """
+
+def while_loop(test, body, carries):
+    while test(*carries)[0]:
+        carries = body(*carries)
+    return carries
+""",
+}
 
 
 class NoEquivalent(Exception):
@@ -67,23 +86,24 @@ class _Printer:
     def __init__(self, main: reading.Function, symbols: Mapping[str, int]) -> None:
         self._main, self._symbols = main, symbols
         self._names = {argument: f"x{number}" for number, argument in enumerate(main.arguments)}
-        self._definitions: dict[str, str] = {}
+        self._constants: dict[str, str] = {}
+        self._statements: dict[str, str] = {}
+        """What defines each name, in the function that is being printed."""
+        self._numbers = itertools.count()
         self._ops: dict[ir.Value, Op] = {}
         self._narrow: dict[ir.Value, tuple[str, np.dtype]] = {}
         """For a float32 value, a variable that holds it in a narrower type."""
 
     def module(self, answers: Sequence[Answer]) -> str:
         main, writes = self._main, self._main.writes()
-        for op in main.ops():
-            if op.result is not None:
-                self._ops[op.result] = op
-                self._names[op.result] = self._define(self._expression(op), is_constant=not op.operands)
+        self._print(main)
         for value in main.results:
             source = value
             while source in self._ops and self._ops[source].definition.role is Role.REINDEX:
                 source = self._ops[source].operands[0]
-            if source in [main.arguments[position] for position in writes.values()]:
-                self._names[value] = self._define(f"{self._names[value]}.clone()")  # It is about to be overwritten.
+            is_handed_on = writes and source not in self._ops and source not in main.arguments  # By a loop or a branch.
+            if is_handed_on or source in [main.arguments[position] for position in writes.values()]:
+                self._names[value] = self._define(f"{self._names[value]}.clone()")  # It may be about to be overwritten.
         results = [value for number, value in enumerate(main.results) if number not in writes]
         updates = {position: self._names[main.results[number]] for number, position in writes.items()}
         returned = [
@@ -91,24 +111,53 @@ class _Printer:
             for answer in answers
             for space, number, _ in [answer.place]
         ]
-
-        needed, lines = set(re.findall(r"\w+", " ".join(returned))), []
-        for name, expression in reversed(self._definitions.items()):
-            if name in needed:
-                needed.update(re.findall(r"\w+", expression))
-                lines.append(f"{name} = {expression}\n")
+        formula = _function("formula", [f"x{n}" for n in range(len(main.arguments))], self._statements, returned)
         return _MODULE.format(
-            constants="".join(f"    {line}" for line in reversed(lines) if line[0] == "c"),
-            parameters=", ".join(f"x{number}" for number in range(len(main.arguments))),
-            body="".join(f"        {line}" for line in reversed(lines) if line[0] != "c"),
-            returned=f"[{', '.join(returned)}]",
+            helpers="".join(text for name, text in _HELPERS.items() if f" {name}(" in formula),
+            body=textwrap.indent(_needed(self._constants, formula), "    "),
         )
+
+    def _print(self, function: reading.Function) -> None:
+        for step in function.steps:
+            if not isinstance(step, Op):
+                results = self._define(self._control(step))
+                self._names.update((value, f"{results}[{number}]") for number, value in enumerate(step.results))
+            elif step.result is not None:
+                self._ops[step.result] = step
+                self._names[step.result] = self._define(self._expression(step), is_constant=not step.operands)
+
+    def _control(self, step: Control) -> str:
+        def listed(values: Sequence[ir.Value]) -> str:
+            return f"[{', '.join(self._names[value] for value in values)}]"
+
+        bodies = list(map(self._body, step.bodies))
+        if isinstance(step, If):
+            return f"{bodies[0]}() if {self._names[step.predicate]} else {bodies[1]}()"
+        if isinstance(step, While):
+            return f"while_loop({bodies[0]}, {bodies[1]}, {listed(step.carries)})"
+        if not isinstance(step, Scan):
+            return f"{bodies[0]}(*{listed(step.arguments)})"
+        length = sizes.evaluate(step.length, self._symbols)
+        if not length:
+            raise NoEquivalent("a scan of no turns")
+        turns = f"range({length}){'[::-1]' * step.reverse}"
+        return f"scan({bodies[0]}, {listed(step.carries)}, {listed(step.rows)}, {turns})"
+
+    def _body(self, body: Body) -> str:
+        name, parameters = f"f{next(self._numbers)}", [f"p{next(self._numbers)}" for _ in body.parameters]
+        self._names |= body.bind(parameters, self._names.__getitem__)
+        self._narrow |= {x: y for x, y in body.bind([None] * len(parameters), self._narrow.get).items() if y}
+        outer, self._statements = self._statements, {}
+        self._print(body.function)
+        outer[name] = _function(name, parameters, self._statements, [self._names[value] for value in body.results])
+        self._statements = outer
+        return name
 
     def _define(self, expression: str, is_constant: bool = False) -> str:
         if expression.isidentifier():
             return expression
-        name = f"{'c' if is_constant else 'v'}{len(self._definitions)}"
-        self._definitions[name] = expression
+        name = f"{'c' if is_constant else 'v'}{next(self._numbers)}"
+        (self._constants if is_constant else self._statements)[name] = f"{name} = {expression}\n"
         return name
 
     def _shape(self, value: ir.Value) -> list[int]:
@@ -171,6 +220,8 @@ class _Printer:
     def _reindexed(self, op: Op, x: str, attributes: Mapping[str, Any]) -> str:
         shape = self._shape(op.result)
         match op.name:
+            case "again" | "stop_gradient":
+                return x
             case "broadcast":
                 index = [":" if axis in attributes["axes"] else "None" for axis in range(len(shape))]
                 return f"{x}{_subscript(index) * ('None' in index)}.expand({shape})"
@@ -224,6 +275,21 @@ class _Printer:
                 back = f".movedim({front}, {axes})" * (axes != front)
                 return f"{base}{moved}.index_put([{', '.join(indices)}], {updates}, {combine == 'add'}){back}"
         raise NoEquivalent(f"{op.name} with {combine}" if combine else op.name)
+
+
+def _function(name: str, parameters: Sequence[str], statements: dict[str, str], results: Sequence[str]) -> str:
+    body = _needed(statements, f"return [{', '.join(results)}]\n")
+    return f"def {name}({', '.join(parameters)}):\n{textwrap.indent(body, '    ')}"
+
+
+def _needed(statements: dict[str, str], last: str) -> str:
+    """`last`, after those of the statements that it depends on."""
+    needed, lines = set(re.findall(r"\w+", last)), [last]
+    for name, statement in reversed(statements.items()):
+        if name in needed:
+            needed.update(re.findall(r"\w+", statement))
+            lines.append(statement)
+    return "".join(reversed(lines))
 
 
 def _literal(value: Any) -> str:
