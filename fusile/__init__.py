@@ -11,6 +11,7 @@ from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
 from fusile.frontend.transforms.control import cond, fori_loop, scan, stop_gradient, while_loop
+from fusile.frontend.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 
 __all__ = [
     "DeviceArray",
@@ -28,6 +29,13 @@ __all__ = [
     "scan",
     "stop_gradient",
     "while_loop",
+    "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "value_and_grad",
+    "vjp",
 ]
 
 if TYPE_CHECKING:

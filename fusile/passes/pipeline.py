@@ -10,6 +10,7 @@ from mlir import ir
 from fusile.passes.batch import batch_main
 from fusile.passes.cleanup import cse, dce
 from fusile.passes.decompose import decompose
+from fusile.passes.differentiate import jvp, vjp
 from fusile.passes.fusion import fuse
 from fusile.passes.plan_memory import plan_memory
 from fusile.passes.simplify import simplify
@@ -19,7 +20,7 @@ from fusile.passes.tiling import tile
 Pass = Callable[[ir.Module, Target], ir.Module]
 
 PASSES: dict[str, Pass] = {
-    run.__name__.replace("_", "-"): run for run in (simplify, cse, dce, decompose, fuse, plan_memory, tile)
+    run.__name__.replace("_", "-"): run for run in (simplify, cse, dce, decompose, fuse, plan_memory, tile, jvp, vjp)
 } | {"batch": batch_main}
 
 

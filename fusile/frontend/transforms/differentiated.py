@@ -1,0 +1,97 @@
+"""A user's function, traced for a derivative, and the checks on what goes into it and comes out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlir import ir
+
+from fusile.dialects.types import TensorType, kind_of
+from fusile.frontend import containers, pytrees
+from fusile.frontend.arrays import values
+from fusile.frontend.trace import fail
+from fusile.frontend.transforms.bodies import Split, invoke, shielded, split, trace_body
+
+
+class Differentiated:
+    """`function(*args, **kwargs)` as a body, whose parameters are the leaves of the arguments at `positions`."""
+
+    result: Split
+    """It leaves out the auxiliary data, whose leaves follow among the body's results."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        positions: Sequence[int],
+        has_aux: bool,
+    ) -> None:
+        if not callable(function):
+            cause = f"{name} takes a function, not a {function.__class__.__name__}."
+            raise fail(cause, "pass the function itself, without calling it.", TypeError)
+        self.inputs = [split(args[n], _parameter_name(function, n)) for n in positions]
+        self.primals = [value for part in self.inputs for value in part.values]
+        for part in self.inputs:
+            fix = "pass floats, as 2.0 for 2; or leave it out of what is differentiated, by argnums or a closure."
+            require_floats(name, part, fix)
+
+        def call(*varied: Any) -> Any:
+            given = dict(zip(positions, varied))
+            every = [given[n] if n in given else shielded(argument) for n, argument in enumerate(args)]
+            made = invoke(function, *every, **{key: shielded(value) for key, value in kwargs.items()})
+            if has_aux and not (isinstance(made := containers.opened(made), tuple | list) and len(made) == 2):
+                cause = f"With has_aux=True, the function given to {name} must return a pair."
+                raise fail(cause, "return (result, aux), or leave out has_aux.", TypeError)
+            result, aux = made if has_aux else (made, None)
+            self.result = split(result, "result")
+            return self.result.rebuild(self.result.values), aux
+
+        self.body, self._both = trace_body(call, self.inputs, stem="differentiated")
+
+    def outputs(self, results: Sequence[ir.Value]) -> tuple[Any, Any]:
+        """The result and the auxiliary data."""
+        return self._both.rebuild(results)
+
+    def like_inputs(self, derivatives: Sequence[ir.Value | None]) -> tuple[Any, ...]:
+        remaining = iter(derivatives)
+        return tuple(rebuilt(part, [next(remaining) for _ in part.types]) for part in self.inputs)
+
+
+def rebuilt(like: Split, derivatives: Sequence[ir.Value | None]) -> Any:
+    return like.rebuild([dense(*pair) for pair in zip(derivatives, like.types)])
+
+
+def dense(derivative: ir.Value | None, like: TensorType) -> ir.Value:
+    return values.constant(0, like.dtype, like.shape) if derivative is None else derivative
+
+
+def require_floats(name: str, tree: Split, fix: str) -> None:
+    for path, type_ in zip(tree.paths, tree.types):
+        if kind_of(type_.dtype) != "f":
+            raise fail(f"`{path}` is {type_}, but {name} differentiates only floats.", fix, TypeError)
+
+
+def fitted(tree: Any, path: str, like: Split, other: str) -> list[ir.Value | None]:
+    """The leaves of the tangent or cotangent `tree`, in the types of `like`. Those of integers are ignored."""
+    given = split(tree, path)
+    pytrees.require_same(given.structure, like.structure, path, other, TypeError)
+    found: list[ir.Value | None] = []
+    for n, (value, own, wanted) in enumerate(zip(given.values, given.types, like.types)):
+        is_float, same_shape = kind_of(wanted.dtype) == "f", values.same_shape(own.shape, wanted.shape)
+        if not same_shape or is_float and own.dtype != wanted.dtype and not given.weak[n]:
+            cause = f"`{given.paths[n]}` is {own}, but it goes with `{like.paths[n]}`, which is {wanted}."
+            raise fail(cause, "give both one shape and dtype.", TypeError if same_shape else ValueError)
+        found.append(values.cast(values.restate(value, wanted.shape), wanted.dtype) if is_float else None)
+    return found
+
+
+def _parameter_name(function: Callable[..., Any], position: int) -> str:
+    try:
+        parameter = list(inspect.signature(function).parameters.values())[position]
+    except (TypeError, ValueError, IndexError):
+        return f"args[{position}]"
+    return parameter.name if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD else f"args[{position}]"

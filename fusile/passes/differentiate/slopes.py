@@ -1,0 +1,138 @@
+"""The slopes of the elementwise ops. One table serves both modes, since a diagonal matrix is its own transpose."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlir import ir
+
+from fusile.dialects.types import FLOAT32, HALVES
+from fusile.passes.differentiate.writer import Writer
+
+
+def _operator(name: str, swaps: bool = False) -> Callable[[Term, Any], Term]:
+    return lambda x, y: _apply(name, y, x) if swaps else _apply(name, x, y)
+
+
+class Term:
+    """A value in a formula. A Python number beside it takes its type."""
+
+    def __init__(self, w: Writer, value: ir.Value) -> None:
+        self.w, self.value = w, value
+
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swaps=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swaps=True)
+    __le__, __or__, __and__ = _operator("less_equal"), _operator("bitwise_or"), _operator("bitwise_and")
+
+    def __neg__(self) -> Term:
+        return _apply("negative", self)
+
+
+def _apply(name: str, *operands: Term | float) -> Term:
+    last = [x for x in operands if isinstance(x, Term)][-1]
+    w, like = last.w, last.w.type_of(last.value)
+    return Term(w, w.op(name, *(x.value if isinstance(x, Term) else w.full(x, like) for x in operands)))
+
+
+class _Ops:
+    def __getattr__(self, name: str) -> Callable[..., Term]:
+        return functools.partial(_apply, name)
+
+
+f = _Ops()
+_LN2, _LN10, _ERF = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
+
+
+def _square(x: Term) -> Term:
+    return x * x
+
+
+def _sign(x: Term) -> Term:
+    return f.where(f.equal(x, 0), 0, f.copysign(1, x))
+
+
+def _nonzero(x: Term) -> Term:
+    return f.where(f.equal(x, 0), 1, x)
+
+
+def _over_squares(top: Term, x: Term, y: Term) -> Term:
+    """top / (x*x + y*y), with no square to overflow."""
+    length = _nonzero(f.hypot(x, y))
+    return top / length / length
+
+
+def _share(x: Term, y: Term, exp: Callable[[Term], Term]) -> Term:
+    """exp(x) / (exp(x) + exp(y)). Equal infinities share equally."""
+    return 1 / (1 + exp(f.where(f.equal(x, y) & f.equal(f.absolute(x), math.inf), 0, y - x)))
+
+
+def _either(takes_first: Callable[[Term, Term], Term]) -> tuple[Callable[..., Term], ...]:
+    return (lambda x, y, out: takes_first(x, y)), (lambda x, y, out: f.invert(takes_first(x, y)))
+
+
+SLOPES: dict[str, Sequence[Any]] = {
+    # For each operand: 1, -1, or a formula of the operands and the result.
+    "add": (1, 1),
+    "subtract": (1, -1),
+    "negative": (-1,),
+    "multiply": (lambda x, y, out: y, lambda x, y, out: x),
+    "scale": (lambda x, y, out: y, lambda x, y, out: x),
+    "divide": (lambda x, y, out: 1 / y, lambda x, y, out: -out / y),
+    "remainder": (1, lambda x, y, out: -f.floor_divide(x, y)),
+    "fmod": (1, lambda x, y, out: f.rint((out - x) / y)),
+    "power": (
+        lambda x, y, out: f.scale(y, f.power(x, y - 1)),
+        lambda x, y, out: f.scale(out, f.log(_nonzero(x))),
+    ),
+    "absolute": (lambda x, out: _sign(x),),
+    "copysign": (lambda x, y, out: _sign(x) * f.copysign(1, y),),
+    "maximum": _either(lambda x, y: (y <= x) | f.not_equal(x, x)),
+    "minimum": _either(lambda x, y: (x <= y) | f.not_equal(x, x)),
+    "fmax": _either(lambda x, y: (y <= x) | f.not_equal(y, y)),
+    "fmin": _either(lambda x, y: (x <= y) | f.not_equal(y, y)),
+    "sqrt": (lambda x, out: 0.5 / out,),
+    "cbrt": (lambda x, out: 1 / (3 * out * out),),
+    "hypot": (lambda x, y, out: x / _nonzero(out), lambda x, y, out: y / _nonzero(out)),
+    "exp": (lambda x, out: out,),
+    "exp2": (lambda x, out: out * _LN2,),
+    "expm1": (lambda x, out: f.exp(x),),
+    "log": (lambda x, out: 1 / x,),
+    "log2": (lambda x, out: (1 / _LN2) / x,),
+    "log10": (lambda x, out: (1 / _LN10) / x,),
+    "log1p": (lambda x, out: 1 / (1 + x),),
+    "logaddexp": (lambda x, y, out: _share(x, y, f.exp), lambda x, y, out: _share(y, x, f.exp)),
+    "logaddexp2": (lambda x, y, out: _share(x, y, f.exp2), lambda x, y, out: _share(y, x, f.exp2)),
+    "sin": (lambda x, out: f.cos(x),),
+    "cos": (lambda x, out: -f.sin(x),),
+    "tan": (lambda x, out: 1 + out * out,),
+    "arcsin": (lambda x, out: 1 / f.sqrt((1 - x) * (1 + x)),),
+    "arccos": (lambda x, out: -1 / f.sqrt((1 - x) * (1 + x)),),
+    "arctan": (lambda x, out: 1 / (1 + x * x),),
+    "arctan2": (lambda x, y, out: _over_squares(y, x, y), lambda x, y, out: _over_squares(-x, x, y)),
+    "sinh": (lambda x, out: f.cosh(x),),
+    "cosh": (lambda x, out: f.sinh(x),),
+    # 1 - out*out would cancel: in float32 it has no digit left at x = 9.
+    "tanh": (lambda x, out: _square(1 / f.cosh(x)),),
+    "arcsinh": (lambda x, out: 1 / f.hypot(x, 1),),
+    "arccosh": (lambda x, out: 1 / f.sqrt(x - 1) / f.sqrt(x + 1),),
+    "arctanh": (lambda x, out: 1 / ((1 - x) * (1 + x)),),
+    "erf": (lambda x, out: _ERF * f.exp(-x * x),),
+    "erfc": (lambda x, out: -_ERF * f.exp(-x * x),),
+}
+
+
+def times_slope(
+    w: Writer, derivative: ir.Value, name: str, position: int, operands: Sequence[ir.Value], result: ir.Value
+) -> ir.Value:
+    slope = SLOPES[name][position]
+    if isinstance(slope, int):
+        return derivative if slope == 1 else w.op("negative", derivative)
+    if w.type_of(result).dtype in HALVES:
+        operands = [w.cast(x, FLOAT32) for x in operands]
+        result = w.op(name, *operands)
+    return w.scaled(derivative, slope(*(Term(w, x) for x in (*operands, result))).value)
