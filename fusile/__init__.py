@@ -3,14 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fusile import tree
+from fusile import random, tree
 from fusile.backends.triton.arrays import DeviceArray
 from fusile.errors import Error
 from fusile.frontend.devices import to_device
 from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
+from fusile.frontend.transforms.batching import vmap
 from fusile.frontend.transforms.control import cond, fori_loop, scan, stop_gradient, while_loop
+from fusile.frontend.transforms.custom import checkpoint, custom_jvp, custom_vjp
 from fusile.frontend.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "eager",
     "jit",
     "to_device",
+    "random",
     "tree",
     "cond",
     "fori_loop",
@@ -36,6 +39,10 @@ __all__ = [
     "jvp",
     "value_and_grad",
     "vjp",
+    "vmap",
+    "checkpoint",
+    "custom_jvp",
+    "custom_vjp",
 ]
 
 if TYPE_CHECKING:

@@ -120,7 +120,7 @@ class _Variable:
 
 def _captured(path: str, value: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(value, Inlined):
-        return [(path, value._function)]
+        return [(path, function) for function in (value._function, *getattr(value, "_rules", ()))]
     if isinstance(value, MethodType):
         return [("self", value.__self__), (path, value.__func__)]
     if isinstance(value, functools.partial):

@@ -45,14 +45,14 @@ class Signature:
         if type(key) is int:
             count, is_variadic = len(self._positional), _Kind.VAR_POSITIONAL in self._rest
             if key >= 0 and is_variadic or not is_variadic and -count <= key < count:
-                return self._name_at(key)
+                return self.name_at(key)
         elif not isinstance(key, str):
             raise fail(f"{option}= takes names and positions, not {key!r}.", fix, TypeError)
         elif key in self._names or _Kind.VAR_KEYWORD in self._rest:
             return key
         raise fail(f"{option}= names {key!r}, which is not a parameter of `{self.name}`.", fix, ValueError)
 
-    def _name_at(self, position: int) -> str:
+    def name_at(self, position: int) -> str:
         if position < len(self._positional):
             return self._positional[position]
         return f"{self._rest.get(_Kind.VAR_POSITIONAL, 'args')}[{position - len(self._positional)}]"
@@ -89,7 +89,7 @@ class Signature:
             keywords = f"list(kwargs) == {script.constant(list(kwargs))}"
         alike = [f"len(args) == {len(args)}", keywords, *(f"{script.constant(key)} in kwargs" for key in kwargs)]
         respell = script.call(Convention(function, len(args), list(kwargs)).respell, "args", "kwargs")
-        names = list(map(self._name_at, range(len(args))))
+        names = list(map(self.name_at, range(len(args))))
         passed = f"the call passes {', '.join([*names, *kwargs]) or 'no argument'}, and nothing else"
         script.require_call(" and ".join(alike), respell, passed)
         positional = zip(args, script.unpack("args", len(args)), names)

@@ -142,7 +142,7 @@ def _key(value: Any) -> Hashable:
         return value.__code__, _key([cell.cell_contents for cell in value.__closure__ or ()]), _key(value.__defaults__)
     if isinstance(value, tuple | list):
         return kind, *map(_key, value)
-    if kind is Transformed:
+    if issubclass(kind, Transformed):
         return kind, value._name, _key(value._function), _key(value._apply)
     if kind is dict:
         return kind, *map(_key, value.items())
