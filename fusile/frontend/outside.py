@@ -111,8 +111,8 @@ class Outside:
         self.local_classes: set[type] = set()
         self.adopted: dict[int, tuple[np.ndarray, Tracer]] = {}
         """By id, the arrays that NumPy itself has made during the trace."""
-        self.seeded: dict[int, object] = {}
-        """By id, the random generators that the trace has made from seeds."""
+        self.seeded: dict[int, tuple[object, object]] = {}
+        """By id, the random generators that the trace has made from seeds, each with the body that made it."""
         self.duplicated: set[int] = set()
         """The ids of what was reached twice and got two stand-ins, so that the program also fits two objects."""
         self.has_varying_numbers = self.has_numpy_scalars = False

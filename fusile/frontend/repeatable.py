@@ -16,6 +16,11 @@ _GENERATORS = (
     random.Random.__base__,
 )
 
+_USE_KEYS = (
+    "pass in a key from fs.random.key(seed) and draw with fs.random, as in fs.random.normal(key, shape), "
+    "or draw the numbers outside the function and pass them in."
+)
+
 _CLOCKS = "time monotonic perf_counter process_time thread_time clock_gettime".split()
 _VARYING = {
     "time": {*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), "localtime", "gmtime", "ctime", "asctime", "strftime"},
@@ -54,7 +59,13 @@ def require(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict
     if _draws_unseeded(outside, function, module, arguments):
         raise fail(
             f"`{name_of(function)}` gives new numbers on each call, but would run only when tracing.",
-            "draw the numbers outside the function and pass them in, or make a generator with a seed inside it.",
+            _USE_KEYS,
+        )
+    if any(_is_from_another_body(outside, value) for value in (getattr(function, "__self__", None), *arguments)):
+        raise fail(
+            f"`{name_of(function)}` draws in a loop's body, a branch or a transformed function, from a generator that "
+            "was made outside it. That code is traced once, so one draw would serve every time that it runs.",
+            _USE_KEYS,
         )
     if getattr(function, "__name__", None) in _VARYING.get(module.partition(".")[0].lstrip("_"), ()):
         raise fail(
@@ -75,12 +86,15 @@ def _draws_unseeded(outside: Outside, function: Any, module: str, arguments: lis
     return arguments[0] is None or _is_generator(arguments[0]) and id(arguments[0]) not in outside.seeded
 
 
+def _is_from_another_body(outside: Outside, value: object) -> bool:
+    return id(value) in outside.seeded and outside.seeded[id(value)][1] is not outside.trace.builder.frames[-1]
+
+
 def _is_generator(value: object) -> bool:
     return isinstance(value, _GENERATORS)  # type: ignore[arg-type]
 
 
 def note_result(outside: Outside, result: Any) -> None:
     """Remember the generators that the trace has made from seeds. Their draws are the same on every call."""
-    outside.seeded.update(
-        {id(item): item for item in (result if type(result) is list else [result]) if _is_generator(item)}
-    )
+    for item in filter(_is_generator, result if type(result) is list else [result]):
+        outside.seeded.setdefault(id(item), (item, outside.trace.builder.frames[-1]))

@@ -45,7 +45,7 @@ def refused(*functions: Any) -> Iterator[None]:
     roots += [(proxy.source.path, proxy.copied) for proxy in outside.containers]
     held = list(_reached(outside, [*roots, *(("self", function) for function in functions)]))
     watched = [(path, value, _contents(value)) for path, value in held]
-    generators = [(generator, _position(generator)) for generator in outside.seeded.values()]
+    generators = [(generator, _position(generator)) for generator, _ in outside.seeded.values()]
     iterators = {id(value): path for path, value in held if isinstance(value, Iterator)}
     outer = trace.iterators
     trace.iterators = outer | {key: functools.partial(refusal, f"`{path}`") for key, path in iterators.items()}

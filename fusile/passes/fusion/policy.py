@@ -21,7 +21,7 @@ _NEGLIGIBLE = 4
 """Per element, beside whatever else a kernel does."""
 _LAUNCH = 20_000
 """Another kernel, whatever its size."""
-MOST_WEIGHT = 1200
+MOST_WEIGHT = 2400
 """Beyond this LLVM's time stops being linear, and a longer kernel saves no more traffic than two."""
 _TRACKED = 12
 
@@ -201,7 +201,7 @@ def reduces_last_axis(op: Op) -> bool:
 
 
 def can_take_sibling(group: Group) -> bool:
-    return not group.is_special and not group.has_contraction and group.weight <= MOST_WEIGHT // 2
+    return not group.is_special and not group.has_contraction and group.weight <= MOST_WEIGHT // 4
 
 
 def _union(sets: Sequence[frozenset[ir.Value]]) -> frozenset[ir.Value]:
