@@ -17,6 +17,7 @@ from fusile.errors import make_error
 from fusile.frontend import devices
 from fusile.frontend.jit import jit
 from fusile.frontend.program import Program
+from fusile.frontend.transforms.transformed import Transformed
 from fusile.passes.report import Kernel, traffic
 from fusile.tools.call import Call, on_numpy
 from fusile.tools.state import Saved, State
@@ -56,6 +57,8 @@ class Benchmark:
     """In the order of their launches."""
     gpu: str | None = None
     """The name of the GPU that ran it, if one did. No copy to it or from it is timed."""
+    _is_eager: bool = False
+    """Whether the run on NumPy is known to go through fusile's transforms."""
 
     @property
     def speedup(self) -> float:
@@ -68,6 +71,8 @@ class Benchmark:
         )
         if self.gpu:
             summary += f"\nOn {self.gpu}, with inputs and results in its memory. NumPy's are in the host's."
+        if self._is_eager:
+            summary += "\nNumPy's time includes fusile's eager transforms, so it is longer than hand-written code's."
         columns = ["kernel", "kind", "source", "time", "GB/s", "GFLOP/s"]
         return f"{summary}\n\n{table(columns, map(_cells, self.kernels), words=3)}" if self.kernels else summary
 
@@ -86,27 +91,30 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
         with call.within(
             lambda roots: devices.on_device(roots, device) if device else contextlib.nullcontext()
         ) as ours:
-            seconds, compile_seconds, kernels = _time_compiled(ours, device)
+            program, compile_seconds = _compile(ours, device)
+            args, kwargs, state = ours.args, ours.kwargs, ours.state()
+            seconds = _time(lambda: program(*args, **kwargs), state, device.synchronize if device else lambda: None)
+            kernels = _time_kernels(program, ours, state)
         # BLAS threads spin for a while after NumPy has used them, so NumPy comes last.
         with call.within(devices.on_host) as theirs, on_numpy():
             plain, args, kwargs = theirs.plain, theirs.args, theirs.kwargs
             numpy_seconds = _time(lambda: plain(*args, **kwargs), theirs.state(), lambda: None)
-    return Benchmark(call.name, seconds, numpy_seconds, compile_seconds, kernels, device.name if device else None)
+    is_eager = isinstance(call.plain, Transformed) or " scf." in program.stages["traced"]
+    gpu = device.name if device else None
+    return Benchmark(call.name, seconds, numpy_seconds, compile_seconds, kernels, gpu, is_eager)
 
 
-def _time_compiled(call: Call, device: Device | None) -> tuple[float, float, tuple[KernelTime, ...]]:
-    """The seconds for a call, those for compiling, and each kernel's."""
-    args, kwargs, wait = call.args, call.kwargs, device.synchronize if device else lambda: None
+def _compile(call: Call, device: Device | None) -> tuple[Program, float]:
+    """The program, and the seconds that it took."""
     # A new jitted function has to compile, whatever the caller's has seen.
-    fresh, state = jit(call.plain, *call.jitted._options, tf32=call.jitted._tf32), call.state()
-    with state:
+    fresh = jit(call.plain, *call.jitted._options, tf32=call.jitted._tf32)
+    with call.state():
         before = time.perf_counter()
-        program = fresh.compile(*args, **kwargs)
+        program = fresh.compile(*call.args, **call.kwargs)
         if device:
-            program(*args, **kwargs)
-            wait()
-        compile_seconds = time.perf_counter() - before
-    return _time(lambda: program(*args, **kwargs), state, wait), compile_seconds, _time_kernels(program, call, state)
+            program(*call.args, **call.kwargs)
+            device.synchronize()
+        return program, time.perf_counter() - before
 
 
 def _time(run: Callable[[], object], state: State, wait: Callable[[], None]) -> float:

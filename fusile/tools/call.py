@@ -18,6 +18,7 @@ from fusile.frontend.jit import Jitted, Method, eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.reach import walk
 from fusile.frontend.spec import Spec
+from fusile.frontend.transforms.transformed import Transformed, _options
 from fusile.passes.target import GpuTarget
 from fusile.tools.state import State
 
@@ -29,7 +30,7 @@ class Call:
             raise make_error(cause, "pass the function itself, jitted or plain.", TypeError)
         if isinstance(function, Method):
             args, function = (*function.args, *args), function.func
-        self.jitted: Jitted = function if isinstance(function, Jitted) else jit(function)
+        self.jitted = as_jitted(function, args, kwargs)
         self.plain, self.args, self.kwargs = self.jitted._function, args, kwargs
         self.name = self.jitted._signature.name
         self.arguments = self._named_arguments()
@@ -46,9 +47,7 @@ class Call:
             import_triton()
         if not (vendor := vendor_of(self.jitted._target_name)):
             return None
-        reached = walk({**self.arguments, "": self.plain}, through_code=True)
-        held = (value._memory.device for _, value in reached if isinstance(value, DeviceArray))
-        return next(held, None) or open_device(vendor)
+        return _device_under(self.plain, self.arguments) or open_device(vendor)
 
     @contextlib.contextmanager
     def within(self, move: Callable[[dict[str, Any]], contextlib.AbstractContextManager[None]]) -> Iterator[Call]:
@@ -64,6 +63,20 @@ class Call:
             return instance | inspect.signature(self.plain).bind(*self.args, **self.kwargs).arguments
         except (TypeError, ValueError):
             return instance | {"args": self.args, "kwargs": self.kwargs}
+
+
+def as_jitted(function: Callable[..., Any], *arguments: Any) -> Jitted:
+    """A transform is jitted as it would jit itself: for its function's target, or else for where its arrays are."""
+    if not isinstance(function, Transformed):
+        return function if isinstance(function, Jitted) else jit(function)
+    target, tf32 = _options([function])
+    device = None if target else _device_under(function, arguments)
+    return jit(function, target or (device.vendor if device else "cpu"), tf32=tf32)
+
+
+def _device_under(*values: Any) -> Device | None:
+    reached = walk({"": values}, through_code=True)
+    return next((value._memory.device for _, value in reached if isinstance(value, DeviceArray)), None)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from fusile.passes.target import GpuTarget
 from fusile.tools import info, opt
 from fusile.tools.arguments import load_function, parse_arguments
 from fusile.tools.benchmark import benchmark
-from fusile.tools.call import Call
+from fusile.tools.call import Call, as_jitted
 from fusile.tools.highlight import print_ir
 
 
@@ -97,7 +97,7 @@ def _function(options: argparse.Namespace) -> Jitted | Method:
     """The function that the command line names, jitted with its own options but for those given here."""
     function = load_function(options.function)
     plain = function.func if isinstance(function, Method) else function
-    own = plain if isinstance(plain, Jitted) else jit(plain)
+    own = as_jitted(plain)
     target, *rest = own._options
     target = target if options.target is None else options.target
     jitted = jit(own._function, target, *rest, tf32=options.tf32 or own._tf32)

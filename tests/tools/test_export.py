@@ -98,6 +98,11 @@ def test_a_bundle_agrees_with_numpy_and_exporting_changes_nothing(case, tmp_path
     assert status == 0 and "agrees with NumPy" in output and "us a call" in output
 
 
+def test_compiling_a_bundle_with_no_kernels_says_so(tmp_path, capsys):
+    export(tmp_path, *CASES["nothing"])
+    assert "It has no kernels" in run(capsys, tmp_path, "--compile")[1]
+
+
 def export_with_configs(folder, target="cuda:sm_90"):
     """Its one kernel has three, whatever the scheduler would choose."""
     bundle = export(folder, softmax, X, target=target, dynamic={"x": {0: "B"}})

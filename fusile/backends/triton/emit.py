@@ -69,12 +69,15 @@ class _Emitter:
         return tuple(filter(None, steps))
 
     def _control(self, operation: ir.OpView) -> Step:
-        name, blocks = operation.operation.name, [region.blocks[0] for region in operation.regions]
+        name, blocks = operation.operation.name, [block for region in operation.regions for block in region.blocks]
+        require(not operation.results, "control flow in a tiled main carries no values")
         parts = list(map(self._steps, blocks))
         if name == "scf.for":
-            return For(self._sizes[operation.operands[1]], parts[0])
+            start, stop, step = (self._sizes[operand] for operand in operation.operands)
+            require((start, step) == (0, 1), "a loop in a tiled main counts from 0 by 1")
+            return For(stop, parts[0])
         if name == "scf.if":
-            return If(self._places[operation.operands[0]], parts[0], parts[1])
+            return If(self._places[operation.operands[0]], parts[0], parts[1] if parts[1:] else ())
         return While(parts[0], self._places[list(blocks[0].operations)[-1].operands[0]], parts[1])
 
     def _step(self, operation: ir.OpView) -> Step | None:

@@ -1,4 +1,4 @@
-"""`bundle_v1` is a bundle's data as format 1 stores it. Every release must open it, so it is never written again."""
+"""`bundle_v1*` are bundles' data as format 1 stores it. Every release must open them, so they are never rewritten."""
 
 import json
 import shutil
@@ -9,9 +9,10 @@ import pytest
 
 import fusile as fs
 from fusile.backends.triton.runtime import plan_format, runner
-from fusile.backends.triton.runtime.plan import Check
+from fusile.backends.triton.runtime.plan import Check, For, If, Launch, While, walk
 
 V1 = Path(__file__).with_name("bundle_v1")
+LOOPS = V1.with_name("bundle_v1_loops")
 
 
 @pytest.fixture
@@ -19,9 +20,10 @@ def folder(tmp_path):
     return shutil.copytree(V1, tmp_path / "bundle")
 
 
-def test_format_1_still_runs(capsys):
+@pytest.mark.parametrize("stored", [V1, LOOPS])
+def test_format_1_still_runs(stored, capsys):
     pytest.importorskip("triton")
-    assert runner.main(V1, ["--interpret"]) == 0
+    assert runner.main(stored, ["--interpret"]) == 0
     assert "agrees with NumPy" in capsys.readouterr().out
 
 
@@ -31,6 +33,24 @@ def test_what_is_written_is_read_back(tmp_path):
     assert any(isinstance(step, Check) for step in bundle.plan.steps) and bundle.plan.arguments[0].strides == (-2,)
     plan_format.write(bundle, tmp_path)
     assert plan_format.read(tmp_path) == bundle
+
+
+def test_control_flow_is_read_back_and_checked_at_any_depth(tmp_path):
+    bundle = plan_format.read(LOOPS)
+    assert set(map(type, walk(bundle.plan.steps))) == {Launch, Check, For, While, If}
+    plan_format.write(bundle, tmp_path)
+    assert plan_format.read(tmp_path) == bundle
+    text = (tmp_path / "plan.json").read_text()
+    for old, new, words in [
+        ('"turns": "B"', '"turns": "C"', "unknown size C"),
+        ('"turns": "B"', '"turns": -1', "-1 is negative"),
+        ('"holds": {"space": "temporary", "number": ', '"holds": {"space": "temporary", "number": 9', "no temporary 9"),
+        ('"otherwise"', '"else"', "missing a required key 'otherwise'"),
+        (f'"kernel": "{bundle.plan.launches[-1].kernel}"', '"kernel": "other"', "unknown kernel 'other'"),
+    ]:
+        (tmp_path / "plan.json").write_text(text.replace(old, new))
+        with pytest.raises(fs.Error, match=words):
+            plan_format.read(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
