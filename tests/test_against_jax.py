@@ -110,7 +110,7 @@ LAYERS += [custom_jvp, custom_vjp]
 
 
 def is_defined(layers):
-    """Neither has a reverse derivative of a while loop, or a forward one of a custom_vjp."""
+    """A while loop has no reverse derivative, and in JAX a custom_vjp has no forward one."""
     return not any(
         inner is while_loop and outer in REVERSE or inner is custom_vjp and outer in FORWARD
         for outer, inner in itertools.combinations(layers, 2)

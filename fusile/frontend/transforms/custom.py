@@ -148,7 +148,7 @@ class custom_jvp(_Custom):
 
 
 class custom_vjp(_Custom):
-    """`fun`, with the reverse derivative that `defvjp` gives it. It has no forward derivative.
+    """`fun`, with the reverse derivative that `defvjp` gives it. Its forward derivative follows from that.
 
     The arguments at the positions `nondiff_argnums` have no derivative, and may be anything.
     """

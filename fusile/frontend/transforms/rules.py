@@ -47,7 +47,8 @@ class RuledCall:
         self._free = [split(x, name_at(position)) for position, x in enumerate(args) if position not in fixed]
         self._fixed = Picked([args[position] for position in fixed])
         self._held = split(self._fixed.leaves, "nondiff_argnums")
-        self._closure = Closure([*local, self._fixed.replaced([None] * len(self._held.values))])
+        constants = [part.structure.unflatten([None] * len(part.values)) for part in self._free]
+        self._closure = Closure([*local, *constants, self._fixed.replaced([None] * len(self._held.values))])
         self._primals = [value for part in self._free for value in part.values]
         self._constants = [*(values.op("stop_gradient", x) for x in self._held.values), *self._closure.values]
 

@@ -174,7 +174,8 @@ class Writer:
         if call.rule is None or not self.follows_rules:
             return None
         require(call.rule < len(self.b.rules), "a custom derivative is Python code, which the text of IR does not hold")
-        if not varied.isdisjoint(set(call.body.captures) - set(call.arguments)):
+        closed = [False] * len(call.arguments) + [x in varied for x in call.body.captures]
+        if self.dependence.between(call.body.function, closed, [True] * len(call.results)):
             raise refusal(
                 call,
                 "This function has a custom derivative, but closes over a value that is being differentiated. "
