@@ -113,7 +113,9 @@ def _mlp_loss(w1, w2, b1, b2, x, labels):
 def mlp_step(weights, x, labels, lr=0.1):
     names = "w1", "w2", "b1", "b2"
     if torch.compiler.is_compiling():
-        gradients, loss = torch.func.grad_and_value(_mlp_loss, (0, 1, 2, 3))(*map(weights.get, names), x, labels)
+        gradients, loss = torch.func.grad_and_value(_mlp_loss, (0, 1, 2, 3))(
+            *[weights[name] for name in names], x, labels
+        )
     else:
         with torch.enable_grad():
             leaves = [weights[name].detach().requires_grad_() for name in names]

@@ -11,7 +11,7 @@ from fusile.dialects.opdef import Role
 from fusile.passes import simplify
 from fusile.passes.decompose.contractions import pack_before_loop, split_contraction, sum_products
 from fusile.passes.decompose.joins import write_parts
-from fusile.passes.decompose.loops import index_rows
+from fusile.passes.decompose.loops import Loops
 from fusile.passes.decompose.scatters import unorder_scatter
 from fusile.passes.decompose.sorts import merge_sorted_runs
 from fusile.passes.decompose.sums import (
@@ -34,6 +34,8 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
             rules[name].append(follow_memory_order)
     rules["transpose"].append(transpose_before_broadcast)
     rules["reduce"] += [accumulate_in_float32, partial(split_reduction, target=target)]
+    loops = Loops()
+    rules["contract"].append(loops.multiply_all_rows)
     if isinstance(target, GpuTarget):
         # Tensor cores take 16-bit operands as they are.
         rules["contract"] += [partial(sum_products, target=target), partial(split_contraction, target=target)]
@@ -45,4 +47,4 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["argreduce"].append(search_best_chunk)
         rules["contract"] += [accumulate_in_float32, partial(sum_products, target=target)]
         rules["contract"].append(partial(pack_before_loop, target=target))
-    return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts}, scan=index_rows)
+    return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts}, scan=loops.index_rows)

@@ -10,7 +10,7 @@ from fusile.dialects.array import split_subscripts
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, product
 from fusile.dialects.types import HALVES
-from fusile.passes.decompose.chunks import even_chunk, remainder, whole_chunks
+from fusile.passes.decompose.chunks import even_chunk, padded, remainder, span, whole_chunks
 from fusile.passes.decompose.sums import accumulate_in_float32, longest_likely
 from fusile.passes.layout import memory_order
 from fusile.passes.rewrite import Rewriter
@@ -73,16 +73,17 @@ def pack_before_loop(r: Rewriter, op: Op, target: CpuTarget) -> ir.Value | None:
     if r.frame_for("contract", [matrix]) is r.frame_for("contract", op.operands):
         return None
     rows = product(sizes[other] for other in result[:-1])
-    width = panel_width(target, op.type.dtype, rows, columns)
-    if width is None or not 1 < r.typical(rows) <= _MANY_ROWS or r.typical(r.type_of(matrix).size) < _SMALL_MATRIX:
+    if not 1 < r.typical(rows) <= _MANY_ROWS or r.typical(r.type_of(matrix).size) < _SMALL_MATRIX:
         return None
 
-    inner = parts[side].replace(label, "")
+    inner, width = parts[side].replace(label, ""), panel_width(target, op.type.dtype, rows, columns)
+    count = -(-columns // width)
     upright = r.op("transpose", matrix, permutation=(parts[side].index(inner), parts[side].index(label)))
-    panels = r.op("reshape", upright, shape=(sizes[inner], columns // width, width))
+    panels = whole_chunks(r, padded(r, upright, 1, count * width, op.type.dtype.type(0)), 1, width)
     panels = r.op("stored", r.op("transpose", panels, permutation=(1, 0, 2)))
     subscripts = f"{parts[1 - side]},{panel}{inner}{label}->{result[:-1]}{panel}{label}"
-    return r.op("reshape", r.op("contract", op.operands[1 - side], panels, subscripts=subscripts), shape=op.type.shape)
+    products = r.op("contract", op.operands[1 - side], panels, subscripts=subscripts)
+    return span(r, r.op("reshape", products, shape=(*op.type.shape[:-1], count * width)), len(result) - 1, 0, columns)
 
 
 def split_contraction(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None:

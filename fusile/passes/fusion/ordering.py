@@ -1,20 +1,36 @@
-"""Puts the terms of a long formula beside their uses, so that cutting it into kernels stores few of them."""
+"""Reorders a function's steps ahead of fusion, which runs kernels in the order that it finds them."""
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fusile.dialects.opdef import Role
-from fusile.dialects.reading import Op, Step
+from fusile.dialects.reading import Function, Op, Step
 
 _LONG = 128
 """Ops, below which a formula is one kernel in any order."""
 
 
+def stack_early(steps: Sequence[Step], function: Function) -> list[Step]:
+    """Store a row that is an argument's old value first, so that its new value can then take its place."""
+    uses = Counter([*function.results, *(operand for step in steps for operand in step.operands)])
+    arguments = set(function.arguments)
+
+    def is_ready(step: Step) -> bool:
+        is_scatter = isinstance(step, Op) and step.name == "scatter"
+        return is_scatter and arguments.issuperset(step.operands) and uses[step.operands[0]] == 1
+
+    return sorted(steps, key=lambda step: not is_ready(step))
+
+
 def depth_first(steps: Sequence[Step]) -> list[Step]:
-    """No op passes one that sums or writes, so what is read before an update still is."""
+    """Put the terms of a long formula beside their uses, so that cutting it into kernels stores few of them.
+
+    No op passes one that sums or writes, so what is read before an update still is.
+    """
     ordered: list[Step] = []
     for is_formula, group in itertools.groupby(
         steps, lambda op: isinstance(op, Op) and op.definition.role is not Role.OTHER

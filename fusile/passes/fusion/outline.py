@@ -15,7 +15,7 @@ from fusile.dialects.reading import Function, Op, type_of
 from fusile.passes.fused import OVERWRITABLE, kernel_attributes
 from fusile.passes.fusion.group import Group
 from fusile.passes.fusion.grouping import group_ops, may_overwrite
-from fusile.passes.fusion.ordering import depth_first
+from fusile.passes.fusion.ordering import depth_first, stack_early
 from fusile.passes.indexing import IN_PLACE
 from fusile.passes.liveness import Liveness
 from fusile.passes.rewrite import main_of
@@ -34,6 +34,7 @@ class Outliner:
     def _outline(self, function: Function, values: dict[ir.Value, ir.Value], written: set[ir.Value]) -> list[ir.Value]:
         builder = self._builder
         steps = depth_first(self._liveness.of(function).steps)
+        steps = steps if function.name == "main" else stack_early(steps, function)
         for step in group_ops(function, steps, written, self._symbols, self._target):
             if isinstance(step, Op):
                 values[step.result] = builder.copy(step, values)

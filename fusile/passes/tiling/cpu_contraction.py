@@ -32,13 +32,12 @@ def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) ->
     return min(shapes, key=lambda shape: (_cycles(shape, rows, vectors), math.prod(shape)))
 
 
-def panel_width(target: CpuTarget, dtype: DType, rows: Size, columns: int) -> int | None:
-    """The best width for a register tile, of those that cut `columns` into equal panels."""
+def panel_width(target: CpuTarget, dtype: DType, rows: Size, columns: int) -> int:
+    """The best width for panels that are each one register tile wide, with the last one padded."""
     lanes = target.vector_bytes // dtype.itemsize
-    widths = [lanes * count for count in range(2, 7) if columns % (lanes * count) == 0]
-    tiles = {width: register_tile(target, dtype, rows, width) for width in widths}
-    whole = [width for width, (_, count) in tiles.items() if count * lanes == width]
-    return min(whole, key=lambda width: _cycles(tiles[width], rows, width // lanes) / width, default=None)
+    tiles = {count: register_tile(target, dtype, rows, count * lanes) for count in range(1, 7)}
+    whole = [count for count, tile in tiles.items() if tile[1] == count]
+    return lanes * min(whole, key=lambda count: _cycles(tiles[count], rows, count) * -(-columns // (count * lanes)))
 
 
 def _cycles(shape: tuple[int, int], rows: Size, vectors: int) -> float:
