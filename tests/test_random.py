@@ -280,6 +280,8 @@ def test_under_vmap_and_scan():
         (lambda key: random.key(2**64), OverflowError, "64 bits"),
         (lambda key: random.fold_in(key, key), TypeError, "one integer"),
         (lambda key: random.normal(key, (2, -1)), ValueError, "negative"),
+        (lambda key: random.normal(key, (2**40, 2**40)), ValueError, "too many"),
+        (lambda key: random.uniform(key, maxval=10**400), OverflowError, "too large"),
         (lambda key: random.normal(key, (2.0,)), TypeError, "not a shape"),
         (lambda key: random.normal(key, 2, int), TypeError, "floating-point"),
         (lambda key: random.normal(key, 2, "no dtype"), TypeError, "floating-point"),

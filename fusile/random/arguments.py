@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,8 @@ def as_shape(shape: Any, **parameters: tuple[int, ...]) -> tuple[int, ...]:
     sizes = tuple(size if isinstance(size, int) else int(size) for size in sizes)
     if any(size < 0 for size in sizes):
         raise fail(f"The shape {sizes} has a negative size.", "pass sizes of 0 or more.", ValueError)
+    if math.prod(sizes) >= 2**60:
+        raise fail(f"The shape {sizes} has too many elements.", "draw less at a time.", ValueError)
     for name, other in parameters.items():
         if len(other) > len(sizes) or any(a != b and a != 1 for a, b in zip(other[::-1], sizes[::-1])):
             cause = f"`{name}` has the shape {other}, which does not broadcast to {sizes}."

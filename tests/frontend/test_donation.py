@@ -76,6 +76,14 @@ def test_a_container_that_is_changed_and_returned_gives_up_what_it_no_longer_hol
     np.testing.assert_array_equal([p["a"], p["b"]], [2 * ramp(3), ramp(3)])
 
 
+def test_a_loops_carries_stay_in_the_arguments_that_they_start_from():
+    step = fs.jit(lambda x, y: fs.fori_loop(0, 3, lambda _, c: (c[0] + 1, c[1] * 2), (y, x)), donate=(0, 1))
+    x, y = ramp(4), ramp(4)
+    first, second = step(x, y)
+    assert first is y and second is x and "@copy" not in step.compile(x, y).stages["fused"]
+    np.testing.assert_array_equal([x, y], [8 * ramp(4), ramp(4) + 3])
+
+
 def tangled(x, y):
     return y[::-1] + x.T, x @ y, x.copy(), x.sum(0)
 
