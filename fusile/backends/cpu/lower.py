@@ -84,7 +84,7 @@ class _Plan:
                 steps.append(functools.partial(self._launch, operation, next(self._launches)))
                 words = max(words, len(operation.operands) + len(self._symbols))
             elif op is None:
-                regions = [self._parts(region.blocks[0]) for region in operation.regions]
+                regions = [self._parts(region.blocks[0]) if region.blocks else [] for region in operation.regions]
                 steps.append(functools.partial(self._control, operation, regions))
             elif op.name == "check":
                 steps.append(functools.partial(self._check, op))
@@ -127,7 +127,9 @@ class _Plan:
         if name == "scf.if":
             return emit.branch(holds(operation.operands[0]), lambda: [run(0)], lambda: [run(1)], [zero])[0]
         if name == "scf.for":
-            length = self._size(reading.read(operation.operands[1].owner).attributes["value"])
+            start, stop, step = (reading.read(bound.owner).attributes["value"] for bound in operation.operands)
+            require((start, step) == (0, 1), "a loop in a tiled main counts from 0 by 1")
+            length = self._size(stop)
             return emit.repeat(
                 [zero, zero], lambda status, done: status.eq(0) & (done < length), lambda _, done: [turn(0), done + 1]
             )[0]
