@@ -22,7 +22,7 @@ import numpy as np
 from fusile.dialects.types import ELEMENT_NAMES
 from fusile.errors import Error, make_error
 from fusile.frontend import attributes, containers, operands, repeatable, replacements, trees
-from fusile.frontend.arrays import Tracer, known_value, wrap_known
+from fusile.frontend.arrays import Tracer, known_value, weak, wrap_known
 from fusile.frontend.numpy import lookup
 from fusile.frontend.outside import Captured, Outside, Source
 from fusile.frontend.places import is_library_module, user_place
@@ -113,6 +113,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return call(attributes.load_attribute(args[0], recipe.args[0]), *recipe.args[1:], **recipe.keywords)
     if package == "fusile":
         return function(*map(containers.opened, args), **kwargs)
+    if not kwargs and (number := weak.builtin(function, args)) is not None:
+        return number
     if _is_arithmetic(function, package) and not kwargs and Scalar in map(type, args):
         if all(type(argument) in (Scalar, *NUMBERS) for argument in args):
             return replay(function, *args)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import functools
+import importlib
 import math
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from types import FrameType, MappingProxyType
@@ -109,7 +111,12 @@ def _evaluate(frame: FrameType, *args: Any, **kwargs: Any) -> Any:
 
 
 def _breakpoint(frame: FrameType) -> None:
-    raise fail("A compiled function has no values to inspect.", "call it under `with fs.eager():`.")
+    if active() and not current().examples:
+        raise fail("A compiled function has no values to inspect.", "call it under `with fs.eager():`.")
+    if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        importlib.import_module("pdb").Pdb().set_trace(frame)  # The default hook would stop in this frame.
+    else:
+        sys.breakpointhook()
 
 
 READING_FRAME: dict[Any, Callable[..., Any]] = {

@@ -21,6 +21,7 @@ from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import Shape, TensorType
 from fusile.errors import Error, IRError, Place, TraceError, make_error
+from fusile.frontend.examples import ExampleBuilder
 from fusile.frontend.places import user_place
 from fusile.frontend.script import Script, size_expression
 
@@ -100,12 +101,10 @@ class Trace:
 
     def __init__(self, is_eager: bool = False) -> None:
         self.module = new_module()
-        self.is_eager = is_eager
-        """Whether it serves one call only, so that Python may see the values of that call."""
-        self.builder = FlowBuilder(self.module)
+        self.examples = ExampleBuilder(self.module) if is_eager else None
+        """In eager mode it serves one call only, so Python may see the values of that call."""
+        self.builder = self.examples or FlowBuilder(self.module)
         self.scope = self.main = Scope(self.builder.frames[0])
-        self.passed: dict[ir.Value, ir.Value] = {}
-        """For a parameter of a body that runs once, its argument."""
         self.intervals: dict[ir.Value, tuple[Size, Size]] = {}
         """For a loop's index, its least and greatest values."""
         self.transform = "jit"

@@ -56,6 +56,25 @@ def operand(scalar: Scalar, dtype: DType) -> ir.Value:
     return value
 
 
+def scalar_of(value: ir.Value) -> Scalar | None:
+    return _knowledge().scalars.get(value)
+
+
+def example(value: ir.Value) -> np.ndarray | None:
+    """In eager mode, its contents in this call. Only what has no derivative may be made from them."""
+    trace, knowledge = current(), _knowledge()
+
+    def given(argument: ir.Value) -> np.ndarray | None:
+        if argument in knowledge.scalars:
+            with np.errstate(all="ignore"):
+                return np.asarray(knowledge.scalars[argument].value, trace.type_of(argument).dtype)
+        inputs = (array.example for array in trace.outside.inputs.arrays if array.value == argument)
+        found = next(inputs, knowledge.arrays.get(argument))
+        return None if found is None else np.asarray(found, trace.type_of(argument).dtype)
+
+    return trace.examples.example(value, given, trace.hints) if trace.examples else None
+
+
 def is_known(value: ir.Value) -> bool:
     return _dependence(value) < _Depends.ARRAYS
 

@@ -12,7 +12,7 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects.sizes import Size, product
-from fusile.dialects.types import DType, Shape, kind_of
+from fusile.dialects.types import DType, Shape, TensorType, kind_of
 from fusile.errors import Error
 from fusile.frontend.arrays import known, layout, views
 from fusile.frontend.arrays.dispatch import ATTRIBUTES, METHODS, misuse, unsupported
@@ -170,8 +170,23 @@ class Tracer:
         """The value for Python's use, which only an array that does not depend on the arguments has."""
         value = known_value(self)
         if value is None:
-            raise fail(f"{user} needs the value of a {self!r}, which is unknown until the compiled function runs.", fix)
+            what = TensorType(self.sizes, self.dtype)
+            raise fail(
+                f"{user} needs the value of a traced {what}, which is unknown until the compiled function runs.", fix
+            )
         return value[()] if self.is_scalar else value
+
+    def _example(self) -> Any:
+        """In eager mode, the contents in this call, if there is only one such value."""
+        trace = self.buffer.trace
+        if not trace.examples or trace is not active() or not trace.is_live(self.buffer.value):
+            return None
+        value = known.example(self.load())
+        return value[()] if self.is_scalar and value is not None else value
+
+    def _discrete(self, user: str, fix: str) -> Any:
+        """The contents for a truth value or an integer. Those have no slope, so eager mode can give them."""
+        return self.contents(user, fix) if (value := self._example()) is None else value
 
     @property
     def order(self) -> layout.Order:
@@ -232,15 +247,18 @@ class Tracer:
         return hash(self.contents("A key of a dict or set", "keep the table in an array, and index that."))
 
     def __repr__(self) -> str:
-        return f"traced {self.dtype.name}[{','.join(map(str, self.sizes))}]"
+        value = self._example()
+        return f"traced {TensorType(self.sizes, self.dtype) if value is None else repr(value)}"
 
     def __str__(self) -> str:
         """Printing must not specialise the function, so it shows only contents that are the same on every call."""
+        if (value := self._example()) is not None:
+            return str(value)
         is_fixed = self.buffer.trace is active() and known.is_fixed(self.load())
         return str(self.contents()) if is_fixed else repr(self)
 
     def __format__(self, specification: str) -> str:
-        value = known_value(self)
+        value = known_value(self) if (example := self._example()) is None else example
         return repr(self) if value is None else format(value, specification)
 
     def __len__(self) -> int:
@@ -265,16 +283,19 @@ class Tracer:
             "compute both results and select one with np.where(condition, a, b), run only one with fs.cond, or loop "
             "with fs.while_loop."
         )
-        return bool(self.contents("This condition", fix))
+        return bool(self._discrete("This condition", fix))
 
     def _number(self, convert: Callable[[Any], Any], user: str, fix: str) -> Any:
         try:
-            return convert(self.contents(user, fix))
+            return convert((self.contents if convert is float else self._discrete)(user, fix))
         except (TypeError, ValueError, OverflowError) as error:
             raise error if isinstance(error, Error) else misuse(type(error), str(error)) from None
 
     def __index__(self) -> int:
-        fix = "a shape, an axis or a count cannot depend on array values. Pass it as a Python int."
+        fix = (
+            "a shape, an axis or a count cannot depend on array values. Pass it as a Python int. To index a list, make "
+            "it an array; to loop that many times, use fs.fori_loop."
+        )
         return self._number(operator.index, "This use as a Python int", fix)
 
     def __int__(self) -> int:

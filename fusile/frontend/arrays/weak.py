@@ -5,14 +5,20 @@ They compute in 64 bits, and what they give is weak again. Any other use goes th
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from fusile.dialects.types import BOOL, FLOAT64, INT64
 from fusile.frontend.arrays.convert import as_tracer, weak_type
 from fusile.frontend.arrays.tracer import Tracer
+from fusile.frontend.trace import fail
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift".split()
+_MATH = {getattr(math, name) for name in "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh fabs".split()}
 
 
 def weakened(result: Any) -> Any:
@@ -22,6 +28,20 @@ def weakened(result: Any) -> Any:
     return result
 
 
+def builtin(function: Any, arguments: tuple[Any, ...]) -> Tracer | None:
+    """What `float`, `int`, `min`, `max` or a function of `math` gives for Python numbers, some of them weak tracers."""
+    if Tracer not in map(type, arguments) or not all(map(weak_type, arguments)):
+        return None
+    if (function is float or function is int) and len(arguments) == 1:
+        return weakened(as_tracer(arguments[0], np.dtype(function)))
+    if (function is min or function is max) and len(arguments) > 1:
+        extreme: Any = np.minimum if function is min else np.maximum
+        return weakened(functools.reduce(extreme, map(as_tracer, arguments)))
+    if type(function) is type(math.sin) and function in _MATH and len(arguments) == 1:
+        return weakened(getattr(np, function.__name__)(as_tracer(arguments[0], FLOAT64)))
+    return None
+
+
 def _weakly(name: str, counts: bool) -> Callable[..., Any]:
     """`counts` says that the operator takes a bool for an int."""
     method = getattr(Tracer, name)
@@ -29,6 +49,9 @@ def _weakly(name: str, counts: bool) -> Callable[..., Any]:
     def apply(self: Tracer, *others: Any) -> Any:
         if not self.is_weak or not all(map(weak_type, others)):
             return method(self, *others)
+        if name == "__invert__" and self.dtype == BOOL:
+            cause = "This applies `~` to a Python bool, which gives -1 or -2, and so is always true."
+            raise fail(cause, "use np.logical_not, or turn the comparison around.")
         dtype = INT64 if counts and self.dtype == BOOL else self.dtype
         if name in ("__pow__", "__ipow__") and type(others[0]) is int and others[0] < 0:
             dtype = FLOAT64

@@ -57,6 +57,10 @@ def converted(x: Any, dtype: DType) -> Tracer:
     return x if x.dtype == dtype else Tracer.new(values.cast(x.load(), dtype), x.order, scalar=x.is_scalar)
 
 
+def without_derivative(x: Tracer) -> Tracer:
+    return Tracer.new(values.op("stop_gradient", x.load()), x.order, scalar=x.is_scalar)
+
+
 def size_scalar(size: Size) -> Tracer:
     return Tracer.new(values.filled(size), scalar=True)
 

@@ -17,10 +17,10 @@ from fusile.frontend.arrays.dispatch import implements, value_dependent
 from fusile.frontend.arrays.layout import Order
 from fusile.frontend.arrays.lengths import resolve_slice
 from fusile.frontend.arrays.views import Pick, Region
-from fusile.frontend.numpy import bounds
+from fusile.frontend.numpy import bounds, windows
 from fusile.frontend.numpy.common import np_, order_for
 from fusile.frontend.numpy.masks import Selection
-from fusile.frontend.trace import current, fail
+from fusile.frontend.trace import current
 
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
@@ -126,6 +126,9 @@ def locate(x: Tracer, key: Any, keep_mask: bool = False) -> Slice | Gathered | M
     items = [_normalized(item) for item in (key if isinstance(key, tuple) else (key,))]
     is_element = len(items) == x.ndim and all(_is_integer(item) for item in items)
     items = _expand_ellipsis(items, x.ndim)
+    for place, item in enumerate(items):
+        if windows.is_moving(item):
+            x, items[place] = windows.window(x, sum(map(_consumed, items[:place])), item, _step(item)), slice(None)
     shape: list[Size] = []
     rows: list[tuple[Size, int, int | None]] = []
     arrays: list[tuple[Tracer, int, int]] = []
@@ -252,17 +255,17 @@ def resolve_integer(index: Size, size: Size, axis: int) -> Size:
 
 def _resolve_slice(item: slice, size: Size) -> tuple[Size, int, Size]:
     """The start, step and length."""
-    step = 1 if item.step is None else operator.index(item.step)
-    if not step:
-        raise ValueError("slice step cannot be zero")
+    step = _step(item)
     start, length = resolve_slice(_bound(item.start), _bound(item.stop), step, size)
     return (0, 1, 0) if length == 0 else (start, step, length)
 
 
+def _step(item: slice) -> int:
+    step = 1 if item.step is None else operator.index(item.step)
+    if not step:
+        raise ValueError("slice step cannot be zero")
+    return step
+
+
 def _bound(bound: Any) -> Size | None:
-    if isinstance(bound, Tracer) and not known.is_known(bound.load()):
-        raise fail(
-            "A slice's bound depends on array values, so its length is unknown until the compiled function runs.",
-            "for a slice of fixed length n, index with `start + np.arange(n)`.",
-        )
     return None if bound is None else to_size(bound)

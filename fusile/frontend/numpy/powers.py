@@ -83,4 +83,4 @@ def _float_power(x: Tracer, exponent: float, half_is_sqrt: bool) -> Tracer | Non
 
 def _unsigned_limits(x: Tracer) -> Tracer:
     """Unlike `sqrt`, a fractional power ignores the sign of a zero or an infinity."""
-    return np_.where((x == 0) | (x == -math.inf), abs(x), x)
+    return np_.where(x == -math.inf, math.inf, x + 0.0)

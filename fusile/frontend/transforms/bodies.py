@@ -32,14 +32,14 @@ class Split:
     scalars: list[bool]
     """Which leaves are scalars, and not arrays."""
     weak: list[bool]
-    """Which leaves are Python's numbers."""
+    """Which leaves are Python's ints and floats."""
     name: str = "tree"
 
     def rebuild(self, values: Sequence[ir.Value], keep_weak: bool = False) -> Any:
         """The same tree, of new arrays with these contents. A Python number becomes a NumPy scalar, unless kept."""
         tracers = [Tracer.new(value, scalar=is_scalar) for value, is_scalar in zip(values, self.scalars, strict=True)]
-        for tracer, is_weak, type_ in zip(tracers, self.weak, self.types):
-            tracer.is_weak = keep_weak and is_weak and (tracer.sizes, tracer.dtype) == type_
+        for tracer, weak, type_ in zip(tracers, self.weak, self.types):
+            tracer.is_weak = keep_weak and weak and (tracer.sizes, tracer.dtype) == type_
         return self.structure.unflatten(tracers)
 
 
@@ -55,9 +55,14 @@ def split(tree: Any, path: str) -> Split:
         structure,
         [TensorType(tracer.sizes, tracer.dtype) for tracer in tracers],
         [tracer.is_scalar for tracer in tracers],
-        [bool(weak_type(leaf)) for _, leaf in found],
+        [is_weak(leaf) for _, leaf in found],
         path,
     )
+
+
+def is_weak(leaf: Any) -> bool:
+    """A bool becomes NumPy's, which promotes alike, and for which `~done` means `not done`."""
+    return weak_type(leaf) in (int, float)
 
 
 def require_array(leaf: Any, path: str) -> None:
@@ -84,8 +89,9 @@ def trace_body(
     made: list[Split] = []
 
     def fill(*parameters: ir.Value) -> list[ir.Value]:
-        if types is None and not repeats:
-            trace.passed.update(zip(parameters, (value for argument in arguments for value in argument.values)))
+        if trace.examples and types is None and not repeats:
+            passed = zip(parameters, (value for argument in arguments for value in argument.values))
+            trace.examples.passed.update(pair for pair in passed if trace.is_live(pair[1]))
         remaining = iter(parameters)
         with trace.entered():
             given = [part.rebuild([next(remaining) for _ in part.types], keep_weak=True) for part in arguments]

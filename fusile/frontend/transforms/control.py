@@ -18,6 +18,7 @@ from fusile.frontend.arrays import Tracer, known, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, to_size
 from fusile.frontend.arrays.weak import weakened
 from fusile.frontend.jit import is_eager
+from fusile.frontend.numpy.common import without_derivative
 from fusile.frontend.trace import active, current
 from fusile.frontend.transforms import agreement, effects, stepping
 from fusile.frontend.transforms.bodies import Split, invoke, shielded, split, trace_body
@@ -65,9 +66,7 @@ def stop_gradient(x: Any) -> Any:
 
 
 def _stopped(x: Tracer) -> Tracer:
-    stopped = Tracer.new(values.op("stop_gradient", x.load()), x.order, scalar=x.is_scalar)
-    stopped.is_weak = x.is_weak
-    return stopped
+    return weakened(without_derivative(x)) if x.is_weak else without_derivative(x)
 
 
 def _dispatch(name: str, traced: _Function, plain: _Function, *args: Any) -> Any:

@@ -9,10 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import pickle
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from types import CellType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from fusile.errors import Error, Place, make_error
@@ -45,7 +44,6 @@ def refused(*functions: Any) -> Iterator[None]:
     roots += [(proxy.source.path, proxy.copied) for proxy in outside.containers]
     held = list(_reached(outside, [*roots, *(("self", function) for function in functions)]))
     watched = [(path, value, _contents(value)) for path, value in held]
-    generators = [(generator, _position(generator)) for generator, _ in outside.seeded.values()]
     iterators = {id(value): path for path, value in held if isinstance(value, Iterator)}
     outer = trace.iterators
     trace.iterators = outer | {key: functools.partial(refusal, f"`{path}`") for key, path in iterators.items()}
@@ -59,8 +57,6 @@ def refused(*functions: Any) -> Iterator[None]:
     for path, value, contents in watched:
         if _differ(contents, _contents(value)):
             raise refusal(f"`{path}`")
-    if any(_position(generator) != position for generator, position in generators):
-        raise refusal("a random generator")
 
     def settle(place: Hashable, path: str) -> None:
         if (last := _stores(outside).get(place)) is None or last.is_replayed():
@@ -81,10 +77,6 @@ def _refusal(name: str, place: Place | None, what: str) -> Error:
 
 def _differ(a: list[Any], b: list[Any]) -> bool:
     return len(a) != len(b) or not all(map(operator.is_, a, b))
-
-
-def _position(generator: Any) -> bytes:
-    return pickle.dumps(generator)
 
 
 def _stores(outside: Outside) -> dict[Hashable, _Store]:
@@ -109,11 +101,11 @@ def _stores(outside: Outside) -> dict[Hashable, _Store]:
         for key, value in proxy.stored.items():
             place = f"{source.expression}[{script.constant(key)}]"
             note(place, f"{source.path}[{key!r}]", value, source.is_passed or is_copied)
-        found[id(proxy)] = _Store(source.path, list(proxy.appended), functools.partial(_appends_count, proxy))
+        found[id(proxy)] = _Store(source.path, list(proxy.appended), functools.partial(_replays_appends, proxy))
     return found
 
 
-def _appends_count(proxy: containers.Proxy) -> bool:
+def _replays_appends(proxy: containers.Proxy) -> bool:
     are_plain = all(trees.is_plain(in_example(item, sizes_only=True)) for item in proxy.appended)
     return proxy.copied is not None or proxy.is_read or proxy.source.eager or not are_plain
 
@@ -135,13 +127,14 @@ def _reached(outside: Outside, roots: list[tuple[str, Any]]) -> Iterator[tuple[s
                 roots += [(path, value.__defaults__), (path, value.__kwdefaults__)]
         elif type(value) is MethodType:
             roots += [("self", value.__self__), (path, value.__func__)]
+        elif type(value) is BuiltinMethodType:
+            roots.append((path, value.__self__))
         elif isinstance(value, functools.partial):
             roots += [(path, part) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, Inlined):
             roots.append((path, value._function))
         else:
             roots += [(path, part) for part in _contents(value)]
-            roots += [(path, value.__self__)] if type(value) is type(len) else []
 
 
 def _contents(value: Any) -> list[Any]:

@@ -12,12 +12,11 @@ import numpy as np
 from fusile.dialects.context import workspace
 from fusile.dialects.types import TensorType
 from fusile.frontend import pytrees
-from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.history import History
 from fusile.frontend.outside import Outside, Role
 from fusile.frontend.trace import Trace, mode
 from fusile.frontend.transforms import agreement
-from fusile.frontend.transforms.bodies import Split, invoke, require_array, split
+from fusile.frontend.transforms.bodies import Split, invoke, is_weak, require_array, split
 from fusile.frontend.transforms.transformed import run
 from fusile.passes.target import NAMED_TARGETS
 
@@ -52,13 +51,13 @@ def fori_loop(lower: Any, upper: Any, body_fun: _Function, init_val: Any) -> Any
 
 
 def scan(f: _Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
-    count = agreement.scan_length(_described(xs, "xs"), None if length is None else operator.index(length))
+    count: Any = agreement.scan_length(_described(xs, "xs"), None if length is None else operator.index(length))
     if not count:  # Only a trace can tell the types of the rows that there would have been.
         from fusile.frontend.transforms.control import _scan  # It is built on this module.
 
         return run("scan", _scan, f, init, xs, length, reverse)
     carry, (rows, structure), ys = _Carry(init, "init", "f()[0]"), pytrees.flatten(xs), []
-    for turn in range(operator.index(count))[:: -1 if reverse else 1]:
+    for turn in range(count)[:: -1 if reverse else 1]:
         following, y = agreement.require_pair(f(carry.copy(), structure.unflatten(x[turn].copy() for _, x in rows)))
         carry.advance(following)
         ys.append(y)
@@ -87,7 +86,7 @@ def _described(tree: Any, name: str) -> Split:
     for leaf, path in zip(leaves, paths):
         require_array(leaf, path)
     types = [TensorType(array.shape, array.dtype.newbyteorder("=")) for array in map(np.asarray, leaves)]
-    scalars, weak = [not isinstance(leaf, np.ndarray) for leaf in leaves], [bool(weak_type(leaf)) for leaf in leaves]
+    scalars, weak = [not isinstance(leaf, np.ndarray) for leaf in leaves], list(map(is_weak, leaves))
     return Split([], paths, structure, types, scalars, weak, name)
 
 
@@ -95,8 +94,8 @@ def _conformed(tree: Any, model: Split) -> Any:
     """A copy of `tree`, in the dtypes of `model`."""
     arrays = (np.array(leaf, type_.dtype) for (_, leaf), type_ in zip(pytrees.flatten(tree)[0], model.types))
     return model.structure.unflatten(
-        array.item() if is_weak else array[()] if is_scalar else array
-        for array, is_weak, is_scalar in zip(arrays, model.weak, model.scalars)
+        array.item() if weak else array[()] if is_scalar else array
+        for array, weak, is_scalar in zip(arrays, model.weak, model.scalars)
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from fusile.backends.triton.arrays import DeviceArray
 from fusile.frontend import calls, devices, reach, trees
 from fusile.frontend.jit import Jitted, is_eager, reduced
-from fusile.frontend.places import is_library_file
+from fusile.frontend.places import is_library_file, is_library_module
 from fusile.frontend.trace import current, fail, thread_state
 
 _MOST_KEPT = 64
@@ -72,7 +72,7 @@ def run(name: str, apply: Callable[..., Any], *args: Any) -> Any:
         function.__name__ = name  # type: ignore[attr-defined]
         return _Implicit(function, *_options(functions))
 
-    functions = [argument for argument in args if isinstance(argument, FunctionType | calls.Inlined)]
+    functions = [_unbound(argument) for argument in args if callable(argument)]
     jitted, (_, _, *first) = _kept((name, apply, *functions), make)
     # A transform that is made anew for each call gives way to its equal, which the programs know.
     same = dict(zip(map(id, functions), first))
@@ -104,12 +104,19 @@ def _interpret(jitted: Jitted, /, *args: Any, **kwargs: Any) -> Any:
     return jitted._interpret(args, kwargs)
 
 
+def _unbound(function: Any) -> Any:
+    """What a callable runs, without the data that is bound to it. That is an argument like any other."""
+    while isinstance(function, MethodType | functools.partial):
+        function = function.__func__ if isinstance(function, MethodType) else function.func
+    is_instance = not isinstance(function, type | calls.Inlined) and not is_library_module(type(function).__module__)
+    return type(function) if is_instance else function
+
+
 def _options(functions: list[Any]) -> tuple[str | None, bool]:
     """The target and `tf32` of the first jitted function under these that is not for the CPU."""
     for function in functions:
-        while isinstance(function, Transformed | MethodType | functools.partial):
-            inner = "_function" if isinstance(function, Transformed) else "__func__"
-            function = function.func if isinstance(function, functools.partial) else getattr(function, inner)
+        while isinstance(function := _unbound(function), Transformed):
+            function = function._function
         if isinstance(function, Jitted) and function._target_name != "cpu":
             return function._target_name, function._tf32
     return None, False
@@ -133,21 +140,23 @@ def _kept(parts: _Arguments, make: Callable[[], Jitted]) -> tuple[Jitted, _Argum
     return entry
 
 
-def _key(value: Any) -> Hashable:
-    """Equal for transforms that do the same. What is not known by value is known by identity, while it is kept."""
+def _key(value: Any, is_option: bool = False) -> Any:
+    """Equal for transforms that do the same. What is not known by value is known by identity, while it is kept.
+
+    A list or a dict is known by value only among a transform's options, since the user's function may store into one.
+    """
     kind = type(value)
     if kind is FunctionType:
         if "<locals>" not in value.__code__.co_qualname or not is_library_file(value.__code__.co_filename):
             return value
-        return value.__code__, _key([cell.cell_contents for cell in value.__closure__ or ()]), _key(value.__defaults__)
-    if isinstance(value, tuple | list):
-        return kind, *map(_key, value)
+        cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
+        return value.__code__, _key((cells, value.__defaults__), is_option)
     if issubclass(kind, Transformed):
-        return kind, value._name, _key(value._function), _key(value._apply)
-    if kind is dict:
-        return kind, *map(_key, value.items())
+        return kind, value._name, _key(value._function), _key(value._apply, is_option=True)
+    if isinstance(value, tuple) or is_option and kind in (list, dict):
+        return kind, *[_key(item, is_option) for item in (value.items() if kind is dict else value)]
     if kind is MethodType:
         return kind, _key(value.__func__), id(value.__self__)
     if isinstance(value, functools.partial):
-        return kind, _key(value.func), _key(value.args), _key(value.keywords)
+        return kind, _key((value.func, value.args, *value.keywords.items()), is_option)
     return (kind, repr(value)) if trees.is_plain(value) else id(value)

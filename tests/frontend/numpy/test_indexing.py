@@ -208,7 +208,7 @@ def test_refusals():
         np.shares_memory(x, x) -> share memory
         np.zeros(3)[1:].base -> base
         x.shape = (60,) -> reshape
-        v[z : z + 2] -> start + np.arange(n)
+        v[z : 2 * z] -> start + np.arange(n)
     """
     check_refusals(table, **ARGUMENTS)
 
