@@ -40,4 +40,7 @@ def sinc(x: Any) -> Tracer:
     x = as_tracer(x)
     dtype = result_dtype(np.sinc, x)
     angle = converted(x, working(dtype)) * math.pi
-    return converted(np_.where(angle == 0, 1, np_.sin(angle) / angle)[()], dtype)
+    # Near 0 the quotient's derivatives cancel, and those of its series do not.
+    square = angle * angle
+    series = 1 + square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square * (1 / 362880))))
+    return converted(np_.where(square < 0.01, series, np_.sin(angle) / angle)[()], dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from fusile.dialects.elementwise import ELEMENTWISE
 from fusile.dialects.types import BFLOAT16, BOOL, FLOAT64, INT64, DType, kind_of
 from fusile.frontend.arrays import Tracer, values
-from fusile.frontend.numpy.common import np_
+from fusile.frontend.numpy.common import np_, without_derivative
 
 _ON_BOOL = {
     **dict.fromkeys(("add", "maximum", "fmax", "logical_or"), "bitwise_or"),
@@ -67,19 +67,23 @@ def _frexp(x: Tracer) -> tuple[Tracer, Tracer]:
     """Every narrower float is a float64, so that one layout of bits serves all."""
     x = x.astype(FLOAT64)
     subnormal = abs(x) < 2.0**-1022
-    bits = _bits(np_.where(subnormal, x * 2.0**64, x))
+    bits = _bits(without_derivative(np_.where(subnormal, x * 2.0**64, x)))
     exponent = ((bits >> 52) & 0x7FF) - np_.where(subnormal, 1022 + 64, 1022)
-    fraction = ((bits & ~(0x7FF << 52)) | (1022 << 52)).view(FLOAT64)
-    ordinary = np_.isfinite(x) & (x != 0)
-    return np_.where(ordinary, fraction, x), np_.where(ordinary, exponent, 0)
+    exponent = np_.where(np_.isfinite(x) & (x != 0), exponent, 0)
+    return _times_power_of_two(x, -exponent), exponent
 
 
 def _ldexp(x: Tracer, n: Tracer) -> Tracer:
-    """Two factors reach every exponent. The first product is exact, so the result rounds once."""
-    fraction, exponent = _frexp(x)
-    exponent = np_.clip(exponent + np_.clip(n.astype(INT64), -4000, 4000), -1100, 1100)
+    """Once `x` is moved toward 1, every product but the last is exact, so the result rounds once."""
+    shift = np_.clip(_frexp(x)[1], -1000, 1000)
+    rest = np_.clip(shift + np_.clip(n.astype(INT64), -4000, 4000), -1200, 1200)
+    return _times_power_of_two(_times_power_of_two(x.astype(FLOAT64), -shift), rest)
+
+
+def _times_power_of_two(x: Tracer, exponent: Tracer) -> Tracer:
+    """Two factors reach every exponent."""
     first = exponent >> 1
-    return fraction * ((first + 1023) << 52).view(FLOAT64) * ((exponent - first + 1023) << 52).view(FLOAT64)
+    return x * ((first + 1023) << 52).view(FLOAT64) * ((exponent - first + 1023) << 52).view(FLOAT64)
 
 
 def _nextafter(x: Tracer, toward: Tracer) -> Tracer:
@@ -115,6 +119,12 @@ def _logit(x: Tracer) -> Tracer:
     return np_.where(abs(x - 0.5) < 0.2, 2 * np_.arctanh(2 * x - 1), np_.log(x / (1 - x)))
 
 
+def _xlogy(x: Tracer, y: Tracer) -> Tracer:
+    """`scale` gives the 0, so that its slope along x is still log(y)."""
+    log = np_.log(y)
+    return np_.where((x == 0) & (y == y), Tracer.new(values.op("scale", x.load(), log.load())), x * log)
+
+
 def _same(x: Tracer) -> Tracer:
     return x
 
@@ -147,7 +157,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "expit": lambda x: 1 / (1 + np_.exp(-x)),
     "log_expit": lambda x: -np_.logaddexp(0, -x),
     "logit": _logit,
-    "xlogy": lambda x, y: np_.where((x == 0) & (y == y), 0, x * np_.log(y)),
+    "xlogy": _xlogy,
 }
 
 UNWIDENED = ("nextafter", "spacing", "sign", "signbit", "positive", "conjugate")

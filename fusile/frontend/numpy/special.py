@@ -11,7 +11,7 @@ import numpy as np
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import Implementation, reporting
-from fusile.frontend.numpy.common import converted, np_, promoted, working
+from fusile.frontend.numpy.common import converted, np_, promoted, without_derivative, working
 
 
 def is_scipys(function: Any) -> bool:
@@ -24,15 +24,20 @@ def function_for(function: Any) -> Implementation | None:
     return None
 
 
+def _peak(x: Tracer, axis: Any, **options: Any) -> Tracer:
+    """A shift that changes no result, and so needs no derivative."""
+    return without_derivative(x).max(axis, keepdims=True, **options)
+
+
 def _finite_peak(x: Tracer, axis: Any) -> Tracer:
-    peak = x.max(axis, keepdims=True, initial=-np.inf if x.kind == "f" else None)
+    peak = _peak(x, axis, initial=-np.inf if x.kind == "f" else None)
     return np_.where(np_.isfinite(peak), peak, 0)
 
 
 def softmax(x: Any, axis: Any = None) -> Tracer:
     x = as_tracer(x)
     wide = converted(x, working(x.dtype))
-    weights = np_.exp(wide - wide.max(axis, keepdims=True))
+    weights = np_.exp(wide - _peak(wide, axis))
     result = weights / weights.sum(axis, keepdims=True)
     return converted(result, x.dtype) if x.kind == "f" else result
 
@@ -50,10 +55,10 @@ def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
     a = as_tracer(a)
     dtype = promoted(a, 0.0)
     x = np_.atleast_1d(converted(a, working(dtype)))
-    peak = x.max(axis, keepdims=True, initial=-np.inf)
+    peak = _peak(x, axis, initial=-np.inf)
     is_peak = x == peak
     count = is_peak.sum(axis, x.dtype, keepdims=True)
-    rest = np_.exp(x - peak).sum(axis, keepdims=True, where=~is_peak)
+    rest = (np_.exp(x - peak) - is_peak).sum(axis, keepdims=True)
     result = np_.where(np_.isfinite(peak), np_.log1p(rest / count) + np_.log(count) + peak, peak)
     return converted(result if keepdims else result.squeeze(axis), dtype)[()]
 
