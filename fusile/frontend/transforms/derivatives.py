@@ -85,7 +85,7 @@ def _transformed(name: str, rule: _Function, fun: _Function, argnums: _Argnums, 
     argnums = containers.opened(argnums)
     is_single = not isinstance(argnums, tuple | list | range)
     try:
-        positions = tuple(map(operator.index, [argnums] if is_single else argnums))  # type: ignore[arg-type]
+        positions = tuple(map(operator.index, [argnums] if is_single else argnums))
     except TypeError:
         cause = f"The argnums of {name} must be an integer or a tuple of them, not {argnums!r}."
         raise fail(cause, "give the positions of the arguments to differentiate.", TypeError) from None

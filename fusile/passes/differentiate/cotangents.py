@@ -22,7 +22,7 @@ from fusile.passes.differentiate.writer import Derivatives, Sums, Values, Writer
 Pullback: TypeAlias = Callable[[Derivatives, Sums], None]
 """Given the cotangents of a step's results, adds to those of its operands."""
 Postpone: TypeAlias = Callable[[ir.Value, ir.Value, ir.Value, str], bool]
-"""Offered a value, and the operands and subscripts of a contraction to add to its cotangent. True if it sees to that."""
+"""Offered a value, and a contraction to add to its cotangent, as operands and subscripts. True if it takes it."""
 
 
 class Tape:

@@ -16,7 +16,7 @@ from fusile.dialects.control import Scan
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.sizes import Size, typical
 from fusile.passes.differentiate.transposes import is_small
-from fusile.passes.differentiate.writer import Derivatives, Sums, Values, holds_op
+from fusile.passes.differentiate.writer import Derivatives, Sums, Values, chooses
 
 if TYPE_CHECKING:
     from fusile.passes.differentiate.cotangents import Tape
@@ -116,7 +116,7 @@ class ReversedScan:
             made = [*(body.parameters[n] for n in carried), *shared, *(body.parameters[n] for n in read)]
             return [w.dense(own.get(x), x) for x in made] + factors
 
-        back = w.body(carries + rows, turn, "loop", len(rows), holds_op(body.function, "where"))
+        back = w.body(carries + rows, turn, "loop", len(rows), chooses(step))
         results = w.inherit(w.b.scan(step.length, carries, rows, back, not step.reverse), back.results)
         for n, x in enumerate(shared, len(carried)):
             if back.results[n] != back.parameters[n]:

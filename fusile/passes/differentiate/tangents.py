@@ -14,7 +14,7 @@ from fusile.passes.differentiate.cotangents import Tape
 from fusile.passes.differentiate.dependence import is_float, sources
 from fusile.passes.differentiate.slopes import SLOPES, times_slope
 from fusile.passes.differentiate.transposes import is_linear
-from fusile.passes.differentiate.writer import Derivatives, Values, Writer, holds_op, require_derivative
+from fusile.passes.differentiate.writer import Derivatives, Values, Writer, chooses, require_derivative
 
 
 def push(
@@ -82,7 +82,7 @@ class _Sweep:
         return functools.reduce(w.add, terms)
 
     def through(self, body: Body, given: list[int], made: list[int], *parameters: ir.Value) -> Values:
-        """Write a body. Its parameters are followed by the tangents of those `given`, and its results by those `made`."""
+        """Write a body. The tangents of the parameters at `given` follow them, as do those of the results at `made`."""
         count = len(body.parameters)
         known = dict(zip(given, parameters[count:]))
         primals = [*parameters[:count], *self.primals_of(body.captures)]
@@ -125,7 +125,7 @@ class _Sweep:
 
         inputs = step.carries + rows
         operands = moved_up(self.primals_of(inputs) + self.dense([inputs[n] for n in given]), len(inputs))
-        body = w.body(operands, turn, "loop", len(operands) - width, holds_op(step.body.function, "where"))
+        body = w.body(operands, turn, "loop", len(operands) - width, chooses(step))
         if isinstance(step, Scan):
             results = w.b.scan(step.length, operands[:width], operands[width:], body, step.reverse)
         else:

@@ -1,7 +1,7 @@
 """The transposes of the linear ops.
 
-Each takes the result's cotangent `g`, and gives that of the operand at `position`, added to the `total` so far. One that
-touches a few elements adds them in place, so that it costs no more than the op did.
+Each takes the result's cotangent `g`, and gives that of the operand at `position`, added to the `total` so far. One
+that touches a few elements adds them in place, so that it costs no more than the op did.
 """
 
 from __future__ import annotations

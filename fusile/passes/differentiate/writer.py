@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from mlir import ir
 
 from fusile.dialects.array import split_subscripts
-from fusile.dialects.control import Body, Call, Rule
+from fusile.dialects.control import Body, Call, If, Rule
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Role, require
-from fusile.dialects.reading import Function, Op, Step, source_line, type_of
+from fusile.dialects.reading import Op, Step, source_line, type_of
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import DType, Shape, TensorType
+from fusile.dialects.types import BOOL, DType, Shape, TensorType
 from fusile.errors import Place, TraceError, make_error
 from fusile.passes.differentiate.dependence import Dependence, is_float
 
@@ -42,11 +42,18 @@ def require_derivative(op: Op) -> None:
         )
 
 
-def holds_op(function: Function, name: str) -> bool:
-    return any(
-        step.name == name if isinstance(step, Op) else any(holds_op(body.function, name) for body in step.bodies)
-        for step in function.steps
-    )
+def _within(step: Step) -> Iterator[Step]:
+    """It, and every step of its bodies."""
+    yield step
+    for body in () if isinstance(step, Op) else step.bodies:
+        for inner in body.function.steps:
+            yield from _within(inner)
+
+
+def chooses(step: Step) -> bool:
+    """Whether it, or a step inside it, takes one float and leaves another."""
+    choices = (x for x in _within(step) if isinstance(x, If) or isinstance(x, Op) and x.name == "where")
+    return any(is_float(result) for choice in choices for result in choice.results)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Writer:
     """False while it transposes a custom rule, which may apply its own function to a tangent."""
     dependence: Dependence = dataclasses.field(default_factory=Dependence)
     masked: set[ir.Value] = dataclasses.field(default_factory=set)
-    """The values that may hold the zeros of a branch that `where` did not take."""
+    """The values that may hold the zeros of a branch that was not taken."""
 
     def recomputing(self) -> Writer:
         return dataclasses.replace(self, makes_checks=False)
@@ -115,10 +122,11 @@ class Writer:
         return self.along(x, axis, length - 1, length, -1)
 
     def scaled(self, derivative: ir.Value, slope: ir.Value) -> ir.Value:
-        """Their product, in the wider of their dtypes, rounded to the derivative's."""
-        dtype = self.type_of(derivative).dtype
-        wide = max(dtype, self.type_of(slope).dtype, key=lambda dtype: dtype.itemsize)
-        return self.cast(self.op("scale", self.cast(derivative, wide), self.cast(slope, wide)), dtype)
+        """Their product, in the derivative's dtype. The slope may be of a wider float, or of bools."""
+        like, dtype = self.type_of(derivative), self.type_of(slope).dtype
+        if dtype == BOOL:
+            return self.op("where", slope, derivative, self.full(0, like))
+        return self.cast(self.op("scale", self.cast(derivative, dtype), slope), like.dtype)
 
     def contract(self, x: ir.Value, y: ir.Value, subscripts: str) -> ir.Value:
         """A contraction in which the zeros that a `where` left win over infinity and NaN."""
@@ -144,15 +152,15 @@ class Writer:
         self.b.location, operands = step.location, [values[x] for x in step.operands]
         if not isinstance(step, Op):
             bodies = [body.moved(values.__getitem__) for body in step.bodies]
-            if not self.makes_checks:
-                bodies = [self.rebuilt(body) if holds_op(body.function, "check") else body for body in bodies]
+            if not self.makes_checks and any(isinstance(x, Op) and x.name == "check" for x in _within(step)):
+                bodies = list(map(self.rebuilt, bodies))
             results = self.b.control_like(step, values, bodies)
             values.update(zip(step.results, results))
-            if not self.masked.isdisjoint(operands) or any(holds_op(body.function, "where") for body in bodies):
+            if not self.masked.isdisjoint(operands) or chooses(step):
                 self.masked.update(results)
         elif step.result is not None:
             values[step.result] = self.op(step.name, *operands, **step.attributes)
-            if step.name == "where" and any(map(self._is_zero, operands[1:])):
+            if chooses(step) and any(map(self._is_zero, operands[1:])):
                 self.masked.add(values[step.result])
         elif self.makes_checks:
             self.op(step.name, *operands, **step.attributes)
@@ -196,14 +204,16 @@ class Writer:
 
         return self.b.body(types, marked, stem, repeats=stem in ("loop", "test"))
 
-    def inherit(self, values: Sequence[ir.Value], *models: Sequence[ir.Value]) -> Values:
-        """`values`, each now masked if its like in any of `models` is."""
-        self.masked.update(x for model in models for x, like in zip(values, model) if like in self.masked)
+    def inherit(self, values: Sequence[ir.Value], models: Sequence[ir.Value]) -> Values:
+        """`values`, each now masked if its model is."""
+        self.masked.update(x for x, model in zip(values, models) if model in self.masked)
         return list(values)
 
     def branch(self, predicate: ir.Value, *arms: Callable[[], Values]) -> Values:
         bodies = [self.b.body([], arm, "branch") for arm in arms]
-        return self.inherit(self.b.if_(predicate, *bodies), *(body.results for body in bodies))
+        results = self.b.if_(predicate, *bodies)
+        self.masked.update(results)
+        return results
 
 
 def replaced(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:

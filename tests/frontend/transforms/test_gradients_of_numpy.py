@@ -1,0 +1,106 @@
+"""The gradient of each NumPy function that takes floats, against finite differences of NumPy's own."""
+
+import re
+
+import numpy as np
+import pytest
+
+import fusile as fs
+from tests.frontend.numpy.test_docs import listed
+from tests.oracle import define
+
+UNARY = """negative positive absolute fabs sign reciprocal square conjugate cbrt exp exp2 expm1 log1p sin cos tan arcsin
+arccos arctan sinh cosh tanh arcsinh arctanh deg2rad rad2deg radians degrees sinc floor ceil trunc rint round around fix
+modf nan_to_num sum prod max min amax amin ptp mean average var std linalg.norm linalg.vector_norm linalg.matrix_norm
+nansum nanprod nanmax nanmin nanmean nanvar nanstd nancumsum nancumprod cumsum cumprod diff trapezoid sort ravel
+transpose matrix_transpose linalg.matrix_transpose squeeze atleast_1d atleast_2d atleast_3d flip flipud fliplr rot90
+unstack diagonal linalg.diagonal trace linalg.trace diag diagflat tril triu zeros_like ones_like array asarray
+asanyarray ascontiguousarray asfortranarray copy real imag""".split()
+BINARY = """add subtract multiply divide floor_divide remainder fmod divmod maximum minimum fmax fmin heaviside hypot
+logaddexp logaddexp2 arctan2 copysign vdot inner outer tensordot kron vecdot linalg.tensordot linalg.vecdot append
+broadcast_arrays meshgrid""".split()
+JOINS = "concatenate stack vstack hstack dstack column_stack block".split()
+SPECIAL = "erf erfc expit log_expit cbrt exp2 expm1 log1p sinc softmax log_softmax logsumexp".split()
+LINES = [
+    *(f"np.{name}(x)" for name in UNARY),
+    *(f"np.{name}(x, y)" for name in BINARY),
+    *(f"np.{name}([x, y * x])" for name in JOINS),
+    *(f"special.{name}(x)" for name in SPECIAL),
+    *(f"np.pad(x, (2, 5), {mode!r})" for mode in "edge reflect symmetric wrap linear_ramp maximum mean median".split()),
+    *"""
+    np.sqrt(y), np.log(y), np.log2(y), np.log10(y), np.arccosh(1 + y), special.logit(y), special.xlogy(x, y)
+    np.power(y, x), np.float_power(y, x), 2.0**x, x**2, x**3, x**7, x**-1, x**-2, x**-5, y**0.5, y**-1.5, y**2.3
+    np.frexp(x * 1e3)[0], np.ldexp(x, 3), np.round(x, 2)
+    np.where(x > 0, x, y), np.clip(x, -y, 0.5), np.select([x > 0, y > 0.5], [x, y]), np.choose(x > 0, [x, y])
+    z = x.copy(); np.copyto(z, y, where=x > 0); np.putmask(z, y > 0.6, x * y); z
+    z = x * 1; z[z < 0] *= 3; z[1, ::2] = z[0, 1::2] ** 2; z[:, 1] += z[:, 0] * y[:, 2]; z.T[3] = 0; z
+    z = np.zeros((3, 4)); z[[0, 2, 0]] = x; z[[1, 1]] += y[:2]; np.add.at(z, [2, 2, 0], x * y); z
+    z = y.copy(); np.multiply.at(z, [2, 2, 0], x); np.maximum.at(z, [1, 1, 0], x); np.subtract.at(z, [0, 0], y[1]); z
+    z = x.copy(); np.put(z, [1, 5, 1], y[0, :3]); np.put_along_axis(z, y.argmax(1)[:, None], y[:, :1], 1); z
+    z = np.empty((3, 3)); z[:] = x[:, :3]; np.fill_diagonal(z, y[:, 0]); np.sin(z, out=z); z.sort(0); z
+    np.take(x, [1, 1, 7]), np.take_along_axis(x, y.argsort(1), 1), x[[0, 0], [1, 1]], x[y[0].argmax() % 3]
+    x.max(0), x.min(1, keepdims=True), x.prod(1), x.var(0, ddof=1), x.sum(where=y > 0.5), np.average(x, 1, y)
+    [np.linalg.norm(x, order, axis=1) for order in (1, 3, np.inf, -np.inf)], np.linalg.norm(x, 1)
+    np.cumulative_sum(x, axis=0, include_initial=True), np.cumulative_prod(x, axis=1), np.trapezoid(x, y)
+    np.maximum.accumulate(x, 1), np.logaddexp.accumulate(x), np.subtract.reduce(x), np.hypot.outer(x[0], y[1])
+    np.apply_along_axis(np.cumprod, 0, x), np.partition(x, 1)[:, 1]
+    np.matmul(x, y.T), np.dot(x[0], y[0]), np.matvec(x, y[0]), np.vecmat(x[:, 0], y), np.linalg.matmul(x.T, y)
+    np.einsum("ij,kj,kl->il", x, y, x), np.einsum("ii->i", x[:, :3]), np.linalg.outer(x[0], y[1])
+    np.linalg.multi_dot([x, y.T, x]), np.linalg.matrix_power(x[:, 1:], 3)
+    np.reshape(x, (2, 6), order="F"), np.swapaxes(x, 0, 1), np.moveaxis(x, 0, 1), np.rollaxis(x, 1)
+    np.expand_dims(x, 1), np.broadcast_to(x[0], (2, 5, 4)), np.r_[x, y], np.c_[x, y], np.astype(x, float)
+    np.lib.stride_tricks.sliding_window_view(x, (2, 3)), np.lib.stride_tricks.as_strided(x * y, (3, 3), (8, 16))
+    np.split(x, 2, 1), np.array_split(x, 2), np.vsplit(x, 3), np.hsplit(x, [1]), np.dsplit(x[None], 2)
+    np.delete(x, 1, 1), np.tile(x, (2, 2)), np.repeat(x, [1, 0, 3], 0), np.resize(x, 17), np.roll(x, 5), np.pad(x, 1)
+    np.full(3, x[0, 0]), np.full_like(x, y[1, 1]), np.linspace(x[0], y[0], 5), np.logspace(x[0, 0], y[0, 0], 4)
+    special.logsumexp(np.stack([x, x[::-1], y * 0 + x[0, 0]]), 0), special.logsumexp(x - x[0, 0] * 0, axis=1)
+    """.strip().splitlines(),
+]
+WITHOUT_SLOPE = """gcd lcm signbit nextafter spacing bitwise_and bitwise_or bitwise_xor invert left_shift right_shift
+bitwise_count logical_and logical_or logical_xor logical_not equal not_equal less less_equal greater greater_equal isnan
+isinf isfinite isposinf isneginf isclose allclose array_equal isin any all argmax argmin count_nonzero nanargmax
+nanargmin argsort lexsort argpartition searchsorted digitize tri diag_indices diag_indices_from tril_indices_from
+triu_indices_from unravel_index ravel_multi_index ix_ s_ ones empty_like eye identity arange mgrid ogrid indices
+fromfunction shape ndim size broadcast_shapes result_type can_cast common_type isscalar iterable iscomplexobj
+isrealobj""".split()
+
+Y = np.random.default_rng(0).uniform(0.2, 0.9, (3, 4))
+X = np.random.default_rng(1).uniform(0.2, 0.9, (3, 4)) * np.resize([1, -1, -1, 1, 1], (3, 4))
+
+
+def test_every_function_is_covered():
+    used = set(re.findall(r"np\.([\w.]+)", "\n".join(LINES)))
+    assert listed("Functions") - used == set(WITHOUT_SLOPE)
+    assert listed("SciPy") == set(re.findall(r"special\.(\w+)", "\n".join(LINES)))
+
+
+def loss_of(line):
+    function = define(line.strip(), "xy")
+
+    def loss(x, y):
+        parts = fs.tree.leaves(function(x, y))
+        return sum((np.ravel(part) * np.cos(n + np.arange(part.size))).sum() for n, part in enumerate(parts))
+
+    return loss
+
+
+def check_gradients(loss, gradients, line):
+    step = 1e-6
+    for seed in range(2):
+        dx, dy = np.random.default_rng(seed).uniform(-1, 1, (2, 3, 4))
+        slope = (loss(X + step * dx, Y + step * dy) - loss(X - step * dx, Y - step * dy)) / (2 * step)
+        np.testing.assert_allclose(np.vdot(gradients, [dx, dy]), slope, 1e-6, 1e-7, equal_nan=False, err_msg=line)
+
+
+def test_interpreted():
+    for line in LINES:
+        loss = loss_of(line)
+        with fs.eager():
+            check_gradients(loss, fs.grad(loss, (0, 1))(X, Y), line)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", LINES)
+def test_compiled(line, target):
+    loss = loss_of(line)
+    check_gradients(loss, fs.jit(fs.grad(loss, (0, 1)))(X, Y), line)
