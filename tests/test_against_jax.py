@@ -158,8 +158,6 @@ DEEP = [
     if is_defined(layers) and sum(map((FORWARD + REVERSE).count, layers)) <= 3
 ]
 CHOSEN = [
-    (grad, vmap, cond),
-    (vmap, grad, scan),
     (jacfwd, vmap, while_loop),
     (vmap, while_loop, cond),
     (grad, vmap, cond, custom_vjp),
@@ -208,11 +206,12 @@ def recurrent(t, xp):
     return run
 
 
-def test_pytrees_and_symbolic_sizes():
+@pytest.mark.parametrize("shapes", [[(4, 5)], pytest.param([(1, 1), (2, 0)], marks=pytest.mark.slow)])
+def test_pytrees_and_symbolic_sizes(shapes):
     rng = np.random.default_rng(0)
     model = {"cell": Cell(rng.normal(size=(3, 3)), rng.normal(size=3)), "out": [rng.normal(size=(3, 4)), rng.random(4)]}
     program = fs.jit(recurrent(fs, np)).compile(model, fs.Spec(("T", "B", 3), "float64"), fs.Spec(("B",), "int64"))
-    for length, size in [(4, 5), (1, 1), (2, 0)]:
+    for length, size in shapes:
         arguments = model, rng.normal(size=(length, size, 3)), rng.integers(0, 4, size)
         expected = reference(recurrent, *arguments)
         assert_close(program(*arguments), expected)

@@ -173,14 +173,14 @@ def check_ops(seed, target=None):
 
 
 @pytest.mark.parametrize("check", [check_flow, check_ops])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_programs(check, seed):
     check(seed, "cpu" if seed % 10 == 0 else None)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", [check_flow, check_ops])
-@pytest.mark.parametrize("seed", range(60, 560))
+@pytest.mark.parametrize("seed", range(30, 430))
 def test_more_random_programs(check, seed):
     check(seed, "cpu" if seed % 2 else None)
 

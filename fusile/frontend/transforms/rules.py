@@ -68,22 +68,26 @@ class RuledCall:
         trace = current()
         location = trace.builder.location
         with trace.applying(f"custom_{self.kind}"):
-            bodies = self._bodies(list(map(trace.type_of, self._primals)), list(map(trace.type_of, self._constants)))
+            bodies = self._bodies()
         trace.builder.location = location
         return bodies
 
-    def _bodies(self, primals: list[TensorType], constants: list[TensorType]) -> list[Body]:
+    def _bodies(self) -> list[Body]:
         raise NotImplementedError
 
-    def _body(self, groups: Sequence[Sequence[TensorType]], fill: Callable[..., _Values], stem: str) -> Body:
-        """`fill` takes a list of parameters for each group of types."""
+    def _body(self, known: _Values, others: Sequence[Sequence[TensorType]], fill: _Function, stem: str) -> Body:
+        """`fill` takes lists of parameters: for the `known` values, for the constants, and for each of `others`."""
+        b = current().builder
+        groups = [list(map(b.type_of, known)), list(map(b.type_of, self._constants)), *others]
 
         def grouped(*parameters: ir.Value) -> _Values:
+            if examples := current().examples:
+                examples.passed.update(zip(parameters, [*known, *self._constants]))
             remaining = iter(parameters)
             with current().entered():
                 return fill(*([next(remaining) for _ in group] for group in groups))
 
-        return current().builder.body([type_ for group in groups for type_ in group], grouped, stem)
+        return b.body([type_ for group in groups for type_ in group], grouped, stem)
 
     @contextlib.contextmanager
     def _as_when_called(self, constants: _Values) -> Iterator[list[Any]]:
@@ -102,13 +106,22 @@ class RuledCall:
 
     @contextlib.contextmanager
     def _blaming(self, rule: _Function) -> Iterator[None]:
-        """The rule has returned, so the line that is running is only that of the derivative."""
+        """The rule is not running, so an error would get the line of the derivative."""
         try:
             yield
         except TraceError as error:
             code = getattr(rule, "__code__", None)
             error.place = Place(code.co_filename, code.co_firstlineno, code.co_name) if code else self._place
             raise
+
+    def _invoke(self, rule: _Function, parameters: str, *args: Any) -> Any:
+        with self._blaming(rule):
+            try:
+                Signature(rule, (), None, ()).check(args, {}, rule)
+            except TypeError as error:
+                cause = f"This rule of `{self._name}` cannot take the {len(args)} arguments that it is given."
+                raise fail(cause, f"give it the parameters {parameters}.", TypeError) from error
+        return invoke(rule, *args)
 
     def _parts(self, returned: Any, count: int, rule: str, what: str) -> Sequence[Any]:
         parts, kind = containers.opened(returned), attributes.type_of(returned)
@@ -154,30 +167,33 @@ def _zeros(type_: TensorType) -> ir.Value:
 class JvpCall(RuledCall):
     kind = "jvp"
 
-    def _bodies(self, primals: list[TensorType], constants: list[TensorType]) -> list[Body]:
+    def _bodies(self) -> list[Body]:
         (rule,) = self._rules
 
         def push(primals: _Values, constants: _Values, tangents: _Values, _: _Values) -> _Values:
             with self._as_when_called(constants) as fixed:
-                returned = invoke(rule, *fixed, self._trees(primals), self._trees(tangents))
+                returned = self._invoke(
+                    rule, "(*nondiff_arguments, primals, tangents)", *fixed, self._trees(primals), self._trees(tangents)
+                )
                 with self._blaming(rule):
                     result, tangent = self._parts(returned, 2, "jvp", "the result and its tangent")
                     made = self._like(self._result, result, "primal_out")
                     return made + self._like(self._result, tangent, "tangent_out", is_derivative=True)
 
-        return [self._body([primals, constants] * 2, push, "jvp")]
+        types = [list(map(current().type_of, group)) for group in (self._primals, self._constants)]
+        return [self._body(self._primals, types, push, "jvp")]
 
 
 class VjpCall(RuledCall):
     kind = "vjp"
 
-    def _bodies(self, primals: list[TensorType], constants: list[TensorType]) -> list[Body]:
+    def _bodies(self) -> list[Body]:
         forward, backward = self._rules
         kept: list[tuple[Picked, Split]] = []
 
         def save(primals: _Values, constants: _Values) -> _Values:
             with self._as_when_called(constants) as fixed:
-                returned = invoke(forward, *self._merged(self._trees(primals), fixed))
+                returned = self._invoke(forward, "(*arguments)", *self._merged(self._trees(primals), fixed))
                 with self._blaming(forward):
                     result, residuals = self._parts(returned, 2, "fwd", "the result and the residuals")
                     picked = Picked(residuals)
@@ -187,13 +203,14 @@ class VjpCall(RuledCall):
         def pull(saved: _Values, constants: _Values, cotangents: _Values) -> _Values:
             with self._as_when_called(constants) as fixed:
                 residuals = picked.replaced(arrays.rebuild(saved, keep_weak=True))
-                returned = invoke(backward, *fixed, residuals, self._result.rebuild(cotangents))
+                given = *fixed, residuals, self._result.rebuild(cotangents)
+                returned = self._invoke(backward, "(*nondiff_arguments, residuals, cotangent)", *given)
                 with self._blaming(backward):
                     parts = self._parts(returned, len(self._free), "bwd", "a cotangent for each argument, as `(dx,)`")
                     pairs = enumerate(zip(self._free, parts))
                     made = [x for n, pair in pairs for x in self._like(*pair, f"cotangents[{n}]", is_derivative=True)]
             return [*made, *map(_zeros, map(current().type_of, constants))]
 
-        first = self._body([primals, constants], save, "fwd")
+        first = self._body(self._primals, [], save, "fwd")
         ((picked, arrays),) = kept
-        return [first, self._body([arrays.types, constants, self._result.types], pull, "bwd")]
+        return [first, self._body(arrays.values, [self._result.types], pull, "bwd")]

@@ -121,6 +121,14 @@ def test_a_reverse_rule_gives_a_forward_derivative_through_a_batch():
     assert_same(fs.jacfwd(mapped)(np.float64(1), X), np.where(X > 0, 3 * X, 1))
 
 
+def test_in_eager_mode_a_rule_sees_its_primals_and_residuals():
+    f, g = fs.custom_jvp(abs), fs.custom_vjp(abs)
+    f.defjvp(lambda x, t: (f(*x), t[0] if x[0] > 0 else -t[0]))
+    g.defvjp(lambda x: (g(x), x * 2), lambda x, t: (t if x > 0 else -t,))
+    with fs.eager():
+        assert [fs.grad(h)(x) for h in (f, g) for x in X[:2]] == [1, -1, 1, -1]
+
+
 def test_a_rule_never_goes_stale(monkeypatch):
     f = fs.custom_jvp(lambda x: x)
     f.defjvp(lambda x, t: (x[0], SLOPE * t[0]))
@@ -142,6 +150,7 @@ def test_a_missing_rule_matters_only_to_a_derivative(transform):
 @pytest.mark.parametrize(
     ("rules", "kind", "words"),
     [
+        ([lambda x: x], TypeError, "give it the parameters (*nondiff_arguments, primals, tangents)"),
         ([lambda x, t: t[0]], TypeError, "must return a tuple of 2, but it returns a ndarray"),
         ([lambda x, t: ([x[0]], t[0])], TypeError, "`primal_out` is a list of 1, but `result` is a leaf"),
         ([lambda x, t: (x[0], t[0][:2])], ValueError, "`tangent_out` is a float64[2], but `result` is a float64[3]"),
