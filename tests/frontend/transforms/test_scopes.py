@@ -1,6 +1,7 @@
 """What a body may do to the things around it, and how a transform is called."""
 
 import functools
+import io
 import itertools
 import pickle
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import pytest
 
 import fusile as fs
 from fusile.frontend.transforms import transformed
+from tests.backends.triton.simulated import VENDORS, simulated
 from tests.frontend.calling import programs, refusal
 from tests.oracle import assert_same
 
@@ -232,3 +234,31 @@ def test_an_eager_transform_shows_values_and_compiles_nothing(capsys, monkeypatc
         "[2. 4. 6. 8.] 100.0 traced np.float64(1.0)",
         "[-2. -4. -6. -8.] -100.0 traced np.float64(-1.0)",
     ]
+
+
+def test_a_breakpoint_in_an_eager_transform_sees_values(capsys, monkeypatch):
+    def function(x):
+        doubled = x * 2
+        breakpoint()
+        return doubled.sum()
+
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+    monkeypatch.setattr("sys.stdin", io.StringIO("p doubled + 1\ncontinue\n"))
+    with fs.eager():
+        assert_same(fs.grad(function)(X), np.full(4, 2.0))
+    assert "traced array([3., 5., 7., 9.])" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("eager", ["0", "1"])
+def test_device_arrays_choose_the_target(eager, monkeypatch):
+    def step(total, v):
+        return total + v, total
+
+    pytest.importorskip("triton")
+    monkeypatch.setenv("FUSILE_EAGER", eager)
+    with simulated(VENDORS[0], compiles=False) as gpu:
+        x, gradient = fs.to_device(X, gpu.vendor), fs.grad(lambda x: fs.scan(step, 0.0, x)[1].sum())
+        found = gradient(x), fs.scan(step, 0.0, x)[1]
+        assert {type(array) for array in found} == {fs.DeviceArray}
+        assert_same(list(map(np.asarray, found)), [4 - X, X.cumsum() - X])
+        assert_same(gradient(X), 4 - X)
