@@ -228,7 +228,7 @@ _CASTS = [
     OpDef("bitcast", ("x",), _bitcast_type, {"dtype": Kind.DTYPE}, lambda x, dtype: x.view(dtype), role=Role.MAP),
 ]
 
-# The product that derivatives use, in which a zero wins over infinity and NaN. `simplify` spells it out.
+# The product that derivatives use, in which a zero wins over infinity and NaN. Tiling spells it out.
 _SCALE = Elementwise("scale", 2, "f", 4, lambda x, y: np.where((x == 0) | (y == 0), x.dtype.type(0), x * y))
 
 _ALONG_AXIS = {"combine": Kind.TEXT, "axis": Kind.INT}

@@ -134,15 +134,13 @@ def skip_overwritten(r: Rewriter, op: Op) -> ir.Value | None:
     return r.op("update_slice", earlier.operands[0], update, **op.attributes)
 
 
-def spell_out_scale(r: Rewriter, op: Op) -> ir.Value | None:
+def scale_by_constant(r: Rewriter, op: Op) -> ir.Value | None:
     """A factor that is known to be finite cannot spoil the other's zero. The sign of that zero is of no account."""
     known = [r.constant_of(operand) for operand in op.operands]
     if any(constant is not None and constant == 0 for constant in known):
         return r.splat(0, op.type)
-    product, zero = r.op("multiply", *op.operands), r.splat(0, op.type)
-    if any(constant is not None and np.isfinite(constant) for constant in known):
-        return product
-    return r.op("where", r.op("bitwise_or", *(r.op("equal", x, zero) for x in op.operands)), zero, product)
+    is_finite = any(constant is not None and np.isfinite(constant) for constant in known)
+    return r.op("multiply", *op.operands) if is_finite else None
 
 
 def drop_passing_check(r: Rewriter, op: Op) -> ir.Value | None:
@@ -164,7 +162,7 @@ _BY_NAME: list[tuple[str, Rule]] = [
     ("broadcast transpose reshape slice", merge_reindexings),
     ("slice", read_what_was_written),
     ("update_slice", skip_overwritten),
-    ("scale", spell_out_scale),
+    ("scale", scale_by_constant),
     ("check", drop_passing_check),
     ("size", fold_known_size),
 ]

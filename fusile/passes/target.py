@@ -44,6 +44,10 @@ class CpuTarget:
         """The most rows over which a band of columns stays in cache between two passes."""
         return self.l2_bytes // (8 * self.vector_bytes)
 
+    def memory_cost(self, size: int) -> int:
+        """Instructions that take as long as writing or reading an element, of an array of `size` bytes."""
+        return 6 if size < 16 * self.l2_bytes else 14
+
     def starves(self, rows: int, work: int) -> bool:
         """Whether `work` elements in `rows` independent parts leave the machine idle for long enough to matter."""
         return rows < ENOUGH_ROWS and work >= WORTH_SHARING
@@ -89,6 +93,9 @@ class GpuTarget:
     @property
     def longest_column(self) -> int:
         return LONG_PROGRAM // 16
+
+    def memory_cost(self, size: int) -> int:
+        return 14
 
     def starves(self, rows: int, work: int) -> bool:
         return rows < 2 * self.processors and work > rows * LONG_PROGRAM

@@ -244,6 +244,8 @@ class _Printer:
             case "constant" | "size" | "empty", _:
                 value = _literal(np.asarray(attributes.get("value", 0))[()])
                 return f"torch.tensor({value}, dtype={dtype}, device=device).expand({shape})"
+            case "scale", [x, y]:
+                return f"torch.where(({x} == 0) | ({y} == 0), 0, {x} * {y})"
             case "iota", _:
                 return f"torch.arange({shape[0]}, device=device)"
             case "bitcast", [x]:

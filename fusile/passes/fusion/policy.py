@@ -15,8 +15,6 @@ from fusile.passes.indexing import REDUCTIONS, step_back
 from fusile.passes.target import WORTH_SHARING, GpuTarget, Target
 
 # Costs are in instructions for one element, as in the op table.
-_MEMORY_PASS = 6
-"""Writing or reading an element that is not in the nearest caches."""
 _NEGLIGIBLE = 4
 """Per element, beside whatever else a kernel does."""
 _LAUNCH = 20_000
@@ -24,6 +22,7 @@ _LAUNCH = 20_000
 MOST_WEIGHT = 2400
 """Beyond this LLVM's time stops being linear, and a longer kernel saves no more traffic than two."""
 _TRACKED = 12
+_WIDELY = 16
 
 
 class Cone(NamedTuple):
@@ -131,7 +130,7 @@ class Policy:
         if len(uses) == 1 and evaluations <= size or cone.cost <= _NEGLIGIBLE and len(uses) <= 16:
             return None
         streams = sum(self.size(value) >= size for value in cone.inputs)
-        saved = size * _MEMORY_PASS * (1 + kernels - (kernels - 1) * streams)
+        saved = size * self._target.memory_cost(size * op.type.dtype.itemsize) * (1 + kernels - (kernels - 1) * streams)
         # Each use is another copy of the code, however few elements it covers.
         if (evaluations - size) * cone.cost <= saved + _LAUNCH and (len(uses) - 1) * cone.cost <= 64:
             return None
@@ -185,6 +184,8 @@ class Policy:
             return self._stored(op.result)
         own = 0 if op.name == "constant" else op.definition.cost
         cost = own + sum(self.cones[operand].cost for operand in set(op.operands))
+        if op.name == "broadcast" and self.size(op.result) >= _WIDELY * self.size(op.operands[0]):
+            cost = min(cost, 1)  # Its operand is hoisted or stored, and not computed for each element.
         return Cone(min(cost, MOST_WEIGHT), _union([cone.inputs for cone in cones]), origins)
 
 

@@ -189,6 +189,10 @@ class NestBuilder:
         dtype, attributes = op.type.dtype, op.attributes
         if op.definition.role is Role.REINDEX or op.name == "gather":
             return operands[0]
+        if op.name == "scale":
+            zero = self.constant(dtype.type(0))
+            either = self.apply("bitwise_or", *(self.apply("equal", x, zero, dtype=BOOL) for x in operands))
+            return self.apply("where", either, zero, self.apply("multiply", *operands))
         if op.definition.role is Role.MAP:
             return self._node(op.name, dtype, *operands)
         if op.name in ("constant", "empty"):
