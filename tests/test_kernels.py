@@ -215,3 +215,15 @@ def test_a_wide_stencil_stores_few_of_its_terms():
     assert len(program.kernels) <= 3
     assert all(len(kernel.outputs) <= 2 for kernel in program.kernels)  # A cut stores the sum so far, and a term.
     np.testing.assert_array_equal(program(x), blur(x))
+
+
+@pytest.mark.parametrize("dynamic", [None, {"u": {0: "M", 1: "N"}}])
+def test_a_padded_stencil_is_right_on_both_sides_of_its_interior(dynamic):
+    def spread(u):
+        total = sum(np.pad(u, ((i, 2 - i), (9 * j, 18 - 9 * j))) * (i - j) for i in range(3) for j in range(3))
+        return total, total.sum(1)
+
+    jitted = fs.jit(spread, dynamic=dynamic)
+    for shape in [(7, 301), (1, 128), (3, 2)]:
+        u = rng.integers(-9, 9, shape).astype("float32")
+        np.testing.assert_equal(jitted(u), spread(u))

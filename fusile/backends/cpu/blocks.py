@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlir import ir
@@ -53,9 +53,11 @@ class Scope:
     """A `Block`, a pointer, or an index as an int or a scalar."""
     names: dict[ir.Value, str] = field(default_factory=dict)
     vector_axes: set[str] = field(default_factory=set)
+    assumed: frozenset[Size] = frozenset()
+    """The guards that are known to hold."""
 
     def child(self, /, **spans: Span) -> Scope:
-        return Scope(self.emit, self.symbols, self.spans | spans, dict(self.values), self.names, self.vector_axes)
+        return replace(self, spans=self.spans | spans, values=dict(self.values))
 
     def unrolled(self, axes: tuple[tuple[str, int], ...]) -> tuple[str, ...]:
         spans = [(name, self.spans[name]) for name, _ in axes if name in self.spans]
@@ -130,9 +132,12 @@ class Scope:
         if op.name == "index":
             return at.each(op.attributes["value"])
         if op.name == "inside":
-            return at.holds(op.attributes["guards"])
+            return at.holds(self._guards(op))
         assert op.name == "live", op.name
         return at.live_mask()
+
+    def _guards(self, op: Op) -> tuple[Size, ...]:
+        return tuple(guard for guard in op.attributes["guards"] if guard not in self.assumed)
 
     def _reduce(self, op: Op, spot: Spot) -> Val:
         """As a tree, which is both the fastest and the most accurate way."""
@@ -155,7 +160,9 @@ class Scope:
         variables = op.operands[1 if is_load else 2 :]
         all_axes = op.type.axes if is_load else joint_axes(*map(type_of, variables))
         axes, lanes = self.unrolled(all_axes), self.lanes(all_axes)
-        memory = Access(self.values[op.operands[0]], type_of(op.operands[0]).dtype, **op.attributes)
+        memory = Access(
+            self.values[op.operands[0]], type_of(op.operands[0]).dtype, op.attributes["offset"], self._guards(op)
+        )
         stored = None if is_load else self.values[op.operands[1]]
         row = self._row_axis(memory, variables, axes, lanes)
         parts: dict[tuple[int, ...], Val] = {}

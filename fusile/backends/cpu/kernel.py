@@ -7,7 +7,7 @@ The result is `void kernel(ptr arguments, i64 begin, i64 end, ptr scratch)`, whi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir import ir
 
@@ -15,6 +15,7 @@ from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.dot import lower_dot
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
+from fusile.backends.cpu.interior import find_interior
 from fusile.backends.cpu.loops import Loop, ScratchPlan, read_body, sweep
 from fusile.dialects import reading
 from fusile.dialects.opdef import Kind
@@ -48,6 +49,7 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
         scope.values[argument] = emit.load(emit.address(arguments, number, INT64), POINTER)
     plan = ScratchPlan(scratch)
     scope.vector_axes.update(op.attributes["name"] for op in _walk(body) if op.attributes.get("simd"))
+    extents = {op.attributes["name"]: op.attributes["extent"] for op in _walk(body) if op.name == "range"}
 
     def program(number: Val) -> None:
         ids = []
@@ -55,7 +57,7 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
             divisor = larger(evaluate(emit, size, scope.symbols), 1) if not isinstance(size, int) else size
             ids.append(number % divisor)
             number = number / divisor
-        _Lowering([number, *reversed(ids)], plan).run(body, scope.child())
+        _Lowering([number, *reversed(ids)], plan, extents).run(body, scope.child())
 
     emit.loop(begin, end, 1, [], program)
     emit.finish()
@@ -63,8 +65,8 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
 
 
 class _Lowering:
-    def __init__(self, program_ids: list[Val], scratch: ScratchPlan) -> None:
-        self._ids, self._scratch = program_ids, scratch
+    def __init__(self, program_ids: list[Val], scratch: ScratchPlan, extents: dict[str, Size]) -> None:
+        self._ids, self._scratch, self._extents = program_ids, scratch, extents
 
     def run(self, body: Sequence[Op | Loop], scope: Scope) -> None:
         for number, op in enumerate(body):
@@ -120,10 +122,20 @@ class _Lowering:
             for value, (axes, _) in zip(values, layouts):
                 inner.values[value] = Block(axes, {tuple(spot.values()): next(rest) for spot in scope.spots(axes)})
 
-        def body(inner: Scope, parts: Sequence[Val]) -> list[Val]:
+        def turn(inner: Scope, parts: Sequence[Val]) -> list[Val]:
             unflatten(inner, loop.arguments, parts)
             self.run(loop.body[1:], inner)
             return flatten(inner, loop.yields)
+
+        interior = find_interior(loop.body, scope, self._extents) if head.attributes["simd"] else None
+
+        def body(inner: Scope, parts: Sequence[Val]) -> list[Val]:
+            span = inner.spans[head.attributes["name"]]
+            if interior is None or span.live != head.attributes["block"]:
+                return turn(inner, parts)
+            is_inside = (interior.start <= span.start) & (interior.stop >= span.start + span.size)
+            fast = replace(inner.child(), assumed=interior.guards)
+            return scope.emit.branch(is_inside, lambda: turn(fast, parts), lambda: turn(inner, parts), parts)
 
         start, stop = (scope.values[bound] for bound in loop.bounds[:2])
         initial = flatten(scope, loop.initial)
