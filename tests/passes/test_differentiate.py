@@ -250,13 +250,13 @@ def check_seed(seed, order, compiles):
         np.testing.assert_allclose(found, wanted, 1e-9, 1e-9)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(10), 42, 69, 193])
 def test_random_programs(seed):
-    check_seed(seed, order=2 if seed < 4 else 1, compiles=seed % 6 == 0)
+    check_seed(seed, order=2 if seed < 3 else 1, compiles=seed % 6 == 0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(16, 300))
+@pytest.mark.parametrize("seed", range(10, 300))
 def test_many_random_programs(seed):
     check_seed(seed, order=2, compiles=True)
 

@@ -64,7 +64,7 @@ class Tape:
     def pull(self, cotangents: Sequence[ir.Value | None], totals: Sequence[ir.Value | None] = ()) -> Derivatives:
         """The cotangents of the arguments, captures included, added to their `totals` so far."""
         sums = Sums(self.w, self.varied)
-        sums.update((x, total) for x, total in zip(self.function.arguments, totals) if total is not None)
+        sums.seed(self.function.arguments, totals)
         sums.add(self.function.results, cotangents)
         self.unwind(sums)
         return list(map(sums.get, self.function.arguments))

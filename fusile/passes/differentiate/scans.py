@@ -83,7 +83,7 @@ class ReversedScan:
         w, step, body, count = self._w.recomputing(), self._step, self._step.body, len(self._step.carries)
         carried, varied = w.dependence.in_loop(step, self._outer_varied, [g is not None for g in cotangents])
         sums = Sums(w, self._before.varied)
-        sums.update((x, g) for x, g in zip(self._captured, outer_sums.take(body.captures)) if g is not None)
+        sums.seed(self._captured, outer_sums.take(body.captures))
         used = dict.fromkeys([*(x for inner in self._steps for x in inner.operands), *body.results])
         shared = [x for x in used if x in varied and x in self._before.values]
         seeded = [n for n in range(count, len(cotangents)) if cotangents[n] is not None]
@@ -126,7 +126,7 @@ class ReversedScan:
             sums.add([x], [w.contract(stacked[left], stacked[right], _over_turns(subscripts))])
         self._before.unwind(sums)
         w.b.location = step.location
-        outer_sums.add(body.captures, sums.take(self._captured))
+        outer_sums.add(body.captures, list(map(sums.get, self._captured)))
         outer_sums.add([step.operands[n] for n in carried + read], results[: len(carried)] + results[len(carries) :])
 
 

@@ -231,5 +231,9 @@ class Sums(dict[ir.Value, ir.Value]):
             if g is not None and x in self._varied:
                 self[x] = self._w.add(self.get(x), g)
 
+    def seed(self, arguments: Sequence[ir.Value], totals: Sequence[ir.Value | None]) -> None:
+        """Start from the caller's totals. That of an argument that is not varied here stays as it is."""
+        self.update((x, total) for x, total in zip(arguments, totals) if total is not None)
+
     def take(self, values: Sequence[ir.Value]) -> Derivatives:
-        return [self.pop(x, None) for x in values]
+        return [self.pop(x, None) if x in self._varied else None for x in values]

@@ -290,6 +290,14 @@ def test_a_loops_weight_has_one_product_after_it():
     close(np.vdot(fs.grad(function)(w, xs), w), fs.jvp(lambda w: function(w, xs), (w,), (w,))[1])
 
 
+def test_a_cotangent_survives_a_body_that_adds_nothing_to_it():
+    def function(x, y):
+        inner = fs.checkpoint(lambda y: fs.fori_loop(0, 2, lambda _, c: c * np.floor(x), y))(y)
+        return inner + 3 * x
+
+    close(fs.grad(function, (0, 1))(2.5, 1.0), (3, 4))
+
+
 def halved(x):
     return fs.while_loop(lambda y: y > 1, lambda y: y * y / 8, x)
 
