@@ -78,6 +78,7 @@ def test_conventions(target):
     check_conventions(fs.jit)
 
 
+@pytest.mark.slow
 def test_conventions_in_eager_mode():
     with fs.eager():
         check_conventions(lambda function: function)

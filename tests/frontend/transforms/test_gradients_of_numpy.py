@@ -92,8 +92,9 @@ def check_gradients(loss, gradients, line):
         np.testing.assert_allclose(np.vdot(gradients, [dx, dy]), slope, 1e-6, 1e-7, equal_nan=False, err_msg=line)
 
 
-def test_interpreted():
-    for line in LINES:
+@pytest.mark.parametrize("stride", [6, pytest.param(1, marks=pytest.mark.slow)])
+def test_interpreted(stride):
+    for line in LINES[::stride]:
         loss = loss_of(line)
         with fs.eager():
             check_gradients(loss, fs.grad(loss, (0, 1))(X, Y), line)
