@@ -227,3 +227,16 @@ def test_a_padded_stencil_is_right_on_both_sides_of_its_interior(dynamic):
     for shape in [(7, 301), (1, 128), (3, 2)]:
         u = rng.integers(-9, 9, shape).astype("float32")
         np.testing.assert_equal(jitted(u), spread(u))
+
+
+def test_a_sum_of_many_products_keeps_few_of_them():
+    def total(x, ws):
+        result = x @ ws[0]
+        for w in ws[1:]:
+            result = result + x @ w
+        return result
+
+    x, ws = normal(64, 64), [normal(64, 64) for _ in range(30)]
+    program = fs.jit(total).compile(x, ws)
+    assert int(re.search(r"tile.arena = (\d+)", program.stages["tiled"])[1]) <= 3 * x.nbytes
+    np.testing.assert_allclose(program(x, ws), total(x, ws), atol=1e-3)

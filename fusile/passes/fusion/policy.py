@@ -84,7 +84,9 @@ class Policy:
             if type_of(op.operands[0]).dtype.itemsize < op.type.dtype.itemsize:
                 return None  # The narrow value is less to store, and is what tensor cores take.
         if op.name not in (*REDUCTIONS, "contract"):
-            if any(use.is_prologue for use in uses) and self._follows_contraction(op):
+            # A sum of many products would otherwise keep them all until its last kernel.
+            products = self._contractions_before(op)
+            if any(products > (0 if use.is_prologue else 1) and use.group.has_contraction for use in uses):
                 return "it is free as the epilogue of the contraction before it"
             return self._repeats_too_much(op, uses)
         if len(uses) > 1:
@@ -120,9 +122,9 @@ class Policy:
         plain = not use.access.guarded and not use.group.variables.is_indirect(use.access.at)
         return plain and sizes == op.type.shape and len(set(axes)) == len(axes)
 
-    def _follows_contraction(self, op: Op) -> bool:
+    def _contractions_before(self, op: Op) -> int:
         producers = (self._producers.get(value) for value in self.cones[op.result].inputs)
-        return any(p is not None and p.name == "contract" and p.type.shape == op.type.shape for p in producers)
+        return sum(p is not None and p.name == "contract" and p.type.shape == op.type.shape for p in producers)
 
     def _repeats_too_much(self, op: Op, uses: Sequence[Use]) -> str | None:
         size, cone = self.size(op.result), self.cones[op.result]
