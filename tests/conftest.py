@@ -22,6 +22,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that start JAX's threads come last, since a fork after them may hang."""
+    items.sort(key=lambda item: "jax" in item.nodeid)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_disk_cache(tmp_path_factory):
     """Tests neither read nor fill the user's own cache."""
