@@ -243,6 +243,7 @@ def test_a_breakpoint_in_an_eager_transform_sees_values(capsys, monkeypatch):
         return doubled.sum()
 
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+    monkeypatch.setattr("signal.signal", lambda number, handler: None)  # pdb would keep Ctrl-C for itself.
     monkeypatch.setattr("sys.stdin", io.StringIO("p doubled + 1\ncontinue\n"))
     with fs.eager():
         assert_same(fs.grad(function)(X), np.full(4, 2.0))
