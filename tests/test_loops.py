@@ -62,6 +62,50 @@ def test_a_turn_that_writes_one_element_touches_no_others():
     assert_same(program(x), x.cumsum())
 
 
+def _add_previous(x, i):
+    x[i] += x[i - 1]
+    return x
+
+
+def test_a_branch_updates_a_carry_in_place(target):
+    def add_to_odd(x):
+        def step(i, x):
+            return fs.cond(x[i] % 2 == 1, _add_previous, lambda x, i: x, x, i)
+
+        return fs.fori_loop(1, len(x), step, x)
+
+    x = np.arange(101)
+    program = fs.jit(add_to_odd).compile(x)
+    assert not any(kernel.kind == "map" and "101" in "".join(kernel.outputs) for kernel in in_loop(program))
+    assert_same(program(x), np.where(x % 2, 2 * x - 1, x))
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_branch_leaves_alone_what_is_still_needed(is_taken, target):
+    def update(x, pred):
+        y = np.cumsum(x)
+
+        def step(i, total):
+            return total + fs.cond(pred, _add_previous, lambda y, i: y, y, i)
+
+        total = fs.fori_loop(1, 4, step, np.zeros_like(x))
+        return total, *fs.cond(pred, lambda: (_add_previous(y.copy(), 2), y), lambda: (y, y))
+
+    arguments = np.arange(1, 9), np.bool_(is_taken)
+    with fs.eager():
+        expected = update(*arguments)
+    assert_same(fs.jit(update)(*arguments), expected)
+
+
+def test_a_product_far_larger_than_its_row_stays_in_the_loop():
+    def driven(times, a, b):
+        return fs.scan(lambda state, t: (np.tanh(state + np.sin(t * a) @ b), None), a, times)[0]
+
+    square = fs.Spec((64, 64), "float32")
+    program = fs.jit(driven).compile(fs.Spec((100_000,), "float32"), square, square)
+    assert not any("100000" in "".join(kernel.outputs) for kernel in program.kernels)
+
+
 def test_what_does_not_change_is_computed_before_the_loop():
     program = fs.jit(lambda x, w: fs.fori_loop(0, 9, lambda i, x: x * np.exp(w), x)).compile(np.ones(9), np.ones(9))
     assert [kernel.ops for kernel in in_loop(program)] == [("multiply",)]

@@ -123,7 +123,7 @@ class _Planner:
         values = {operand: self._values[operand] for operand in step.operands}
         carries = []
         if isinstance(step, If):
-            homes = [self._allocate(result) for result in step.results]
+            homes = self._branch_homes(step)
         else:
             users = Counter(self._storage[values[operand]] for operand in step.operands)
             for carry in map(values.__getitem__, step.carries):
@@ -146,17 +146,34 @@ class _Planner:
         for old, new, home in zip(step.results, results, homes):
             self._define(old, new, home)
 
+    def _branch_homes(self, step: If) -> list[_Storage]:
+        """A result that a branch hands on, or updates in place, stays where it is if the old value is then dead."""
+        users = Counter(self._storage[value] for value in {self._values[operand] for operand in step.operands})
+        homes, origins = [], _origins(step)
+        for result in step.results:
+            old = self._storage[self._values[origins[result]]] if result in origins else None
+            is_free = old and old.is_writable and old.dies < self._spans[step][1] + 1 and users.pop(old, 0) == 1
+            homes.append(old if old and is_free else self._allocate(result))
+        return homes
+
     def _body(self, body: Body, homes: list[_Storage], is_test: bool) -> Body:
         function = body.function
+        captured = {old: self._values[x] for old, x in zip(function.arguments[len(body.parameters) :], body.captures)}
 
         def fill(*parameters: ir.Value) -> list[ir.Value]:
-            self._values |= body.bind(parameters, self._values.__getitem__)
+            self._values |= captured
             inside = [_Storage(0, -1, -1, None, not is_test, home.is_contiguous, home=home) for home in homes]
             for old, new, storage in zip(body.parameters, parameters, inside):
                 self._define(old, new, storage)
+            # A branch owns the captures whose places its results take.
+            owned, outside = dict(zip(homes, inside)), {new: self._storage[new] for new in captured.values()}
+            for old, new in captured.items():
+                if outside[new] in owned:
+                    self._define(old, new, owned[outside[new]])
             results = self._run(function)
             if not is_test:
                 self._deliver(function, results, dict(enumerate(inside)))
+            self._storage |= outside
             for home, storage in zip(homes, inside):
                 home.is_reshaped |= storage.is_reshaped
             return results
@@ -256,6 +273,21 @@ class _Planner:
             storage.place = f"temporary{slot}"
             heapq.heappush(busy, (storage.dies, slot))
         return sizes
+
+
+def _origins(step: Step) -> dict[ir.Value, ir.Value]:
+    """For each result that is an operand, as it was or updated in place, that operand."""
+    if isinstance(step, Scan | While):
+        return dict(zip(step.results, step.carries))
+    if isinstance(step, Call) and fused.anchor_of(step.body.function) in fused.IN_PLACE_ANCHORS:
+        return {step.results[0]: step.operands[0]}
+    found: dict[ir.Value, ir.Value] = {}
+    for body in step.bodies if isinstance(step, If) else []:
+        outer = body.bind([], lambda value: value)
+        for inner in body.function.steps:
+            outer |= {new: outer[old] for new, old in _origins(inner).items() if old in outer}
+        found |= {result: outer[made] for result, made in zip(step.results, body.results) if made in outer}
+    return found
 
 
 def _best_fit(free: list[int], sizes: list[Size], size: Size) -> int | None:

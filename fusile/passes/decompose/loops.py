@@ -63,7 +63,8 @@ class Loops:
         changing = [x for x in op.operands if r.home_of(x) is r.frames[-1]]
         if len(changing) != 1 or not self._is_of_rows(r, changing[0], _DEEPEST):
             return None
-        if r.typical(op.type.size) > _MOST_GROWTH * r.typical(r.type_of(changing[0]).size):
+        largest = max(r.typical(op.type.size), r.typical(r.type_of(changing[0]).size))
+        if largest > _MOST_GROWTH * self._largest_row(r, changing[0]):
             return None
         products, axis = self._stack_op(r, op)
         return r.op("gather", products, self._open[-1][0], axes=(axis,))
@@ -76,6 +77,14 @@ class Loops:
         if op is None or not depth or op.name == "again" or op.definition.role not in (Role.MAP, Role.REINDEX):
             return False
         return all(self._is_of_rows(r, operand, depth - 1) for operand in op.operands)
+
+    def _largest_row(self, r: Rewriter, value: ir.Value) -> int:
+        """The size of the largest that a value is made from. A broadcast may make the value itself far larger."""
+        if r.home_of(value) is not r.frames[-1]:
+            return 0
+        if self._rows_of(r, value):
+            return r.typical(r.type_of(value).size)
+        return max((self._largest_row(r, operand) for operand in r.producers[value].operands), default=0)
 
     def _rows_of(self, r: Rewriter, value: ir.Value) -> _Stack | None:
         op, at = r.producer(value, "gather"), self._open[-1][0]

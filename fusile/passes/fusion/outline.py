@@ -57,7 +57,9 @@ class Outliner:
 
     def _body(self, body: Body, outer: dict[ir.Value, ir.Value]) -> Body:
         def fill(*carries: ir.Value) -> list[ir.Value]:
-            return self._outline(body.function, body.bind(carries, outer.__getitem__), set(body.parameters))
+            # A branch has no parameters, and its results may take the places of what it captures.
+            written = set(body.parameters or body.function.arguments)
+            return self._outline(body.function, body.bind(carries, outer.__getitem__), written)
 
         return self._builder.body(list(map(type_of, body.parameters)), fill, body.stem)
 
