@@ -171,7 +171,7 @@ def _is_arithmetic(function: Any, package: str) -> bool:
 
 
 def _for_numpy(value: Any) -> Any:
-    return functools.partial(call, value) if is_users(value) else operands.listed(value)
+    return functools.partial(call, value) if is_users(value) or repeatable.is_draw(value) else operands.listed(value)
 
 
 def instantiate(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -195,7 +195,8 @@ def _call_transparent(function: Any, package: str, args: tuple[Any, ...], kwargs
             return _snapshot(value)
         return operands.operand(value) if uses_special_methods else containers.opened(value)
 
-    hooked = int(name in _TAKE_FUNCTION_FIRST and bool(args) and callable(args[0]))
+    takes_function = name in _TAKE_FUNCTION_FIRST or function is iter and len(args) == 2
+    hooked = int(takes_function and bool(args) and callable(args[0]))
     if name in _TAKE_KEY and kwargs.get("key") is not None:
         kwargs["key"] = functools.partial(call, kwargs["key"])
     prepared = [*(functools.partial(call, first) for first in args[:hooked]), *map(prepare, args[hooked:])]
@@ -243,7 +244,7 @@ def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             return {key: reveal(item) for key, item in value.items()}
         if type(value) is slice:
             return slice(*reveal((value.start, value.stop, value.step)))
-        if is_users(value) and not hasattr(function, "cache_info"):
+        if (is_users(value) or repeatable.is_draw(value)) and not hasattr(function, "cache_info"):
             return functools.partial(call_back, value)
         if (known := trace.outside.find(value)) and known.is_record:
             trace.outside.require_identity(value, known.source)

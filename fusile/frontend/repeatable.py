@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import random
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import numpy as np
@@ -55,6 +57,8 @@ def name_of(function: Any, args: tuple[Any, ...] = ()) -> str:
 
 
 def require(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if type(function) is np.vectorize and is_draw(function.pyfunc):
+        function = getattr(function.pyfunc, "func", function.pyfunc)
     module, arguments = _module_of(function), [*args, *kwargs.values()]
     if _draws_unseeded(outside, function, module, arguments):
         raise fail(
@@ -72,6 +76,13 @@ def require(outside: Outside, function: Any, args: tuple[Any, ...], kwargs: dict
             f"`{name_of(function)}` can give a new result on each call, but would run only when tracing.",
             "call it outside the function, and pass the result in.",
         )
+
+
+def is_draw(value: Any) -> bool:
+    """Whether it draws random numbers. A library that is handed such a callback must call it in the trace's sight."""
+    if type(value) is functools.partial:
+        return is_draw(value.func)
+    return type(value) in (MethodType, BuiltinMethodType) and _is_generator(value.__self__)
 
 
 def _draws_unseeded(outside: Outside, function: Any, module: str, arguments: list[Any]) -> bool:

@@ -515,3 +515,28 @@ def test_a_formula_inside_the_package_is_traced_as_the_users_code():
     for layer.w in (np.ones(3), np.arange(3.0)):
         agrees(jitted, X)
     refusal(jitted, X.T, kind=ValueError, line="layer(x)")
+
+
+DRAW_EACH = np.vectorize(np.random.normal)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: np.apply_along_axis(np.random.permutation, 1, np.eye(3)),
+        lambda: np.apply_along_axis(GENERATOR.permutation, 1, np.eye(3)),
+        lambda: np.vectorize(np.random.normal)(np.zeros(3)),
+        lambda: DRAW_EACH(np.zeros(3)),
+        lambda: next(iter(np.random.rand, None)),
+    ],
+)
+def test_a_draw_that_a_library_makes_for_the_function_is_refused(draw):
+    with pytest.raises(fs.Error, match=r"fs\.random"):
+        fs.jit(lambda x: x + draw())(np.ones(3))
+
+
+def test_a_library_may_draw_from_a_generator_that_is_seeded_inside():
+    def function(x):
+        return x + np.apply_along_axis(np.random.default_rng(0).permutation, 1, np.eye(3))
+
+    assert (fs.jit(function)(np.ones(3)) == function(np.ones(3))).all()
