@@ -264,7 +264,8 @@ class Jitted(calls.Inlined):
                         history.merges = True
                         continue
                     if not outside.inputs.generalized and not outside.has_varying_numbers:
-                        if not outside.has_numpy_scalars or type(error) is not TraceError:
+                        wants_count = outside.has_open_count and isinstance(error, TraceError)
+                        if not outside.has_numpy_scalars or not (type(error) is TraceError or wants_count):
                             raise
                         history.reads_numpy_scalars = True
                         continue

@@ -116,6 +116,8 @@ class Outside:
         self.duplicated: set[int] = set()
         """The ids of what was reached twice and got two stand-ins, so that the program also fits two objects."""
         self.has_varying_numbers = self.has_numpy_scalars = False
+        self.has_open_count = False
+        """Whether a `fori_loop` has become a while loop, which a NumPy scalar read as a number might avoid."""
         self._accepts_specs = accepts_specs
         self._values: dict[str, Any] = {}
         self._numbers: dict[str, Hashable] = {}

@@ -39,19 +39,23 @@ def while_loop(cond_fun: _Function, body_fun: _Function, init_val: Any) -> Any:
     return _dispatch("while_loop", _while_loop, stepping.while_loop, cond_fun, body_fun, init_val)
 
 
-def fori_loop(lower: Any, upper: Any, body_fun: _Function, init_val: Any) -> Any:
+def fori_loop(lower: Any, upper: Any, body_fun: _Function, init_val: Any, *, unroll: int | None = None) -> Any:
     """`val = body_fun(i, val)` for each `i` in `range(lower, upper)`, from `init_val`. It returns the last `val`.
 
-    It has reverse derivatives unless a bound depends on an array's value.
+    It has reverse derivatives unless a bound depends on an array's value or on an outer loop's index. `unroll` is
+    JAX's hint, and has no effect.
     """
     agreement.require_functions(body_fun=body_fun)
     return _dispatch("fori_loop", _fori_loop, stepping.fori_loop, lower, upper, body_fun, init_val)
 
 
-def scan(f: _Function, init: Any, xs: Any = None, length: Any = None, reverse: bool = False) -> tuple[Any, Any]:
+def scan(
+    f: _Function, init: Any, xs: Any = None, length: Any = None, reverse: bool = False, unroll: int = 1
+) -> tuple[Any, Any]:
     """`carry, y = f(carry, x)` for each row `x` of `xs`, from `init`. It returns the last carry, and the `y` stacked.
 
     `length` counts the turns if there is no `xs`. With `reverse`, the rows are taken, and filled, from the last.
+    `unroll` is JAX's hint, and has no effect.
     """
     agreement.require_functions(f=f)
     return _dispatch("scan", _scan, stepping.scan, f, init, xs, length, reverse)
@@ -94,6 +98,7 @@ def _while_loop(cond_fun: _Function, body_fun: _Function, init_val: Any) -> Any:
 def _fori_loop(lower: Any, upper: Any, body_fun: _Function, init_val: Any) -> Any:
     start, stop = _bound(lower, "lower"), _bound(upper, "upper")
     if start is None or stop is None:
+        current().outside.has_open_count = True
         first, end = (weakened(Tracer.new(as_value(bound, INT64), scalar=True)) for bound in (lower, upper))
         return _repeat(
             lambda val, i: i < end, lambda val, i: (invoke(body_fun, i, val), i + 1), init_val, [body_fun], first

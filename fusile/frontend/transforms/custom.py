@@ -23,8 +23,11 @@ _Function = Callable[..., Any]
 _F = TypeVar("_F", bound=_Function)
 
 
-def checkpoint(fun: _Function) -> Transformed:
-    """`fun`, which a reverse derivative computes again from its arguments, and keeps nothing from inside of."""
+def checkpoint(fun: _Function, *, prevent_cse: bool = True, static_argnums: int | Sequence[int] = ()) -> Transformed:
+    """`fun`, which a reverse derivative computes again from its arguments, and keeps nothing from inside of.
+
+    The options are JAX's, and have no effect: an argument that is not an array stays what it is anyway.
+    """
     return _Checkpointed(fun)
 
 

@@ -16,7 +16,8 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.trace import active, current, fail
 from fusile.frontend.transforms.differentiated import Differentiated, dense, fitted, rebuilt, require_floats
-from fusile.frontend.transforms.transformed import Transformed, run
+from fusile.frontend.transforms.pullback import Pullback
+from fusile.frontend.transforms.transformed import Transformed, jitted_call, run
 from fusile.passes.batch import batch, place_batch
 from fusile.passes.differentiate import forward, reverse
 
@@ -65,13 +66,16 @@ def jvp(fun: _Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux
 def vjp(fun: _Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)`, and a function from its cotangent to a tuple of theirs; then the auxiliary data, with `has_aux`.
 
-    Outside `jit`, that function keeps a copy of the primals, and calls `fun` on them again.
+    Outside `jit`, that function keeps a copy of the primals, and calls `fun` on them again. It refuses if what `fun`
+    captures has changed in between.
     """
     if active():
         return run("vjp", _vjp, fun, primals, bool(has_aux))
-    (result, *aux), copies = run("vjp", _evaluate, fun, primals, bool(has_aux))
+    jitted, args = jitted_call("vjp", _evaluate, fun, primals, bool(has_aux))
+    (result, *aux), copies = jitted(*args)
     kept = tree.map(lambda given, copy: given if weak_type(given) else copy, primals, copies)
-    return result, functools.partial(Transformed("vjp", fun, functools.partial(_pull_anew, bool(has_aux))), kept), *aux
+    pull = functools.partial(Transformed("vjp", fun, functools.partial(_pull_anew, bool(has_aux))), kept)
+    return result, Pullback(pull, jitted.programs(), (args[0], kept, args[2])), *aux
 
 
 class _Options(NamedTuple):

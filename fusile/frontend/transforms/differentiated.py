@@ -11,6 +11,7 @@ from mlir import ir
 from fusile.dialects.types import TensorType, kind_of
 from fusile.frontend import containers, pytrees
 from fusile.frontend.arrays import values
+from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.trace import fail
 from fusile.frontend.transforms.bodies import Split, invoke, shielded, split, trace_body
 
@@ -38,6 +39,9 @@ class Differentiated:
         for part in self.inputs:
             fix = "pass floats, as 2.0 for 2; or leave it out of what is differentiated, by argnums or a closure."
             require_floats(name, part, fix)
+        if not self.primals:
+            for n, part in zip(positions, self.inputs):
+                _refuse_constants(name, args[n], part.name)
 
         def call(*varied: Any) -> Any:
             given = dict(zip(positions, varied))
@@ -59,6 +63,16 @@ class Differentiated:
     def like_inputs(self, derivatives: Sequence[ir.Value | None]) -> tuple[Any, ...]:
         remaining = iter(derivatives)
         return tuple(rebuilt(part, [next(remaining) for _ in part.types]) for part in self.inputs)
+
+
+def _refuse_constants(name: str, argument: Any, path: str) -> None:
+    """A float in a dataclass is structure, so it would come back unchanged, and pass for its own derivative."""
+    for keys, _ in pytrees.flatten(argument, lambda node: weak_type(node) is float)[0]:
+        cause = (
+            f"{name} has nothing to differentiate: `{pytrees.spell(path, keys)}` is a Python float in a dataclass, "
+            "which is a constant."
+        )
+        raise fail(cause, "make it an np.float64, or hold it in a dict or a named tuple.", TypeError)
 
 
 def rebuilt(like: Split, derivatives: Sequence[ir.Value | None]) -> Any:

@@ -14,7 +14,7 @@ from fusile.dialects.types import TensorType
 from fusile.frontend import pytrees
 from fusile.frontend.history import History
 from fusile.frontend.outside import Outside, Role
-from fusile.frontend.trace import Trace, mode
+from fusile.frontend.trace import Trace, fail, mode
 from fusile.frontend.transforms import agreement
 from fusile.frontend.transforms.bodies import Split, invoke, is_weak, require_array, split
 from fusile.frontend.transforms.transformed import run
@@ -85,6 +85,9 @@ def _described(tree: Any, name: str) -> Split:
     paths, leaves = [pytrees.spell(name, keys) for keys, _ in found], [leaf for _, leaf in found]
     for leaf, path in zip(leaves, paths):
         require_array(leaf, path)
+        if type(leaf) is int and not -(2**63) <= leaf < 2**63:
+            cause = f"`{path}` is {leaf}, but a Python int in a loop or a branch has 64 bits."
+            raise fail(cause, "make it a float, or a NumPy integer if it should wrap.", OverflowError)
     types = [TensorType(array.shape, array.dtype.newbyteorder("=")) for array in map(np.asarray, leaves)]
     scalars, weak = [not isinstance(leaf, np.ndarray) for leaf in leaves], list(map(is_weak, leaves))
     return Split([], paths, structure, types, scalars, weak, name)

@@ -231,3 +231,9 @@ def test_stop_gradient_changes_no_value():
     tree = {"x": X, "n": 2}
     assert fs.stop_gradient(tree) is tree
     assert_same(fs.jit(fs.stop_gradient)(tree), tree)
+
+
+def test_an_int_that_outgrows_64_bits_in_eager_mode_is_refused():
+    with fs.eager(), pytest.raises(OverflowError, match="has 64 bits") as caught:
+        fs.fori_loop(1, 25, lambda i, product: product * i, 1)
+    assert isinstance(caught.value, fs.Error)

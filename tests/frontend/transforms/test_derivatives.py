@@ -1,5 +1,6 @@
 """`grad` and its kin, as a user sees them. tests/passes/test_differentiate.py has the rule of each op."""
 
+import contextlib
 import dataclasses
 import pickle
 import re
@@ -183,6 +184,58 @@ def test_a_pullback_keeps_its_own_primals():
     for scale in (1, 3):
         close(pullback(np.full(3, scale, np.float32)), (4 * X * scale, (X * X).sum() * scale))
     assert result.dtype == np.float32 and aux == 2
+    close(pickle.loads(pickle.dumps(fs.vjp(np.sin, X)[1]))(X), X * np.cos(X))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, fs.eager])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda state: state["w"].fill(3), r"`state\['w'\]` has changed"),
+        (lambda state: state.update(w=X + 1), r"`state\['w'\]` has changed"),
+        (lambda state: state.update(scale=3.0), "a number that it reads has changed"),
+        (lambda state: state.update(function=np.cos), r"stopped being true that `state\['function'\]`"),
+    ],
+)
+def test_a_pullback_refuses_once_what_its_function_captures_has_changed(mode, change, cause):
+    state = {"w": X.copy(), "scale": 2.0, "function": np.sin}
+    with mode():
+        _, pullback = fs.vjp(lambda x: state["function"](x) * state["w"] * state["scale"], X)
+        rows = fs.vmap(pullback)
+        state["w"] = X.copy()
+        close(pullback(np.ones(3)), 2 * X * np.cos(X))
+        close(rows(np.eye(3)), np.diag(2 * X * np.cos(X)))
+        change(state)
+        for call in (lambda: pullback(np.ones(3)), lambda: rows(np.eye(3))):
+            with pytest.raises(fs.Error, match=cause):
+                call()
+
+
+def test_a_dataclass_of_python_floats_is_not_returned_as_its_own_gradient():
+    @dataclasses.dataclass
+    class Rates:
+        birth: float
+        death: float
+
+    gradient = fs.grad(lambda rates: rates.birth * rates.death)
+    with pytest.raises(TypeError, match=r"`rates.birth` is a Python float in a dataclass"):
+        gradient(Rates(3.0, 2.0))
+    close(gradient(Rates(np.float64(3), np.float64(2))), (2, 3))
+
+
+def test_a_numpy_integer_counts_a_loop():
+    gradient = fs.grad(lambda x, n: fs.fori_loop(0, n, lambda _, y: y * x, x))
+    close([gradient(2.0, np.int64(n)) for n in (3, 1, 0)], [32, 4, 1])
+
+
+def test_the_hints_of_jax_are_accepted():
+    power = fs.checkpoint(lambda x, n: x**n, static_argnums=(1,), prevent_cse=False)
+
+    def function(x):
+        x = fs.fori_loop(0, 2, lambda _, y: power(y, 2), x, unroll=True)
+        return fs.scan(lambda y, _: (2 * y, None), x, length=2, unroll=2)[0]
+
+    close(fs.grad(function)(1.0), 16)
 
 
 def test_a_pullback_inside_a_loop():
