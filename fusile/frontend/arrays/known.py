@@ -84,6 +84,17 @@ def is_fixed(value: ir.Value) -> bool:
     return _dependence(value) is _Depends.NOTHING
 
 
+def awaits_numpy_integers(value: ir.Value) -> bool:
+    """Whether it will be known in the trace that follows a refusal, which reads NumPy's integers as Python's."""
+    inputs, seen = current().outside.inputs.arrays, set[ir.Value]()
+    integers = {array.value for array in inputs if isinstance(array.example, np.integer | np.bool_)}
+    for needed, producer in _ancestry(value, seen):
+        if producer is None and needed not in integers and not is_known(needed):
+            return False
+        seen.add(needed)
+    return True
+
+
 def _dependence(value: ir.Value) -> _Depends:
     verdicts = _knowledge().verdicts
     for needed, producer in _ancestry(value, verdicts):

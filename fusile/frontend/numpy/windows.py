@@ -33,7 +33,7 @@ def _is_unknown(bound: Any) -> bool:
 def window(x: Tracer, axis: int, item: slice, step: int) -> Tracer:
     """The view that `item` gives along `axis`. NumPy would shorten one that does not fit, so that is an error."""
     span = _span(item.start, item.stop) if step > 0 else None
-    if span is None:
+    if span is None or known.awaits_numpy_integers(item.start.load()):
         raise fail(
             "A slice's bound depends on array values, so its length is unknown until the compiled function runs.",
             "for a fixed length n, write `x[start : start + n]`, or index with `start + np.arange(n)`. Otherwise keep "

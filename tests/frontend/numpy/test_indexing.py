@@ -223,5 +223,11 @@ def test_choosing_and_casting_within_a_selection():
     check_table(table, x=sample((6, 5)))
 
 
+def test_a_slice_at_a_numpy_integer_is_shortened_as_numpys_is():
+    batch, x = fs.jit(lambda x, start: x[start : start + 4] * 2), np.arange(10.0)
+    for start in np.array([0, 4, 8, 12, -2]):
+        assert batch(x, start).tolist() == (x[start : start + 4] * 2).tolist()
+
+
 def test_slice_bounds_beyond_64_bits():
     check_table(["x[: 2**70] + 0", "x[-(2**70) :: 2] + 0", "x[2**70 : -(2**70) : -1] + 0"], x=sample(5))
