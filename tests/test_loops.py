@@ -111,6 +111,18 @@ def test_what_does_not_change_is_computed_before_the_loop():
     assert [kernel.ops for kernel in in_loop(program)] == [("multiply",)]
 
 
+def test_a_loop_captures_a_long_chain_of_reindexings():
+    def shuffled(x):
+        for _ in range(600):
+            x = x.T.copy().reshape(2, 3)
+        return fs.fori_loop(0, 2, lambda i, total: total + x, x)
+
+    x = np.arange(6).reshape(2, 3)
+    with fs.eager():
+        expected = shuffled(x)
+    assert_same(fs.jit(shuffled)(x), expected)
+
+
 def test_the_code_does_not_grow_with_the_number_of_turns():
     def lines(length):
         program = fs.jit(lambda x: fs.scan(lambda x, _: (np.sin(x), x), x, length=length)).compile(np.ones(8))

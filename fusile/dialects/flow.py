@@ -223,18 +223,23 @@ class FlowBuilder(Builder):
             return value
         if not home.is_open or home.depth > frame.depth:
             raise OutOfScope("a value is used outside the body that made it")
-        if value not in frame.counterparts:
-            op = self.producers.get(value)
-            if op is not None and op.definition.role in (Role.SOURCE, Role.REINDEX) and op.name != "stored":
-                location, self.location = self.location, op.location
-                local = self._op_in(frame, op.name, [self._local(x, frame) for x in op.operands], op.attributes)
-                self.location = location
+        # A chain of reindexings may be longer than Python's stack is deep.
+        pending, found, location = [value], frame.counterparts, self.location
+        while pending:
+            op = self.producers.get(outer := pending.pop())
+            if outer in found:
+                continue
+            if op is None or op.definition.role not in (Role.SOURCE, Role.REINDEX) or op.name == "stored":
+                found[outer] = frame.builder.argument(self._types[outer])
+                self._homes[found[outer]] = frame
+                frame.captures.append(outer)
+            elif missing := [x for x in op.operands if x not in found]:
+                pending += [outer, *missing]
             else:
-                local = frame.builder.argument(self._types[value])
-                self._homes[local] = frame
-                frame.captures.append(value)
-            frame.counterparts[value] = local
-        return frame.counterparts[value]
+                self.location = op.location
+                found[outer] = self._op_in(frame, op.name, [found[x] for x in op.operands], op.attributes)
+        self.location = location
+        return found[value]
 
     def _localized(self, *groups: Sequence[ir.Value]) -> tuple[Builder, list[list[ir.Value]]]:
         frame = self.frames[-1]

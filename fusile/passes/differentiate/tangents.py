@@ -76,9 +76,9 @@ class _Sweep:
             return w.op("reduce", weighted, combine="add", axes=op.attributes["axes"])
         else:
             body = folds.as_scan(w, op)
-            return push(w, body.function, operands + body.captures, tangents + [None] * len(body.captures), [True])[1][
-                0
-            ]
+            tangents += [None] * len(body.captures)
+            _, (found,) = push(w, body.function, operands + body.captures, tangents, [True])
+            return found
         return functools.reduce(w.add, terms)
 
     def through(self, body: Body, given: list[int], made: list[int], *parameters: ir.Value) -> Values:
