@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from fusile.dialects.types import TensorType, kind_of
 from fusile.frontend import containers, pytrees
 from fusile.frontend.arrays import values
 from fusile.frontend.arrays.convert import weak_type
+from fusile.frontend.signature import Signature
 from fusile.frontend.trace import fail
 from fusile.frontend.transforms.bodies import Split, invoke, shielded, split, trace_body
 
@@ -34,7 +34,8 @@ class Differentiated:
         if not callable(function):
             cause = f"{name} takes a function, not a {function.__class__.__name__}."
             raise fail(cause, "pass the function itself, without calling it.", TypeError)
-        self.inputs = [split(args[n], _parameter_name(function, n)) for n in positions]
+        signature = Signature(function, static=(), dynamic=None, donate=())
+        self.inputs = [split(args[n], signature.name_at(n)) for n in positions]
         self.primals = [value for part in self.inputs for value in part.values]
         for part in self.inputs:
             fix = "pass floats, as 2.0 for 2; or leave it out of what is differentiated, by argnums or a closure."
@@ -101,11 +102,3 @@ def fitted(tree: Any, path: str, like: Split, other: str) -> list[ir.Value | Non
             raise fail(cause, "give both one shape and dtype.", TypeError if same_shape else ValueError)
         found.append(values.cast(values.restate(value, wanted.shape), wanted.dtype) if is_float else None)
     return found
-
-
-def _parameter_name(function: Callable[..., Any], position: int) -> str:
-    try:
-        parameter = list(inspect.signature(function).parameters.values())[position]
-    except (TypeError, ValueError, IndexError):
-        return f"args[{position}]"
-    return parameter.name if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD else f"args[{position}]"
