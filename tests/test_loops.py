@@ -129,3 +129,17 @@ def test_the_code_does_not_grow_with_the_number_of_turns():
         return program.stages["llvm-ir"].count("\n")
 
     assert abs(lines(100_000) - lines(10)) < 10
+
+
+def test_a_huge_outer_difference_is_not_stored_for_a_loop():
+    def relax(a, x):
+        return fs.fori_loop(0, 3, lambda i, x: (np.abs(a[:, None] - a) * x).sum(1), x)
+
+    def largest_output(length):
+        program = fs.jit(relax).compile(*[fs.Spec((length,), "float64")] * 2)
+        return max(
+            (output for kernel in program.kernels for output in kernel.outputs), key=lambda text: text.count(",")
+        )
+
+    assert largest_output(300).startswith("float64[300,300]")
+    assert "," not in largest_output(30_000)

@@ -73,6 +73,10 @@ class FlowBuilder(Builder):
         """Where an op goes. A constant goes in `main`, so that it is good anywhere."""
         return self.frames[-1 if operands or name == "empty" else 0]
 
+    def is_made_again(self, op: Op) -> bool:
+        """Whether a body that uses an outer op gets a copy of it, which can fuse there, and does not capture it."""
+        return op.definition.role in (Role.SOURCE, Role.REINDEX) and op.name != "stored"
+
     def body(
         self,
         types: Sequence[TensorType],
@@ -217,7 +221,7 @@ class FlowBuilder(Builder):
         return result
 
     def _local(self, value: ir.Value, frame: Frame) -> ir.Value:
-        """What stands for `value` in a frame. A constant or a reindexing is made again there, so that it can fuse."""
+        """What stands for `value` in a frame."""
         home = self.home_of(value)
         if home is frame:
             return value
@@ -229,7 +233,7 @@ class FlowBuilder(Builder):
             op = self.producers.get(outer := pending.pop())
             if outer in found:
                 continue
-            if op is None or op.definition.role not in (Role.SOURCE, Role.REINDEX) or op.name == "stored":
+            if op is None or not self.is_made_again(op):
                 found[outer] = frame.builder.argument(self._types[outer])
                 self._homes[found[outer]] = frame
                 frame.captures.append(outer)

@@ -12,7 +12,7 @@ from fusile.dialects import reading
 from fusile.dialects.builder import new_module
 from fusile.dialects.control import Body, Call, Control, If, While
 from fusile.dialects.flow import FlowBuilder, Frame
-from fusile.dialects.opdef import require
+from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, typical
 from fusile.dialects.types import TensorType
@@ -26,6 +26,9 @@ Turn: TypeAlias = Callable[..., Values]
 """Writes one turn of a loop, from its carries and rows."""
 ScanRule: TypeAlias = "Callable[[Rewriter, Size, Values, Values, Sequence[TensorType], Turn, bool], Values]"
 """Makes a scan, from its length, carries, rows, the types that it stacks, its turn, and whether it is reversed."""
+
+_HUGE = 256 << 20
+_DEEPEST = 12
 
 
 class Rewriter(FlowBuilder):
@@ -65,6 +68,18 @@ class Rewriter(FlowBuilder):
             while frame.repeats and frame.depth > deepest:
                 frame = self.frames[frame.depth - 1]
         return frame
+
+    def is_made_again(self, op: Op) -> bool:
+        """So is a huge array that broadcasting made of small ones, which fusion would not have stored."""
+        is_huge = op.definition.role is Role.MAP and self.typical(op.type.size) * op.type.dtype.itemsize > _HUGE
+        return super().is_made_again(op) or is_huge and self._is_broadcast(op, _DEEPEST)
+
+    def _is_broadcast(self, op: Op | None, depth: int) -> bool:
+        if op is None or not depth or op.definition.role is Role.OTHER:
+            return False
+        if op.name == "broadcast" and self.type_of(op.operands[0]).size != op.type.size:
+            return True
+        return all(self._is_broadcast(self.producers.get(operand), depth - 1) for operand in set(op.operands))
 
     def producer(self, value: ir.Value, name: str) -> Op | None:
         op = self.producers.get(value)

@@ -92,6 +92,12 @@ def attr(text: str) -> ir.Attribute:
     return ir.Attribute.parse(text)
 
 
+@per_workspace
+def _functions_of(module: ir.Module) -> set[str]:
+    """The names that emitters have defined or declared. Searching the module would take quadratic time."""
+    return set()
+
+
 class Emitter:
     """Appends one `func.func` to a module."""
 
@@ -115,6 +121,7 @@ class Emitter:
         self._function = ir.Operation.create(
             "func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body)
         )
+        _functions_of(module).add(name)
         self._entry = self._function.regions[0].blocks.append(*(mlir_type(*parameter) for parameter in parameters))
         self._point = ir.InsertionPoint(self._entry)
         self._constants: dict[tuple[DType, int, bytes], Val] = {}
@@ -275,6 +282,7 @@ class Emitter:
         """Call a function of this module, or declare and call one that the runtime provides."""
         types = [mlir_type(*result) for result in results]
         if not self.defines(name):
+            _functions_of(self.module).add(name)
             signature = ir.TypeAttr.get(ir.FunctionType.get([argument.value.type for argument in arguments], types))
             attributes = {
                 "sym_name": ir.StringAttr.get(name),
@@ -288,7 +296,7 @@ class Emitter:
         return [Val(self, value, *result) for value, result in zip(operation.results, results)]
 
     def defines(self, name: str) -> bool:
-        return any(function.attributes["sym_name"].value == name for function in self.module.body.operations)
+        return name in _functions_of(self.module)
 
     def address(self, pointer: Val, offset: int | Val, dtype: DType) -> Val:
         """`pointer + offset`, in elements. A vector of offsets gives a vector of pointers."""
