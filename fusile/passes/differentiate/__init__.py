@@ -51,9 +51,9 @@ def reverse(
     b.location = location
 
     def pullback(cotangents: Sequence[ir.Value | None]) -> Derivatives:
-        location, found = b.location, tape.pull(cotangents)
+        location, found = b.location, tape.w.narrowed(tape.pull(cotangents), primals)
         b.location = location
-        return found[: len(primals)]
+        return found
 
     return tape.results, pullback
 

@@ -99,6 +99,7 @@ class Tape:
                 sums.add([x], [w.scaled(TRANSPOSES["reduce"](w, use, g, None), folds.weights(w, op, operands[0]))])
             else:
                 left, right, result = split_subscripts(op.attributes["subscripts"])
+                g = w.dense(g, op.result)
                 factors = [(g, operands[1], f"{result},{right}->{left}"), (operands[0], g, f"{left},{result}->{right}")]
                 if not (postpone and postpone(x, *factors[position])):
                     sums.add([x], [w.contract(*factors[position])])
@@ -139,7 +140,7 @@ class Tape:
             own = Sums(self.w, self.varied)
             own.add(varied, totals)
             self._recompute(body, body.captures, [self.values[x] for x in body.captures], cotangents, own)
-            return [self.w.dense(own.get(x), x) for x in varied]
+            return [self.w.total(own.get(x), x) for x in varied]
 
         arms = (functools.partial(arm, body) for body in step.bodies)
         sums.add(varied, self.w.branch(self.values[step.predicate], *arms))

@@ -8,7 +8,7 @@ from fusile.dialects.control import Body
 from fusile.dialects.elementwise import identity
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import product
-from fusile.dialects.types import FLOAT32, HALVES, TensorType
+from fusile.dialects.types import TensorType
 from fusile.passes.differentiate.writer import Values, Writer
 
 _EXTREMA = {"maximum": "maximum", "minimum": "minimum", "fmax": "maximum", "fmin": "minimum"}
@@ -29,7 +29,7 @@ def _weights_along(w: Writer, x: ir.Value, combine: str, axis: int) -> ir.Value:
     like = w.type_of(x)
     if combine == "multiply":
         # The product of the others. Dividing the whole product by an element would fail at a zero.
-        x = w.cast(x, FLOAT32) if like.dtype in HALVES else x
+        x = w.widened(x)
         return w.op("scale", _product_before(w, x, axis), w.flip(_product_before(w, w.flip(x, axis), axis), axis))
     if combine != _EXTREMA[combine]:
         x = w.op("where", w.op("equal", x, x), x, w.full(identity(_EXTREMA[combine], like.dtype), like))

@@ -88,7 +88,7 @@ class ReversedScan:
         shared = [x for x in used if x in varied and x in self._before.values]
         seeded = [n for n in range(count, len(cotangents)) if cotangents[n] is not None]
         read = [n for n in range(count, len(body.parameters)) if body.parameters[n] in varied]
-        carries = [w.dense(cotangents[n], step.carries[n]) for n in carried] + [w.dense(sums.get(x), x) for x in shared]
+        carries = [w.total(cotangents[n], step.carries[n]) for n in carried] + [w.total(sums.get(x), x) for x in shared]
         rows = [*self._stacks.values(), *(cotangents[n] for n in seeded)]
         postponed: list[tuple[ir.Value, ir.Value, ir.Value, str, ir.Location]] = []
         stacked: dict[ir.Value, ir.Value] = {}
@@ -113,8 +113,8 @@ class ReversedScan:
             own.add(shared, parameters[len(carried) :])
             own.add([body.results[n] for n in carried + seeded], parameters[: len(carried)] + taken[len(known) :])
             tape.unwind(own, postpone)
-            made = [*(body.parameters[n] for n in carried), *shared, *(body.parameters[n] for n in read)]
-            return [w.dense(own.get(x), x) for x in made] + factors
+            totals = [w.total(own.get(x), x) for x in [*(body.parameters[n] for n in carried), *shared]]
+            return totals + [w.dense(own.get(body.parameters[n]), body.parameters[n]) for n in read] + factors
 
         back = w.body(carries + rows, turn, "loop", len(rows), chooses(step))
         results = w.inherit(w.b.scan(step.length, carries, rows, back, not step.reverse), back.results)

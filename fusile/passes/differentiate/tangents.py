@@ -152,6 +152,6 @@ class _Sweep:
             residuals, zeros = results[count:], [w.dense(None, x) for x in step.results]
             flags = [False] * len(residuals) + [n in made and is_float(x) for n, x in enumerate(step.results)]
             tape = Tape.of(w.transposing(), rest[0], residuals + zeros, flags)
-            tangents = tape.pull(self.tangents_of(step.arguments))[len(residuals) :]
+            tangents = w.narrowed(tape.pull(self.tangents_of(step.arguments))[len(residuals) :], step.results)
         self.values.update(zip(step.results, results))
         self.tangents.update((step.results[n], tangents[n]) for n in made)

@@ -48,7 +48,7 @@ def _added(rule: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
 
 
 def _where(w: Writer, use: Use, g: ir.Value) -> ir.Value:
-    branches = (g, w.full(0, use.type))
+    branches = (g, w.zeros(use.type.shape, g))
     taken = w.op("where", use.operands[0], *(branches if use.position == 1 else branches[::-1]))
     w.masked.add(taken)
     return taken
@@ -76,7 +76,7 @@ def _concatenate(w: Writer, use: Use, g: ir.Value, axis: int) -> ir.Value:
 def _update_slice(w: Writer, use: Use, g: ir.Value, **region: Any) -> ir.Value:
     if use.position == 1:
         return w.op("slice", g, shape=use.type.shape, **region)
-    return w.op("update_slice", g, w.full(0, w.type_of(use.operands[1])), **region)
+    return w.op("update_slice", g, w.zeros(w.type_of(use.operands[1]).shape, g), **region)
 
 
 def _slice(w: Writer, use: Use, g: ir.Value, total: ir.Value | None) -> ir.Value:
@@ -90,7 +90,8 @@ def _add_to_region(
     if part == whole and all(abs(step) == 1 for step in steps):
         return w.add(total, w.op("slice", g, shape=part.shape, **region))
     if total is None or not is_small(part.size, whole.size):
-        return w.add(total, w.op("update_slice", w.full(0, whole), g, **region))
+        return w.add(total, w.op("update_slice", w.zeros(whole.shape, g), g, **region))
+    total, g = w.alike(total, g)
     return w.op("update_slice", total, w.add(w.op("slice", total, shape=part.shape, **region), g), **region)
 
 
@@ -104,13 +105,18 @@ def _window(w: Writer, use: Use, g: ir.Value, total: ir.Value | None) -> ir.Valu
         return total
     index = w.op("add", *(w.positions((shape[axis], length), n) for n in range(2)))
     updates = w.transpose(g, (axis, rank, *(other for other in range(rank) if other != axis)))
-    base = w.full(0, use.type) if total is None else total
-    return w.op("scatter", base, updates, index, axes=(axis,), combine="add")
+    return _add_at(w, use, total, updates, [index], (axis,))
 
 
 def _gather(w: Writer, use: Use, g: ir.Value, total: ir.Value | None) -> ir.Value:
-    base = w.full(0, use.type) if total is None else total
-    return w.op("scatter", base, g, *use.operands[1:], combine="add", **use.op.attributes)
+    return _add_at(w, use, total, g, use.operands[1:], use.op.attributes["axes"])
+
+
+def _add_at(
+    w: Writer, use: Use, total: ir.Value | None, g: ir.Value, indices: Values, axes: tuple[int, ...]
+) -> ir.Value:
+    base = w.total(total, use.operands[0])
+    return w.op("scatter", base, w.widened(g), *indices, axes=axes, combine="add")
 
 
 def _scatter(w: Writer, use: Use, g: ir.Value, axes: tuple[int, ...], combine: str) -> ir.Value:
@@ -118,7 +124,7 @@ def _scatter(w: Writer, use: Use, g: ir.Value, axes: tuple[int, ...], combine: s
     if use.position == 0:
         if combine not in OVERWRITING:
             return g
-        return w.op("scatter", g, w.full(0, w.type_of(updates)), *indices, axes=axes, combine="any")
+        return w.op("scatter", g, w.zeros(w.type_of(updates).shape, g), *indices, axes=axes, combine="any")
     read, index = w.op("gather", g, *indices, axes=axes), w.type_of(indices[0])
     if combine not in OVERWRITING or index.size == 1:
         return w.op("negative", read) if combine == "subtract" else read

@@ -14,13 +14,16 @@ from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Op, Step, source_line, type_of
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import BOOL, DType, Shape, TensorType
+from fusile.dialects.types import BOOL, FLOAT32, HALVES, DType, Shape, TensorType
 from fusile.errors import Place, TraceError, make_error
 from fusile.passes.differentiate.dependence import Dependence, is_float
 
 Values: TypeAlias = list[ir.Value]
 Derivatives: TypeAlias = "list[ir.Value | None]"
-"""Tangents or cotangents. None is a zero."""
+"""Tangents or cotangents. None is a zero.
+
+A half's cotangent is float32 from where many terms may be added to it, until an op or the caller needs a half.
+"""
 
 _KEEP_ZEROS = frozenset(
     "add subtract negative multiply scale divide cast where concatenate update_slice reduce cumulate contract gather "
@@ -87,10 +90,28 @@ class Writer:
         return self.b.op("constant", value=like.dtype.type(number), shape=like.shape)
 
     def dense(self, derivative: ir.Value | None, of: ir.Value) -> ir.Value:
-        return self.full(0, type_of(of)) if derivative is None else derivative
+        """The derivative as an array of the type of `of`."""
+        like = type_of(of)
+        return self.full(0, like) if derivative is None else self.cast(derivative, like.dtype)
+
+    def narrowed(self, derivatives: Derivatives, of: Sequence[ir.Value]) -> Derivatives:
+        return [None if g is None else self.dense(g, x) for g, x in zip(derivatives, of)]
+
+    def total(self, cotangent: ir.Value | None, of: ir.Value) -> ir.Value:
+        """The cotangent as an array that any number of terms can be added to."""
+        return self.widened(self.dense(None, of) if cotangent is None else cotangent)
+
+    def widened(self, x: ir.Value) -> ir.Value:
+        return self.cast(x, FLOAT32) if self.type_of(x).dtype in HALVES else x
+
+    def alike(self, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+        return (x, y) if self.type_of(x).dtype == self.type_of(y).dtype else (self.widened(x), self.widened(y))
+
+    def zeros(self, shape: Shape, like: ir.Value) -> ir.Value:
+        return self.full(0, TensorType(shape, self.type_of(like).dtype))
 
     def add(self, x: ir.Value | None, y: ir.Value) -> ir.Value:
-        return y if x is None else self.op("add", x, y)
+        return y if x is None else self.op("add", *self.alike(x, y))
 
     def cast(self, x: ir.Value, dtype: DType) -> ir.Value:
         return x if self.type_of(x).dtype == dtype else self.op("cast", x, dtype=dtype)

@@ -188,27 +188,54 @@ def test_a_pullback_keeps_its_own_primals():
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, fs.eager])
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda state: state["w"].fill(3), r"`state\['w'\]` has changed"),
-        (lambda state: state.update(w=X + 1), r"`state\['w'\]` has changed"),
-        (lambda state: state.update(scale=3.0), "a number that it reads has changed"),
-        (lambda state: state.update(function=np.cos), r"stopped being true that `state\['function'\]`"),
-    ],
-)
-def test_a_pullback_refuses_once_what_its_function_captures_has_changed(mode, change, cause):
-    state = {"w": X.copy(), "scale": 2.0, "function": np.sin}
+def test_a_pullback_is_unaffected_by_what_changes_later(mode):
+    x, w = np.linspace(0, 1, 40_000), np.ones(40_000)
+    state = {"w": w, "scale": 2.0, "function": np.exp}
+    expected = 2 * np.exp(x)
     with mode():
-        _, pullback = fs.vjp(lambda x: state["function"](x) * state["w"] * state["scale"], X)
-        rows = fs.vmap(pullback)
-        state["w"] = X.copy()
-        close(pullback(np.ones(3)), 2 * X * np.cos(X))
-        close(rows(np.eye(3)), np.diag(2 * X * np.cos(X)))
-        change(state)
-        for call in (lambda: pullback(np.ones(3)), lambda: rows(np.eye(3))):
-            with pytest.raises(fs.Error, match=cause):
-                call()
+        (_, inner), pullback = fs.vjp(lambda x: ((y := state["function"](x)) * state["w"] * state["scale"], y), x)
+        w[1] = x[2] = inner[3] = 7
+        state.update(scale=3.0, function=np.cos)
+        close(pullback((np.ones_like(x), np.zeros_like(x))), expected)
+        rows = fs.vmap(pullback)((np.ones((2, len(x))), np.zeros((2, len(x)))))
+        close(rows, np.stack([expected] * 2))
+
+
+def test_a_pullback_repeats_no_store():
+    class Model:
+        n = 0
+
+        def __call__(self, x):
+            self.n += 1
+            return x * self.n
+
+    model = Model()
+    pullbacks = [fs.vjp(model, X)[1] for _ in range(3)]
+    close([pullback(X) for pullback in pullbacks], [X, 2 * X, 3 * X])
+    assert model.n == 3
+
+
+def test_a_pullback_through_control_flow_at_many_sizes():
+    def function(x):
+        def step(c, v):
+            return fs.cond(v > 0.4, lambda: np.sin(c) * x[np.argmax(x) - 1], lambda: c * v), c
+
+        return fs.scan(fs.checkpoint(step), x[0], x[::-1])[1][1:], np.argmax(x)
+
+    inside = fs.jit(lambda x: fs.vjp(function, x)[1]((x[1:], 0)))
+    for n in (3, 4, 5, 6):
+        x = np.linspace(0.2, 1, n)
+        close(fs.vjp(function, x)[1]((x[1:], 0)), inside(x))
+
+
+def test_a_pullback_has_derivatives_unless_it_calls_a_custom_function():
+    close(fs.jacfwd(fs.vjp(np.sin, X)[1])(X), np.diag(np.cos(X)))
+    double = fs.custom_vjp(lambda x: 2 * x)
+    double.defvjp(lambda x: (2 * x, None), lambda _, g: (double(g),))
+    pullback = fs.vjp(double, X)[1]
+    close(fs.jit(pullback)(X), 2 * X)
+    with pytest.raises(fs.Error, match="made outside jit"):
+        fs.jacfwd(pullback)(X)
 
 
 def test_a_dataclass_of_python_floats_is_not_returned_as_its_own_gradient():
@@ -268,6 +295,48 @@ def test_narrow_floats_round_once(dtype):
     gradient = fs.grad(lambda x: np.tanh(x).sum())(x)
     assert gradient.dtype == dtype
     close(gradient / np.cosh(np.float64(x)) ** -2, np.ones(3), 2.0 ** (-8 if x.itemsize == 2 else -21))
+
+
+def counted(turn, first):
+    return fs.fori_loop(0, 3072, turn, first)
+
+
+@fs.custom_vjp
+def passed_on(x):
+    return x
+
+
+passed_on.defvjp(lambda x: (x, None), lambda _, g: (g,))
+MANY_TERMS = [
+    lambda x: x[np.zeros(3072, int)].sum(),
+    lambda x: passed_on(x[:1] @ np.ones((1, 1), x.dtype))[np.zeros(3072, int)].sum(),
+    lambda x: np.lib.stride_tricks.sliding_window_view(np.pad(x[:1], 3071), 3072).sum(),
+    lambda x: fs.scan(lambda c, v: (c, v * x[0]), 0, np.ones(3072, x.dtype))[1].sum(),
+    lambda x: counted(lambda i, c: c + x[i // 3072], x[1] * 0),
+    lambda x: counted(lambda i, c: (c[0] + c[1][0], c[1]), (x[1] * 0, x))[0],
+    lambda x: counted(lambda i, c: fs.cond(i >= 0, lambda: c + x[0], lambda: c), x[1] * 0),
+    lambda x: fs.scan(lambda c, v: (c, v @ x.reshape(3, 3)), 0, np.eye(3, dtype=x.dtype)[[0] * 3072])[1][:, 0].sum(),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_many_terms_of_a_half_cotangent_add_in_float32(dtype):
+    for gradient in fs.jit(lambda x: [fs.grad(function)(x) for function in MANY_TERMS])(np.ones(9, dtype)):
+        assert gradient.dtype == dtype
+        assert gradient.tolist() == [3072] + [0] * 8
+
+
+def test_a_turn_does_not_convert_the_whole_of_a_half_cotangent():
+    def function(x):
+        def turn(i, y):
+            y[i] = np.sin(y[i - 1]) * x[i] + y[0]
+            return y
+
+        return fs.fori_loop(1, len(x), turn, x).sum()
+
+    bodies = fs.jit(fs.grad(function)).compile(np.ones(777, np.float16)).stages["optimized"].partition("private")[2]
+    assert "fusile.cast" in bodies
+    assert not re.search(r"fusile\.cast.*777", bodies)
 
 
 def test_symbolic_sizes(target):
