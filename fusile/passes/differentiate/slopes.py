@@ -60,15 +60,25 @@ def _nonzero(x: Term) -> Term:
     return f.where(f.equal(x, 0), 1, x)
 
 
-def _over_squares(top: Term, x: Term, y: Term) -> Term:
-    """top / (x*x + y*y), with no square to overflow."""
-    length = _nonzero(f.hypot(x, y))
-    return top / length / length
+def _is_infinite(x: Term) -> Term:
+    return f.equal(f.absolute(x), math.inf)
+
+
+def _direction(x: Term, y: Term, length: Term) -> Term:
+    """x / hypot(x, y). Two infinities count as equally long."""
+    at_infinity = f.where(_is_infinite(y), f.copysign(math.sqrt(0.5), x), f.copysign(1, x))
+    return f.where(_is_infinite(x), at_infinity, x / _nonzero(length))
+
+
+def _over_squares(x: Term, y: Term) -> Term:
+    """x / (x*x + y*y), with no square to overflow."""
+    length = f.hypot(x, y)
+    return _direction(x, y, length) / _nonzero(length)
 
 
 def _share(x: Term, y: Term, exp: Callable[[Term], Term]) -> Term:
     """exp(x) / (exp(x) + exp(y)). Equal infinities share equally."""
-    return 1 / (1 + exp(f.where(f.equal(x, y) & f.equal(f.absolute(x), math.inf), 0, y - x)))
+    return 1 / (1 + exp(f.where(f.equal(x, y) & _is_infinite(x), 0, y - x)))
 
 
 def _either(takes_first: Callable[[Term, Term], Term]) -> tuple[Callable[..., Term], ...]:
@@ -97,7 +107,7 @@ SLOPES: dict[str, Sequence[Any]] = {
     "fmin": _either(lambda x, y: (x <= y) | f.not_equal(y, y)),
     "sqrt": (lambda x, out: 0.5 / out,),
     "cbrt": (lambda x, out: 1 / (3 * out * out),),
-    "hypot": (lambda x, y, out: x / _nonzero(out), lambda x, y, out: y / _nonzero(out)),
+    "hypot": (_direction, lambda x, y, out: _direction(y, x, out)),
     "exp": (lambda x, out: out,),
     "exp2": (lambda x, out: out * _LN2,),
     "expm1": (lambda x, out: f.exp(x),),
@@ -113,7 +123,7 @@ SLOPES: dict[str, Sequence[Any]] = {
     "arcsin": (lambda x, out: 1 / f.sqrt((1 - x) * (1 + x)),),
     "arccos": (lambda x, out: -1 / f.sqrt((1 - x) * (1 + x)),),
     "arctan": (lambda x, out: 1 / (1 + x * x),),
-    "arctan2": (lambda x, y, out: _over_squares(y, x, y), lambda x, y, out: _over_squares(-x, x, y)),
+    "arctan2": (lambda x, y, out: _over_squares(y, x), lambda x, y, out: -_over_squares(x, y)),
     "sinh": (lambda x, out: f.cosh(x),),
     "cosh": (lambda x, out: f.sinh(x),),
     # 1 - out*out would cancel: in float32 it has no digit left at x = 9.
