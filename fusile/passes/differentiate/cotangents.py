@@ -170,5 +170,6 @@ def _refuse_while(step: While, cotangents: Derivatives, sums: Sums) -> None:
     raise refusal(
         step,
         "A reverse derivative passes through this loop, whose number of turns is not known before it runs.",
-        "use fs.scan, or fs.fori_loop with bounds that are Python integers or sizes; or use fs.jvp or fs.jacfwd.",
+        "use fs.scan, or fs.fori_loop with bounds that are Python integers or sizes; or use fs.jvp or fs.jacfwd. "
+        "If a bound depends on an outer loop's index, loop to the full bound and mask the extra turns with fs.cond.",
     )

@@ -498,6 +498,7 @@ def closing_over(x):
         (lambda: fs.vjp(lambda x: (x, x), X)[1](X, X), "one positional argument"),
         (lambda: fs.jit(escaping_pullback)(X), "escaped"),
         (lambda: fs.grad(halved)(4.0), "fs.fori_loop"),
+        (lambda: fs.grad(lambda x: counted(lambda i, y: fs.fori_loop(0, i, lambda _, z: z * x, y), x))(1.0), "mask"),
         (lambda: fs.grad(lambda x: (x.view(np.int64) + 1).view(float).sum())(X), "bits have no derivative"),
         (lambda: fs.jvp(lambda x: np.nextafter(x, 9), (X,), (X,)), "bits have no derivative"),
         (lambda: fs.grad(closing_over)(X), "closes over"),
