@@ -106,23 +106,21 @@ def dense_gelu(x, weight, bias):
     return gelu(torch.addmm(bias, x, weight))
 
 
-def _mlp_loss(w1, w2, b1, b2, x, labels):
+def _mlp_loss(b1, b2, w1, w2, x, labels):
     return F.cross_entropy(torch.addmm(b2, torch.addmm(b1, x, w1).relu(), w2), labels)
 
 
 def mlp_step(weights, x, labels, lr=0.1):
-    names = "w1", "w2", "b1", "b2"
+    old = [weights[name] for name in ("b1", "b2", "w1", "w2")]
     if torch.compiler.is_compiling():
-        gradients, loss = torch.func.grad_and_value(_mlp_loss, (0, 1, 2, 3))(
-            *[weights[name] for name in names], x, labels
-        )
-    else:
-        with torch.enable_grad():
-            leaves = [weights[name].detach().requires_grad_() for name in names]
-            loss = _mlp_loss(*leaves, x, labels)
-            gradients = torch.autograd.grad(loss, leaves)
-    updated = {name: torch.add(weights[name], gradient, alpha=-lr) for name, gradient in zip(names, gradients)}
-    return loss.detach(), [updated[name] for name in sorted(names)]
+        gradients, loss = torch.func.grad_and_value(_mlp_loss, (0, 1, 2, 3))(*old, x, labels)
+        # In 2.13, `torch.add` of a product with `alpha=` compiles to a wrong answer.
+        return loss, [weight - lr * gradient for weight, gradient in zip(old, gradients)]
+    with torch.enable_grad():
+        leaves = [weight.detach().requires_grad_() for weight in old]
+        loss = _mlp_loss(*leaves, x, labels)
+        gradients = torch.autograd.grad(loss, leaves)
+    return loss.detach(), torch._foreach_add(old, gradients, alpha=-lr)
 
 
 def lstm(xs, w_input, w_hidden, bias):
