@@ -13,12 +13,14 @@ from fusile.dialects.control import Body, Call, If, Rule, Scan, While
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op, Step
 from fusile.passes.differentiate import folds
+from fusile.passes.differentiate.branches import Key, known_in
 from fusile.passes.differentiate.dependence import is_float, sources
 from fusile.passes.differentiate.scans import ReversedScan
 from fusile.passes.differentiate.slopes import SLOPES, times_slope
 from fusile.passes.differentiate.transposes import TRANSPOSES, Use, is_linear
 from fusile.passes.differentiate.writer import Derivatives, Sums, Values, Writer, refusal, require_derivative
 
+Known: TypeAlias = Mapping[Key, ir.Value]
 Pullback: TypeAlias = Callable[[Derivatives, Sums], None]
 """Given the cotangents of a step's results, adds to those of its operands."""
 Postpone: TypeAlias = Callable[[ir.Value, ir.Value, ir.Value, str], bool]
@@ -34,27 +36,33 @@ class Tape:
 
     @classmethod
     def of(
-        cls, w: Writer, body: Body, primals: Sequence[ir.Value], varied: Sequence[bool], wanted: Sequence[bool] = ()
+        cls,
+        w: Writer,
+        body: Body,
+        primals: Sequence[ir.Value],
+        varied: Sequence[bool],
+        wanted: Sequence[bool] = (),
+        known: Known | None = None,
     ) -> Tape:
         """Make all of a body. `varied` may go on to its captures. Unless `wanted` says, any float has a cotangent."""
         function = body.function
         flags = [*varied, *[False] * (len(function.arguments) - len(varied))]
         between = w.dependence.between(function, flags, wanted or list(map(is_float, function.results)))
         tape = cls(w, function, body.bind(primals, lambda value: value), between)
-        tape.record(function.steps)
+        tape.record(function.steps, known)
         return tape
 
     @property
     def results(self) -> Values:
         return [self.values[x] for x in self.function.results]
 
-    def record(self, steps: Sequence[Step], known: Mapping[ir.Value, ir.Value] | None = None) -> None:
+    def record(self, steps: Sequence[Step], known: Known | None = None) -> None:
         """Make `steps`. The `known` results are not computed again."""
         known = known or {}
         for step in steps:
             is_varied, self.w.b.location = not self.varied.isdisjoint(step.results), step.location
             if is_varied and not isinstance(step, Op):
-                self._steps.append((step, self._record_control(step)))
+                self._steps.append((step, self._record_control(step, known)))
             elif not step.results or not all(x in known for x in step.results):
                 self.w.repeat(step, self.values)
             if is_varied and isinstance(step, Op):
@@ -107,7 +115,7 @@ class Tape:
     def _flags(self, values: Values) -> list[bool]:
         return [x in self.varied for x in values]
 
-    def _record_control(self, step: Scan | While | If | Call) -> Pullback:
+    def _record_control(self, step: Scan | While | If | Call, known: Known) -> Pullback:
         if isinstance(step, Scan):
             return ReversedScan(self, step).pull
         if isinstance(step, Call) and (rule := self.w.rule_of(step, self.varied)):
@@ -120,29 +128,46 @@ class Tape:
         self.w.repeat(step, self.values)
         if isinstance(step, While):
             return functools.partial(_refuse_while, step)
-        return functools.partial(self._pull_branch if isinstance(step, If) else self._pull_checkpoint, step)  # type: ignore[arg-type]
+        if isinstance(step, If):
+            return functools.partial(self._pull_branch, step, known)
+        return functools.partial(self._pull_checkpoint, step)
 
-    def _recompute(self, body: Body, operands: Values, given: Values, cotangents: Derivatives, sums: Sums) -> None:
+    def _recompute(
+        self,
+        body: Body,
+        operands: Values,
+        given: Values,
+        cotangents: Derivatives,
+        sums: Sums,
+        known: Known | None = None,
+    ) -> None:
         """Make `body` again on `given`, the counterparts of `operands`, and add to their cotangents."""
         wanted = [g is not None for g in cotangents]
-        tape = Tape.of(self.w.recomputing(), Body(body.function, []), given, self._flags(operands), wanted)
+        tape = Tape.of(self.w.recomputing(), Body(body.function, []), given, self._flags(operands), wanted, known)
         sums.add(operands, tape.pull(cotangents, sums.take(operands)))
 
     def _pull_checkpoint(self, step: Call, cotangents: Derivatives, sums: Sums) -> None:
         given = [_again(self.w, self.values[x]) for x in step.operands]
         self._recompute(step.body, step.operands, given, cotangents, sums)
 
-    def _pull_branch(self, step: If, cotangents: Derivatives, sums: Sums) -> None:
+    def _pull_branch(self, step: If, known: Known, cotangents: Derivatives, sums: Sums) -> None:
         varied = [x for x in dict.fromkeys(step.operands) if x in self.varied]
         totals = sums.take(varied)
 
-        def arm(body: Body) -> Values:
-            own = Sums(self.w, self.varied)
+        def arm(number: int) -> Values:
+            body, own = step.bodies[number], Sums(self.w, self.varied)
             own.add(varied, totals)
-            self._recompute(body, body.captures, [self.values[x] for x in body.captures], cotangents, own)
+            self._recompute(
+                body,
+                body.captures,
+                [self.values[x] for x in body.captures],
+                cotangents,
+                own,
+                known_in(step, number, known),
+            )
             return [self.w.total(own.get(x), x) for x in varied]
 
-        arms = (functools.partial(arm, body) for body in step.bodies)
+        arms = (functools.partial(arm, number) for number in range(2))
         sums.add(varied, self.w.branch(self.values[step.predicate], *arms))
 
     def _record_custom(self, step: Call, rule: Rule) -> Pullback:

@@ -6,16 +6,15 @@ Everything that may be needed is stacked. The stacks that turn out not to be are
 from __future__ import annotations
 
 import string
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from mlir import ir
 
 from fusile.dialects.array import split_subscripts
-from fusile.dialects.control import Scan
+from fusile.dialects.control import If, Scan
 from fusile.dialects.reading import Op, Step, type_of
-from fusile.dialects.sizes import Size, typical
-from fusile.passes.differentiate.transposes import is_small
+from fusile.passes.differentiate.branches import Inside, Key, parts_read, reads_part, repeat_keeping, typical_size
 from fusile.passes.differentiate.writer import Derivatives, Sums, Values, chooses
 
 if TYPE_CHECKING:
@@ -39,12 +38,11 @@ class ReversedScan:
 
         self._unchanged = {x: first for x, y, first in zip(body.parameters[:count], body.results, given) if x == y}
         saved = self._worth_saving()
-        extra = [x for x in saved if x not in body.results[count:]]
+        extra = [x for x in saved if isinstance(x, Inside) or x not in body.results[count:]]
 
         def turn(*parameters: ir.Value) -> Values:
             values = self._before.values | dict(zip(body.parameters, parameters))
-            for inner in self._steps:
-                w.repeat(inner, values)
+            repeat_keeping(w, self._steps, values, extra)
             return [values[x] for x in body.results + extra]
 
         w.b.location = step.location
@@ -54,7 +52,7 @@ class ReversedScan:
         stacks = dict(zip(body.results[count:] + extra, results[count:]))
         self._stacks = dict(zip(body.parameters[count:], given[count:])) | {x: stacks[x] for x in saved}
 
-    def _worth_saving(self) -> Values:
+    def _worth_saving(self) -> list[Key]:
         """The values of a turn that the reversed scan reads. It computes the others from them, and those fuse."""
         body, count = self._step.body, len(self._step.carries)
         saved = dict.fromkeys(x for x in body.parameters[:count] if x not in self._unchanged)
@@ -64,6 +62,8 @@ class ReversedScan:
         for step in self._steps:
             if changing.isdisjoint(step.operands):
                 continue
+            if isinstance(step, If):
+                saved.update(dict.fromkeys(parts_read(step, changing - rows)))
             changing.update(step.results)
             if not isinstance(step, Op) or step.name in _DEAR:
                 dear.update(step.results)
@@ -71,10 +71,8 @@ class ReversedScan:
                 # Its slopes need neither operand, so one stack does for both.
                 if all(x not in changing or x in dear and uses[x] == 1 for x in step.operands):
                     dear.add(step.result)
-            elif step.name in ("gather", "slice") and (table := step.operands[0]) in changing and table not in rows:
-                if _typical(step.type.size) < _typical(whole := type_of(table).size):
-                    if step.name == "gather" or is_small(step.type.size, whole):
-                        dear.add(step.result)
+            elif reads_part(step) and (table := step.operands[0]) in changing and table not in rows:
+                dear.add(step.result)
             saved.update(dict.fromkeys(x for x in step.results if x in dear))
         return list(saved)
 
@@ -96,8 +94,8 @@ class ReversedScan:
 
         def postpone(x: ir.Value, left: ir.Value, right: ir.Value, subscripts: str) -> bool:
             """A weight's cotangent is one contraction after the loop, if its factors take less room than it does."""
-            room = sum(_typical(w.type_of(factor).size) for factor in (left, right) if factor not in stacked)
-            if x not in shared or room >= _typical(type_of(x).size):
+            room = sum(typical_size(w.type_of(factor).size) for factor in (left, right) if factor not in stacked)
+            if x not in shared or room >= typical_size(type_of(x).size):
                 return False
             postponed.append((x, left, right, subscripts, w.b.location))
             factors.extend(y for y in dict.fromkeys((left, right)) if y not in stacked and y not in factors)
@@ -145,10 +143,6 @@ def _split(steps: list[Step], captured: Values, varied: set[ir.Value]) -> tuple[
                 continue
         rest.append(step)
     return hoisted, rest
-
-
-def _typical(size: Size) -> int:
-    return 0 if size == 0 else typical(size, defaultdict(lambda: 64))
 
 
 def _over_turns(subscripts: str) -> str:

@@ -405,6 +405,28 @@ def test_a_loop_over_elements_does_not_stack_the_array():
     close(fs.grad(function)(x) @ x, fs.jvp(function, (x,), (x,))[1], 1e-10)
 
 
+def test_a_branch_in_a_loop_over_elements_does_not_stack_the_array():
+    def function(x):
+        def turn(i, y):
+            def product(y):
+                y[i] *= np.sin(y[i - 1])
+                y[i] += y[i] * y[0]
+                return y
+
+            def nested(y):
+                return fs.cond(y[i - 1] > 0, product, lambda y: y, y)
+
+            return fs.cond(y[i] > 0, product, nested, y)
+
+        return (fs.fori_loop(1, len(x), turn, x) ** 2).sum()
+
+    x = np.cos(np.arange(1000.0) ** 2) / 2
+    assert scratch_bytes(function, x) < 32 * x.nbytes
+    close(fs.grad(function)(x) @ x, fs.jvp(function, (x,), (x,))[1], 1e-10)
+    twice = fs.grad(lambda y: fs.grad(function)(y) @ x)(x) @ x
+    close(twice, fs.jvp(lambda y: fs.jvp(function, (y,), (x,))[1], (x,), (x,))[1], 1e-10)
+
+
 def test_a_loops_weight_has_one_product_after_it():
     def function(w, xs):
         return fs.scan(lambda h, x: (np.tanh(h @ w + x), None), xs[0], xs)[0].sum()
