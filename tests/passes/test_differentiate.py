@@ -113,6 +113,7 @@ CASES = {
     "cumulate": [
         *(case(floats(2, 3), combine=combine, axis=1) for combine in COMBINES),
         case(WITH_ZEROS, combine="multiply", axis=1),
+        *(case(X[:length], combine="multiply", axis=0) for length in (0, 1)),
     ],
     "contract": [case(X, Y, subscripts="ik,jk->ji"), case(signed(2, 3, 4), Y, subscripts="abk,bk->ba")],
     "gather": [case(X, REPEATED, axes=(1,)), case(X, REPEATED, REPEATED.T, axes=(1, 0))],

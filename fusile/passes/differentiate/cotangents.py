@@ -90,7 +90,7 @@ class Tape:
     def _pull_op(self, op: Op, g: ir.Value, sums: Sums, postpone: Postpone | None) -> None:
         require_derivative(op)
         w, operands = self.w, [self.values[x] for x in op.operands]
-        if op.name in ("cumulate", "scatter") and not is_linear(op):
+        if op.name == "scatter" and not is_linear(op):
             tape = Tape.of(w.recomputing(), folds.as_scan(w, op), operands, self._flags(op.operands))
             sums.add(op.operands, tape.pull([g]))
             return
@@ -103,6 +103,8 @@ class Tape:
                 sums[x] = TRANSPOSES[op.name](w, use, g, sums.get(x))
             elif op.name in SLOPES:
                 sums.add([x], [times_slope(w, g, op.name, position, operands, self.values[op.result])])
+            elif op.name == "cumulate":
+                sums.add([x], [folds.pull_cumulate(w, op, operands[0], self.values[op.result], g)])
             elif op.name == "reduce":
                 sums.add([x], [w.scaled(TRANSPOSES["reduce"](w, use, g, None), folds.weights(w, op, operands[0]))])
             else:

@@ -71,6 +71,8 @@ class _Sweep:
         elif op.name == "contract":
             pairs = [(t, operands[1]) if n == 0 else (operands[0], t) for n, t in given.items()]
             terms = [w.contract(*pair, **op.attributes) for pair in pairs]
+        elif op.name == "cumulate":
+            return folds.push_cumulate(w, op, operands[0], self.values[op.result], given[0])
         elif op.name == "reduce":
             weighted = w.scaled(given[0], folds.weights(w, op, operands[0]))
             return w.op("reduce", weighted, combine="add", axes=op.attributes["axes"])

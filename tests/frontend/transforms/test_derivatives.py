@@ -427,6 +427,14 @@ def test_a_branch_in_a_loop_over_elements_does_not_stack_the_array():
     close(twice, fs.jvp(lambda y: fs.jvp(function, (y,), (x,))[1], (x,), (x,))[1], 1e-10)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_the_gradient_of_cumprod_is_one_loop(dtype):
+    x, gradient = np.array([2, 3, 0, 5], dtype), fs.jit(fs.grad(lambda x: x.cumprod().sum()))
+    assert gradient.compile(x).stages["optimized"].count("scf.for") == 1
+    close(gradient(x), np.array([4, 2, 36, 0]))
+    close(fs.jvp(np.cumprod, (x,), (np.ones_like(x),))[1], np.array([1, 5, 6, 30]))
+
+
 def test_a_loops_weight_has_one_product_after_it():
     def function(w, xs):
         return fs.scan(lambda h, x: (np.tanh(h @ w + x), None), xs[0], xs)[0].sum()
