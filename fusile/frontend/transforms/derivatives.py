@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 from mlir import ir
 
-from fusile import tree
 from fusile.dialects.types import Shape, TensorType
 from fusile.frontend import containers
 from fusile.frontend.arrays import Tracer, values
-from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.trace import active, current, fail
 from fusile.frontend.transforms.differentiated import Differentiated, dense, fitted, rebuilt, require_floats
-from fusile.frontend.transforms.pullback import Pullback
-from fusile.frontend.transforms.transformed import Transformed, jitted_call, run
+from fusile.frontend.transforms.pullback import cotangent_of, detached_vjp
+from fusile.frontend.transforms.transformed import Transformed, run
 from fusile.passes.batch import batch, place_batch
 from fusile.passes.differentiate import forward, reverse
 
@@ -66,16 +64,11 @@ def jvp(fun: _Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux
 def vjp(fun: _Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)`, and a function from its cotangent to a tuple of theirs; then the auxiliary data, with `has_aux`.
 
-    Outside `jit`, that function keeps a copy of the primals, and calls `fun` on them again. It refuses if what `fun`
-    captures has changed in between.
+    That function keeps what it needs of the forward pass, so nothing that changes afterwards affects it.
     """
     if active():
         return run("vjp", _vjp, fun, primals, bool(has_aux))
-    jitted, args = jitted_call("vjp", _evaluate, fun, primals, bool(has_aux))
-    (result, *aux), copies = jitted(*args)
-    kept = tree.map(lambda given, copy: given if weak_type(given) else copy, primals, copies)
-    pull = functools.partial(Transformed("vjp", fun, functools.partial(_pull_anew, bool(has_aux))), kept)
-    return result, Pullback(pull, jitted.programs(), (args[0], kept, args[2])), *aux
+    return detached_vjp(fun, primals, bool(has_aux))
 
 
 class _Options(NamedTuple):
@@ -157,20 +150,7 @@ def _vjp(function: _Function, primals: Sequence[Any], has_aux: bool) -> tuple[An
 
 
 def _call(function: _Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if len(args) != 1 or kwargs:
-        cause = "A pullback takes one positional argument, which has the structure of the function's result."
-        raise fail(cause, "put several cotangents in one tuple, as the results are.", TypeError)
-    return function(*args)
-
-
-def _evaluate(function: _Function, primals: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:
-    traced = Differentiated("vjp", function, primals, {}, range(len(primals)), has_aux)
-    outputs = traced.outputs(current().builder.inline(traced.body, traced.primals))
-    return outputs[: 1 + has_aux], traced.like_inputs(traced.primals)
-
-
-def _pull_anew(has_aux: bool, function: _Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return _vjp(function, containers.opened(args[0]), has_aux)[1](*args[1:], **kwargs)
+    return function(cotangent_of(args, kwargs))
 
 
 def _jacfwd(traced: Differentiated, options: _Options) -> Any:

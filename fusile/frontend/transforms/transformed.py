@@ -13,7 +13,6 @@ from fusile.backends.triton.arrays import DeviceArray
 from fusile.frontend import calls, devices, reach, trees
 from fusile.frontend.jit import Jitted, is_eager, reduced
 from fusile.frontend.places import is_library_file, is_library_module
-from fusile.frontend.program import Program
 from fusile.frontend.trace import current, fail, thread_state
 
 _MOST_KEPT = 64
@@ -67,12 +66,6 @@ def run(name: str, apply: Callable[..., Any], *args: Any) -> Any:
     if trace := thread_state.trace:
         with trace.applying(name):
             return apply(*args)
-    jitted, args = jitted_call(name, apply, *args)
-    return jitted(*args)
-
-
-def jitted_call(name: str, apply: Callable[..., Any], *args: Any) -> tuple[_Implicit, _Arguments]:
-    """The jitted function that `run` calls outside a trace, and its arguments."""
 
     def make() -> _Implicit:
         function = Transformed(name, apply, lambda function, args, _: function(*args))
@@ -83,7 +76,7 @@ def jitted_call(name: str, apply: Callable[..., Any], *args: Any) -> tuple[_Impl
     jitted, (_, _, *first) = _kept((name, apply, *functions), make)
     # A transform that is made anew for each call gives way to its equal, which the programs know.
     same = dict(zip(map(id, functions), first))
-    return jitted, tuple(same.get(id(argument), argument) for argument in args)
+    return jitted(*[same.get(id(argument), argument) for argument in args])
 
 
 class _Implicit(Jitted):
@@ -93,18 +86,6 @@ class _Implicit(Jitted):
         super().__init__(function, target or "cpu", (), None, (), tf32)
         self._on_device: dict[str, Jitted] | None = None if target else {}
         """By vendor, if no target is set."""
-        self._latest: tuple[Program, ...] = ()
-        """The last one traced, which in eager mode is kept nowhere else."""
-
-    def programs(self) -> list[Program]:
-        """Every program that a call may have run."""
-        every = (self, *(self._on_device or {}).values())
-        return [*self._latest, *(program for jitted in every for program in jitted._programs)]
-
-    def _trace(self, *args: Any, **kwargs: Any) -> Program:
-        program = super()._trace(*args, **kwargs)
-        self._latest = (program,)
-        return program
 
     def _call_slowly(self, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         if is_eager():
