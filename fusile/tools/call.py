@@ -18,7 +18,7 @@ from fusile.frontend.jit import Jitted, Method, eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.reach import walk
 from fusile.frontend.spec import Spec
-from fusile.frontend.transforms.transformed import Transformed, _options
+from fusile.frontend.transforms.transformed import Transformed, target_options
 from fusile.passes.target import GpuTarget
 from fusile.tools.state import State
 
@@ -69,7 +69,7 @@ def as_jitted(function: Callable[..., Any], *arguments: Any) -> Jitted:
     """A transform is jitted as it would jit itself: for its function's target, or else for where its arrays are."""
     if not isinstance(function, Transformed):
         return function if isinstance(function, Jitted) else jit(function)
-    target, tf32 = _options([function])
+    target, tf32 = target_options([function])
     device = None if target else _device_under(function, arguments)
     return jit(function, target or (device.vendor if device else "cpu"), tf32=tf32)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ def scan(
     `unroll` is JAX's hint, and has no effect.
     """
     agreement.require_functions(f=f)
-    return _dispatch("scan", _scan, stepping.scan, f, init, xs, length, reverse)
+    return _dispatch("scan", _scan, functools.partial(stepping.scan, _scan), f, init, xs, length, reverse)
 
 
 def stop_gradient(x: Any) -> Any:

@@ -50,12 +50,11 @@ def fori_loop(lower: Any, upper: Any, body_fun: _Function, init_val: Any) -> Any
     return carry.copy()
 
 
-def scan(f: _Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
+def scan(traced: _Function, f: _Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
+    """`traced` is the scan that joins a trace."""
     count: Any = agreement.scan_length(_described(xs, "xs"), None if length is None else operator.index(length))
     if not count:  # Only a trace can tell the types of the rows that there would have been.
-        from fusile.frontend.transforms.control import _scan  # It is built on this module.
-
-        return run("scan", _scan, f, init, xs, length, reverse)
+        return run("scan", traced, f, init, xs, length, reverse)
     carry, (rows, structure), ys = _Carry(init, "init", "f()[0]"), pytrees.flatten(xs), []
     for turn in range(count)[:: -1 if reverse else 1]:
         following, y = agreement.require_pair(f(carry.copy(), structure.unflatten(x[turn].copy() for _, x in rows)))

@@ -41,7 +41,7 @@ class Transformed(calls.Inlined):
         if thread_state.trace:
             return self._inline(args, kwargs)
         if self._jitted is None:
-            self._jitted = _kept((self,), lambda: _Implicit(self, *_options([self])))[0]
+            self._jitted = _kept((self,), lambda: _Implicit(self, *target_options([self])))[0]
         return self._jitted(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -70,7 +70,7 @@ def run(name: str, apply: Callable[..., Any], *args: Any) -> Any:
     def make() -> _Implicit:
         function = Transformed(name, apply, lambda function, args, _: function(*args))
         function.__name__ = name  # type: ignore[attr-defined]
-        return _Implicit(function, *_options(functions))
+        return _Implicit(function, *target_options(functions))
 
     functions = [_unbound(argument) for argument in args if callable(argument)]
     jitted, (_, _, *first) = _kept((name, apply, *functions), make)
@@ -112,7 +112,7 @@ def _unbound(function: Any) -> Any:
     return type(function) if is_instance else function
 
 
-def _options(functions: list[Any]) -> tuple[str | None, bool]:
+def target_options(functions: list[Any]) -> tuple[str | None, bool]:
     """The target and `tf32` of the first jitted function under these that is not for the CPU."""
     for function in functions:
         while isinstance(function := _unbound(function), Transformed):
