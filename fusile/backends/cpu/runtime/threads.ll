@@ -72,6 +72,17 @@ entry:
   br i1 %untimed, label %plain, label %timed
 
 plain:
+  ; A loop's kernels are often a few instructions long, and need neither a second thread nor scratch memory.
+  %is_short = icmp slt i64 %work, 16384
+  %is_bare = icmp eq i64 %scratch_bytes, 0
+  %is_small = and i1 %is_short, %is_bare
+  br i1 %is_small, label %direct, label %arranged
+
+direct:
+  call void %kernel(ptr %arguments, i64 0, i64 %programs, ptr null)
+  ret i64 0
+
+arranged:
   %status = tail call i64 @launch(ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes)
   ret i64 %status
 
