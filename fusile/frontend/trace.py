@@ -163,6 +163,16 @@ class Trace:
         outer, self.transform = self.transform, name
         try:
             yield
+        except RecursionError as error:
+            # The outermost one has room on the stack.
+            if isinstance(error, Error) or self.scope is not self.main:
+                raise
+            cause = f"The calls under fs.{name} nest deeper than Python's stack. Both branches of a cond are traced."
+            fix = (
+                "write a long chain of fs.cond as a balanced tree or with np.select, and a recursion as "
+                "fs.while_loop; or raise the limit with sys.setrecursionlimit."
+            )
+            raise fail(cause, fix, RecursionError) from None
         finally:
             self.transform = outer
 

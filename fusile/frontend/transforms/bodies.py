@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,44 @@ from mlir import ir
 
 from fusile.dialects.control import Body
 from fusile.dialects.types import TensorType
+from fusile.errors import Error
 from fusile.frontend import attributes, calls, pytrees
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer, weak_type
+from fusile.frontend.jit import Jitted
 from fusile.frontend.pytrees import Structure
 from fusile.frontend.trace import current, fail
 
-invoke = calls.call
-"""Call a user's callable from our code, inside the trace."""
+
+def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's callable from our code, inside the trace."""
+    return invoke_for(current().transform, function, *args, **kwargs)
+
+
+def invoke_for(transform: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The same, inside a trace or outside one, for the transform or loop of this name."""
+    try:
+        return calls.call(function, *args, **kwargs)
+    except TypeError as error:
+        if isinstance(error, Error) or not (fault := _misfit(function, args, kwargs)):
+            raise
+        count = len(args) + len(kwargs)
+        cause = f"fs.{transform} calls its function with {count} argument{'s' * (count != 1)}, but {fault}."
+        raise fail(cause, "give it one parameter for each argument. A tuple is one argument.", TypeError) from None
+
+
+def _misfit(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    while isinstance(function, Jitted):
+        function = function._function
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return None
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return f"that takes ({', '.join(signature.parameters)}): {error}"
+    return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from fusile.frontend.history import History
 from fusile.frontend.outside import Outside, Role
 from fusile.frontend.trace import Trace, fail, mode
 from fusile.frontend.transforms import agreement
-from fusile.frontend.transforms.bodies import Split, invoke, is_weak, require_array, split
+from fusile.frontend.transforms.bodies import Split, invoke, invoke_for, is_weak, require_array, split
 from fusile.frontend.transforms.transformed import run
 from fusile.passes.target import NAMED_TARGETS
 
@@ -27,7 +27,7 @@ def cond(pred: Any, true_fun: _Function, false_fun: _Function, *operands: Any) -
     truth = _truth(pred, "pred")
     branches = [(true_fun, "true_fun()"), (false_fun, "false_fun()")][:: 1 if truth else -1]
     (function, name), (other, other_name) = branches
-    result = function(*_private(operands))
+    result = invoke_for("cond", function, *_private(operands))
     taken = _described(result, name)
     if untaken := _foreseen(other, operands, other_name):
         taken = agreement.merged(*(taken, untaken)[:: 1 if truth else -1])
@@ -36,8 +36,8 @@ def cond(pred: Any, true_fun: _Function, false_fun: _Function, *operands: Any) -
 
 def while_loop(cond_fun: _Function, body_fun: _Function, init_val: Any) -> Any:
     carry = _Carry(init_val, "init_val", "body_fun()")
-    while _truth(cond_fun(carry.copy()), "cond_fun()"):
-        carry.advance(body_fun(carry.copy()))
+    while _truth(invoke_for("while_loop", cond_fun, carry.copy()), "cond_fun()"):
+        carry.advance(invoke_for("while_loop", body_fun, carry.copy()))
     return carry.copy()
 
 
@@ -46,7 +46,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: _Function, init_val: Any) -> Any
         agreement.require_scalar(_described(bound, name), "iu", "an integer")
     carry = _Carry(init_val, "init_val", "body_fun()")
     for i in range(lower, upper):
-        carry.advance(body_fun(i, carry.copy()))
+        carry.advance(invoke_for("fori_loop", body_fun, i, carry.copy()))
     return carry.copy()
 
 
@@ -57,7 +57,8 @@ def scan(traced: _Function, f: _Function, init: Any, xs: Any, length: Any, rever
         return run("scan", traced, f, init, xs, length, reverse)
     carry, (rows, structure), ys = _Carry(init, "init", "f()[0]"), pytrees.flatten(xs), []
     for turn in range(count)[:: -1 if reverse else 1]:
-        following, y = agreement.require_pair(f(carry.copy(), structure.unflatten(x[turn].copy() for _, x in rows)))
+        given = carry.copy(), structure.unflatten(x[turn].copy() for _, x in rows)
+        following, y = agreement.require_pair(invoke_for("scan", f, *given))
         carry.advance(following)
         ys.append(y)
     row = _described(ys[0], "f()[1]")

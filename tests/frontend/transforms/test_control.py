@@ -199,6 +199,12 @@ def test_inputs_are_never_written(either_mode):
         (lambda: fs.scan(lambda c, v: (c, v), 0, (X, M.T)), ValueError, "`xs[1]` has the shape (4,6)"),
         (lambda: fs.scan(lambda c, v: (c, v), 0, X, 5), ValueError, "length=5"),
         (lambda: fs.scan(lambda c, v: (c, v), 0, [X, 1.0]), ValueError, "`xs[1]` has no axis"),
+        (lambda: fs.scan(lambda c: (c, c), 0, X), TypeError, "fs.scan calls its function with 2 arguments"),
+        (lambda: fs.fori_loop(0, 2, lambda v: v, X), TypeError, "fs.fori_loop calls its function with 2 arguments"),
+        (lambda: fs.while_loop(lambda a, b: a, lambda v: v, X), TypeError, "with 1 argument, but that takes (a, b)"),
+        (lambda: fs.cond(True, lambda: X, lambda: X, X), TypeError, "fs.cond calls its function with 1 argument"),
+        (lambda: fs.grad(lambda a, b: a)(1.0), TypeError, "fs.grad calls its function with 1 argument"),
+        (lambda: fs.vmap(lambda a, b: a)(X), TypeError, "fs.vmap calls its function with 1 argument"),
         (lambda: fs.scan(lambda c, v: (c, v), 0), ValueError, "no length"),
         (lambda: fs.scan(lambda c, v: (c, v), 0, length=-1), ValueError, "negative"),
         (lambda: fs.scan(lambda c, v: c + v, 0, X), TypeError, "must return a pair"),
@@ -237,3 +243,10 @@ def test_an_int_that_outgrows_64_bits_in_eager_mode_is_refused():
     with fs.eager(), pytest.raises(OverflowError, match="has 64 bits") as caught:
         fs.fori_loop(1, 25, lambda i, product: product * i, 1)
     assert isinstance(caught.value, fs.Error)
+
+
+def test_branches_that_nest_too_deeply_are_refused():
+    def chain(x, n=0):
+        return x if n == 500 else fs.cond(x < n, lambda: x, lambda: chain(x, n + 1))
+
+    assert "balanced tree" in refusal(fs.jit(chain), X[0], kind=RecursionError, line="fs.cond(x < n")
