@@ -20,6 +20,7 @@ from fusile.frontend.arrays.convert import as_tracer, as_value, to_size
 from fusile.frontend.arrays.weak import weakened
 from fusile.frontend.jit import is_eager
 from fusile.frontend.numpy.common import without_derivative
+from fusile.frontend.scalars import NUMBERS, Scalar
 from fusile.frontend.trace import active, current
 from fusile.frontend.transforms import agreement, effects, stepping
 from fusile.frontend.transforms.bodies import Split, invoke, shielded, split, trace_body
@@ -81,12 +82,22 @@ def _dispatch(name: str, traced: _Function, plain: _Function, *args: Any) -> Any
 
 
 def _cond(pred: Any, true_fun: _Function, false_fun: _Function, *operands: Any) -> Any:
-    def branch(function: _Function, name: str) -> tuple[Body, Split]:
+    def branch(function: _Function, name: str, when: bool) -> tuple[Body, Split] | None:
+        """None if it fails on this call's numbers, and Python can tell that it does not run."""
         with effects.refused(function):
-            return trace_body(lambda: invoke(function, *shielded(operands)), [], stem="branch", result=f"{name}()")
+            try:
+                return trace_body(lambda: invoke(function, *shielded(operands)), [], stem="branch", result=f"{name}()")
+            except (ArithmeticError, LookupError, ValueError):
+                if type(pred) not in (Scalar, *NUMBERS) or bool(pred) == when:
+                    raise
+        return None
 
     truth = _truth(pred, "pred").load()
-    (then, first), (otherwise, second) = branch(true_fun, "true_fun"), branch(false_fun, "false_fun")
+    traced = list(filter(None, [branch(true_fun, "true_fun", True), branch(false_fun, "false_fun", False)]))
+    if len(traced) == 1:
+        ((taken, result),) = traced
+        return result.rebuild(current().builder.inline(taken, []), keep_weak=True)
+    (then, first), (otherwise, second) = traced
     result = agreement.merged(first, second)
     made = current().builder.if_(truth, _giving(then, result.types), _giving(otherwise, result.types))
     return result.rebuild(made, keep_weak=True)

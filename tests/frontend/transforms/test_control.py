@@ -250,3 +250,12 @@ def test_branches_that_nest_too_deeply_are_refused():
         return x if n == 500 else fs.cond(x < n, lambda: x, lambda: chain(x, n + 1))
 
     assert "balanced tree" in refusal(fs.jit(chain), X[0], kind=RecursionError, line="fs.cond(x < n")
+
+
+def test_a_python_predicate_guards_its_branch(either_mode):
+    pick = fs.jit(lambda x, k: fs.cond(k < 6, lambda: x[k], lambda: -x[0]))
+    divide = fs.jit(lambda x, k: fs.cond(k == 0, lambda: x, lambda: x * (1 / k)))
+    for k in (9, 2, 0, 6, 4):
+        assert_same((pick(X, k), divide(X, k)), (X[k] if k < 6 else -X[0], X * (1 / k) if k else X))
+    with pytest.raises(IndexError):
+        pick(X, -7)
