@@ -38,7 +38,7 @@ def while_loop(cond_fun: _Function, body_fun: _Function, init_val: Any) -> Any:
     carry = _Carry(init_val, "init_val", "body_fun()")
     while _truth(invoke_for("while_loop", cond_fun, carry.copy()), "cond_fun()"):
         carry.advance(invoke_for("while_loop", body_fun, carry.copy()))
-    return carry.copy()
+    return carry.last(body_fun)
 
 
 def fori_loop(lower: Any, upper: Any, body_fun: _Function, init_val: Any) -> Any:
@@ -47,7 +47,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: _Function, init_val: Any) -> Any
     carry = _Carry(init_val, "init_val", "body_fun()")
     for i in range(lower, upper):
         carry.advance(invoke_for("fori_loop", body_fun, i, carry.copy()))
-    return carry.copy()
+    return carry.last(body_fun, int(lower))
 
 
 def scan(traced: _Function, f: _Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
@@ -72,12 +72,22 @@ def scan(traced: _Function, f: _Function, init: Any, xs: Any, length: Any, rever
 class _Carry:
     def __init__(self, tree: Any, name: str, following: str) -> None:
         self._tree, self._kept, self._following = tree, _described(tree, name), following
+        self._has_turned = False
 
     def copy(self) -> Any:
         return _conformed(self._tree, self._kept)
 
     def advance(self, tree: Any) -> None:
         self._tree, self._kept = tree, agreement.carried(self._kept, _described(tree, self._following))
+        self._has_turned = True
+
+    def last(self, body: _Function, *index: int) -> Any:
+        """The loop's result. A body that had no turn is traced for its types, until they settle."""
+        while not self._has_turned and (following := _foreseen(body, (*index, self.copy()), self._following)):
+            before, self._kept = self._kept, agreement.carried(self._kept, following)
+            if (before.types, before.weak) == (self._kept.types, self._kept.weak):
+                break
+        return self.copy()
 
 
 def _described(tree: Any, name: str) -> Split:
@@ -113,7 +123,7 @@ def _truth(pred: Any, name: str) -> bool:
 
 
 def _foreseen(function: _Function, operands: tuple[Any, ...], name: str) -> Split | None:
-    """The types that a branch would give, by a trace that prints and stores nothing.
+    """The types that a branch or a body would give, by a trace that prints and stores nothing.
 
     None if it cannot be traced: eager mode is for code that does not compile yet, too.
     """

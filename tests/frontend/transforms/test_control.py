@@ -235,7 +235,8 @@ def test_python_control_flow_points_here():
 
 def test_stop_gradient_changes_no_value():
     tree = {"x": X, "n": 2}
-    assert fs.stop_gradient(tree) is tree
+    assert_same(fs.stop_gradient(tree), tree)
+    assert not np.shares_memory(fs.stop_gradient(tree)["x"], X)
     assert_same(fs.jit(fs.stop_gradient)(tree), tree)
 
 
@@ -259,3 +260,18 @@ def test_a_python_predicate_guards_its_branch(either_mode):
         assert_same((pick(X, k), divide(X, k)), (X[k] if k < 6 else -X[0], X * (1 / k) if k else X))
     with pytest.raises(IndexError):
         pick(X, -7)
+
+
+def test_a_message_shows_the_values_of_the_call():
+    pick = fs.jit(lambda x, k: fs.cond(x[0] > 99, lambda: x[k], lambda: x[0]))
+    for k in (9, -9):
+        assert f"index {k} is out of bounds for axis 0 with size 6" in refusal(pick, X, k, kind=IndexError)
+    take = fs.jit(lambda x, i: x[i])
+    for n in (2, 3, 4, 5):
+        assert f"index 7 is out of bounds for axis 0 with size {n}" in refusal(take, X[:n], np.array([7]))
+
+
+def test_a_loop_of_no_turns_has_the_types_of_its_body(either_mode):
+    assert fs.fori_loop(0, 0, lambda i, c: c + X[i], 0.0).dtype == np.float32
+    assert "types differ" in refusal(fs.fori_loop, 0, 0, lambda i, v: v[1:], X, kind=TypeError)
+    assert "types differ" in refusal(fs.while_loop, lambda v: False, lambda v: v[1:], X, kind=TypeError)
