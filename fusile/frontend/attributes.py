@@ -12,7 +12,7 @@ import numpy as np
 from fusile.frontend import calls, containers, trees
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.outside import DELETED, Outside
-from fusile.frontend.places import is_library_module
+from fusile.frontend.places import is_library_class, is_library_module
 from fusile.frontend.private import is_users, namespace
 from fusile.frontend.scalars import Scalar
 from fusile.frontend.trace import active, fail
@@ -73,7 +73,7 @@ def load_plainly(owner: Any, name: str) -> Any:
         return containers.member(owner, name)
     if outside.find(owner) and type(owner) not in containers.COPYABLE:
         return MappingProxyType(outside.attributes(owner)) if name == "__dict__" else outside.attribute(owner, name)
-    if is_library_module(kind.__module__):
+    if is_library_class(kind):
         return calls.adopt(getattr(owner, name))
     if member is not _ABSENT and name not in getattr(owner, "__dict__", ()):
         if isinstance(member, functools.cached_property):
@@ -106,7 +106,7 @@ def _load_from_class(outside: Outside, kind: type, name: str) -> Any:
         owner = next((owner for owner in kind.__mro__ if name in vars(owner)), kind)
         inherits_data = owner not in outside.local_classes and not hasattr(vars(owner)[name], "__get__")
         return _load_from_class(outside, owner, name) if inherits_data else getattr(kind, name)
-    if is_library_module(kind.__module__):
+    if is_library_class(kind):
         return getattr(kind, name)
     return outside.attribute(outside.root(kind, kind.__name__), name)
 

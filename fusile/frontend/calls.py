@@ -25,7 +25,7 @@ from fusile.frontend import attributes, containers, operands, repeatable, replac
 from fusile.frontend.arrays import Tracer, known_value, weak, wrap_known
 from fusile.frontend.numpy import lookup
 from fusile.frontend.outside import Captured, Outside, Source
-from fusile.frontend.places import is_library_module, user_place
+from fusile.frontend.places import is_library_class, user_place
 from fusile.frontend.private import is_users, private_copy
 from fusile.frontend.scalars import NUMBERS, Scalar, concrete, replay
 from fusile.frontend.trace import active, current, fail, mode
@@ -81,7 +81,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function._inline(args, kwargs)
     if is_users(attributes.find_member(kind.__mro__, "__call__")):
         return call(attributes.load_attribute(kind, "__call__"), function, *args, **kwargs)
-    if isinstance(function, type) and not is_library_module(function.__module__) or _is_contextlib_class(function):
+    if isinstance(function, type) and not is_library_class(function) or _is_contextlib_class(function):
         return (instantiate if kind.__call__ is type.__call__ else _call_now)(function, args, kwargs)
     if kind is MethodWrapperType and hasattr(function.__objclass__, function.__name__):
         return call(getattr(function.__objclass__, function.__name__), function.__self__, *args, **kwargs)

@@ -31,7 +31,7 @@ from fusile.frontend.arrays import Tracer, wrap_known
 from fusile.frontend.history import History
 from fusile.frontend.inputs import Inputs
 from fusile.frontend.numpy import lookup
-from fusile.frontend.places import is_library_module
+from fusile.frontend.places import is_library_class
 from fusile.frontend.scalars import NUMBERS, Scalar, same_number
 from fusile.frontend.spec import Spec
 from fusile.frontend.trace import Trace, escaped, fail
@@ -280,7 +280,7 @@ class Outside:
         return [self.capture(value, part) for value, part in zip(values, parts)]
 
     def _tuple(self, value: tuple[Any, ...], source: Source) -> Any:
-        if type(value) is not tuple and not hasattr(value, "_fields") and is_library_module(type(value).__module__):
+        if type(value) is not tuple and not hasattr(value, "_fields") and is_library_class(type(value)):
             return self.constant(value, source)
         self.require_type(value, source)
         suffixes = [f".{name}" for name in getattr(value, "_fields", ())] or [f"[{n}]" for n in range(len(value))]
@@ -316,7 +316,7 @@ class Outside:
             cause = f"`{source.path}` is a {kind.__name__}, whose contents a compiled function cannot follow."
             converter = "fs.to_device, which shares its memory," if dlpack.gpu_of(value) else "np.asarray"
             raise fail(cause, f"convert it with {converter} outside the function.", TypeError)
-        is_record = issubclass(kind, _LIBRARY_RECORDS) or not is_library_module(kind.__module__)
+        is_record = issubclass(kind, _LIBRARY_RECORDS) or not is_library_class(kind)
         is_value = isinstance(value, _VALUES) and not isinstance(value, enum.Enum)
         if is_value:
             self.constant(value, source)

@@ -40,6 +40,12 @@ def is_library_module(name: str | None) -> bool:
     )
 
 
+def is_library_class(kind: type) -> bool:
+    # Before Python 3.12, what `dataclasses.make_dataclass` makes claims to be from `types`.
+    is_made = kind.__module__ == "types" and hasattr(kind, "__dataclass_fields__")
+    return not is_made and is_library_module(kind.__module__)
+
+
 @functools.cache
 def _is_hidden(file: str) -> bool:
     return file.startswith(_OWN) or is_library_file(file)

@@ -14,7 +14,7 @@ from typing import Any
 
 from fusile.frontend import trees
 from fusile.frontend.calls import Inlined
-from fusile.frontend.places import is_library_module
+from fusile.frontend.places import is_library_class, is_library_module
 
 _UNBOUND = object()
 
@@ -89,7 +89,7 @@ def mapped(
 
 def _is_instance(value: Any) -> bool:
     kind = type(value)
-    is_users = trees.native_base(kind) is object and not is_library_module(kind.__module__)
+    is_users = trees.native_base(kind) is object and not is_library_class(kind)
     return is_users and not isinstance(value, Enum) or kind in (SimpleNamespace, _Variable)
 
 
@@ -142,7 +142,7 @@ def _members(kind: type) -> Iterator[tuple[str, Any]]:
                 yield name, member
             elif isinstance(member, property):
                 yield name, member.fget
-            elif not (name.startswith("__") or hasattr(member, "__get__") or is_library_module(owner.__module__)):
+            elif not (name.startswith("__") or hasattr(member, "__get__") or is_library_class(owner)):
                 yield from _named(f"{owner.__name__}.{name}", _Variable(owner, name))
 
 

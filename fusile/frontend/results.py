@@ -20,7 +20,7 @@ from fusile.frontend import calls, containers, donation, trees
 from fusile.frontend.arrays import Export, Tracer, export, final_value
 from fusile.frontend.inputs import Input
 from fusile.frontend.outside import DELETED, Captured, Outside
-from fusile.frontend.places import is_library_module
+from fusile.frontend.places import is_library_class
 from fusile.frontend.private import Namespace
 from fusile.frontend.scalars import Scalar, in_example, only_counts
 from fusile.frontend.script import tuple_expression
@@ -185,7 +185,7 @@ class Ending:
             state = self._container(trees.attributes_of(value))
             held = list(dict.items(value) if isinstance(value, dict) else list.__iter__(value))
             return script.call(_subclassed, script.constant(kind), state, self._container(held))
-        if kind is SimpleNamespace or trees.native_base(kind) is object and not is_library_module(kind.__module__):
+        if kind is SimpleNamespace or trees.native_base(kind) is object and not is_library_class(kind):
             if kind not in self._outside.local_classes and not _is_enum(value):
                 return script.call(trees.rebuild, script.constant(kind), self._container(trees.attributes_of(value)))
         if _is_constant(value) and value not in self._outside.local_classes:

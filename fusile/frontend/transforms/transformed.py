@@ -12,7 +12,7 @@ from typing import Any
 from fusile.backends.triton.arrays import DeviceArray
 from fusile.frontend import calls, devices, reach, trees
 from fusile.frontend.jit import Jitted, is_eager, reduced
-from fusile.frontend.places import is_library_file, is_library_module
+from fusile.frontend.places import is_library_class, is_library_file
 from fusile.frontend.trace import current, fail, thread_state
 
 _MOST_KEPT = 64
@@ -108,7 +108,7 @@ def _unbound(function: Any) -> Any:
     """What a callable runs, without the data that is bound to it. That is an argument like any other."""
     while isinstance(function, MethodType | functools.partial):
         function = function.__func__ if isinstance(function, MethodType) else function.func
-    is_instance = not isinstance(function, type | calls.Inlined) and not is_library_module(type(function).__module__)
+    is_instance = not isinstance(function, type | calls.Inlined) and not is_library_class(type(function))
     return type(function) if is_instance else function
 
 

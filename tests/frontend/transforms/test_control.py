@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -275,3 +275,12 @@ def test_a_loop_of_no_turns_has_the_types_of_its_body(either_mode):
     assert fs.fori_loop(0, 0, lambda i, c: c + X[i], 0.0).dtype == np.float32
     assert "types differ" in refusal(fs.fori_loop, 0, 0, lambda i, v: v[1:], X, kind=TypeError)
     assert "types differ" in refusal(fs.while_loop, lambda v: False, lambda v: v[1:], X, kind=TypeError)
+
+
+def test_a_class_from_make_dataclass_is_like_any_other():
+    Point = make_dataclass("Point", ["x"])
+    twice = fs.jit(lambda p: fs.fori_loop(0, 2, lambda i, q: Point(q.x * 2), p))
+    for x in (X, X + 1):
+        assert type(found := twice(Point(x))) is Point
+        assert_same(found.x, 4 * x)
+    assert programs(twice) == 1
