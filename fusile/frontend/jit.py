@@ -24,7 +24,7 @@ from fusile.frontend.program import OPERANDS_DIFFER, Program
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.signature import Signature
-from fusile.frontend.trace import Trace, fail, mode, thread_state
+from fusile.frontend.trace import Trace, fail, fill_in, mode, thread_state
 from fusile.frontend.uncompiled import Uncompiled
 from fusile.passes.target import Target
 
@@ -260,6 +260,8 @@ class Jitted(calls.Inlined):
                     program = kind(trace, ending, target, self._function, self._signature.name)
                     break
                 except Exception as error:
+                    if isinstance(error, TraceError):
+                        fill_in(error, {name: trace.hints[name] for name in trace.unnamed()})
                     if outside.duplicated:
                         history.merges = True
                         continue

@@ -23,7 +23,7 @@ from fusile.errors import CheckFailed, Error, Place, TraceError
 from fusile.frontend import calls, donation
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
-from fusile.frontend.trace import Trace, active, fail
+from fusile.frontend.trace import Trace, active, fail, fill_in
 from fusile.passes.target import Target
 
 if TYPE_CHECKING:
@@ -215,22 +215,26 @@ def _launch_lines(trace: Trace, symbols: list[str], ending: Ending) -> list[str]
     for gift in gifts:
         operands[gift.donor.position] = gift.variable
     results = [*(variable for variable, _ in ending.arrays.values()), *(gift.variable for gift in gifts)]
+    unnamed = "{" + ", ".join(f"{name!r}: {trace.variables[name]}" for name in trace.unnamed()) + "}"
     return [
         *([donation.claim_line(gifts, trace.outside.inputs)] if gifts else []),
         "try:",
         f"    results = launch({', '.join(operands)})",
         f"except {script.constant(CheckFailed)} as failure:",
-        f"    raise {script.call(_check_error, script.constant(checks), 'failure')} from None",
+        f"    raise {script.call(_check_error, script.constant(checks), 'failure', unnamed)} from None",
         f"if results is None: return {script.constant(OPERANDS_DIFFER)}",
         *([f"{', '.join(results)}, = results"] if results else []),
     ]
 
 
-def _check_error(checks: list[tuple[Callable[[int], Error], Place | None]], failure: CheckFailed) -> Error:
+def _check_error(
+    checks: list[tuple[Callable[[int], Error], Place | None]], failure: CheckFailed, symbols: dict[str, int]
+) -> Error:
     make_error, place = checks[failure.number]
     error = copy.copy(make_error(failure.detail))
     if isinstance(error, TraceError):
         error.place = place
+        fill_in(error, symbols)
     return error
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
 OP_LIMIT = 50_000
 ITERATION_LIMIT = 250_000
 """For loops that make no ops, such as a `while` that never ends."""
+
+_SYMBOL = re.compile(r"`[^`]*`|\bn\d+\b")
+"""What is in backquotes is the user's own name, and is passed over."""
 
 _LOOP_FIX = (
     "write the loop with fs.fori_loop, fs.scan or fs.while_loop, which compile its body once, or replace it by "
@@ -62,6 +66,12 @@ def mode(trace: Trace | None, eager: bool = False) -> Iterator[None]:
 def fail(cause: str, fix: str | None = None, kind: type[Exception] | None = None) -> TraceError:
     """An error at the user's line, to be raised. `kind` is the class that NumPy raises for the same mistake."""
     return make_error(cause, fix, kind, user_place())
+
+
+def fill_in(error: TraceError, symbols: Mapping[str, int]) -> None:
+    """Put the call's values in a message, in the place of the symbols that the user did not name."""
+    error.cause = _SYMBOL.sub(lambda found: str(symbols.get(found[0], found[0])), error.cause)
+    error.args = (error.cause,)
 
 
 def active() -> Trace | None:
@@ -247,6 +257,10 @@ class Trace:
     def hint(self, size: Size) -> int:
         """The value of `size` in the example. Nothing is guarded, so it may steer only choices that are all right."""
         return sizes.evaluate(size, self.hints)
+
+    def unnamed(self) -> list[str]:
+        """The symbols that the trace has made up for values of the call."""
+        return [name for name in self.hints if name not in self.reserved and name not in self.invented]
 
     def holds(self, size: Size, kind: type[Exception] = ValueError) -> bool:
         """Whether `size >= 0`: proved, or else decided by the example and guarded. A `Program` raises `kind`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import Size
+from fusile.dialects.sizes import Size, symbols_of
 from fusile.dialects.types import INT64, Shape
 from fusile.frontend.arrays import Tracer, known, values, wrap_known
 from fusile.frontend.arrays.convert import as_tracer, as_value, is_sequence, to_size, weak_type
@@ -249,7 +249,8 @@ def resolve_integer(index: Size, size: Size, axis: int) -> Size:
     holds = current().holds
     start = index if holds(index) else index + size
     if not (holds(start, IndexError) and holds(size - 1 - start, IndexError)):
-        raise IndexError(bounds.out_of_bounds(index, axis, size))
+        shown = current().hint(index) if current().integers.issuperset(symbols_of(index)) else index
+        raise IndexError(bounds.out_of_bounds(shown, axis, size))
     return start
 
 
