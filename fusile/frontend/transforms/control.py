@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from mlir import ir
 
+from fusile.backends.triton.arrays import DeviceArray
 from fusile.dialects import sizes
 from fusile.dialects.control import Body
 from fusile.dialects.reading import type_of
@@ -64,15 +67,15 @@ def scan(
 
 
 def stop_gradient(x: Any) -> Any:
-    """The same pytree, which derivatives take for a constant."""
-    if not active():
-        return x
+    """A copy of the pytree, which derivatives take for a constant."""
     found, structure = pytrees.flatten(x)
-    return structure.unflatten(_stopped(leaf) if isinstance(leaf, Tracer) else leaf for _, leaf in found)
+    return structure.unflatten(_stopped(leaf) for _, leaf in found)
 
 
-def _stopped(x: Tracer) -> Tracer:
-    return weakened(without_derivative(x)) if x.is_weak else without_derivative(x)
+def _stopped(x: Any) -> Any:
+    if isinstance(x, Tracer):
+        return weakened(without_derivative(x)) if x.is_weak else without_derivative(x)
+    return copy.copy(x) if isinstance(x, np.ndarray | DeviceArray) else x
 
 
 def _dispatch(name: str, traced: _Function, plain: _Function, *args: Any) -> Any:
