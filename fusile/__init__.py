@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from fusile import random, tree
 from fusile.backends.triton.arrays import DeviceArray
 from fusile.errors import Error
+from fusile.frontend.assertions import require
 from fusile.frontend.devices import to_device
 from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
@@ -24,7 +25,11 @@ __all__ = [
     "check",
     "eager",
     "jit",
+    "require",
     "to_device",
+    "data",
+    "nn",
+    "optim",
     "random",
     "tree",
     "cond",
@@ -46,12 +51,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from fusile import data, nn, optim
     from fusile.tools.benchmark import benchmark
     from fusile.tools.check import check
 else:
 
     def __getattr__(name: str) -> object:
-        """The tools load on first use, which keeps what they import out of `import fusile`."""
+        """What stands on the compiler loads on first use, which keeps it out of `import fusile`."""
+        if name in ("data", "nn", "optim"):
+            return importlib.import_module(f"fusile.{name}")
         if name in ("benchmark", "check"):
             return getattr(importlib.import_module(f"fusile.tools.{name}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

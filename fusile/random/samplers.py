@@ -56,7 +56,7 @@ def uniform(key: Any, shape: Any = (), dtype: Any = float, minval: Any = 0, maxv
             holds = (-most <= minval) & (minval <= maxval) & (maxval <= most)
         else:
             holds = np.isfinite(low) & np.isfinite(high) & (low <= high)
-        require(holds, cause, "check the bounds, and that they fit the dtype.")
+        require(holds, f"{cause}\nFix: check the bounds, and that they fit the dtype.")
         a, b = low.astype(u.dtype), high.astype(u.dtype)
         # The distance between finite bounds may overflow, and half of it cannot.
         scale = np.where(np.isfinite(b - a), u.dtype.type(1), u.dtype.type(2))
@@ -82,7 +82,7 @@ def truncated_normal(key: Any, lower: Any, upper: Any, shape: Any = None, dtype:
         u = threefry.unit(as_key(key), as_shape(shape, lower=low.shape, upper=high.shape), 64) + 0.5**53
         least, greatest = -exact.before(-low), exact.before(high)
         cause = f"truncated_normal needs lower < upper, with some {dtype.name} between them."
-        require((low < high) & (least <= greatest), cause, "check the bounds.")
+        require((low < high) & (least <= greatest), f"{cause}\nFix: check the bounds.")
         x = exact.truncated_quantile(u, low.astype(np.float64), high.astype(np.float64))
         x = x.astype(f"float{_width(dtype)}").astype(dtype)
         return _result(np.where(x < least, least, np.where(x > greatest, greatest, x)), dtype)
@@ -94,7 +94,9 @@ def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = int) ->
     low, high, width = as_integers(minval, "minval"), as_integers(maxval, "maxval"), 8 * dtype.itemsize
     shape, least = as_shape(shape, minval=shape_of(low), maxval=shape_of(high)), -(dtype.kind == "i") << width - 1
     cause = f"The range of integers is empty, or does not fit {dtype.name}."
-    require((least <= low) & (low < high) & (high <= least + 2**width), cause, "check the bounds and the dtype.")
+    require(
+        (least <= low) & (low < high) & (high <= least + 2**width), f"{cause}\nFix: check the bounds and the dtype."
+    )
     first = wrapped(low)
     last = np.subtract(np.subtract(wrapped(high), first), 1)
     # A random fraction with at least 32 bits more than the dtype scales the range.
@@ -117,7 +119,7 @@ def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Any:
     """Booleans that are true with probability `p`."""
     chance = _rounded(p, "p", np.dtype(np.float64))
     shape, given = as_shape(shape, p=chance.shape), p if isinstance(p, int | float) else chance
-    require((given >= 0) & (given <= 1), "`p` is not a probability.", "keep it from 0 to 1.")
+    require((given >= 0) & (given <= 1), "`p` is not a probability.\nFix: keep it from 0 to 1.")
     return threefry.unit(as_key(key), shape, 64) < chance
 
 
@@ -126,7 +128,7 @@ def categorical(key: Any, logits: Any, axis: Any = -1, shape: Any = None) -> Any
     logits = as_array(logits, "logits")
     width = 64 if logits.dtype.kind in "iu" else _width(logits.dtype)
     logits = np.moveaxis(logits, as_axis(axis, logits, "logits"), -1).astype(f"float{width}")
-    require(logits.shape[-1] > 0, "`logits` has no category to choose.", "give its axis at least one element.")
+    require(logits.shape[-1] > 0, "`logits` has no category to choose.\nFix: give its axis at least one element.")
     shape = (*as_shape(shape, logits=logits.shape[:-1]), logits.shape[-1])
     # Each category waits for an exponential time, and the first wins. Short waits decide, so they keep their digits.
     v = np.abs(threefry.odd(as_key(key), shape, width)).astype(logits.dtype) * 0.5 ** (width - 1)
