@@ -1,0 +1,59 @@
+"""Checking what a layer is built from and called on."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import numbers
+import operator
+from typing import Any
+
+from fusile.nn.errors import BadValue, bad_type, bad_value
+from fusile.nn.module import Array
+from fusile.nn.paths import is_layer, walk
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise bad_type(f"`{name}` must be an integer, but is {value!r}.")
+    if value < least:
+        raise bad_value(f"`{name}` must be at least {least}, but is {value}.")
+    return operator.index(value)
+
+
+def real(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
+    """A finite number between the bounds, which are allowed."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise bad_type(f"`{name}` must be a number, but is {value!r}.")
+    number = float(value)
+    if not (least <= number <= most and math.isfinite(number)):
+        bounds = f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
+        raise bad_value(f"`{name}` must be {bounds if least > -math.inf else 'finite'}, but is {value}.")
+    return number
+
+
+def layer_error(layer: Any, cause: str, fix: str | None = None) -> BadValue:
+    """An error that names `layer` by its path. `cause` goes on from the name: "takes 4 features, but ..."."""
+    path, kind = _path_of(layer), type(layer).__name__
+    return bad_value(f"The {kind} at `{path}` {cause}" if path else f"{kind} {cause}", fix)
+
+
+def _path_of(layer: Any) -> str:
+    """A layer does not know where it is held. So look for it in the outermost model that a caller was given."""
+    path, frame = "", inspect.currentframe()
+    while frame is not None:
+        variables = frame.f_locals
+        for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
+            if is_layer(holder := variables.get(name)) and callable(holder):
+                path = next((part.path for part in walk(holder) if part.value is layer), path)
+        frame = frame.f_back
+    return path
+
+
+def require_axis(layer: Any, x: Array, axis: int, size: int, what: str) -> None:
+    """`x` must have `size` of `what` along `axis`."""
+    if not hasattr(x, "shape"):
+        raise layer_error(layer, f"takes an array, but was given a {type(x).__name__}.", "convert it with np.asarray.")
+    if not -x.ndim <= axis < x.ndim or x.shape[axis] != size:
+        where = "the last axis" if axis == -1 else f"axis {axis}"
+        raise layer_error(layer, f"takes {size} {what} on {where}, but its input has the shape {x.shape}.")
