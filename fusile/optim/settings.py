@@ -29,9 +29,9 @@ def number(name: str, value: Any, below: float = math.inf) -> None:
 
 
 def variable(name: str, value: Any) -> Array:
-    """`value` as a leaf. A Python float in a dataclass is a constant, so that a new one would compile."""
+    """`value` as an array. A number in a dataclass argument starts as a constant, so a new one would compile."""
     number(name, value)
-    return np.float64(value)
+    return np.array(value, np.float64)
 
 
 def rate(name: str, value: Any) -> Array | Schedule:
@@ -57,7 +57,7 @@ def optimizer(name: str, value: Any) -> None:
 
 
 def shown(value: Any) -> str:
-    return str(value) if isinstance(value, np.generic) else getattr(value, "__name__", None) or repr(value)
+    return str(value) if isinstance(value, np.ndarray) else getattr(value, "__name__", None) or repr(value)
 
 
 class Settings(Module):
