@@ -16,8 +16,11 @@ from fusile.nn.activations import (
     swiglu,
     tanh,
 )
+from fusile.nn.attention import attention
 from fusile.nn.calling import apply
 from fusile.nn.checkpoints import load, load_metadata, load_partial, save
+from fusile.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from fusile.nn.dropouts import ChannelDropout, Dropout, channel_dropout, dropout
 from fusile.nn.embedding import Embedding
 from fusile.nn.graph.builder import GraphBuilder
@@ -28,45 +31,94 @@ from fusile.nn.linear import Linear
 from fusile.nn.losses import binary_cross_entropy, cross_entropy, huber, mae, mse
 from fusile.nn.mlp import MLP, Flatten, SwiGLU
 from fusile.nn.module import Module
+from fusile.nn.multi_head import KVCache, MultiHeadAttention
 from fusile.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, group_norm, layer_norm, rms_norm
 from fusile.nn.paths import arrays, freeze, parameters, replace, unfreeze
+from fusile.nn.pooling import (
+    avg_pool1d,
+    avg_pool2d,
+    global_avg_pool1d,
+    global_avg_pool2d,
+    global_max_pool1d,
+    global_max_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
+from fusile.nn.pooling_layers import (
+    AvgPool1d,
+    AvgPool2d,
+    GlobalAvgPool1d,
+    GlobalAvgPool2d,
+    GlobalMaxPool1d,
+    GlobalMaxPool2d,
+    MaxPool1d,
+    MaxPool2d,
+)
+from fusile.nn.resizing import Resize, resize
+from fusile.nn.rotary import rotary
 from fusile.nn.sequential import Sequential
 from fusile.nn.spectral import SpectralNorm
 
 __all__ = [
     "Add",
     "Average",
+    "AvgPool1d",
+    "AvgPool2d",
     "BatchNorm",
     "ChannelDropout",
     "Concatenate",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Dense",
     "Dropout",
     "Embedding",
     "Flatten",
+    "GlobalAvgPool1d",
+    "GlobalAvgPool2d",
+    "GlobalMaxPool1d",
+    "GlobalMaxPool2d",
     "Graph",
     "GraphBuilder",
     "GroupNorm",
+    "KVCache",
     "LayerNorm",
     "Linear",
     "MLP",
+    "MaxPool1d",
+    "MaxPool2d",
     "Maximum",
     "Minimum",
     "Module",
+    "MultiHeadAttention",
     "Multiply",
     "RMSNorm",
+    "Resize",
     "Sequential",
     "SpectralNorm",
     "Subtract",
     "SwiGLU",
     "apply",
     "arrays",
+    "attention",
+    "avg_pool1d",
+    "avg_pool2d",
     "binary_cross_entropy",
     "channel_dropout",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
     "elu",
     "freeze",
     "gelu",
+    "global_avg_pool1d",
+    "global_avg_pool2d",
+    "global_max_pool1d",
+    "global_max_pool2d",
     "glu",
     "group_norm",
     "huber",
@@ -79,11 +131,15 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "mae",
+    "max_pool1d",
+    "max_pool2d",
     "mse",
     "parameters",
     "relu",
     "replace",
+    "resize",
     "rms_norm",
+    "rotary",
     "save",
     "sigmoid",
     "silu",

@@ -1,0 +1,42 @@
+"""The dtypes that a formula takes, computes in and returns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusile.nn.errors import bad_type
+from fusile.nn.module import Array
+from fusile.nn.paths import is_float
+
+
+def as_array(name: str, value: Any) -> Array:
+    """An array of real numbers."""
+    is_numeric = hasattr(value, "dtype") or isinstance(value, int | float | list | tuple)
+    array: Array = np.asarray(value) if is_numeric else None
+    if array is None or not (is_float(array) or array.dtype.kind in "biu"):
+        found = f"is a {type(value).__name__}" if array is None else f"has the dtype {array.dtype}"
+        raise bad_type(f"`{name}` {found}.", "pass an array of real numbers.")
+    return array
+
+
+def widened(x: Any, name: str = "x") -> tuple[Array, Any]:
+    """`x` as floats of 32 bits or more, and the dtype of a result: its own, if it holds floats."""
+    x = as_array(name, x)
+    wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+    return wide, x.dtype if is_float(x) else wide.dtype
+
+
+def narrowed(y: Array, dtype: Any) -> Array:
+    return y.astype(dtype, copy=False)[()]
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    try:
+        found = np.dtype(dtype)
+    except (TypeError, ValueError):
+        found = np.dtype(object)
+    if found.name not in ("float16", "bfloat16", "float32", "float64"):
+        raise bad_type(f"`dtype` must be float16, bfloat16, float32 or float64, but is {dtype!r}.")
+    return found

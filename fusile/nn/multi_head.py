@@ -1,0 +1,176 @@
+"""The attention layer, and the cache that it decodes with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import fusile as fs
+from fusile.nn.attention import attention, require_mask
+from fusile.nn.checks import layer_error, real, require_axis, whole
+from fusile.nn.errors import bad_value
+from fusile.nn.linear import Linear
+from fusile.nn.module import Array, Module
+from fusile.nn.paths import replace
+from fusile.nn.rotary import rotary
+
+
+class KVCache(Module):
+    """Keys and values of shape (..., kv_heads, capacity, features), whose first `length` positions are filled.
+
+    The shapes never change, and `length` is a run-time value, so one program decodes every token.
+    """
+
+    buffers = ("keys", "values", "length")
+    keys: Array
+    values: Array
+    length: Array
+
+    def __init__(self, shape: Sequence[int], dtype: Any = np.float32) -> None:
+        if not isinstance(shape, tuple | list) or len(shape) < 3:
+            raise bad_value(f"`shape` must be (..., kv_heads, capacity, features), but is {shape}.")
+        shape = [whole("shape", size, 0) for size in shape]
+        self.keys, self.values, self.length = np.zeros(shape, dtype), np.zeros(shape, dtype), np.int64(0)
+
+    @property
+    def capacity(self) -> int:
+        return self.keys.shape[-2]
+
+    def append(self, k: Array, v: Array) -> KVCache:
+        """A cache that also holds k and v, of shape (..., kv_heads, T, features). A donated one is updated in place."""
+        count = k.shape[-2] if k.ndim > 1 else 0
+        if any(new.shape != (*old.shape[:-2], count, old.shape[-1]) for new, old in ((k, self.keys), (v, self.values))):
+            cause = f"A KVCache of shape {self.keys.shape} cannot take keys {k.shape} and values {v.shape}."
+            raise bad_value(cause, "make the cache for this layer and this batch size.")
+        start, end = self.length, self.length + count
+        fs.require(end <= self.capacity, "The KVCache has no room for {} positions.\nFix: give it more capacity.", end)
+        keys, values = self.keys.copy(), self.values.copy()
+        keys[..., start:end, :], values[..., start:end, :] = k, v
+        return replace(self, keys=keys, values=values, length=end)
+
+
+class MultiHeadAttention(Module):
+    """y = out_proj(attention(q_proj(x), k_proj(context), v_proj(context))), for x of shape (..., T, width).
+
+    The context is x itself unless given. Each projection is a `Linear`, whose features are split into heads of
+    `head_width`, which is width / heads unless given. If `rotary`, queries and keys are turned by their positions.
+    """
+
+    q_proj: Linear
+    k_proj: Linear
+    v_proj: Linear
+    out_proj: Linear
+    heads: int
+    kv_heads: int
+    head_width: int
+    causal: bool
+    window: int | None
+    rotary: bool
+    rotary_base: float
+    dropout: float
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        head_width: int | None = None,
+        context_width: int | None = None,
+        causal: bool = False,
+        window: int | None = None,
+        rotary: bool = False,
+        rotary_base: float = 10000,
+        bias: bool = True,
+        dropout: float = 0.0,
+        dtype: Any = np.float32,
+        key: Array,
+    ) -> None:
+        width, heads = whole("width", width), whole("heads", heads)
+        kv_heads = heads if kv_heads is None else whole("kv_heads", kv_heads)
+        if heads % kv_heads:
+            raise bad_value(f"`heads` must be a multiple of kv_heads={kv_heads}, but is {heads}.")
+        if head_width is None and width % heads:
+            raise bad_value(f"`width` must be a multiple of heads={heads}, but is {width}.", "or give `head_width`.")
+        size = width // heads if head_width is None else whole("head_width", head_width)
+        if rotary not in (False, True):
+            raise bad_value(f"`rotary` must be True or False, but is {rotary!r}.", "pass a base as `rotary_base`.")
+        if rotary and size % 2:
+            raise bad_value(f"`rotary` needs heads of an even width, but theirs is {size}.")
+        context = width if context_width is None else whole("context_width", context_width)
+        shapes = (width, heads * size), (context, kv_heads * size), (context, kv_heads * size), (heads * size, width)
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
+            Linear(*shape, bias=bias, dtype=dtype, key=own) for shape, own in zip(shapes, fs.random.split(key, 4))
+        )
+        self.heads, self.kv_heads, self.head_width = heads, kv_heads, size
+        self.causal, self.window = bool(causal), None if window is None else whole("window", window)
+        self.rotary, self.rotary_base = bool(rotary), real("rotary_base", rotary_base, 1)
+        self.dropout = real("dropout", dropout, 0, 1)
+
+    def __call__(
+        self,
+        x: Array,
+        context: Array | None = None,
+        *,
+        mask: Array | None = None,
+        positions: Array | None = None,
+        key: Array | None = None,
+    ) -> Array:
+        """`context` has the shape (..., S, context_width), and `positions`, for `rotary`, the shape (..., T)."""
+        if context is not None and getattr(context, "ndim", 0) < 2:
+            raise layer_error(self, "takes a context of shape (..., positions, width) after x.", "pass a key as key=.")
+        if context is not None and self.rotary:
+            raise layer_error(self, "has rotary positions, so it takes no context.", "build it with rotary=False.")
+        q, k, v = self._project(x, x if context is None else context, positions, 0)
+        return self._attend(q, k, v, mask, dropout=self.dropout, key=key)
+
+    def new_cache(self, capacity: int, batch: int | Sequence[int] = (), dtype: Any = None) -> KVCache:
+        """An empty cache for `decode`, for inputs of shape (*batch, T, width). Its dtype is that of the weights."""
+        sizes = [whole("batch", size, 0) for size in (batch if isinstance(batch, tuple | list) else [batch])]
+        shape = *sizes, self.kv_heads, whole("capacity", capacity), self.head_width
+        return KVCache(shape, self.k_proj.weight.dtype if dtype is None else dtype)
+
+    def decode(
+        self, x: Array, cache: KVCache, *, mask: Array | None = None, positions: Array | None = None
+    ) -> tuple[Array, KVCache]:
+        """The output for the next T positions of a sequence whose start is in `cache`, and the cache with them added.
+
+        The last axis of `mask` runs over the cache's whole capacity.
+        """
+        if not self.causal:
+            raise layer_error(self, "is not causal, so it cannot decode step by step.", "build it with causal=True.")
+        if not isinstance(cache, KVCache):
+            cause = f"decodes with a KVCache, but was given a {type(cache).__name__}."
+            raise layer_error(self, cause, "make one with layer.new_cache(capacity, batch).")
+        q, k, v = self._project(x, x, positions, cache.length)
+        cache = cache.append(k, v)
+        keys, values = (held.astype(q.dtype, copy=False) for held in (cache.keys, cache.values))
+        return self._attend(q, keys, values, mask, length=cache.length), cache
+
+    def _project(self, x: Array, context: Array, positions: Any, start: Any) -> tuple[Array, Array, Array]:
+        q = self._split(self.q_proj(x), self.heads)
+        k, v = self._split(self.k_proj(context), self.kv_heads), self._split(self.v_proj(context), self.kv_heads)
+        if any(a != b and a != 1 and b != 1 for a, b in zip(x.shape[-3::-1], context.shape[-3::-1])):
+            raise layer_error(self, f"cannot match the batch of its input {x.shape} with the context {context.shape}.")
+        if not self.rotary:
+            if positions is not None:
+                raise layer_error(self, "has no use for `positions`.", "build it with rotary=True.")
+            return q, k, v
+        if positions is None:
+            positions = start + np.arange(x.shape[-2])
+        require_axis(self, positions, -1, x.shape[-2], "positions")
+        if positions.ndim > 1:
+            positions = positions[..., None, :]
+        return rotary(q, positions, self.rotary_base), rotary(k, positions, self.rotary_base), v
+
+    def _split(self, x: Array, heads: int) -> Array:
+        if x.ndim < 2:
+            raise layer_error(self, "takes the shape (..., positions, width), but its input has only one axis.")
+        return x.reshape(*x.shape[:-1], heads, self.head_width).swapaxes(-2, -3)
+
+    def _attend(self, q: Array, k: Array, v: Array, mask: Array | None, **options: Any) -> Array:
+        require_mask(self, mask, q, k)
+        y = attention(q, k, v, mask=mask, causal=self.causal, window=self.window, **options).swapaxes(-2, -3)
+        return self.out_proj(y.reshape(*y.shape[:-2], self.heads * self.head_width))
