@@ -8,6 +8,7 @@ from fusile.backends.triton.arrays import DeviceArray
 from fusile.errors import Error
 from fusile.frontend.assertions import require
 from fusile.frontend.devices import to_device
+from fusile.frontend.error_function import erf
 from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
@@ -24,6 +25,7 @@ __all__ = [
     "benchmark",
     "check",
     "eager",
+    "erf",
     "jit",
     "require",
     "to_device",
