@@ -42,7 +42,7 @@ class Dense(Module):
     ) -> None:
         self.kernel = self.bias = None
         self.units, self.activation = whole("units", units), _activation(activation)
-        self._use_bias, self._dtype = bool(use_bias), np.dtype(float_dtype(dtype))
+        self._use_bias, self._dtype = bool(use_bias), float_dtype(dtype)
         if (in_features is None) != (key is None):
             raise bad_value("Dense takes `in_features` and `key` together.", "pass both, or neither for a graph.")
         if in_features is not None:

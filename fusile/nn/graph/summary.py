@@ -19,7 +19,10 @@ def summarise(layers: Sequence[Any], nodes: Sequence[Node]) -> str:
     for node, name, kind in zip(nodes, names, kinds):
         layer, count = "", "0"
         if node.layer is not None:
-            layer, count = str(node.layer), "shared" if node.layer in seen else f"{_count(arrays(layers[node.layer])):,}"
+            layer, count = (
+                str(node.layer),
+                "shared" if node.layer in seen else f"{_count(arrays(layers[node.layer])):,}",
+            )
             seen.add(node.layer)
         rows.append([name, kind, layer, str(node.shape), count, ", ".join(names[read] for read in node.reads)])
     total, trainable = _count(arrays(layers)), _count(parameters(layers))
