@@ -46,7 +46,7 @@ def attention(
         q, k, v = _grouped(q, kv_heads), k[..., None, :, :], v[..., None, :, :]
         mask = None if mask is None else _grouped(mask, kv_heads)
 
-    scores = widened(q) @ widened(k).mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    scores = widened(q)[0] @ widened(k)[0].mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
     if causal or window is not None or length is not None:
@@ -54,7 +54,7 @@ def attention(
     weights = _softmax(scores)
     if (rate := real("dropout", dropout, 0, 1)) and key is not None:
         weights = weights * fs.random.bernoulli(key, 1 - rate, weights.shape) * (1 / (1 - rate) if rate < 1 else 0)
-    y = (weights @ widened(v)).astype(dtype, copy=False)
+    y = (weights @ widened(v)[0]).astype(dtype, copy=False)
     return y.reshape(*y.shape[:-4], heads, *y.shape[-2:]) if is_grouped else y
 
 

@@ -10,7 +10,7 @@ from fusile.nn.checks import whole
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import widened
 from fusile.nn.module import Array
-from fusile.nn.windows import Sizes, Window, padded, per_axis, refusal, require_array, require_spatial, spans
+from fusile.nn.windows import Sizes, Window, padded, per_axis, refusal, require_floats, require_spatial, spans
 
 
 def conv1d(
@@ -49,8 +49,8 @@ def convolve(caller: Any, rank: int, x: Array, weight: Array, bias: Any, groups:
     window = window_for(weight.shape[2:], *options)
     window.require_fit(caller, x)
     batch, (outputs, inputs, *size) = x.shape[: -rank - 1], weight.shape
-    windows = window.over(widened(x).reshape(*batch, groups, inputs, *x.shape[-rank:]))
-    kernels = widened(weight).reshape(groups, outputs // groups, inputs, *size)
+    windows = window.over(widened(x)[0].reshape(*batch, groups, inputs, *x.shape[-rank:]))
+    kernels = widened(weight)[0].reshape(groups, outputs // groups, inputs, *size)
     places, taps = "HW"[:rank], "hw"[:rank]
     y = np.einsum(f"...gc{places}{taps},goc{taps}->...go{places}", windows, kernels, optimize=True)
     return _biased(y.reshape(*batch, outputs, *y.shape[-rank:]), bias, rank, np.result_type(x, weight))
@@ -76,7 +76,7 @@ def _require_operands(
     caller: Any, rank: int, x: Array, weight: Array, bias: Array | None, groups: int, *, is_transposed: bool
 ) -> None:
     require_spatial(caller, x, rank)
-    require_array(caller, weight)
+    require_floats(caller, weight)
     if weight.ndim != rank + 2 or weight.size == 0 or weight.shape[0] % groups:
         first, second = ("in", "out") if is_transposed else ("out", "in")
         wanted = f"({first}_channels, {second}_channels / groups, {'size' if rank == 1 else 'height, width'})"
@@ -141,13 +141,13 @@ def convolve_transposed(caller: Any, rank: int, x: Array, weight: Array, bias: A
     if any(end <= side for end, side in zip(ends, padding)):
         raise refusal(caller, f"has no output for an input of shape {x.shape}.", "use less padding.")
 
-    kernels = widened(weight).reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+    kernels = widened(weight)[0].reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
     for step, gap in zip(stride, dilation):
         kernels = _phases(np.moveaxis(kernels, 3, -1), step, gap)
     size, ones = kernels.shape[3::2], (1,) * rank
     margins = tuple((taps - 1, max(tail - 1, 0) // step) for taps, tail, step in zip(size, tails, stride))
     batch = x.shape[: -rank - 1]
-    windows = Window(size, ones, ones, margins).over(widened(x).reshape(*batch, *kernels.shape[:2], *x.shape[-rank:]))
+    windows = Window(size, ones, ones, margins).over(widened(x)[0].reshape(*batch, *kernels.shape[:2], *x.shape[-rank:]))
     formula = "...gcHh,gcohi->...goHi" if rank == 1 else "...gcHWhw,gcohiwj->...goHiWj"
     y = np.einsum(formula, windows, kernels, optimize=True)
     y = y.reshape(*batch, groups * weight.shape[1], *[n * step for n, step in zip(y.shape[-2 * rank :: 2], stride)])

@@ -9,7 +9,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.nn.errors import bad_value
-from fusile.nn.floats import widened
+from fusile.nn.floats import narrowed, widened
 from fusile.nn.module import Array
 from fusile.nn.paths import is_float
 from fusile.nn.windows import Sizes, Window, padded, per_axis, require_spatial, spans
@@ -141,20 +141,18 @@ def avg_pool(caller: Any, x: Array, window: Window, count_include_pad: bool) -> 
     rank = len(window.size)
     require_spatial(caller, x, rank)
     window.require_fit(caller, x)
-    windows = window.over(widened(x))
+    x, dtype = widened(x)
+    windows = window.over(x)
     counted = [(before, before) if count_include_pad else (0, 0) for before, _ in window.padding]
     if tuple(counted) == window.padding:
-        return _like(x, windows.mean(axis=_last(rank)))
+        return narrowed(windows.mean(axis=_last(rank)), dtype)
     uncounted = tuple((before - side, after - side) for (before, after), (side, _) in zip(window.padding, counted))
     ones = padded(np.ones(x.shape[-rank:], windows.dtype), counted, 1)
     counts = window._replace(padding=uncounted).over(ones).sum(axis=_last(rank))
-    return _like(x, windows.sum(axis=_last(rank)) / counts)
+    return narrowed(windows.sum(axis=_last(rank)) / counts, dtype)
 
 
 def global_avg_pool(caller: Any, x: Array, rank: int) -> Array:
     require_spatial(caller, x, rank)
-    return _like(x, widened(x).mean(axis=_last(rank)))
-
-
-def _like(x: Array, mean: Array) -> Array:
-    return mean.astype(x.dtype, copy=False) if is_float(x) else mean
+    x, dtype = widened(x)
+    return narrowed(x.mean(axis=_last(rank)), dtype)

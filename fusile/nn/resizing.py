@@ -81,7 +81,7 @@ def _resize(caller: Any, x: Array, size: Any, scale: Any, mode: str, align_corne
     if x.ndim - 2 not in ranks:
         wanted = f"batch, channel and {' or '.join(map(str, ranks))} spatial axes"
         raise refusal(caller, f"takes {wanted}, but its input has the shape {x.shape}.")
-    y = x if mode == "nearest" else widened(x)
+    y = x if mode == "nearest" else widened(x)[0]
     for axis, entry in enumerate(given if isinstance(given, tuple | list) else [given] * (x.ndim - 2), 2):
         old = x.shape[axis]
         new = entry if scale is None else old * int(entry) if entry == int(entry) else math.floor(old * float(entry))

@@ -30,8 +30,8 @@ def rotary(x: Array, positions: Any, base: float = 10000, interleaved: bool = Fa
         raise bad_value(cause, "pass the shape (T,), or (batch, 1, T) for x of shape (batch, heads, T, D).")
     # In float32, the angle at position 1,000,000 would be off by up to 0.03.
     angles = positions[..., None].astype(np.float64) * real("base", base, 1) ** (-np.arange(half) / half)
-    wide = widened(x)
+    wide, dtype = widened(x)
     cos, sin = np.cos(angles).astype(wide.dtype), np.sin(angles).astype(wide.dtype)
     a, b = (wide[..., 0::2], wide[..., 1::2]) if interleaved else (wide[..., :half], wide[..., half:])
     turned = np.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
-    return turned.reshape(x.shape).astype(x.dtype, copy=False)
+    return turned.reshape(x.shape).astype(dtype, copy=False)
