@@ -58,6 +58,7 @@ from fusile.nn.resizing import Resize, resize
 from fusile.nn.rotary import rotary
 from fusile.nn.sequential import Sequential
 from fusile.nn.spectral import SpectralNorm
+from fusile.nn.training import History, LossScale, Trainer, TrainingState, accuracy, evaluate, fit, predict
 
 __all__ = [
     "Add",
@@ -82,9 +83,11 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "GroupNorm",
+    "History",
     "KVCache",
     "LayerNorm",
     "Linear",
+    "LossScale",
     "MLP",
     "MaxPool1d",
     "MaxPool2d",
@@ -99,6 +102,9 @@ __all__ = [
     "SpectralNorm",
     "Subtract",
     "SwiGLU",
+    "Trainer",
+    "TrainingState",
+    "accuracy",
     "apply",
     "arrays",
     "attention",
@@ -113,6 +119,8 @@ __all__ = [
     "cross_entropy",
     "dropout",
     "elu",
+    "evaluate",
+    "fit",
     "freeze",
     "gelu",
     "global_avg_pool1d",
@@ -135,6 +143,7 @@ __all__ = [
     "max_pool2d",
     "mse",
     "parameters",
+    "predict",
     "relu",
     "replace",
     "resize",
