@@ -9,6 +9,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.nn.checks import real, whole
+from fusile.nn.dropouts import dropout as drop
 from fusile.nn.floats import widened
 from fusile.nn.module import Array
 from fusile.nn.paths import is_float
@@ -42,19 +43,18 @@ def attention(
     require_mask("attention", mask, q, k)
     dtype, heads, kv_heads = np.result_type(q, k, v), q.shape[-3], k.shape[-3]
     is_grouped = kv_heads != heads and kv_heads != 1
+    q, k, v = (widened(operand)[0] for operand in (q, k, v))
     if is_grouped:
         q, k, v = _grouped(q, kv_heads), k[..., None, :, :], v[..., None, :, :]
         mask = None if mask is None else _grouped(mask, kv_heads)
 
-    scores = widened(q)[0] @ widened(k)[0].mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
     if causal or window is not None or length is not None:
         scores = np.where(_visible(q.shape[-2], k.shape[-2], causal, window, length), scores, -np.inf)
-    weights = _softmax(scores)
-    if (rate := real("dropout", dropout, 0, 1)) and key is not None:
-        weights = weights * fs.random.bernoulli(key, 1 - rate, weights.shape) * (1 / (1 - rate) if rate < 1 else 0)
-    y = (weights @ widened(v)[0]).astype(dtype, copy=False)
+    weights = drop(_softmax(scores), real("dropout", dropout, 0, 1), key)
+    y = (weights @ v).astype(dtype, copy=False)
     return y.reshape(*y.shape[:-4], heads, *y.shape[-2:]) if is_grouped else y
 
 

@@ -107,7 +107,9 @@ def conv_transpose1d(
     dilation: Sizes = 1,
 ) -> Array:
     """`conv_transpose2d` along one axis, for x of shape ([batch,] in, length)."""
-    return convolve_transposed("conv_transpose1d", 1, x, weight, bias, groups, stride, padding, output_padding, dilation)
+    return convolve_transposed(
+        "conv_transpose1d", 1, x, weight, bias, groups, stride, padding, output_padding, dilation
+    )
 
 
 def conv_transpose2d(
@@ -125,10 +127,14 @@ def conv_transpose2d(
     x has the shape ([batch,] in, height, width), and weight (in, out / groups, *kernel_size). An axis of size n grows
     to (n - 1) * stride + (kernel_size - 1) * dilation + 1 - 2 * padding + output_padding.
     """
-    return convolve_transposed("conv_transpose2d", 2, x, weight, bias, groups, stride, padding, output_padding, dilation)
+    return convolve_transposed(
+        "conv_transpose2d", 2, x, weight, bias, groups, stride, padding, output_padding, dilation
+    )
 
 
-def convolve_transposed(caller: Any, rank: int, x: Array, weight: Array, bias: Any, groups: int, *options: Any) -> Array:
+def convolve_transposed(
+    caller: Any, rank: int, x: Array, weight: Array, bias: Any, groups: int, *options: Any
+) -> Array:
     """The outputs of each phase, p % stride, are a plain convolution with every stride-th tap of the kernel.
 
     Zeros between the inputs would give the same result for stride ** rank times the work.
@@ -147,7 +153,9 @@ def convolve_transposed(caller: Any, rank: int, x: Array, weight: Array, bias: A
     size, ones = kernels.shape[3::2], (1,) * rank
     margins = tuple((taps - 1, max(tail - 1, 0) // step) for taps, tail, step in zip(size, tails, stride))
     batch = x.shape[: -rank - 1]
-    windows = Window(size, ones, ones, margins).over(widened(x)[0].reshape(*batch, *kernels.shape[:2], *x.shape[-rank:]))
+    windows = Window(size, ones, ones, margins).over(
+        widened(x)[0].reshape(*batch, *kernels.shape[:2], *x.shape[-rank:])
+    )
     formula = "...gcHh,gcohi->...goHi" if rank == 1 else "...gcHWhw,gcohiwj->...goHiWj"
     y = np.einsum(formula, windows, kernels, optimize=True)
     y = y.reshape(*batch, groups * weight.shape[1], *[n * step for n, step in zip(y.shape[-2 * rank :: 2], stride)])

@@ -11,8 +11,10 @@ import fusile as fs
 from fusile.nn.attention import attention, require_mask
 from fusile.nn.checks import layer_error, real, require_axis, whole
 from fusile.nn.errors import bad_value
+from fusile.nn.floats import float_dtype
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
+from fusile.nn.options import sizes_of
 from fusile.nn.paths import replace
 from fusile.nn.rotary import rotary
 
@@ -31,7 +33,7 @@ class KVCache(Module):
     def __init__(self, shape: Sequence[int], dtype: Any = np.float32) -> None:
         if not isinstance(shape, tuple | list) or len(shape) < 3:
             raise bad_value(f"`shape` must be (..., kv_heads, capacity, features), but is {shape}.")
-        shape = [whole("shape", size, 0) for size in shape]
+        shape, dtype = sizes_of("shape", shape, 0), float_dtype(dtype)
         self.keys, self.values, self.length = np.zeros(shape, dtype), np.zeros(shape, dtype), np.int64(0)
 
     @property
@@ -44,10 +46,10 @@ class KVCache(Module):
         if any(new.shape != (*old.shape[:-2], count, old.shape[-1]) for new, old in ((k, self.keys), (v, self.values))):
             cause = f"A KVCache of shape {self.keys.shape} cannot take keys {k.shape} and values {v.shape}."
             raise bad_value(cause, "make the cache for this layer and this batch size.")
-        start, end = self.length, self.length + count
+        places, end = self.length + np.arange(count), self.length + count
         fs.require(end <= self.capacity, "The KVCache has no room for {} positions.\nFix: give it more capacity.", end)
         keys, values = self.keys.copy(), self.values.copy()
-        keys[..., start:end, :], values[..., start:end, :] = k, v
+        keys[..., places, :], values[..., places, :] = k, v  # A slice would compile again for each length.
         return replace(self, keys=keys, values=values, length=end)
 
 
@@ -128,8 +130,7 @@ class MultiHeadAttention(Module):
 
     def new_cache(self, capacity: int, batch: int | Sequence[int] = (), dtype: Any = None) -> KVCache:
         """An empty cache for `decode`, for inputs of shape (*batch, T, width). Its dtype is that of the weights."""
-        sizes = [whole("batch", size, 0) for size in (batch if isinstance(batch, tuple | list) else [batch])]
-        shape = *sizes, self.kv_heads, whole("capacity", capacity), self.head_width
+        shape = *sizes_of("batch", batch, 0), self.kv_heads, whole("capacity", capacity), self.head_width
         return KVCache(shape, self.k_proj.weight.dtype if dtype is None else dtype)
 
     def decode(

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fusile.nn.checks import real, whole
+from fusile.nn.checks import whole
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import widened
 from fusile.nn.module import Array, Module
+from fusile.nn.options import choice, positive
 from fusile.nn.windows import Sizes, refusal, require_array, require_floats
 
 Scales = float | Sequence[float]
@@ -57,8 +58,7 @@ class Resize(Module):
 
 
 def _require_options(size: Any, scale: Any, mode: str, align_corners: bool) -> None:
-    if not isinstance(mode, str) or mode not in _RANKS:
-        raise bad_value(f"`mode` must be one of {', '.join(_RANKS)}, but is {mode!r}.")
+    choice("mode", mode, *_RANKS)
     if align_corners and mode == "nearest":
         raise bad_value('`align_corners` has no meaning in the mode "nearest".')
     if (size is None) == (scale is None):
@@ -67,10 +67,7 @@ def _require_options(size: Any, scale: Any, mode: str, align_corners: bool) -> N
     if isinstance(given, tuple | list) and len(given) not in _RANKS[mode]:
         raise bad_value(f'`{name}` must have an entry for each spatial axis of the mode "{mode}", but is {given}.')
     for entry in given if isinstance(given, tuple | list) else [given]:
-        if size is not None:
-            whole("size", entry)
-        elif real("scale", entry) == 0:
-            raise bad_value("`scale` must be more than 0.")
+        (positive if size is None else whole)(name, entry)
 
 
 def _resize(caller: Any, x: Array, size: Any, scale: Any, mode: str, align_corners: bool) -> Array:
@@ -90,15 +87,14 @@ def _resize(caller: Any, x: Array, size: Any, scale: Any, mode: str, align_corne
         step = old / new if scale is None else 1 / float(entry)
         if mode == "nearest":
             y = _nearest(y, axis, new, step)
-        else:
+        elif new != old or mode == "bicubic":  # As in PyTorch, even where the scale is a little over 1.
             y = _interpolated(y, axis, new, step, mode == "bicubic", align_corners)
     return y.astype(x.dtype, copy=False)
 
 
 def _nearest(x: Array, axis: int, size: int, step: float) -> Array:
-    old = x.shape[axis]
-    if size % old == 0 and step == old / size:
-        return np.repeat(x, size // old, axis)
+    if step in (1, 1 / 2, 1 / 4, 1 / 8):
+        return np.repeat(x, round(1 / step), axis)
     # PyTorch finds the index in float32, and that rounding decides which input a boundary gets.
     index = (np.arange(size, dtype=np.float32) * step).astype(np.int64)
     return np.take(x, index, axis, mode="clip")
