@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import numbers
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,7 +51,7 @@ def is_numeric(column: Column, classes: Classes | None) -> bool:
 
 def from_numbers(column: Column, values: np.ndarray, classes: Classes | None) -> tuple[np.ndarray, Classes | None]:
     """Numbers from 0 up stay as they are, so a file that lacks a class still numbers the others alike."""
-    for row in np.flatnonzero((values != np.round(values)) | (np.abs(values) >= 2**53)):
+    for row in np.flatnonzero((values != np.round(values)) | (np.abs(values) >= 2**53)).tolist():
         fix = f"pass target={column.title} for numbers to predict, or list the classes as strings with classes=."
         raise column.problem(column.cells[row], "is not the number of a class.", fix)
     labels = values.astype(np.int64)
@@ -80,8 +81,8 @@ def _numbered(column: Column, labels: list[Any], classes: Classes) -> np.ndarray
 
 def _classes_in(column: Column) -> tuple[str, ...]:
     """The names in order. A slip of the keyboard must not become a class, which would renumber the others."""
-    cells = list(dict.fromkeys(column.cells))
-    has_mostly_numbers = 2 * sum(map(is_number, column.cells)) >= len(column.cells)
+    cells = Counter(column.cells)
+    has_mostly_numbers = 2 * sum(count for cell, count in cells.items() if is_number(cell)) >= len(column.cells)
     spellings: dict[str, str] = {}
     for cell in cells:
         if is_missing(cell):

@@ -39,12 +39,18 @@ def without_title(rows: list[Row], header: bool | None, names: Collection[str]) 
     if header is not False and (is_named or all(_is_name(cell) for cell in first if cell)):
         # Short rows above a header are notes, unless they begin as data does.
         return rows[next((n for n in range(start) if is_number(rows[n].cells[0])), start) :]
-    if header or not start:
+    # Over `1,5` and `2,25`, a line of text may as well be the header of one column with decimal commas.
+    if header or not start or all(is_number(",".join(row.cells)) for row in rows[start:]):
         return rows
     values = {cell for row in rows[start:] for cell in row.cells}
-    return list(
-        itertools.dropwhile(lambda row: row.fields == 1 and _is_name(row.cells[0]) and row.cells[0] not in values, rows)
-    )
+    return list(itertools.dropwhile(lambda row: _is_title(row) and row.cells[0] not in values, rows))
+
+
+def _is_title(row: Row) -> bool:
+    """Whether it is plain text, and not a row of data with another delimiter or in one pair of quotes."""
+    text = row.cells[0]
+    has_numbers = re.search(r"[;,|\t]\s*[-+.]?\d", text) or sum(map(is_number, text.split())) > 1
+    return row.fields == 1 and _is_name(text) and not has_numbers
 
 
 def has_header(rows: list[Row], numeric: Sequence[int], label: int | None) -> bool:
@@ -52,14 +58,17 @@ def has_header(rows: list[Row], numeric: Sequence[int], label: int | None) -> bo
     first = rows[0]
     cells = [first.cells[n] if n < len(first.cells) else "" for n in numeric]
     own_label = first.cells[label : label + 1] if label is not None else ()
-    labels = Counter(row.cells[label] for row in rows[1:] if label is not None and label < len(row.cells))
+    others = (row.cells for row in rows[1:] if row.cells != first.cells)
+    labels = Counter(other[label] for other in others if label is not None and label < len(other))
     if not any(map(is_number, cells)) and any(map(_is_name, cells)):
-        if not any(cell in labels or is_number(cell) for cell in own_label):
+        is_lone = len(first.cells) == 1 < first.fields and any(len(row.cells) > 1 for row in rows[1:2])
+        if not is_lone and not any(cell in labels or is_number(cell) for cell in own_label):
             return True
     elif not any(map(_is_name, cells)):
         has_odd_label = any(_is_odd(cell, labels) for cell in own_label)
         counts = _counts_up(first) and (first.cells[:2] == ("0", "1") or not all(map(_counts_up, rows[1:2])))
-        if not has_odd_label and not counts:
+        heads_numbers = any(_is_name(a) and is_number(b) for row in rows[1:2] for a, b in zip(first.cells, row.cells))
+        if not (has_odd_label or counts or heads_numbers):
             return False
     if len(rows) > 1 and any(n < len(rows[1].cells) and _is_name(rows[1].cells[n]) for n in numeric):
         if any(map(is_number, cells)) and any(map(is_number, rows[1].cells)):
@@ -91,6 +100,8 @@ def require_even(rows: list[Row], first: Row, width: int) -> None:
             count = len(row.cells) if len(row.cells) > width else row.fields
             cause = f"{shown(row)} has {count} values, but line {first.line}, {shown(first)}, has {width}."
             fix = "put quotes around a value with a separator in it" if count > width else "add what is missing"
+            if width == 1 and is_number(",".join(row.cells)):
+                fix = "pass decimal=',' if that is one number"
             raise Problem(cause, f"{fix}, or list the lines that are not data in skip_lines=.", row.line)
 
 
@@ -99,7 +110,7 @@ def refuse_named_totals(rows: list[Row], columns: Sequence[Sequence[str]], texts
     for position, cells in enumerate(columns):
         if _AT_THE_END.fullmatch(cells[-1]) and cells.count(cells[-1]) == 1:
             raise _totals(rows[-1], f"{cells[-1]!r} marks a row of totals.", is_last=True)
-        for cell in filter(_ANYWHERE.fullmatch, cells if position in texts else ()):
+        for cell in filter(_ANYWHERE.fullmatch, dict.fromkeys(cells) if position in texts else ()):
             raise _totals(rows[cells.index(cell)], f"{cell!r} marks a row of totals.", is_last=False)
 
 

@@ -53,7 +53,7 @@ def _converted(column: Column, mark: str, is_given: bool) -> np.ndarray:
         for cell in itertools.filterfalse(_NUMBER[mark], column.cells):
             raise _not_a_number(column, cell, mark, is_given)
         values = np.array(text.translate(_PLAIN[mark]).split("\0"), np.float64)
-    for row in np.flatnonzero(np.abs(values) > np.finfo(np.float32).max):
+    for row in np.flatnonzero(np.abs(values) > np.finfo(np.float32).max).tolist():
         raise column.problem(column.cells[row], "is too large for float32.", "correct it, or scale the column.")
     return values
 
@@ -64,8 +64,10 @@ def _not_a_number(column: Column, cell: str, mark: str, is_given: bool) -> Probl
     if is_number(cell):
         why = f"decimal={mark!r} was passed" if is_given else f"other numbers have a decimal {_NAMES[mark]}"
         return column.problem(cell, f"has a decimal {_NAMES[_OTHER[mark]]}, but {why}.", "use one mark throughout.")
-    if any(map(is_number, column.cells)):
-        fix = f"write a plain finite number, or leave the row out with skip_lines=[{column.line_of(cell)}]."
+    if any(map(is_number, column.cells)) or re.fullmatch(r"\W?\s?[-\d.,]+\s?\D{0,3}", cell):
+        fix = (
+            f"write a plain finite number with no unit, or leave the row out with skip_lines=[{column.line_of(cell)}]."
+        )
         return column.problem(cell, "is not a number.", fix)
     fix = f"pass label={column.title} if it holds the classes, or leave it out with ignore={column.title}."
     if re.search(r"\d[\s;|,:]+-?\d", cell):

@@ -55,7 +55,8 @@ def _decoded(data: bytes, encoding: str | None) -> str:
     except LookupError:
         raise Problem(f"Python has no text encoding called {encoding!r}.") from None
     except UnicodeDecodeError as error:
-        if encoding or error.encoding != "utf-8":
+        # Where a part is UTF-8, Windows-1252 would give one name two spellings.
+        if encoding or error.encoding != "utf-8" or not data.decode("utf-8", "ignore").isascii():
             line = data[: error.start].decode(error.encoding, "replace").count("\n") + 1
             cause = f"{error.object[error.start : error.end]!r} is not {encoding or error.encoding} text."
             raise Problem(cause, "pass the file's own encoding=, or save it as UTF-8.", line) from None
@@ -86,7 +87,7 @@ def _parsed(lines: list[str], delimiter: str, strict: bool) -> Iterator[Row]:
 
 
 def _delimiter_of(lines: list[str], decimal: str | None) -> str:
-    """Of those that split most rows, the one that leaves the most text in whole numbers: `1,5;2,5` has two."""
+    """Of those that split most rows, the one that leaves the most text in cells that are numbers: `1,5;2,5` has two."""
 
     def score(delimiter: str) -> tuple[int, int]:
         rows = list(itertools.islice(_parsed(lines, delimiter, strict=False), SAMPLE))
