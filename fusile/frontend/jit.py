@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 import warnings
 import weakref
 from collections import Counter
@@ -98,11 +99,22 @@ def is_eager() -> bool:
 
 def reduced(wrapper: Any, make: Callable[..., Any], *arguments: Any) -> str | tuple[Any, ...]:
     """How to pickle a function's wrapper: by name, as a function is, if that name leads to it."""
+    if wrapper.__module__ == "__main__" and _is_cloudpickling():
+        return make, arguments
     name = getattr(wrapper, "__qualname__", "")
     found: Any = sys.modules.get(wrapper.__module__)
     for part in name.split("."):
         found = getattr(found, part, None)
     return name if found is wrapper else (make, arguments)
+
+
+def _is_cloudpickling() -> bool:
+    """cloudpickle sends the code of `__main__` to processes that lack it, while plain pickle can send only a name.
+
+    Nothing but the stack tells `__reduce__` which is asking. joblib, Ray and Spark have copies under their own names.
+    """
+    stack = traceback.walk_stack(sys._getframe())
+    return any("cloudpickle" in frame.f_globals.get("__name__", "").split(".") for frame, _ in stack)
 
 
 def _is_always_eager() -> bool:
@@ -158,7 +170,12 @@ class Jitted(calls.Inlined):
         return self if instance is None else Method(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return reduced(self, functools.partial(jit, tf32=self._tf32), self._function, *self._options)
+        # The function is state, so that it is whole before its signature is read, even if it refers to this wrapper.
+        recipe = reduced(self, object.__new__, Jitted)
+        return recipe if isinstance(recipe, str) else (*recipe, (self._function, *self._options, self._tf32))
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Jitted.__init__(self, *state)
 
     def __repr__(self) -> str:
         return f"<jitted {self._function!r}>"
