@@ -13,8 +13,8 @@ from fusile.nn.floats import as_array, narrowed, widened
 from fusile.nn.module import Array
 from fusile.nn.options import axis_of, choice, finite, positive
 
-_FAR_LEFT = -1e4
-"""Every gate is exactly 0 here. An input is raised to this, so that -inf gives 0 and not NaN."""
+_FAR = 10_000
+"""This far from 0, every gate is exactly 0 or 1. Clipping to it keeps an infinity from meeting a zero."""
 
 
 def relu(x: Array) -> Array:
@@ -26,7 +26,8 @@ def relu(x: Array) -> Array:
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     """x if x > 0, else negative_slope * x."""
     x, dtype = widened(x)
-    return narrowed(np.where(x > 0, x, x * finite("negative_slope", negative_slope)), dtype)
+    with np.errstate(over="ignore"):
+        return narrowed(np.where(x > 0, x, x * finite("negative_slope", negative_slope)), dtype)
 
 
 def elu(x: Array, alpha: float = 1.0) -> Array:
@@ -36,14 +37,17 @@ def elu(x: Array, alpha: float = 1.0) -> Array:
 
 
 def gelu(x: Array, approximate: str = "none") -> Array:
-    """x * (1 + erf(x / sqrt(2))) / 2. With approximate="tanh", tanh(sqrt(2/pi) * (x + 0.044715 x**3)) stands for erf."""
+    """x * (1 + erf(x / sqrt(2))) / 2.
+
+    With approximate="tanh", tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)) takes the place of erf.
+    """
     x, dtype = widened(x)
-    x = np.maximum(x, _FAR_LEFT)
+    x = np.maximum(x, -_FAR)
     if choice("approximate", approximate, "none", "tanh") == "none":
         return narrowed(0.5 * x * (1 + fs.erf(x * math.sqrt(0.5))), dtype)
-    with np.errstate(over="ignore"):
-        # (1 + tanh(z)) / 2 is sigmoid(2 z), which is cheaper and does not cancel.
-        return narrowed(x * _logistic(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)), dtype)
+    near = np.minimum(x, _FAR)
+    # (1 + tanh(z)) / 2 is sigmoid(2 z), which is cheaper and does not cancel.
+    return narrowed(x * _logistic(math.sqrt(8 / math.pi) * near * (1 + 0.044715 * near * near)), dtype)
 
 
 @fs.custom_jvp
@@ -68,7 +72,7 @@ def sigmoid(x: Array) -> Array:
 def silu(x: Array) -> Array:
     """x * sigmoid(x)."""
     x, dtype = widened(x)
-    x = np.maximum(x, _FAR_LEFT)
+    x = np.maximum(x, -_FAR)
     return narrowed(x * _logistic(x), dtype)
 
 
@@ -110,9 +114,10 @@ def swiglu(x: Array, axis: int = -1) -> Array:
 
 def peak_of(x: Array, axis: Any) -> Array:
     """The shift that keeps `exp` from overflowing. It changes no result, and so needs no derivative."""
-    for one in axis if isinstance(axis, tuple) else () if axis is None else (axis,):
-        axis_of(x.shape, one)
-    return fs.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
+    axes = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    if 0 in [x.shape[axis_of(x.shape, one)] for one in axes]:
+        return np.zeros((), x.dtype)
+    return fs.stop_gradient(x.max(axis, keepdims=True))
 
 
 def softmax(x: Array, axis: Any = -1) -> Array:

@@ -14,7 +14,15 @@ from fusile.nn.floats import float_dtype
 from fusile.nn.module import Array
 from fusile.nn.options import choice, finite, sizes_of
 
-__all__ = ["calculate_gain", "kaiming_normal", "kaiming_uniform", "normal", "uniform", "xavier_normal", "xavier_uniform"]
+__all__ = [
+    "calculate_gain",
+    "kaiming_normal",
+    "kaiming_uniform",
+    "normal",
+    "uniform",
+    "xavier_normal",
+    "xavier_uniform",
+]
 
 _LINEAR = "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d sigmoid".split()
 _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}

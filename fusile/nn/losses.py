@@ -1,7 +1,7 @@
 """Losses: `loss(prediction, y)` is the mean of the terms, as a scalar of the prediction's dtype.
 
-The difference of two finite logits may overflow, and so may the sum behind a mean that does not. So terms are formed and
-summed in float64, in a unit so large that neither can, and only the result is brought back.
+The difference of two finite logits may overflow, and so may the sum behind a mean that does not. So terms are formed
+and summed in float64, in a unit so large that neither can, and only the result is brought back.
 """
 
 from __future__ import annotations
@@ -21,10 +21,8 @@ from fusile.nn.module import Array
 from fusile.nn.options import axis_of, choice, integer, positive
 from fusile.nn.paths import is_float
 
-_UNIT = 2.0**64
-"""A power of two, so that dividing by it rounds nothing."""
-_SLACK = 1e-3
-"""How far rounding may have taken a probability out of range."""
+_UNIT = 2**64
+"""A power of two, so that dividing by it rounds nothing. An int, since a global float is not compiled in."""
 
 
 def _in_units(x: Array) -> Array:
@@ -92,7 +90,8 @@ def _probabilities(y: Array) -> Array:
     if y.dtype.kind in "iu":
         fs.require((y >= 0) & (y <= 1), "The label {} is out of range for 2 classes.\nFix: pass 0 or 1.", y)
     y = y.astype(np.float64) if y.dtype.kind in "biu" else widened(y)[0]
-    fs.require(~((y < -_SLACK) | (y > 1 + _SLACK)), "`y` holds probabilities, but one of them is not from 0 to 1.")
+    # Rounding may have taken a probability a little out of range.
+    fs.require(~((y < -0.001) | (y > 1.001)), "`y` holds probabilities, but one of them is not from 0 to 1.")
     return y.astype(np.float64)
 
 
@@ -115,8 +114,11 @@ def binary_cross_entropy(
     no = 1 - yes
     if pos_weight is not None:
         yes = yes * _factors("pos_weight", pos_weight, logits.shape)
-    with np.errstate(invalid="ignore"):
-        terms = _times(yes, _in_units(np.logaddexp(-logits, 0))) + _times(no, _in_units(np.logaddexp(logits, 0)))
+    # One test picks the side for both parts, so that their slopes add up rightly at 0.
+    is_yes = logits > 0
+    size = np.where(is_yes, logits, -logits)
+    curve = _in_units(np.log1p(np.exp(-size)))
+    terms = (yes + no) * curve + _times(np.where(is_yes, no, yes), _in_units(size))
     if weight is not None:
         terms = _times(_factors("weight", weight, logits.shape), terms)
     return _reduced(terms, reduction, dtype)
@@ -134,8 +136,9 @@ def cross_entropy(
 ) -> Array:
     """-sum(weight * y * log_softmax(logits)) over the classes, which lie along `axis`.
 
-    `y` is integer labels, in the shape of `logits` without that axis, or probabilities in the shape of `logits`. `weight`
-    has one number for each class. With labels, a mean divides by the total weight of those that are not `ignore_index`.
+    `y` is integer labels, in the shape of `logits` without that axis, or probabilities in the shape of `logits`.
+    `weight` has one number for each class. With labels, a mean divides by the total weight of those that are not
+    `ignore_index`.
     """
     (logits, dtype), y = widened(logits, "logits"), as_array("y", y)
     axis, smoothing = axis_of(logits.shape, axis), real("label_smoothing", label_smoothing, 0, 1)
@@ -182,7 +185,8 @@ def _check_targets(shape: tuple[int, ...], y: Array, axis: int) -> None:
         raise bad_type(f"Labels are integers, but `y` has the dtype {y.dtype}.", "convert it with y.astype(int).")
     if y.shape != (shape if is_float(y) else rows):
         raise bad_value(
-            f"The logits have the shape {shape}, with classes on axis {axis}, but `y` is {y.dtype} of the shape {y.shape}.",
+            f"The logits have the shape {shape}, with classes on axis {axis}, "
+            f"but `y` is {y.dtype} of the shape {y.shape}.",
             f"pass integer labels of the shape {rows} or float probabilities of the shape {shape}, or give `axis`.",
         )
 

@@ -127,7 +127,12 @@ class RMSNorm(Module):
     eps: float | None
 
     def __init__(
-        self, normalized_shape: Any, eps: float | None = None, *, elementwise_affine: bool = True, dtype: Any = np.float32
+        self,
+        normalized_shape: Any,
+        eps: float | None = None,
+        *,
+        elementwise_affine: bool = True,
+        dtype: Any = np.float32,
     ) -> None:
         shape = _shape(normalized_shape)
         self.weight = _filled(1, shape, dtype, elementwise_affine)
@@ -162,8 +167,8 @@ class GroupNorm(Module):
 class BatchNorm(Module):
     """(x - mean) / sqrt(variance + eps) * weight + bias for each channel, for x of shape (batch, channels, ...).
 
-    A call uses the running statistics. A training pass uses the batch's, and moves the running ones `momentum` of the way
-    to its mean and its unbiased variance. They are kept in 32 bits or more.
+    A call uses the running statistics. A training pass uses the batch's, and moves the running ones `momentum` of the
+    way to its mean and its unbiased variance. They are kept in 32 bits or more.
     """
 
     buffers = ("running_mean", "running_var")
@@ -175,7 +180,13 @@ class BatchNorm(Module):
     momentum: float
 
     def __init__(
-        self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, *, affine: bool = True, dtype: Any = np.float32
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        *,
+        affine: bool = True,
+        dtype: Any = np.float32,
     ) -> None:
         channels, wide = whole("num_features", num_features), np.promote_types(float_dtype(dtype), np.float32)
         self.weight, self.bias = _filled(1, channels, dtype, affine), _filled(0, channels, dtype, affine)
