@@ -32,4 +32,6 @@ class Linear(Module):
     def __call__(self, x: Array, key: Array | None = None) -> Array:
         require_axis(self, x, -1, self.weight.shape[1], "features")
         y = x @ self.weight.T
+        if x.dtype == self.weight.dtype != y.dtype:  # NumPy gives a product of bfloat16 in float32.
+            y = y.astype(x.dtype)
         return y if self.bias is None else y + self.bias
