@@ -73,7 +73,8 @@ def fit(
             None if validation is None else batches.pairs("validation", validation, batch_size, epochs, None, *share)
         )
         run = _Run(trainer, source, held_out, int(seed), path, every)
-        ranks.require_same({**run.settings, "number of epochs": epochs, "resume": bool(resume)})
+        saving = {"use of `checkpoint`": path is not None, "`checkpoint_every`": every, "`resume`": bool(resume)}
+        ranks.require_same({**run.settings, "number of epochs": epochs, **saving})
         if resume:
             run.resume(epochs)
         history = run.history
@@ -117,7 +118,7 @@ class _Run:
         self.history = History([*names, *(f"val_{name}" for name in names if held_out is not None)])
         self.tally = Tally([0.0] * len(names))
         self.measure = Programs(steps.measure, trainer._target, model)
-        self.settings = {
+        self.settings: dict[str, Any] = {
             "seed": seed,
             **source.settings,
             "precision": None if self.recipe.half is None else self.recipe.half.name,
@@ -125,7 +126,7 @@ class _Run:
             "arrays that train": f"{len(trained)} (checksum {zlib.crc32(' '.join(trained).encode()):08x})",
         }
         if path is not None or self.ranks.size > 1:
-            self.settings["optimizer"] = resuming.described(self.recipe.optimizer)
+            self.settings |= resuming.described(self.recipe.optimizer)
 
     def resume(self, epochs: int) -> None:
         assert self.path is not None

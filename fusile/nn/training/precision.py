@@ -53,7 +53,7 @@ class LossScale(Module):
 
 
 def all_finite(tree: Any) -> Array:
-    is_finite = np.True_
+    is_finite: Array = np.True_
     for leaf in fs.tree.leaves(tree):
         is_finite = is_finite & np.all(np.isfinite(leaf))
     return is_finite

@@ -30,7 +30,8 @@ class Ranks:
         if comm is not None and not hasattr(comm, "Allreduce"):
             raise bad_type(f"`comm` is a {type(comm).__name__}.", "pass a communicator, such as mpi4py.MPI.COMM_WORLD.")
         self._comm = comm
-        self.rank, self.size = (0, 1) if comm is None else (comm.Get_rank(), comm.Get_size())
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
 
     @contextlib.contextmanager
     def ending_on_failure(self) -> Iterator[None]:

@@ -37,29 +37,31 @@ class Tally:
     steps: int = 0
 
 
-def described(value: Any, depth: int = 0) -> str:
-    """An optimizer with its settings, in words that are the same in every process."""
+def described(value: Any, path: str = "optimizer") -> dict[str, str]:
+    """An optimizer's kind and each of its settings, by path, in words that are the same in every process."""
     if isinstance(value, np.generic) or isinstance(value, np.ndarray) and not value.ndim:
         value = value.item()
     if value is None or isinstance(value, bool | str):
-        return repr(value)
+        return {path: repr(value)}
     if isinstance(value, int | float):
-        return repr(float(value)).removesuffix(".0")
-    name, parts = type(value).__name__, {}
+        return {path: repr(float(value)).removesuffix(".0")}
+    parts: dict[Any, Any] = {}
+    kind = type(value).__name__
     if isinstance(value, functools.partial):
         parts = {**dict(enumerate((value.func, *value.args))), **value.keywords}
     elif isinstance(value, types.FunctionType):
-        cells = zip(value.__code__.co_freevars, value.__closure__ or ())
-        held = {variable: cell.cell_contents for variable, cell in cells}
-        name, parts = value.__name__, {key: item for key, item in held.items() if isinstance(item, int | float)}
+        held = {name: cell.cell_contents for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ())}
+        kind, parts = value.__name__, {name: item for name, item in held.items() if isinstance(item, int | float)}
     elif isinstance(value, tuple | list | dict):
-        parts = dict(value.items() if isinstance(value, dict) else enumerate(value))
-    elif dataclasses.is_dataclass(type(value)):
-        parts = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        kind, parts = f"{len(value)} items", dict(value.items() if isinstance(value, dict) else enumerate(value))
     elif not isinstance(value, type | types.ModuleType):
-        parts = {key: item for key, item in getattr(value, "__dict__", {}).items() if not key.startswith("_")}
-    shown = [f"{key}={described(item, depth + 1)}" for key, item in parts.items() if depth < _DEEPEST_SETTING]
-    return f"{name}({', '.join(shown)})"
+        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else None
+        names = fields or [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
+        parts = {name: getattr(value, name, None) for name in names}
+    found = {path: kind}
+    for name, item in parts.items() if path.count(".") < _DEEPEST_SETTING else ():
+        found |= described(item, f"{path}.{name}")
+    return found
 
 
 def _rest(state: TrainingState) -> TrainingState:
@@ -92,10 +94,11 @@ def restored(
     if entry["version"] != _VERSION:
         cause = f"{source} has version {entry['version']} of the training format, but this fusile reads {_VERSION}."
         raise bad_value(cause, "upgrade fusile.")
+    # An optimizer may gain a setting in a later release, which is no reason to refuse its older checkpoints.
     changes = [
         f"\n  {name}: {saved.get(name)} then, {settings.get(name)} now"
         for name in {**saved, **settings}
-        if saved.get(name) != settings.get(name)
+        if saved.get(name) != settings.get(name) and (name in saved or not name.startswith("optimizer."))
     ]
     if changes:
         fix = "pass the same again, or start a new run from the weights with fs.nn.load."

@@ -55,9 +55,8 @@ class Trainer:
             self._recipe = Recipe(objective(loss, loss_weights, metrics), optimizer, half_dtype(precision))
             self._target, model = target, copied(model)
             key = fs.random.key(whole("seed", seed, -(2**63)))
-            scale = None if precision is None else LossScale()
             moments = fs.tree.map(np.asarray, optimizer.init(model))
-            self.state = TrainingState(model, moments, np.array(0, np.int64), key, scale)
+            self.state = TrainingState(model, moments, np.array(0, np.int64), key, None)
             if self._ranks.size == 1:
                 self._step = Programs(steps.step, target, model, ("state",))
             else:
@@ -82,9 +81,8 @@ class Trainer:
     def state(self, state: TrainingState) -> None:
         if not isinstance(state, TrainingState):
             raise bad_type(f"The state is a {type(state).__name__}.", "pass a trainer's or a history's `state`.")
-        if self._recipe.half is None:
-            state = dataclasses.replace(state, loss_scale=None)
-        state = copied(dataclasses.replace(state, step=np.array(state.step, np.int64)))
+        scale = None if self._recipe.half is None else state.loss_scale or LossScale()
+        state = copied(dataclasses.replace(state, step=np.array(state.step, np.int64), loss_scale=scale))
         self._ranks.first_arrays(fs.tree.leaves(state))
         self._state: TrainingState | None = placed(state, self._target)
         self._count = int(state.step)
