@@ -42,6 +42,17 @@ def test_adam_updates_each_array_in_place(target):
     assert "@copy" not in program.stages["fused"]
 
 
+def test_a_scalar_that_updates_share_costs_no_copy():
+    def step(weights, t):
+        rate = np.exp(-t) / np.log(t) ** t
+        return [w - rate * w for w in weights]
+
+    weights, t, jitted = [k * ramp(8, 40) for k in range(6)], np.array(2.0), fs.jit(step, donate="weights")
+    expected = step(weights, t)
+    np.testing.assert_allclose(jitted(weights, t), expected, rtol=1e-14)
+    assert "@copy" not in jitted.compile(weights, t).stages["fused"]
+
+
 def test_a_donated_update_allocates_nothing():
     def peak(step):
         arguments = adam_arguments(50_000)

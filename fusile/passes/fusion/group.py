@@ -48,6 +48,8 @@ class Group:
     has_contraction: bool = False
     weight: int = 0
     """How much code it is."""
+    is_update: bool = False
+    """Whether a result replaces an argument that it is computed from."""
 
     @property
     def loops(self) -> Loops:

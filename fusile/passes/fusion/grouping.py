@@ -96,6 +96,7 @@ class _Grouping:
             for position, op in enumerate(ops)
             if isinstance(op, Op) and op.name in IN_PLACE and policy.needs_own_kernel(op)
         }
+        self._replaced = {main.results[result]: main.arguments[to] for result, to in main.writes().items()}
         self.steps: list[Group | reading.Step] = []
         for position, op in reversed(list(enumerate(ops))):
             self._visit(position, op) if isinstance(op, Op) else self._visit_control(position, op)
@@ -145,6 +146,7 @@ class _Grouping:
         )
         home.group.results[op.result] = home.access.at
         home.group.origins |= self._policy.cones[op.result].origins
+        home.group.is_update |= self._replaced.get(op.result) in self._policy.cones[op.result].inputs
         if is_per_row(home):
             home.group.rows = home.free
         self._inline(op, home)
@@ -159,6 +161,8 @@ class _Grouping:
             return None
         if group.has_contraction:
             return use if use.loops == group.loops and use.free == names(group.loops) else None
+        if group.is_update and not use.free:
+            return None  # Storing a scalar too would cost a copy of each array.
         if is_per_row(use):
             return None if self._policy.splits_rows_badly(use, 0) else use
         return use if (group.rows or names(group.loops)) <= use.free == names(use.enclosing) else None
