@@ -12,7 +12,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import GROUPS, WORKLOADS
 from fusile.tools.tables import duration
 
-_EXTRAS = "compile", "transforms"
+_EXTRAS = "compile", "transforms", "training"
 
 
 def main() -> int:
@@ -24,7 +24,7 @@ def main() -> int:
         nargs="*",
         metavar="NAME",
         help=f"a group ({', '.join(GROUPS)}), a workload, a pattern such as 'softmax*', 'compile' for compile time, "
-        "or 'transforms' for the cost of gradients, scans and donation (default: all)",
+        "'transforms' for the cost of gradients, scans and donation, or 'training' for epochs of fit (default: all)",
     )
     parser.add_argument(
         "--only", type=lambda text: text.split(","), default=list(CONTENDERS), help=f"some of {','.join(CONTENDERS)}"
@@ -50,6 +50,8 @@ def main() -> int:
             run.measure_compile_time()
         if "transforms" in chosen and "fusile" in run.start_up:
             run.measure_transforms()
+        if "training" in chosen:
+            run.measure_training()
         report.show(run, options.markdown)
     return 1 if run.failures else 0
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks import limits, overheads, transforms, worker
+from benchmarks import limits, overheads, training, transforms, worker
 from benchmarks.process import Process
 from benchmarks.workloads import Workload
 
@@ -56,6 +56,8 @@ class Run:
         self.gradient_seconds: dict[str, tuple[float, float]] = {}
         self.scan_seconds: list[float | None] = []
         self.donated_bytes: tuple[int, int] | None = None
+        self.epochs: dict[str, dict[str, training.Epochs]] = {}
+        self.resident_bytes: list[int] | None = None
         self.failures: list[str] = []
         self.other_work = [limits.other_work()]
 
@@ -97,6 +99,20 @@ class Run:
         for steps in transforms.STEP_COUNTS:
             self.scan_seconds.append(self._ask("fusile", "scan", transforms.scan_compile_seconds, steps))
         self.donated_bytes = self._ask("fusile", "donation", transforms.donated_update_bytes, self._scale)
+
+    def measure_training(self) -> None:
+        loops = {label: loop for label, loop in training.LOOPS.items() if loop[0] in self.start_up}
+        for name in training.CASES if loops else ():
+            found = self.epochs[name] = {}
+            for _ in range(ROUNDS):
+                for label, (contender, function, *options) in loops.items():
+                    if epochs := self._ask(contender, f"training on {name}", function, name, self._scale, *options):
+                        # Only the first round compiles.
+                        first, later = found.get(label, epochs)
+                        found[label] = training.Epochs(first, min(later, epochs.later))
+            self.other_work.append(limits.other_work())
+        if "fusile" in self.start_up:
+            self.resident_bytes = self._ask("fusile", "memory in training", training.resident_bytes)
 
     def bandwidth(self, footprint: int) -> float:
         return self._maker.run(limits.bandwidth, footprint)

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.measure import OP_COUNTS, ROUNDS, Row, Run
+from benchmarks.training import CASES, LOOPS, MEMORY_STEPS
 from benchmarks.transforms import STEP_COUNTS
 from benchmarks.workloads import GROUPS
 from fusile.backends.cpu import host
@@ -20,7 +21,8 @@ _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 def show(run: Run, markdown: bool) -> None:
-    for part in (*_machine(run), *_groups(run), *_first_calls(run), *_compile_times(run), *_transforms(run)):
+    sections = _machine, _groups, _first_calls, _compile_times, _transforms, _training
+    for part in (part for section in sections for part in section(run)):
         print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
     for failure in run.failures:
         print("Failed:", failure.splitlines()[0])
@@ -104,3 +106,20 @@ def _transforms(run: Run) -> Iterator[_Table | str]:
         yield f"A scan compiles in {' and in '.join(parts)}."
     if run.donated_bytes:
         yield "An Adam update allocates {:,} bytes, and {:,} with its state donated.".format(*run.donated_bytes)
+
+
+def _training(run: Run) -> Iterator[_Table | str]:
+    rows = []
+    for name, found in run.epochs.items():
+        later, fit = {label: epochs.later for label, epochs in found.items()}, found.get("fit")
+        peers = [seconds for label, seconds in later.items() if label != "fit"]
+        score = f"{min(peers) / fit.later:.2f}" if fit and peers else "-"
+        case, times = CASES[name], [_duration(later.get(label)) for label in LOOPS]
+        compiling = _duration(max(fit.first - fit.later, 0) if fit else None)
+        rows.append([name, "-".join(map(str, case.sizes)), str(case.batch_size), *times, score, compiling])
+    if rows:
+        yield (["an epoch", "MLP", "batch", *LOOPS, "score", "compiling"], rows)
+        yield "All train with AdamW. Compiling is what the first epoch of fit takes beyond a later one."
+    if run.resident_bytes:
+        columns = ["resident memory", *(f"{steps:,} steps" for steps in MEMORY_STEPS)]
+        yield (columns, [["fit", *(f"{size / _MIB:.1f} MiB" for size in run.resident_bytes)]])
