@@ -158,6 +158,7 @@ def _input_type(position: int, entry: _Input) -> Type:
 
 
 def _takes_a_tuple(layer: Any) -> bool:
+    layer = inspect.unwrap(layer)  # It may be jitted.
     if isinstance(layer, Sequential) and len(layer):
         return _takes_a_tuple(layer[0])
     return isinstance(layer, Merge | Graph)

@@ -144,6 +144,7 @@ class Positions:
         (np.matmul, [(None, 2, 3), (None, 3, 5)], (None, 2, 5)),
         (nn.Add(), [(None, 3), (5, 1)], (5, 3)),
         (nn.Add(), [(None, 1, None, None), (1, None, 1, 4)], (1, None, None, 4)),
+        (fs.jit(nn.Add()), [(None, 3), (None, 1)], (None, 3)),
         (nn.Concatenate(0), [(None, None), (2, 3)], (None, 3)),
         (nn.Concatenate(), [(None, 2), (4, 3)], (4, 5)),
         (nn.Sequential(nn.Concatenate(), np.tanh), [(None, 2), (None, 3)], (None, 5)),
