@@ -185,7 +185,9 @@ class Outside:
                 assumption = f"`{source.path}` is `{known.source.path}`"
                 if source.expression != known.source.expression:
                     self.script.require(f"{source.expression} is {known.source.expression}", assumption)
-                    self.inputs.kept.add(known.source.path)
+                    # An object's own method leads back to it, but gives the caller no other way to reach it.
+                    if source.path.rsplit(".", 2)[::2] != [known.source.path, "__self__"]:
+                        self.inputs.kept.add(known.source.path)
                 return known.stand_in
             self.duplicated.add(id(value))
         if isinstance(value, np.ndarray | DeviceArray):

@@ -214,3 +214,37 @@ def test_check_leaves_donated_arguments_alone():
     x = ramp(3)
     assert fs.check(fs.jit(lambda x: x + 1, donate=0), x)
     np.testing.assert_array_equal(x, ramp(3))
+
+
+def test_calling_a_method_does_not_keep_a_donated_object():
+    @dataclasses.dataclass
+    class State:
+        x: np.ndarray
+
+        @property
+        def size(self):
+            return len(self.x)
+
+        def advanced(self):
+            return self.x + self.size
+
+    state = State(np.ones(8))
+    assert fs.jit(lambda state: state.advanced(), donate="state")(state) is state.x
+    assert state.x.tolist() == [9] * 8
+
+
+@pytest.mark.parametrize(
+    ("update", "is_in_place"),
+    [
+        (lambda w, x: w - fs.grad(lambda w: np.sum((x @ w.T) * x))(w), True),
+        (lambda w, x: w - (x[:, :, None] * x[:, None]).max(0), True),
+        (lambda w, x: w - w @ x, False),
+        (lambda w, x: w - (w[:, :, None] * x).max(1), False),
+    ],
+)
+def test_an_update_that_follows_a_sum_is_in_place_unless_the_sum_reads_it(target, update, is_in_place):
+    w, x = ramp(37, 37) % 5, ramp(37, 37) % 7
+    expected, step = update(w, x), fs.jit(update, donate="w")
+    assert ("copy" not in step.compile(w, x).explain()) == is_in_place
+    assert step(w, x) is w
+    np.testing.assert_array_equal(w, expected)
