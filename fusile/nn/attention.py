@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
+from fusile.nn.activations import peak_of
 from fusile.nn.checks import real, whole
 from fusile.nn.dropouts import dropout as drop
 from fusile.nn.floats import widened
@@ -67,9 +68,8 @@ def _grouped(x: Array, groups: int) -> Array:
 
 
 def _visible(queries: int, keys: int, causal: bool, window: int | None, length: Any) -> Array:
-    if length is None:
-        end = keys
-    else:
+    end: Any = keys
+    if length is not None:
         if np.ndim(length) or np.asarray(length).dtype.kind not in "iu":
             raise refusal("attention", "takes one integer as `length`.", "pass a mask for a length of each sequence.")
         end = np.asarray(length).astype(np.int64)
@@ -85,7 +85,7 @@ def _visible(queries: int, keys: int, causal: bool, window: int | None, length: 
 
 def _softmax(scores: Array) -> Array:
     """A row that is all -inf gives zeros, and not 0 / 0."""
-    top = fs.stop_gradient(scores.max(axis=-1, keepdims=True, initial=-np.inf))
+    top = peak_of(scores, -1)
     e = np.exp(scores - np.where(top == -np.inf, 0, top))
     total = e.sum(axis=-1, keepdims=True)
     return e / np.where(total == 0, 1, total)

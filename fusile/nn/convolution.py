@@ -48,12 +48,17 @@ def convolve(caller: Any, rank: int, x: Array, weight: Array, bias: Any, groups:
     _require_operands(caller, rank, x, weight, bias, groups, is_transposed=False)
     window = window_for(weight.shape[2:], *options)
     window.require_fit(caller, x)
-    batch, (outputs, inputs, *size) = x.shape[: -rank - 1], weight.shape
+    kernels = widened(weight)[0].reshape(groups, -1, *weight.shape[1:])
+    return _biased(_contract(x, kernels, window), bias, rank, np.result_type(x, weight))
+
+
+def _contract(x: Array, kernels: Array, window: Window) -> Array:
+    """The convolution with kernels of shape (groups, out / groups, in / groups, *size)."""
+    (groups, outputs, inputs), rank = kernels.shape[:3], len(window.size)
+    batch, places, taps = x.shape[: -rank - 1], "HW"[:rank], "hw"[:rank]
     windows = window.over(widened(x)[0].reshape(*batch, groups, inputs, *x.shape[-rank:]))
-    kernels = widened(weight)[0].reshape(groups, outputs // groups, inputs, *size)
-    places, taps = "HW"[:rank], "hw"[:rank]
     y = np.einsum(f"...gc{places}{taps},goc{taps}->...go{places}", windows, kernels, optimize=True)
-    return _biased(y.reshape(*batch, outputs, *y.shape[-rank:]), bias, rank, np.result_type(x, weight))
+    return y.reshape(*batch, groups * outputs, *y.shape[-rank:])
 
 
 def window_for(size: tuple[int, ...], stride: Any, padding: Any, dilation: Any) -> Window:
@@ -147,28 +152,30 @@ def convolve_transposed(
     if any(end <= side for end, side in zip(ends, padding)):
         raise refusal(caller, f"has no output for an input of shape {x.shape}.", "use less padding.")
 
-    kernels = widened(weight)[0].reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+    kernels = widened(weight)[0].reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
     for step, gap in zip(stride, dilation):
-        kernels = _phases(np.moveaxis(kernels, 3, -1), step, gap)
-    size, ones = kernels.shape[3::2], (1,) * rank
+        kernels = _phases(kernels, step, gap)
+    size, ones = kernels.shape[3:], (1,) * rank
     margins = tuple((taps - 1, max(tail - 1, 0) // step) for taps, tail, step in zip(size, tails, stride))
-    batch = x.shape[: -rank - 1]
-    windows = Window(size, ones, ones, margins).over(
-        widened(x)[0].reshape(*batch, *kernels.shape[:2], *x.shape[-rank:])
-    )
-    formula = "...gcHh,gcohi->...goHi" if rank == 1 else "...gcHWhw,gcohiwj->...goHiWj"
-    y = np.einsum(formula, windows, kernels, optimize=True)
-    y = y.reshape(*batch, groups * weight.shape[1], *[n * step for n, step in zip(y.shape[-2 * rank :: 2], stride)])
+    y = _contract(x, kernels, Window(size, ones, ones, margins))
+
+    leading, places = (*x.shape[: -rank - 1], groups * weight.shape[1]), y.shape[-rank:]
+    y = np.moveaxis(y.reshape(*leading, *stride, *places), range(-2 * rank, -rank), range(1 - 2 * rank, 0, 2))
+    y = y.reshape(*leading, *[count * step for count, step in zip(places, stride)])
     y = y[(..., *[slice(side, end) for side, end in zip(padding, ends)])]
     return _biased(y, bias, rank, np.result_type(x, weight))
 
 
 def _phases(kernels: Array, stride: int, dilation: int) -> Array:
-    """The last axis, dilated, as (taps, stride), with the taps of each phase in reverse."""
-    *others, size = kernels.shape
+    """Kernels with `stride` times the outputs, each of which has one phase's taps, in reverse.
+
+    This splits the first spatial axis and moves it to the end, so a call for each axis restores their order.
+    """
+    (groups, outputs, _, size), kernels = kernels.shape[:4], np.moveaxis(kernels, 3, -1)
     span = (size - 1) * dilation + 1
-    dilated = padded(kernels[..., None], [(0, dilation - 1)]).reshape(*others, size * dilation)[..., :span]
-    return padded(dilated, [(0, -span % stride)]).reshape(*others, -1, stride)[..., ::-1, :]
+    dilated = padded(kernels[..., None], [(0, dilation - 1)]).reshape(*kernels.shape[:-1], -1)[..., :span]
+    split = padded(dilated, [(0, -span % stride)]).reshape(*kernels.shape[:-1], -1, stride)[..., ::-1, :]
+    return np.moveaxis(split, -1, 2).reshape(groups, outputs * stride, *split.shape[2:-1])
 
 
 def transposed_options(rank: int, stride: Any, padding: Any, extra: Any, dilation: Any) -> tuple[tuple[int, ...], ...]:

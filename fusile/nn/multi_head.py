@@ -34,7 +34,7 @@ class KVCache(Module):
         if not isinstance(shape, tuple | list) or len(shape) < 3:
             raise bad_value(f"`shape` must be (..., kv_heads, capacity, features), but is {shape}.")
         shape, dtype = sizes_of("shape", shape, 0), float_dtype(dtype)
-        self.keys, self.values, self.length = np.zeros(shape, dtype), np.zeros(shape, dtype), np.int64(0)
+        self.keys, self.values, self.length = np.zeros(shape, dtype), np.zeros(shape, dtype), np.zeros((), np.int64)
 
     @property
     def capacity(self) -> int:
@@ -49,8 +49,8 @@ class KVCache(Module):
         places, end = self.length + np.arange(count), self.length + count
         fs.require(end <= self.capacity, "The KVCache has no room for {} positions.\nFix: give it more capacity.", end)
         keys, values = self.keys.copy(), self.values.copy()
-        keys[..., places, :], values[..., places, :] = k, v  # A slice would compile again for each length.
-        return replace(self, keys=keys, values=values, length=end)
+        keys[..., places, :], values[..., places, :] = k, v
+        return replace(self, keys=keys, values=values, length=np.asarray(end))
 
 
 class MultiHeadAttention(Module):

@@ -81,5 +81,6 @@ class Window(NamedTuple):
     def over(self, x: Array, fill: Any = 0) -> Array:
         """The windows of `x`, of shape (..., *spatial), as a view of shape (..., *positions, *size)."""
         axes = tuple(range(x.ndim - len(self.size), x.ndim))
-        windows = sliding_window_view(padded(x, self.padding, fill), spans(self.size, self.dilation), axes)  # type: ignore[call-overload]
+        x, reach = padded(x, self.padding, fill), spans(self.size, self.dilation)
+        windows: Array = sliding_window_view(x, reach, axes)
         return windows[(..., *[slice(None, None, step) for step in (*self.stride, *self.dilation)])]

@@ -106,7 +106,7 @@ def test_attention_is_its_formula():
         scores = q @ k.mT * 0.5
         rows = np.arange(5)[:, None]
         scores = np.where(np.arange(5) <= rows, scores, -np.inf)
-        top = fs.stop_gradient(scores.max(-1, keepdims=True, initial=-np.inf))
+        top = fs.stop_gradient(scores.max(-1, keepdims=True))
         e = np.exp(scores - np.where(top == -np.inf, 0, top))
         total = e.sum(-1, keepdims=True)
         return e / np.where(total == 0, 1, total) @ v

@@ -32,6 +32,7 @@ def test_cross_attention_against_pytorch():
     check_against(ours, theirs, [X[:, :3], X[:, 2:, :6], *nn.parameters(layer).values()])
 
 
+@pytest.mark.slow
 def test_the_layer_is_its_formula():
     def by_hand(layer, x):
         q, k, v = (p(x).reshape(3, 7, -1, 4).swapaxes(1, 2) for p in (layer.q_proj, layer.k_proj, layer.v_proj))
@@ -90,6 +91,7 @@ def test_one_program_decodes_every_token_in_place(target):
         y, cache = step(DECODER, X[:, t : t + 1], cache)
         assert_close(y[:, 0], DECODER(X)[:, t])
     assert len(traces) == 1 and cache.keys is first.keys and cache.values is first.values
+    assert "writes  float32[3,2,7,4] in result" not in step.compile(DECODER, X[:, :1], cache).explain()
     with pytest.raises(ValueError, match="KVCache has no room for 8 positions.\nFix: give it more capacity"):
         step(DECODER, X[:, :1], cache)
 
