@@ -51,6 +51,14 @@ class Term:
         value = values.op("reduce", self.value, combine="add", axes=axes)
         return Term(value, [label for label in self.labels if label in needed])
 
+    def untransposed(self) -> Term:
+        """The labels can say what a transpose does. The derivative of a product is then laid out as its array is."""
+        op = current().producer(self.value)
+        if op is None or op.name != "transpose":
+            return self
+        labels = dict(zip(op.attributes["permutation"], self.labels))
+        return Term(op.operands[0], [labels[axis] for axis in range(len(labels))])
+
     def arranged(self, sizes: dict[Hashable, Size]) -> ir.Value:
         """The value with its axes in the order of `sizes`, and repeated along those that it lacks."""
         own = [label for label in sizes if label in self.labels]
@@ -86,6 +94,7 @@ def multiply_terms(left: Term, right: Term, needed: Labels) -> Term:
     if len(kept) == len(sizes):
         ordered = {label: sizes[label] for label in kept}
         return Term(values.op("multiply", left.arranged(ordered), right.arranged(ordered)), kept)
+    left, right = left.untransposed(), right.untransposed()
     letters = dict(zip(sizes, string.ascii_letters))
     subscripts = "{},{}->{}".format(
         *("".join(map(letters.__getitem__, part)) for part in (left.labels, right.labels, kept))

@@ -46,6 +46,8 @@ class Group:
     reduces_last_axis: bool | None = None
     """None while it has no reduction."""
     has_contraction: bool = False
+    summed: set[str] = field(default_factory=set)
+    """The loop variables that its sums run over."""
     weight: int = 0
     """How much code it is."""
     is_update: bool = False

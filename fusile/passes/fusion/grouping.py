@@ -64,7 +64,8 @@ def may_overwrite(group: Group, value: ir.Value) -> bool:
     stored = set(group.results.values())
     if group.is_special:
         stored = {step_from_root(group.root, group.domain, group.variables)[0]}
-    in_one_pass = group.reduces_last_axis is None and not group.has_contraction and len(stored) == 1
+    # An element is then read only for its own new value, unless a sum runs over the loops that store it.
+    in_one_pass = len(stored) == 1 and all(group.summed.isdisjoint(group.variables.loops_in(at)) for at in stored)
     return all(
         in_one_pass and not access.guarded and access.at in stored or group.is_special and _misses(group, access.at)
         for access in group.reads[value]
@@ -209,6 +210,7 @@ class _Grouping:
                 group.reduces_last_axis = reduces_last_axis(op)
         group.has_contraction |= op.name == "contract"
         step = step_back(op, use.access, group.variables)
+        group.summed.update(step.bound)
         for operand, access in zip(op.operands, step.accesses):
             self._uses[operand].setdefault((group, access), Use(group, access, self._loops(op, use, step, access)))
 
