@@ -30,9 +30,6 @@ from fusile.passes.target import GpuTarget, Target
 SIZES_BEFORE_SYMBOLIC = 3
 """Code for a fixed size is faster, so an axis becomes symbolic only at its third size."""
 
-_SPEC_HINT = 960
-"""Stands for a Spec's symbolic size while tracing: of a typical magnitude, and with many divisors."""
-
 _FEW_ARRAYS = 5
 _OVERLAP_EFFORT = 100_000
 _GAP_BYTES = 1 << 16
@@ -132,7 +129,7 @@ class Inputs:
         if name not in trace.hints:
             if isinstance(size, str):
                 trace.invented.add(name)
-            return trace.symbol(expression, _SPEC_HINT if isinstance(size, str) else size, name)
+            return trace.symbol(expression, trace.spec_hint if isinstance(size, str) else size, name)
         if isinstance(size, int) and name not in trace.invented and trace.hints[name] != size:
             cause = f"The size {name} is {size} in `{path}`, but {trace.hints[name]} in an axis before it."
             raise fail(cause, "give different names to axes that can differ.", ValueError)

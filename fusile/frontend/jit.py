@@ -25,7 +25,7 @@ from fusile.frontend.program import OPERANDS_DIFFER, Program
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.signature import Signature
-from fusile.frontend.trace import Trace, fail, fill_in, mode, thread_state
+from fusile.frontend.trace import SPEC_HINT, Trace, fail, fill_in, mode, thread_state
 from fusile.frontend.uncompiled import Uncompiled
 from fusile.passes.target import Target
 
@@ -259,9 +259,10 @@ class Jitted(calls.Inlined):
     ) -> Program:
         """Trace with what has kept changing left to run time, or, where the function does not allow that, without."""
         self._signature.check(args, kwargs, self._function)
+        spec_hint = SPEC_HINT
         while True:
             with workspace():
-                trace = Trace(is_eager=kind is Uncompiled)
+                trace = Trace(kind is Uncompiled, spec_hint)
                 outside = trace.outside = Outside(trace, history, target, accepts_specs)
                 try:
                     with mode(trace):
@@ -279,6 +280,9 @@ class Jitted(calls.Inlined):
                 except Exception as error:
                     if isinstance(error, TraceError):
                         fill_in(error, {name: trace.hints[name] for name in trace.unnamed()})
+                    if trace.wants_smaller:
+                        spec_hint //= 2
+                        continue
                     if outside.duplicated:
                         history.merges = True
                         continue

@@ -15,6 +15,7 @@ from mlir import ir
 from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, TensorType, kind_of
+from fusile.errors import TraceError
 from fusile.frontend.trace import Trace, active, current, escaped, fail
 
 NUMBERS = (bool, int, float)
@@ -121,12 +122,21 @@ class Scalar:
         return hash(self.specialize())
 
     def __format__(self, spec: str) -> str:
-        return format(self.specialize(), spec)
+        return self._shown(lambda value: format(value, spec))
 
     def __repr__(self) -> str:
         if active() is None or self._trace() is not active():
             return f"<traced {self.python_type.__name__}>"
-        return repr(self.specialize())
+        return self._shown(repr)
+
+    def _shown(self, show: Callable[[Any], str]) -> str:
+        """A size that a Spec leaves open shows its name, but only an error that ends the trace may use that text."""
+        trace = self.trace
+        try:
+            return show(self.specialize())
+        except TraceError as error:
+            trace.swallowed = trace.swallowed or error
+            return str(self._size)
 
     def __round__(self, digits: int | None = None) -> Any:
         return replay(round, self) if digits is None else replay(round, self, digits)

@@ -63,6 +63,10 @@ def mode(trace: Trace | None, eager: bool = False) -> Iterator[None]:
         thread_state.trace, thread_state.eager, thread_state.inline = outer
 
 
+SPEC_HINT = 960
+"""Stands for a Spec's symbolic size while tracing: of a typical magnitude, and with many divisors."""
+
+
 def fail(cause: str, fix: str | None = None, kind: type[Exception] | None = None) -> TraceError:
     """An error at the user's line, to be raised. `kind` is the class that NumPy raises for the same mistake."""
     return make_error(cause, fix, kind, user_place())
@@ -109,7 +113,7 @@ class Trace:
 
     outside: Outside
 
-    def __init__(self, is_eager: bool = False) -> None:
+    def __init__(self, is_eager: bool = False, spec_hint: int = SPEC_HINT) -> None:
         self.module = new_module()
         self.examples = ExampleBuilder(self.module) if is_eager else None
         """In eager mode it serves one call only, so Python may see the values of that call."""
@@ -134,6 +138,9 @@ class Trace:
         """The script's variable for each symbol."""
         self.invented: set[str] = set()
         """The symbols of `Spec`s, whose hints no caller gave."""
+        self.spec_hint = spec_hint
+        self.wants_smaller = False
+        """Whether two sizes differed that a smaller hint makes equal, as those of `x` and `table[: len(x)]` are."""
         self.integers: set[str] = set()
         """The symbols that stand for Python integers, such as the `k` of `x[k:]`, and not for an array's axis."""
         self.checks: list[tuple[Callable[[int], Error], Place | None]] = []
@@ -277,6 +284,9 @@ class Trace:
         if isinstance(a - b, int):
             return a == b
         answer = self.hint(a) == self.hint(b)
+        if not answer and self.invented and self.spec_hint > 3:
+            smaller = (self.hints | dict.fromkeys(self.invented, hint) for hint in (2, 3))
+            self.wants_smaller |= all(sizes.evaluate(a - b, hints) == 0 for hints in smaller)
         if answer or not sizes.differ(a, b):
             self._guard(a, "==" if answer else "!=", b)
         return answer

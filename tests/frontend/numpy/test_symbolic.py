@@ -133,3 +133,23 @@ def test_slice_bounds_known_at_run_time():
     jitted = fs.jit(function)
     for a, b in [(1, 4), (2, 5), (4, 2), (-3, 9), (0, -9), (5, 5), (6, 1), (-7, 1)]:
         check(function, sample(6), a, b, jitted=jitted)
+
+
+def test_a_table_is_sliced_to_an_open_size():
+    table = sample((20, 4))
+    program = fs.jit(lambda x: x + table[: len(x)]).compile(fs.Spec(("T", 4), "float64"))
+    for length in (0, 1, 7, 20):
+        np.testing.assert_array_equal(program(np.ones((length, 4))), 1 + table[:length])
+    with pytest.raises(ValueError, match="T"):
+        program(np.ones((21, 4)))
+
+
+def test_only_an_error_may_show_an_open_size():
+    def refuse(x):
+        raise ValueError(f"It has {len(x)} rows, in the shape {x.shape}.")
+
+    spec = fs.Spec(("B", 4), "float64")
+    with pytest.raises(ValueError, match=r"It has B rows, in the shape \(B, 4\)"):
+        fs.jit(refuse).compile(spec)
+    with pytest.raises(fs.Error, match="which a Spec leaves open"):
+        fs.jit(lambda x: x * len(f"{len(x)}")).compile(spec)
