@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import reprlib
+import weakref
 from decimal import Decimal
 from types import MemberDescriptorType
 from typing import Any
@@ -12,6 +13,9 @@ import ml_dtypes
 import numpy as np
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)})
+
+_SLOTS: dict[int, tuple[str, ...]] = {}
+"""By the id of a class, so that it can be freed, and its metaclass is never asked for a hash."""
 
 abridged = reprlib.repr
 
@@ -50,11 +54,19 @@ def same(a: Any, b: Any) -> bool:
 def attributes_of(instance: Any) -> dict[str, Any]:
     """What an instance holds, in its `__dict__` and its slots."""
     found = dict(getattr(instance, "__dict__", ()))
-    for owner in type(instance).__mro__:
-        if "__slots__" in vars(owner):
-            slots = (name for name, member in vars(owner).items() if type(member) is MemberDescriptorType)
-            found.update({name: getattr(instance, name) for name in slots if hasattr(instance, name)})
+    if (slots := _SLOTS.get(id(type(instance)))) is None:
+        slots = _remember_slots(type(instance))
+    for name in slots:
+        if hasattr(instance, name):
+            found[name] = getattr(instance, name)
     return found
+
+
+def _remember_slots(kind: type) -> tuple[str, ...]:
+    members = (member for owner in kind.__mro__ if "__slots__" in vars(owner) for member in vars(owner).items())
+    slots = _SLOTS[id(kind)] = tuple(name for name, member in members if type(member) is MemberDescriptorType)
+    weakref.finalize(kind, _SLOTS.pop, id(kind), None)
+    return slots
 
 
 def rebuild(kind: type, attributes: dict[str, Any]) -> Any:
