@@ -34,20 +34,34 @@ def real(name: str, value: Any, least: float = 0, most: float = math.inf) -> flo
 
 def layer_error(layer: Any, cause: str, fix: str | None = None) -> BadValue:
     """An error that names `layer` by its path. `cause` goes on from the name: "takes 4 features, but ..."."""
-    path, kind = _path_of(layer), type(layer).__name__
-    return bad_value(f"The {kind} at `{path}` {cause}" if path else f"{kind} {cause}", fix)
+    return bad_value(f"{_named(layer)} {cause}", fix)
 
 
-def _path_of(layer: Any) -> str:
-    """A layer does not know where it is held. So look for it in the outermost model that a caller was given."""
-    path, frame = "", inspect.currentframe()
+def _named(layer: Any) -> str:
+    """A layer does not know where it is held. So look for it in the outermost model that a caller was given.
+
+    A copy that was made during the call is in none of them, and goes by the nearest caller that is.
+    """
+    kind, holders = type(layer).__name__, _holders()
+    paths = {id(part.value): part.path for holder in holders for part in reversed(list(walk(holder))) if part.path}
+    if id(layer) in paths:
+        return f"The {kind} at `{paths[id(layer)]}`"
+    for holder in holders:
+        if id(holder) in paths:
+            return f"The {kind} in the {type(holder).__name__} at `{paths[id(holder)]}`"
+    return kind
+
+
+def _holders() -> list[Any]:
+    """The layers among the arguments of all calls under way, from the innermost."""
+    found, frame = [], inspect.currentframe()
     while frame is not None:
         variables = frame.f_locals
         for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
             if is_layer(holder := variables.get(name)) and callable(holder):
-                path = next((part.path for part in walk(holder) if part.value is layer), path)
+                found.append(holder)
         frame = frame.f_back
-    return path
+    return found
 
 
 def require_axis(layer: Any, x: Array, axis: int, size: int, what: str) -> None:

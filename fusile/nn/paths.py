@@ -6,8 +6,11 @@ import copy
 import dataclasses
 import difflib
 import fnmatch
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 import fusile as fs
 from fusile.nn.errors import BadValue, bad_type, bad_value
@@ -106,20 +109,36 @@ def parameters(model: Any) -> dict[str, Array]:
 
 
 def replace(model: Model, parts: Mapping[str, Any] | None = None, /, **attributes: Any) -> Model:
-    """A copy of `model` with new arrays or layers at some paths, or with new attributes. No `__init__` runs."""
+    """A copy of `model` with new arrays or layers at some paths, or with new attributes. No `__init__` runs.
+
+    A Python number in the place of an array with no axes becomes such an array, so that it stays a leaf.
+    """
     if parts:
         pending = dict(parts)
-        changed = map_parts(lambda path, _: pending.pop(path, KEEP), model)
+        changed = map_parts(lambda path, old: _like(old, pending.pop(path)) if path in pending else KEEP, model)
         if pending:
             raise _unknown(next(iter(pending)), [part.path for part in walk(model)])
         model = changed
     if attributes:
+        if not is_layer(model):
+            cause = f"A {type(model).__name__} is not a module or a dataclass, so it has no attributes to replace."
+            raise bad_type(cause, "pass a dict of paths: fs.nn.replace(model, {path: value}).")
         model = copy.copy(model)
+        for name in list(getattr(model, "__dict__", ())):
+            if isinstance(getattr(type(model), name, None), functools.cached_property):  # It would be stale.
+                object.__delattr__(model, name)
         for name, value in attributes.items():
             if not hasattr(model, name):
                 raise bad_value(f"A {type(model).__name__} has no attribute `{name}`.")
-            object.__setattr__(model, name, value)
+            object.__setattr__(model, name, _like(getattr(model, name), value))
     return model
+
+
+def _like(old: Any, new: Any) -> Any:
+    if hasattr(new, "dtype") or not isinstance(new, int | float) or not hasattr(old, "dtype") or old.shape != ():
+        return new
+    array = np.asarray(new, old.dtype if is_float(old) else np.result_type(old.dtype, new))
+    return array[()] if isinstance(old, np.generic) else array
 
 
 def _unknown(path: str, known: list[str]) -> BadValue:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import fusile as fs
 from fusile.nn.calling import apply, call
-from fusile.nn.checks import layer_error, whole
-from fusile.nn.errors import BadValue, bad_type
+from fusile.nn.checks import whole
+from fusile.nn.errors import bad_type
 from fusile.nn.floats import narrowed, widened
 from fusile.nn.module import Array, Module
 from fusile.nn.options import axis_of, positive
@@ -69,19 +68,11 @@ class SpectralNorm(Module):
         sigma = u @ (self._matrix() @ v)
         return replace(self.layer, weight=narrowed(weight / np.where(sigma == 0, 1, sigma), dtype))
 
-    def _run(self, run: Callable[..., Any], state: SpectralNorm, /, *inputs: Any, **options: Any) -> Any:
-        layer = state._normalised()
-        try:
-            return run(layer, *inputs, **options)
-        except BadValue as error:
-            # The layer that ran is a copy, which has no path in the model.
-            raise layer_error(self, f"cannot run its layer. {error}") from None
-
     def __call__(self, *inputs: Any, key: Array | None = None, **options: Any) -> Any:
-        return self._run(call, self, *inputs, key=key, **options)
+        return call(self._normalised(), *inputs, key=key, **options)
 
     def training_pass(self, *inputs: Any, key: Array | None = None, **options: Any) -> tuple[Any, SpectralNorm]:
         u, v = self._iterated(self.n_power_iterations)
         updated = replace(self, u=u, v=v)
-        y, layer = self._run(apply, updated, *inputs, key=key, **options)
+        y, layer = apply(updated._normalised(), *inputs, key=key, **options)
         return y, replace(updated, layer=replace(layer, weight=self.layer.weight))

@@ -188,3 +188,47 @@ def test_a_wrong_shape_names_the_path(wrap, run):
         wrap(run)(Net(KEY, width=5), X)
     with pytest.raises(fs.Error, match="Linear at `head` takes 5 features"):
         wrap(Net(KEY, width=5))(X)
+
+
+def test_a_number_in_the_place_of_a_scalar_array_stays_a_leaf():
+    optimizer = fs.optim.Clipped(fs.optim.SGD(0.5), 1.0)
+    for changed in (nn.replace(optimizer, {"optimizer.lr": 0.1}).optimizer, nn.replace(optimizer.optimizer, lr=0.1)):
+        assert fs.tree.structure(changed) == fs.tree.structure(optimizer.optimizer)
+        assert type(changed.lr) is np.ndarray and changed.lr == 0.1
+    layer = Centre(np.array(1), np.float32(1))
+
+    def change(layer, value):
+        return nn.replace(layer, mean=value, gain=value)
+
+    for changed in (change(layer, 2.5), fs.jit(change)(layer, 2.5)):
+        assert (changed.mean, changed.gain, changed.gain.dtype) == (2.5, 2.5, np.float32)
+
+
+def test_replace_drops_cached_properties_and_refuses_attributes_of_containers():
+    @dataclasses.dataclass(frozen=True)
+    class Summed:
+        weight: np.ndarray
+
+        @functools.cached_property
+        def total(self):
+            return self.weight.sum()
+
+    layer = Summed(np.ones(2))
+    assert (layer.total, nn.replace(layer, weight=np.ones(3)).total) == (2, 3)
+    with pytest.raises(fs.Error, match="A dict .* has no attributes to replace"):
+        nn.replace({"weight": X}, weight=X)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, fs.jit], ids=["plain", "jit"])
+def test_an_error_in_a_copy_names_the_nearest_layer_with_a_path(wrap):
+    class Doubled(nn.Module):
+        layer: nn.Linear
+
+        def __call__(self, x):
+            return nn.replace(self.layer, weight=2 * self.layer.weight)(x)
+
+    linear = nn.Linear(5, 2, key=KEY)
+    for holder in (Doubled(linear), nn.SpectralNorm(linear, key=KEY)):
+        for run in (lambda model, x: model(x), lambda model, x: nn.apply(model, x)):
+            with pytest.raises(fs.Error, match=f"The Linear in the {type(holder).__name__} at `1.0` takes 5 features"):
+                wrap(run)(nn.Sequential(np.tanh, nn.Sequential(holder)), X)

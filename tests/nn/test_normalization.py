@@ -99,7 +99,7 @@ def test_the_ir_is_the_formulas():
         (nn.LayerNorm((2, 5)), (5,), r"ends in \(2, 5\), but was given \(5,\)"),
         (nn.RMSNorm(5), (5, 1), r"ends in \(5,\)"),
         (nn.GroupNorm(2, 4), (4, 2), "takes 4 channels on axis 1"),
-        (nn.SpectralNorm(nn.Linear(4, 2, key=KEY), key=KEY), (3,), "Linear takes 4 features"),
+        (nn.SpectralNorm(nn.Linear(4, 2, key=KEY), key=KEY), (3,), "takes 4 features"),
         (nn.BatchNorm(4), (4,), "takes 4 channels on axis 1"),
         (nn.BatchNorm(4), (1, 4, 1), "two values or more for each channel"),
     ],
