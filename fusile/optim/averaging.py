@@ -9,38 +9,39 @@ import numpy as np
 
 from fusile.nn.checks import whole
 from fusile.nn.errors import bad_value
+from fusile.nn.floats import widened
 from fusile.nn.module import Array
 from fusile.nn.paths import Model, arrays, parameters, replace
 from fusile.optim import settings
-from fusile.optim.base import State, require_state, widened, wrong_state
+from fusile.optim.base import State, require_state, wrong_state
 
 
 class Averaged(settings.Settings):
     """`optimizer`, with an average of the parameters in its state, which `averaged_model` fetches.
 
     After each step, average += (1 - decay) * (p - average); if `decay` is None, all steps weigh the same. The first
-    `start` steps are left out, and the average begins as the result of the next.
+    `start_step` steps are left out, and the average begins as the result of the next.
     """
 
     optimizer: Any
     decay: float | None = 0.999
     _: dataclasses.KW_ONLY
-    start: int = 0
+    start_step: int = 0
 
     def __post_init__(self) -> None:
         settings.optimizer("optimizer", self.optimizer)
-        whole("start", self.start, 0)
+        whole("start_step", self.start_step, 0)
         if self.decay is not None:
             settings.number("decay", self.decay, below=1)
 
     def init(self, model: Any) -> State:
-        average = {path: np.array(widened(p)) for path, p in parameters(model).items()}
+        average = {path: np.array(widened(p)[0]) for path, p in parameters(model).items()}
         return {"step": np.zeros((), np.int64), "average": average, "inner": self.optimizer.init(model)}
 
     def update(self, model: Model, grads: Any, state: State) -> tuple[Model, State]:
         require_state(state, "step", "average", "inner")
         model, inner = self.optimizer.update(model, grads, state["inner"])
-        earlier, average, leaves = state["step"] - self.start, dict(state["average"]), arrays(model)
+        earlier, average, leaves = state["step"] - self.start_step, dict(state["average"]), arrays(model)
         if missing := [path for path in parameters(model) if path not in average]:
             raise wrong_state(f"The optimizer's state has no average for `{missing[0]}`.")
         share = 1 / (np.maximum(earlier, 0) + 1) if self.decay is None else np.float64(1 - self.decay)

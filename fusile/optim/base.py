@@ -8,18 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fusile.nn.errors import BadValue, bad_type, bad_value
+from fusile.nn.floats import widened
 from fusile.nn.module import Array
 from fusile.nn.paths import Model, arrays, parameters, replace
 from fusile.optim import settings
 
 Slots = dict[str, Array]
 State = dict[str, Any]
-
-
-def widened(x: Array) -> Array:
-    """`x` with at least the precision of float32."""
-    x = np.asarray(x)
-    return x if x.dtype.itemsize >= 4 else x.astype(np.float32)
 
 
 def gradients_for(trained: dict[str, Array], grads: Any) -> dict[str, Array]:
@@ -80,7 +75,7 @@ class Optimizer(settings.Settings):
 
     def init(self, model: Any) -> State:
         """The state before the first step."""
-        slots = {path: self.slots(widened(parameter)) for path, parameter in parameters(model).items()}
+        slots = {path: self.slots(widened(parameter)[0]) for path, parameter in parameters(model).items()}
         if not all(isinstance(own, dict) for own in slots.values()):
             raise bad_type(f"{type(self).__name__}.slots must return a dict of arrays.")
         copies = {path: {name: np.array(slot) for name, slot in own.items()} for path, own in slots.items()}
@@ -100,7 +95,7 @@ class Optimizer(settings.Settings):
     def _stepped(
         self, path: str, parameter: Array, gradient: Array, slots: Slots, lr: Array, step: Array
     ) -> tuple[Array, Slots]:
-        p = widened(parameter)
+        p = widened(parameter)[0]
         g, shapes = np.asarray(gradient, p.dtype), _shapes(self.slots(p))
         if _shapes(slots) != shapes:
             raise wrong_state(f"The optimizer's state has {_shapes(slots)} for `{path}`, but needs {shapes}.")

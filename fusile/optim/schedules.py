@@ -14,16 +14,33 @@ from fusile.optim.settings import Schedule, rate, rate_at, variable
 
 
 class _Formula(Module):
-    """Unlike a closure it pickles, and its numbers are leaves, so that new ones compile nothing."""
+    """Unlike a closure it pickles, and its numbers are leaves, so that new ones compile nothing.
 
-    formula: Callable[..., Array]
-    arguments: tuple[Any, ...]
+    The checkpoint of a run records its name and its public attributes. So those are the name and the parameters of
+    the function that makes it, and all else is private.
+    """
+
+    _name: str
+    _formula: Callable[..., Array]
+    _parameters: tuple[str, ...]
+
+    def __init__(self, maker: Callable[..., Schedule], formula: Callable[..., Array], /, **arguments: Any) -> None:
+        self._name, self._formula, self._parameters = maker.__name__, formula, tuple(arguments)
+        for name, value in arguments.items():
+            setattr(self, name, value)
+
+    @property
+    def __name__(self) -> str:
+        return self._name
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self._parameters])
 
     def __call__(self, step: Array) -> Array:
-        return self.formula(np.asarray(step, np.float64), *self.arguments)[()]
+        return self._formula(np.asarray(step, np.float64), *self._arguments())[()]
 
     def __repr__(self) -> str:
-        return f"{self.formula.__name__[1:]}_schedule{_shown(self.arguments)}"
+        return self._name + _shown(self._arguments())
 
 
 def _shown(value: Any) -> str:
@@ -36,7 +53,7 @@ def _count(name: str, steps: int, least: int = 1) -> Array:
 
 def constant_schedule(value: float) -> Schedule:
     """`value` at every step."""
-    return _Formula(_constant, (variable("value", value),))
+    return _Formula(constant_schedule, _constant, value=variable("value", value))
 
 
 def _constant(step: Array, value: Array) -> Array:
@@ -45,7 +62,9 @@ def _constant(step: Array, value: Array) -> Array:
 
 def linear_schedule(start: float, steps: int, *, end: float = 0.0) -> Schedule:
     """A straight line from `start` to `end` in `steps` steps, and `end` from then on."""
-    return _Formula(_linear, (variable("start", start), _count("steps", steps), variable("end", end)))
+    return _Formula(
+        linear_schedule, _linear, start=variable("start", start), steps=_count("steps", steps), end=variable("end", end)
+    )
 
 
 def _linear(step: Array, start: Array, steps: Array, end: Array) -> Array:
@@ -55,7 +74,9 @@ def _linear(step: Array, start: Array, steps: Array, end: Array) -> Array:
 
 def cosine_schedule(start: float, steps: int, *, end: float = 0.0) -> Schedule:
     """Half a cosine wave from `start` to `end` in `steps` steps, and `end` from then on."""
-    return _Formula(_cosine, (variable("start", start), _count("steps", steps), variable("end", end)))
+    return _Formula(
+        cosine_schedule, _cosine, start=variable("start", start), steps=_count("steps", steps), end=variable("end", end)
+    )
 
 
 def _cosine(step: Array, start: Array, steps: Array, end: Array) -> Array:
@@ -65,7 +86,13 @@ def _cosine(step: Array, start: Array, steps: Array, end: Array) -> Array:
 
 def exponential_schedule(start: float, steps: int, *, factor: float) -> Schedule:
     """start * factor ** (step / steps)."""
-    return _Formula(_exponential, (variable("start", start), _count("steps", steps), variable("factor", factor)))
+    return _Formula(
+        exponential_schedule,
+        _exponential,
+        start=variable("start", start),
+        steps=_count("steps", steps),
+        factor=variable("factor", factor),
+    )
 
 
 def _exponential(step: Array, start: Array, steps: Array, factor: Array) -> Array:
@@ -74,7 +101,13 @@ def _exponential(step: Array, start: Array, steps: Array, factor: Array) -> Arra
 
 def step_schedule(start: float, steps: int, *, factor: float) -> Schedule:
     """start * factor ** (step // steps)."""
-    return _Formula(_step, (variable("start", start), _count("steps", steps), variable("factor", factor)))
+    return _Formula(
+        step_schedule,
+        _step,
+        start=variable("start", start),
+        steps=_count("steps", steps),
+        factor=variable("factor", factor),
+    )
 
 
 def _step(step: Array, start: Array, steps: Array, factor: Array) -> Array:
@@ -83,7 +116,13 @@ def _step(step: Array, start: Array, steps: Array, factor: Array) -> Array:
 
 def warmup_schedule(schedule: float | Schedule, steps: int, *, start: float = 0.0) -> Schedule:
     """A straight line from `start` to the first value of `schedule` in `steps` steps, and then `schedule`."""
-    return _Formula(_warmup, (rate("schedule", schedule), _count("steps", steps, 0), variable("start", start)))
+    return _Formula(
+        warmup_schedule,
+        _warmup,
+        schedule=rate("schedule", schedule),
+        steps=_count("steps", steps, 0),
+        start=variable("start", start),
+    )
 
 
 def _warmup(step: Array, schedule: Array | Schedule, steps: Array, start: Array) -> Array:
@@ -101,7 +140,8 @@ def piecewise_schedule(pieces: Sequence[float | Schedule], boundaries: Sequence[
     counts = tuple(_count(f"boundaries[{index}]", value, 0) for index, value in enumerate(boundaries))
     if any(earlier > later for earlier, later in zip(boundaries, boundaries[1:])):
         raise bad_value(f"`boundaries` must be in rising order, but are {list(boundaries)}.")
-    return _Formula(_piecewise, (tuple(rate(f"pieces[{index}]", piece) for index, piece in enumerate(pieces)), counts))
+    rates = tuple(rate(f"pieces[{index}]", piece) for index, piece in enumerate(pieces))
+    return _Formula(piecewise_schedule, _piecewise, pieces=rates, boundaries=counts)
 
 
 def _piecewise(step: Array, pieces: tuple[Any, ...], boundaries: tuple[Array, ...]) -> Array:

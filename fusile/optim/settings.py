@@ -57,7 +57,7 @@ def optimizer(name: str, value: Any) -> None:
 
 
 def shown(value: Any) -> str:
-    return str(value) if isinstance(value, np.ndarray) else getattr(value, "__name__", None) or repr(value)
+    return str(value) if isinstance(value, np.ndarray | Module) else getattr(value, "__name__", None) or repr(value)
 
 
 class Settings(Module):

@@ -27,7 +27,7 @@ def test_averages_follow_pytorch(wrap, decay, start):
     for point in visited[start:]:
         source["w"].data = torch.tensor(point["w"])
         theirs.update_parameters(source)
-    model, state = run(optim.Averaged(Jump(), decay, start=start), model, visited, wrap)
+    model, state = run(optim.Averaged(Jump(), decay, start_step=start), model, visited, wrap)
     assert_close(model, visited[-1])
     expected = np.mean([point["w"] for point in visited[start:]], 0) if decay is None else theirs.module["w"].data
     assert_close(wrap(optim.averaged_model)(model, state)["w"], np.asarray(expected))
