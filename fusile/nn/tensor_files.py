@@ -40,6 +40,10 @@ class MissingFile(FileError, FileNotFoundError):
     """A checkpoint, or the folder for one, does not exist."""
 
 
+class ExistingFile(FileError, FileExistsError):
+    """A new run would overwrite a checkpoint."""
+
+
 def _location(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise bad_type(f"The path of a checkpoint must be a string or a Path, but is a {type(path).__name__}.")

@@ -15,6 +15,7 @@ from fusile.nn import checkpoints
 from fusile.nn.checks import whole
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.paths import Model, parameters
+from fusile.nn.tensor_files import ExistingFile
 from fusile.nn.training import batches, resuming, steps
 from fusile.nn.training.batches import Arrays, Stream
 from fusile.nn.training.history import History
@@ -53,8 +54,8 @@ def fit(
 
     `data` and `validation` are `(x, y)`, an iterable of such batches, or a function that makes one for each epoch.
     `callback(history)` runs after each epoch, and stops the run by returning True. `checkpoint` is written after each
-    epoch and every `checkpoint_every` steps, and with `resume` the run goes on from it, if it exists. `precision` is
-    "float16" or "bfloat16", and `comm` an mpi4py communicator. docs/training.md has the rest.
+    epoch and every `checkpoint_every` steps. If it exists, the run goes on from it with `resume`, and is refused
+    without. `precision` is "float16" or "bfloat16", and `comm` an mpi4py communicator. docs/training.md has the rest.
     """
     ranks = Ranks(comm)
     with ranks.ending_on_failure():
@@ -64,7 +65,7 @@ def fit(
         if checkpoint is None and (resume or checkpoint_every is not None):
             raise bad_value(f"`{'resume' if resume else 'checkpoint_every'}` needs a file.", "pass checkpoint=path.")
         every = None if checkpoint_every is None else whole("checkpoint_every", checkpoint_every)
-        path = None if checkpoint is None else _checkpoint_path(checkpoint, ranks)
+        path = None if checkpoint is None else _checkpoint_path(checkpoint, resume, ranks)
         options: dict[str, Any] = {"loss_weights": loss_weights, "metrics": metrics, "precision": precision}
         trainer = Trainer(model, loss=loss, optimizer=optimizer, seed=seed, target=target, comm=comm, **options)
         key, share = np.array(trainer._current().key) if shuffle else None, (ranks.rank, ranks.size)
@@ -83,7 +84,7 @@ def fit(
                 run.epoch(bar)
                 if callback is not None:
                     history.state = trainer.state
-                if ranks.any(callback is not None and bool(callback(history))):
+                if ranks.any(callback is not None and _means_stop(callback(history))):
                     break
         if history.epochs:
             run.require_finite(history.epochs - 1)
@@ -91,14 +92,24 @@ def fit(
         return trainer.model, history
 
 
-def _checkpoint_path(checkpoint: Any, ranks: Ranks) -> Path:
+def _means_stop(answer: Any) -> bool:
+    """A lambda that plots or writes a log returns a figure or a count, and does not mean to stop the run."""
+    return (isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_) and bool(answer)
+
+
+def _checkpoint_path(checkpoint: Any, resume: bool, ranks: Ranks) -> Path:
     """A path that cannot be written is refused now, not after an epoch's work."""
     if not isinstance(checkpoint, str | os.PathLike):
         raise bad_type(f"`checkpoint` is a {type(checkpoint).__name__}.", "pass the path of a file.")
     path = Path(checkpoint).expanduser()
-    if ranks.rank == 0 and (path.is_dir() or not path.parent.is_dir()):
+    if ranks.rank != 0:
+        return path
+    if path.is_dir() or not path.parent.is_dir():
         cause = f"{path} is a folder." if path.is_dir() else f"The folder {path.parent} does not exist."
         raise bad_value(cause, "pass the path of a file in a folder that exists as `checkpoint`.")
+    if not resume and path.exists() and path.stat().st_size:
+        fix = "pass resume=True to go on from it. To start again, delete it or pass another path."
+        raise ExistingFile(f"{path} exists, and a new run would overwrite it.\nFix: {fix}")
     return path
 
 

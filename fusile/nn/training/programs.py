@@ -48,7 +48,12 @@ def copied(tree: Any) -> Any:
     return fs.tree.map(lambda leaf: leaf if isinstance(leaf, int) else np.array(leaf, order="C"), tree)
 
 
+def vendor_of(target: str) -> str | None:
+    """The kind of GPU, or None for a target that runs on the host."""
+    vendor = target.partition(":")[0]
+    return vendor if vendor in ("cuda", "rocm") else None
+
+
 def placed(tree: Any, target: str) -> Any:
     """`tree` where the target's programs take it with no copy."""
-    vendor = target.partition(":")[0]
-    return fs.to_device(tree, vendor) if vendor in ("cuda", "rocm") else tree
+    return fs.to_device(tree, vendor) if (vendor := vendor_of(target)) else tree

@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from fusile.nn.training.history import History
 from fusile.nn.training.steps import TrainingState
 
 _VERSION = 1
-_PREFIX, _ENTRY = "_training.", "training"
+_PREFIX, _ENTRY = checkpoints.TRAINING, "training"
 _STATE, _EPOCHS, _STEP_LOSSES, _SUMS = (_PREFIX + name for name in ("state.", "epochs", "step_losses", "sums"))
 _DEEPEST_SETTING = 8
 
@@ -38,7 +39,10 @@ class Tally:
 
 
 def described(value: Any, path: str = "optimizer") -> dict[str, str]:
-    """An optimizer's kind and each of its settings, by path, in words that are the same in every process."""
+    """An optimizer's kind and each of its settings, by path, in words that are the same in every process.
+
+    They are stored, so they come from public names alone: a later release may change any other.
+    """
     if isinstance(value, np.generic) or isinstance(value, np.ndarray) and not value.ndim:
         value = value.item()
     if value is None or isinstance(value, bool | str):
@@ -46,22 +50,26 @@ def described(value: Any, path: str = "optimizer") -> dict[str, str]:
     if isinstance(value, int | float):
         return {path: repr(float(value)).removesuffix(".0")}
     parts: dict[Any, Any] = {}
-    kind = type(value).__name__
+    kind = name if isinstance(name := getattr(value, "__name__", None), str) else type(value).__name__
     if isinstance(value, functools.partial):
         parts = {**dict(enumerate((value.func, *value.args))), **value.keywords}
     elif isinstance(value, types.FunctionType):
         held = {name: cell.cell_contents for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ())}
-        kind, parts = value.__name__, {name: item for name, item in held.items() if isinstance(item, int | float)}
+        parts = {name: item for name, item in held.items() if isinstance(item, int | float)}
     elif isinstance(value, tuple | list | dict):
         kind, parts = f"{len(value)} items", dict(value.items() if isinstance(value, dict) else enumerate(value))
     elif not isinstance(value, type | types.ModuleType):
-        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else None
-        names = fields or [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
+        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        names = _public(fields) or _public(getattr(value, "__dict__", ()))
         parts = {name: getattr(value, name, None) for name in names}
     found = {path: kind}
     for name, item in parts.items() if path.count(".") < _DEEPEST_SETTING else ():
         found |= described(item, f"{path}.{name}")
     return found
+
+
+def _public(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith("_")]
 
 
 def _rest(state: TrainingState) -> TrainingState:

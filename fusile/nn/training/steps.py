@@ -83,6 +83,7 @@ def update(
         """In the old dtype and layout, so that the next step runs the same program."""
         return np.asarray(np.where(condition, new, old), old.dtype, order="C")
 
+    # No check may come after this point, and no array be stored before it: a step that fails must change nothing.
     before, changed = arrays(state.model), {**parameters(model), **statistics}
     model = replace(state.model, {path: chosen(before[path], new) for path, new in changed.items()})
     moments = fs.tree.map(chosen, state.optimizer_state, moments)

@@ -21,7 +21,7 @@ from fusile.nn.training import steps
 from fusile.nn.training.batches import Batch, pair
 from fusile.nn.training.objective import Losses, Metrics, objective
 from fusile.nn.training.precision import LEAST_SCALE, LossScale, half_dtype
-from fusile.nn.training.programs import Programs, copied, placed
+from fusile.nn.training.programs import Programs, copied, placed, vendor_of
 from fusile.nn.training.ranks import Diverged, Ranks
 from fusile.nn.training.steps import Named, Recipe, TrainingState
 
@@ -129,8 +129,11 @@ class Trainer:
         self._state = None
         try:
             self._state, numbers, is_made = program(state, self._recipe, *given)
-        except Exception:
-            if not _compiles(program, state, self._recipe, *given):  # Then nothing ran.
+        except Exception as error:
+            # `steps.update` stores nothing until every check has been made. The host stops at one that fails, but a GPU
+            # goes on. What does not compile has not run at all.
+            has_stopped = isinstance(error, fs.Error) and vendor_of(self._target) is None
+            if has_stopped or not _compiles(program, state, self._recipe, *given):
                 self._state = state
             raise
         return numbers, is_made

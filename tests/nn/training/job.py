@@ -31,6 +31,7 @@ def agree():
         close(nn.arrays(model)[name], array)
     close(list(history.values()), list(expected.values()))
 
+    path.unlink(missing_ok=True)
     _, stopped = fit_line(model=start, comm=COMM, checkpoint=path, callback=lambda _: COMM.rank == 1, **options)
     assert stopped.epochs == 1
     assert bits(fit_line(model=start, comm=COMM, checkpoint=path, resume=True, **options)[0]) == bits(model)

@@ -278,3 +278,8 @@ def test_plot(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(fs.Error, match=r"fusile\[plot\]"):
         history.plot()
+
+
+@pytest.mark.parametrize("answer, epochs", [(True, 1), (np.True_, 1), (False, 3), (17, 3), (object(), 3)])
+def test_only_true_from_a_callback_stops_the_run(answer, epochs):
+    assert fit_line(epochs=3, callback=lambda history: answer)[1].epochs == epochs

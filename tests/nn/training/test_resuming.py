@@ -114,3 +114,39 @@ def test_weights_that_overflow_are_neither_saved_nor_returned(tmp_path):
         with pytest.raises(fs.Error, match="`w` holds NaN or infinity after step 1, in epoch 1"):
             fit_line((X[:8], 1e10 * Y[:8]), optimizer=fs.optim.SGD(1e38), **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_new_run_does_not_overwrite_a_checkpoint(tmp_path):
+    path = Path(shutil.copy(VERSION_1, tmp_path))
+    with pytest.raises(FileExistsError, match="would overwrite it.\nFix: pass resume=True") as raised:
+        run(checkpoint=path)
+    assert isinstance(raised.value, fs.Error) and path.read_bytes() == VERSION_1.read_bytes()
+    path.write_bytes(b"")  # As tempfile makes one.
+    model, _ = run(checkpoint=path)
+    assert bits(nn.load(centred(), path)) == bits(model)
+
+
+def test_the_stored_settings_have_public_names_alone(tmp_path):
+    rate = fs.optim.warmup_schedule(fs.optim.cosine_schedule(0.5, 9), 2)
+    fit_line(batches(), optimizer=fs.optim.Lion(rate), checkpoint=tmp_path / "run")
+    assert json.loads(nn.load_metadata(tmp_path / "run")["training"])["settings"] == {
+        "seed": 0,
+        "number of ranks that yield batches": 1,
+        "number of batches": 3,
+        "precision": None,
+        "history": "loss",
+        "arrays that train": "1 (checksum 1c630b12)",
+        "optimizer": "Lion",
+        "optimizer.lr": "warmup_schedule",
+        "optimizer.lr.schedule": "cosine_schedule",
+        "optimizer.lr.schedule.start": "0.5",
+        "optimizer.lr.schedule.steps": "9",
+        "optimizer.lr.schedule.end": "0",
+        "optimizer.lr.steps": "2",
+        "optimizer.lr.start": "0",
+        "optimizer.weight_decay": "0",
+        "optimizer.decay_mask": "None",
+        "optimizer.betas": "2 items",
+        "optimizer.betas.0": "0.9",
+        "optimizer.betas.1": "0.99",
+    }

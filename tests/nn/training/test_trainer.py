@@ -58,7 +58,7 @@ def root(prediction, y):
     return np.sum(np.sqrt(prediction - y))
 
 
-def test_an_infinite_gradient_stops_and_a_failed_check_loses_the_state():
+def test_an_infinite_gradient_and_a_failed_check_leave_the_state_as_it_was():
     trainer, x = trainer_of(loss=root), np.ones((2, 3), np.float32)
     start = trainer.state
     with pytest.raises(fs.Error, match="A gradient is NaN or infinite at step 1"):
@@ -66,10 +66,45 @@ def test_an_infinite_gradient_stops_and_a_failed_check_loses_the_state():
     assert bits(trainer.state) == bits(start)
     with pytest.raises(ValueError, match="too large"):
         trainer.step(x, line()(x) + 100)
+    assert bits(trainer.state) == bits(start)
+    assert trainer.step(x, line()(x) - 1) == {"loss": 2}
+
+
+def test_a_failed_check_on_a_gpu_loses_the_state(monkeypatch):
+    trainer, x = trainer_of(loss=root), np.ones((2, 3), np.float32)
+    start = trainer.state
+    monkeypatch.setattr("fusile.nn.training.trainer.vendor_of", lambda target: "cuda")
+    with pytest.raises(ValueError, match="too large"):
+        trainer.step(x, line()(x) + 100)
     with pytest.raises(fs.Error, match="may have overwritten"):
         trainer.step(x, line()(x) - 1)
     trainer.state = start
     assert trainer.step(x, line()(x) - 1) == {"loss": 2}
+
+
+@pytest.mark.parametrize("precision", [None, pytest.param("float16", marks=pytest.mark.slow)])
+def test_no_check_comes_after_a_write_to_the_state(precision):
+    def checked_metric(prediction, y):
+        fs.require(y != 2, "The metric failed.")
+        return np.mean(y)
+
+    def checked_rate(step):
+        fs.require(step < 2, "The schedule failed.")
+        return 0.1
+
+    model = nn.Sequential(nn.Linear(3, 4, key=fs.random.key(0)), nn.BatchNorm(4))
+    optimizer = fs.optim.Averaged(fs.optim.Adam(checked_rate))
+    trainer = nn.Trainer(model, loss=nn.cross_entropy, optimizer=optimizer, metrics=checked_metric, precision=precision)
+    if precision:
+        trainer.state = dataclasses.replace(trainer.state, loss_scale=nn.LossScale(1))
+    good = np.arange(len(X)) % 2
+    for labels, message in [(good + 3, "(?i)label"), (good + 1, "metric failed"), (good, "schedule failed")]:
+        before = bits(trainer.state)
+        with pytest.raises(fs.Error, match=message):
+            trainer.step(X, labels)
+        assert bits(trainer.state) == before
+        if labels is not good:
+            trainer.step(X, good)
 
 
 def test_ctrl_c_waits_for_the_end_of_a_step():
