@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 
 from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.tensor_files import FileError, MissingFile
 
 Path = str | os.PathLike[str]
 
@@ -27,12 +28,20 @@ _FOREIGN = {
 }
 
 
+def _open(path: Path) -> io.BufferedReader:
+    try:
+        return open(os.path.expanduser(path), "rb")
+    except OSError as error:
+        kind = MissingFile if isinstance(error, FileNotFoundError) else FileError
+        raise kind(f"Cannot read {path}: {error.strerror}.") from None
+
+
 @contextlib.contextmanager
 def opened(path: Path, kind: str) -> Iterator[io.BufferedIOBase]:
     """The bytes of a file that should be `kind`, unpacked if they are gzipped, whatever the file is called."""
     if not isinstance(path, str | os.PathLike):
         raise bad_type(f"`path` must be a file's path, but is of type {type(path).__name__}.")
-    with open(path, "rb") as file:
+    with _open(path) as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         try:
             start = stream.peek(64)[:64].lstrip().lower()

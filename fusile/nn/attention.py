@@ -51,7 +51,8 @@ def attention(
 
     scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if mask is not None:
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
+        with np.errstate(over="ignore"):  # A mask may hide a key with the least float.
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
     if causal or window is not None or length is not None:
         scores = np.where(_visible(q.shape[-2], k.shape[-2], causal, window, length), scores, -np.inf)
     weights = drop(_softmax(scores), real("dropout", dropout, 0, 1), key)

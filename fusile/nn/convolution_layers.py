@@ -11,6 +11,7 @@ import fusile as fs
 from fusile.nn.checks import whole
 from fusile.nn.convolution import convolve, convolve_transposed, transposed_options, window_for
 from fusile.nn.errors import bad_value
+from fusile.nn.floats import float_dtype
 from fusile.nn.module import Array, Module
 from fusile.nn.windows import Sizes, per_axis
 
@@ -24,6 +25,7 @@ def _require_groups(groups: int, **channels: int) -> None:
 def _draw(key: Array, shape: tuple[int, ...], outputs: int, bias: bool, dtype: Any) -> tuple[Array, Array | None]:
     """A weight and a bias, uniform within ±1 / sqrt(weight[0].size), as in PyTorch."""
     bound, (first, second) = 1 / math.sqrt(math.prod(shape[1:])), fs.random.split(key)
+    dtype = float_dtype(dtype)
     weight = fs.random.uniform(first, shape, dtype, -bound, bound)
     return weight, fs.random.uniform(second, (outputs,), dtype, -bound, bound) if bias else None
 

@@ -13,6 +13,8 @@ from fusile.nn.paths import is_float
 
 def as_array(name: str, value: Any) -> Array:
     """An array of real numbers."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise bad_type(f"`{name}` is a masked array, whose mask would be lost.", "fill it first, with .filled(value).")
     is_numeric = hasattr(value, "dtype") or isinstance(value, int | float | list | tuple)
     array: Array = np.asarray(value) if is_numeric else None
     if array is None or not (is_float(array) or array.dtype.kind in "biu"):
@@ -32,9 +34,15 @@ def narrowed(y: Array, dtype: Any) -> Array:
     return y.astype(dtype, copy=False)[()]
 
 
+def product(x: Array, matrix: Array) -> Array:
+    """x @ matrix in the dtype that they share. NumPy gives a product of bfloat16 in float32."""
+    y = x @ matrix
+    return y.astype(x.dtype) if x.dtype == matrix.dtype != y.dtype else y
+
+
 def float_dtype(dtype: Any) -> np.dtype:
     try:
-        found = np.dtype(dtype)
+        found = np.dtype(object if dtype is None else dtype)  # None is float64 to NumPy, and float32 to PyTorch.
     except (TypeError, ValueError):
         found = np.dtype(object)
     if found.name not in ("float16", "bfloat16", "float32", "float64"):

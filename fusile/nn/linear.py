@@ -9,6 +9,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.nn.checks import require_axis, whole
+from fusile.nn.floats import as_array, float_dtype, product
 from fusile.nn.module import Array, Module
 
 
@@ -25,13 +26,11 @@ class Linear(Module):
         self, in_features: int, out_features: int, *, bias: bool = True, dtype: Any = np.float32, key: Array
     ) -> None:
         shape = whole("out_features", out_features), whole("in_features", in_features)
-        bound, (first, second) = 1 / math.sqrt(in_features), fs.random.split(key)
+        dtype, bound, (first, second) = float_dtype(dtype), 1 / math.sqrt(in_features), fs.random.split(key)
         self.weight = fs.random.uniform(first, shape, dtype, -bound, bound)
         self.bias = fs.random.uniform(second, shape[:1], dtype, -bound, bound) if bias else None
 
     def __call__(self, x: Array, key: Array | None = None) -> Array:
         require_axis(self, x, -1, self.weight.shape[1], "features")
-        y = x @ self.weight.T
-        if x.dtype == self.weight.dtype != y.dtype:  # NumPy gives a product of bfloat16 in float32.
-            y = y.astype(x.dtype)
+        y = product(as_array("x", x), self.weight.T)
         return y if self.bias is None else y + self.bias

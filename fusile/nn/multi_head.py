@@ -172,6 +172,10 @@ class MultiHeadAttention(Module):
         return x.reshape(*x.shape[:-1], heads, self.head_width).swapaxes(-2, -3)
 
     def _attend(self, q: Array, k: Array, v: Array, mask: Array | None, **options: Any) -> Array:
+        # Broadcasting would take (batch, T, S) for (heads, T, S), and so hide the wrong keys where the two are equal.
+        if mask is not None and 2 < np.ndim(mask) < q.ndim and any(size != 1 for size in np.shape(mask)[:-2]):
+            cause = f"cannot tell whether a mask of shape {np.shape(mask)} is for each example or for each head."
+            raise layer_error(self, cause, "pass mask[..., None, :, :] for the first, or mask[None] for the second.")
         require_mask(self, mask, q, k)
         y = attention(q, k, v, mask=mask, causal=self.causal, window=self.window, **options).swapaxes(-2, -3)
         return self.out_proj(y.reshape(*y.shape[:-2], self.heads * self.head_width))

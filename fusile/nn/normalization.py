@@ -172,6 +172,8 @@ class BatchNorm(Module):
     """
 
     buffers = ("running_mean", "running_var")
+    # Loading passes over PyTorch's counter. It is not kept, since `fs.grad` refuses a model that holds integers.
+    _ignored_names = ("num_batches_tracked",)
     weight: Array | None
     bias: Array | None
     running_mean: Array

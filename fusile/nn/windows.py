@@ -31,7 +31,7 @@ def refusal(caller: Any, cause: str, fix: str | None = None) -> BadValue:
 
 
 def require_array(caller: Any, x: Any) -> None:
-    if not hasattr(x, "shape"):
+    if not isinstance(getattr(x, "dtype", None), np.dtype):
         raise refusal(caller, f"takes an array, but was given a {type(x).__name__}.", "convert it with np.asarray.")
 
 

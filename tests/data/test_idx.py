@@ -58,3 +58,12 @@ def test_a_bad_file_is_refused_in_little_memory(name, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("read", [fs.data.read_idx, fs.data.read_csv])
+def test_a_file_that_cannot_be_opened(read, tmp_path):
+    with pytest.raises(fs.Error, match=r"Cannot read .*absent: No such file") as caught:
+        read(tmp_path / "absent")
+    assert isinstance(caught.value, FileNotFoundError)
+    with pytest.raises(fs.Error, match="Is a directory"):
+        read(tmp_path)

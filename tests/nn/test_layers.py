@@ -152,3 +152,36 @@ def test_gains_are_pytorchs():
 def test_bad_arguments(make, message):
     with pytest.raises(fs.Error, match=message):
         make()
+
+
+WEIGHTED = {
+    "Linear": lambda **options: nn.Linear(3, 2, key=KEY, **options),
+    "Dense": lambda **options: nn.Dense(2, "relu", in_features=3, key=KEY, **options),
+    "Conv1d": lambda **options: nn.Conv1d(5, 2, 2, key=KEY, **options),
+    "ConvTranspose1d": lambda **options: nn.ConvTranspose1d(5, 2, 2, key=KEY, **options),
+    "MultiHeadAttention": lambda **options: nn.MultiHeadAttention(3, 1, key=KEY, **options),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("kind", WEIGHTED)
+def test_a_product_keeps_bfloat16(kind, wrap):
+    assert wrap(WEIGHTED[kind](dtype=bfloat16))(X.astype(bfloat16)).dtype == bfloat16
+
+
+@pytest.mark.parametrize("kind", WEIGHTED)
+def test_what_a_layer_with_weights_refuses(kind):
+    with pytest.raises(fs.Error, match="`dtype` must be"):
+        WEIGHTED[kind](dtype=None)
+    for x in (X.astype(str), X.astype(object), np.ma.masked_less(X, 0)):
+        with pytest.raises(fs.Error):
+            WEIGHTED[kind]()(x)
+
+
+def test_a_tensor_is_converted_or_refused():
+    x, linear = load_torch().tensor(X), WEIGHTED["Linear"]()
+    y = quietly(linear, x)
+    assert type(y) is np.ndarray and np.array_equal(y, linear(X))
+    for layer in (WEIGHTED["Conv1d"](), nn.MaxPool1d(2)):
+        with pytest.raises(fs.Error, match="given a Tensor"):
+            layer(x)

@@ -148,3 +148,18 @@ def test_bad_input(wrap):
     ]:
         with pytest.raises(fs.Error, match=words):
             wrap(function)(X)
+
+
+def test_a_mask_for_each_example_is_not_taken_for_one_for_each_head():
+    layer, mask = nn.MultiHeadAttention(8, 3, head_width=2, key=KEY), X[..., :7] > 0
+    with pytest.raises(fs.Error, match="for each example or for each head"):
+        layer(X, mask=mask)
+    each = np.stack([layer(x, mask=own) for x, own in zip(X, mask)])
+    assert_close(layer(X, mask=mask[..., None, :, :]), each)
+    assert_close(layer(X, mask=mask[None])[0], layer(X[0], mask=mask))
+    assert_close(layer(X, mask=mask[:1])[0], each[0])
+
+
+def test_the_least_float_hides_a_key():
+    layer, seen = nn.MultiHeadAttention(8, 2, key=KEY), np.tri(7, dtype=bool)
+    assert_close(layer(X, mask=np.where(seen, 0, np.finfo(np.float64).min)), layer(X, mask=seen))

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fusile as fs
+from fusile.nn.embedding import Embedding
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.graph.dense import Dense
 from fusile.nn.graph.merge import Merge
 from fusile.nn.graph.model import Graph
 from fusile.nn.graph.nodes import Node, arguments, kind_of
 from fusile.nn.graph.shapes import Type, result_of
+from fusile.nn.paths import is_float
 from fusile.nn.sequential import Sequential
 
 
@@ -87,7 +89,8 @@ class GraphBuilder:
                 result = result_of(layers[id], arguments(read, is_packed))
             except Exception as error:
                 heading = f"Node {position} cannot call layer {id} ({kind_of(layers[id])}) on {_shapes(read)}."
-                raise bad_value(f"{heading}{_first_use(id, nodes, types)}\n{error}") from error
+                message = f"{heading}{_first_use(id, nodes, types)}\n{error}"
+                raise bad_value(message + _dtype_hint(layers[id], read)) from error
             types.append(result)
             shape = result.shape if isinstance(result, Type) else [part.shape for part in result]
             nodes.append(Node(id, reads, is_packed, shape))
@@ -195,6 +198,12 @@ def _input_counts(layer: Any) -> tuple[int, float]:
 
 def _shapes(types: list[Any]) -> str:
     return " and ".join(map(repr, types)) or "nothing"
+
+
+def _dtype_hint(layer: Any, read: list[Any]) -> str:
+    if isinstance(layer, Embedding) and any(is_float(x) for x in read):
+        return " For an input of the graph, declare it: input(shape, dtype=int)."
+    return ""
 
 
 def _first_use(id: int, nodes: list[Node], types: list[Any]) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fusile.nn import activations, init
+from fusile.nn.calling import call
 from fusile.nn.checks import layer_error, require_axis, whole
 from fusile.nn.errors import bad_type, bad_value
-from fusile.nn.floats import float_dtype
+from fusile.nn.floats import as_array, float_dtype, product
 from fusile.nn.module import Array, Module
 from fusile.nn.paths import replace
 
@@ -53,8 +54,9 @@ class Dense(Module):
             fix = "make it a layer of its own in a GraphBuilder, or pass `in_features` and `key`."
             raise layer_error(self, "has no size yet.", fix)
         require_axis(self, x, -1, self.kernel.shape[0], "features")
-        y = x @ self.kernel if self.bias is None else x @ self.kernel + self.bias
-        return y if self.activation is None else self.activation(y)
+        y = product(as_array("x", x), self.kernel)
+        y = y if self.bias is None else y + self.bias
+        return y if self.activation is None else call(self.activation, y, key=key)
 
     def _sized(self, shape: tuple[int | None, ...], key: Array) -> Dense:
         if not shape or not shape[-1]:

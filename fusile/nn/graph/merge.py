@@ -31,7 +31,10 @@ def listed_arrays(layer: Module, inputs: Any) -> list[Array]:
 class Merge(Module, abc.ABC):
     """The rule for shapes allows free sizes, so that a builder and a call refuse the same things in the same words."""
 
-    def __call__(self, inputs: Array | Sequence[Array], key: Array | None = None) -> Array:
+    def __call__(self, inputs: Array | Sequence[Array], *others: Array, key: Array | None = None) -> Array:
+        if others:  # A second input must not pass for the key, and be dropped.
+            cause = f"takes its inputs as one list, but was given {1 + len(others)} arguments."
+            raise layer_error(self, cause, "call it as layer([a, b]), and pass a key as key=.")
         listed = listed_arrays(self, inputs)
         self._shape([x.shape for x in listed])
         return self._merge(listed)

@@ -67,5 +67,8 @@ class Graph(Module):
                 fault = f"axis {wrong[0]} differs"
             else:
                 continue
-            raise layer_error(self, f"takes the shape {shape} as input {position}, but was given {x.shape}: {fault}.")
+            # Keras leaves the batch axis out of an input's shape.
+            fix = f"declare the batch axis too, as in input({(None, *shape)})." if x.shape[1:] == shape else None
+            cause = f"takes the shape {shape} as input {position}, but was given {x.shape}: {fault}."
+            raise layer_error(self, cause, fix)
         return given

@@ -122,3 +122,10 @@ def test_a_layer_is_its_formula():
 
     assert text(lambda xs: nn.Maximum()(xs)) == text(lambda xs: functools.reduce(np.maximum, xs))
     assert text(lambda xs: nn.Average()(xs)) == text(lambda xs: (xs[0] + xs[1] + xs[2]) / 3)
+
+
+@pytest.mark.parametrize("kind", [*FORMULAS, nn.Concatenate])
+def test_a_second_argument_is_not_taken_for_the_key(kind):
+    x = np.ones((2, 3))
+    with pytest.raises(fs.Error, match=re.escape("layer([a, b])")):
+        kind()(x, x)

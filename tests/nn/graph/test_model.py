@@ -154,3 +154,17 @@ def test_saving_and_loading(tmp_path):
     assert set(report.loaded) == {"0.kernel", "0.bias", "2.kernel", "2.bias"}
     assert set(report.mismatched) == {"3.kernel", "3.bias"}
     assert bits(loaded) == bits(wider) | {name: bits(graph)[name] for name in report.loaded}
+
+
+def test_dense_gives_its_key_to_its_activation():
+    layer = nn.Dense(5, nn.Dropout(0.5), in_features=4, key=KEY)
+    np.testing.assert_array_equal(layer(A, key=KEY), nn.dropout(layer(A), 0.5, KEY))
+
+
+def test_inputs_that_are_declared_as_in_keras_get_a_hint():
+    builder = nn.GraphBuilder()
+    with pytest.raises(fs.Error, match=r"input\(\(None, 4\)\)"):
+        builder.build(builder.add(nn.Dense(1), builder.input((4,))))(A)
+    builder = nn.GraphBuilder()
+    with pytest.raises(fs.Error, match="dtype=int"):
+        builder.build(builder.add(nn.Embedding(5, 2, key=KEY), builder.input((None, 4))))
