@@ -90,8 +90,15 @@ def _compared(model: Any, arrays: Mapping[str, np.ndarray]) -> tuple[dict[str, n
             else:
                 taken[path] = result
     missing = tuple(path for path in wanted if path not in arrays)
-    unexpected = tuple(path for path in arrays if path not in wanted and not path.startswith(TRAINING))
+    known = wanted.keys() | _ignored(model)
+    unexpected = tuple(path for path in arrays if path not in known and not path.startswith(TRAINING))
     return taken, LoadReport(tuple(taken), missing, unexpected, mismatched)
+
+
+def _ignored(model: Any) -> set[str]:
+    """The paths of what PyTorch saves for a layer, and ours does without."""
+    parts = [("", model), *((part.path, part.value) for part in paths.walk(model))]
+    return {paths.joined(path, name) for path, part in parts for name in getattr(type(part), "_ignored_names", ())}
 
 
 def _converted(array: np.ndarray, like: Any) -> np.ndarray | str:
