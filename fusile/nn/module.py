@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
-from fusile.nn.errors import FrozenError
+from fusile.nn.errors import FrozenError, bad_type, bad_value
 
 Array = Any
 """A NumPy array or scalar, or what stands for one in a compiled function."""
@@ -17,9 +17,9 @@ Array = Any
 class Module:
     """An immutable pytree that is called on a batch.
 
-    A subclass is a dataclass, whose own `__init__` may assign its attributes. Arrays and other modules among them are
-    leaves and branches; numbers, strings and functions are structure. A frozen dataclass with a `__call__` serves as
-    well wherever a module is wanted.
+    A subclass is a dataclass, whose `__init__` or `__post_init__` may assign its attributes. Arrays and other modules
+    among them are leaves and branches; numbers, strings and functions are structure. A frozen dataclass with a
+    `__call__` serves as well wherever a module is wanted.
     """
 
     buffers: ClassVar[tuple[str, ...]] = ()
@@ -34,9 +34,10 @@ class Module:
         super().__init_subclass__(**options)
         if "__init__" in vars(cls):
             cls._is_generated = False
-            cls.__init__ = _opening(cls.__init__)  # type: ignore[method-assign]
         dataclasses.dataclass(cls, init=cls._is_generated, repr=False, eq=False, frozen=True)
         del cls.__setattr__, cls.__delattr__
+        if "__init__" in vars(cls):
+            cls.__init__ = _opening(cls.__init__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._is_open:
@@ -63,8 +64,20 @@ def _opening(initialise: Callable[..., None]) -> Callable[..., None]:
         initialise(self, *args, **kwargs)
         if is_outermost:
             object.__delattr__(self, "_is_open")
+            _require_buffers(self)
 
     return __init__
+
+
+def _require_buffers(module: Module) -> None:
+    """A buffer that is misspelt would train in silence."""
+    kind = type(module)
+    if isinstance(kind.buffers, str):
+        raise bad_type(f"{kind.__name__}.buffers is a string.", f"make it a tuple: ({kind.buffers!r},).")
+    for name in kind.buffers or ():
+        if not hasattr(module, name):
+            cause = f"{kind.__name__}.buffers names `{name}`, which is not one of its attributes."
+            raise bad_value(cause, "correct the name, or set the attribute to None where there is no such buffer.")
 
 
 def _immutable(module: Module, name: str) -> FrozenError:

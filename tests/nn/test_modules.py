@@ -232,3 +232,25 @@ def test_an_error_in_a_copy_names_the_nearest_layer_with_a_path(wrap):
         for run in (lambda model, x: model(x), lambda model, x: nn.apply(model, x)):
             with pytest.raises(fs.Error, match=f"The Linear in the {type(holder).__name__} at `1.0` takes 5 features"):
                 wrap(run)(nn.Sequential(np.tanh, nn.Sequential(holder)), X)
+
+
+@pytest.mark.parametrize("names, message", [("mean", "is a string"), (("maen",), "names `maen`")])
+def test_buffers_that_would_train_are_refused(names, message):
+    class Misspelt(Centre):
+        buffers = names
+
+    with pytest.raises(fs.Error, match=message):
+        Misspelt(X, X)
+
+
+def test_post_init_may_assign():
+    class Twice(nn.Module):
+        weight: np.ndarray
+
+        def __post_init__(self):
+            self.weight = 2 * self.weight
+
+    layer = Twice(np.ones(()))
+    assert vars(layer) == {"weight": 2}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        layer.weight = X
