@@ -12,11 +12,11 @@ from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
 from fusile.nn.training import batches, steps
 from fusile.nn.training.batches import Batch
+from fusile.nn.training.models import require_model
 from fusile.nn.training.objective import Losses, Metrics, objective
 from fusile.nn.training.precision import half_dtype
 from fusile.nn.training.programs import Programs, placed
 from fusile.nn.training.ranks import Ranks
-from fusile.nn.training.trainer import require_model
 
 
 def means(measured: Iterable[tuple[Array, int]], names: Sequence[str], ranks: Ranks, what: str) -> dict[str, float]:

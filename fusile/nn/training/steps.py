@@ -77,14 +77,18 @@ def update(
     """The next state, `numbers`, and whether the update was made. It is not if the loss or a gradient is not finite."""
     has_loss, scale = np.isfinite(numbers[0]), state.loss_scale
     is_finite = has_loss & all_finite(grads)
-    model, moments = recipe.optimizer.update(state.model, grads, state.optimizer_state)
+    before = arrays(state.model)
+    # In the structure of the model, as `fs.grad` gives them, so that an optimizer may map over both.
+    every = {path: grads[path] if path in grads else np.zeros_like(array) for path, array in before.items()}
+    model, moments = recipe.optimizer.update(state.model, replace(state.model, every), state.optimizer_state)
+    after = arrays(model)
 
     def chosen(old: Array, new: Array, condition: Array = is_finite) -> Array:
         """In the old dtype and layout, so that the next step runs the same program."""
         return np.asarray(np.where(condition, new, old), old.dtype, order="C")
 
     # No check may come after this point, and no array be stored before it: a step that fails must change nothing.
-    before, changed = arrays(state.model), {**parameters(model), **statistics}
+    changed = {path: after[path] for path in grads} | statistics
     model = replace(state.model, {path: chosen(before[path], new) for path, new in changed.items()})
     moments = fs.tree.map(chosen, state.optimizer_state, moments)
     if scale is not None:

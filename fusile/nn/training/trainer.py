@@ -19,6 +19,7 @@ from fusile.nn.module import Array
 from fusile.nn.paths import arrays, is_float, parameters
 from fusile.nn.training import steps
 from fusile.nn.training.batches import Batch, pair
+from fusile.nn.training.models import require_trainable
 from fusile.nn.training.objective import Losses, Metrics, objective
 from fusile.nn.training.precision import LEAST_SCALE, LossScale, half_dtype
 from fusile.nn.training.programs import Programs, copied, placed, vendor_of
@@ -47,9 +48,7 @@ class Trainer:
     ) -> None:
         self._ranks = Ranks(comm)
         with self._ranks.ending_on_failure():
-            require_model(model)
-            if not parameters(model):
-                raise bad_value("The model has nothing to train.", "give it arrays of floats, or unfreeze some.")
+            require_trainable(model)
             if isinstance(optimizer, type) or not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
                 raise bad_type(f"`optimizer` is {optimizer!r}.", "pass one such as fs.optim.AdamW(1e-3).")
             self._recipe = Recipe(objective(loss, loss_weights, metrics), optimizer, half_dtype(precision))
@@ -168,11 +167,6 @@ class Trainer:
 
     def _place(self, epoch: int | None) -> str:
         return f"at step {self._count + 1}" + ("" if epoch is None else f", in epoch {epoch + 1}")
-
-
-def require_model(model: Any) -> None:
-    if not callable(model) or isinstance(model, type):
-        raise bad_type(f"The model is a {type(model).__name__}.", "pass a module, or a dataclass with a __call__.")
 
 
 def _compiles(program: Any, *arguments: Any) -> bool:

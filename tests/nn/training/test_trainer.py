@@ -30,14 +30,39 @@ def test_any_object_with_init_and_update_is_an_optimizer():
             return {"count": 0}
 
         def update(self, model, grads, state):
-            moved = {path: w - 0.05 * grads[path] for path, w in nn.parameters(model).items()}
-            return nn.replace(model, moved), {"count": state["count"] + 1}
+            return fs.tree.map(lambda w, g: w - 0.05 * g, model, grads), {"count": state["count"] + 1}
 
     trainer = trainer_of(optimizer=Descent())
     for _ in range(2):
         trainer.step(X, Y)
     np.testing.assert_allclose(trainer.model.w, descend([(X, Y)] * 2)[0], rtol=1e-5)
     assert trainer.state.optimizer_state == {"count": 2}
+    with_buffers = trainer_of(centred(), optimizer=Descent()), trainer_of(centred())
+    for trainer in with_buffers:
+        trainer.step(X, Y)
+    for own, built_in in zip(*(fs.tree.leaves(trainer.model) for trainer in with_buffers)):
+        np.testing.assert_allclose(own, built_in, rtol=1e-6, strict=True)
+
+
+def test_models_that_would_not_train_as_they_look():
+    linear = nn.Linear(3, 3, key=fs.random.key(0))
+    for second in (linear, nn.replace(linear, weight=linear.weight.T)):
+        with pytest.raises(fs.Error, match="`0.weight` and `1.weight` are one array"):
+            trainer_of(nn.Sequential(linear, second))
+    assert len(nn.parameters(trainer_of(fs.tree.map(np.copy, nn.Sequential(linear, linear))).model)) == 4
+    with pytest.raises(fs.Error, match="pass the module itself"):
+        trainer_of(fs.jit(linear))
+
+    class Keyless(nn.Module):
+        inner: nn.Module
+
+        def __call__(self, x):
+            return self.inner(x)
+
+    key = fs.random.key(0)
+    for inner in (nn.MLP([3, 2, 1], dropout=0.5, key=key), nn.MultiHeadAttention(4, 2, dropout=0.5, key=key)):
+        with pytest.warns(UserWarning, match="dropout at `inner.*` stays off, since Keyless takes no `key`"):
+            trainer_of(Keyless(inner))
 
 
 def test_nan_and_wrong_shapes_leave_the_state_as_it_was():
