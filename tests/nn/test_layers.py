@@ -185,3 +185,19 @@ def test_a_tensor_is_converted_or_refused():
     for layer in (WEIGHTED["Conv1d"](), nn.MaxPool1d(2)):
         with pytest.raises(fs.Error, match="given a Tensor"):
             layer(x)
+
+
+def test_a_state_dict_with_batch_norm_crosses_both_ways(tmp_path):
+    import safetensors.torch
+
+    torch, path = load_torch(), tmp_path / "model.safetensors"
+    twin = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    twin(torch.tensor(X))
+    safetensors.torch.save_file(twin.state_dict(), path)
+    model = nn.load(nn.Sequential(nn.Linear(3, 4, key=KEY), nn.BatchNorm(4)), path)
+    close(model(X), twin.eval()(torch.tensor(X)).detach().numpy())
+
+    model = nn.apply(model, X)[1]
+    nn.save(model, path)
+    twin.load_state_dict(safetensors.torch.load_file(path))
+    close(model(X), twin(torch.tensor(X)).detach().numpy())

@@ -68,7 +68,7 @@ class Graph(Module):
             else:
                 continue
             # Keras leaves the batch axis out of an input's shape.
-            fix = f"declare the batch axis too, as in input({(None, *shape)})." if x.shape[1:] == shape else None
+            hint = f"declare the batch axis too, as in input({(None, *shape)})." if x.shape[1:] == shape else None
             cause = f"takes the shape {shape} as input {position}, but was given {x.shape}: {fault}."
-            raise layer_error(self, cause, fix)
+            raise layer_error(self, cause, hint)
         return given
