@@ -8,6 +8,7 @@ import numbers
 import operator
 from typing import Any
 
+import fusile as fs
 from fusile.nn.errors import BadValue, bad_type, bad_value
 from fusile.nn.module import Array
 from fusile.nn.paths import is_layer, walk
@@ -25,8 +26,13 @@ def real(name: str, value: Any, least: float = 0, most: float = math.inf) -> flo
     """A finite number between the bounds, which are allowed."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise bad_type(f"`{name}` must be a number, but is {value!r}.")
-    number = float(value)
-    if not (least <= number <= most and math.isfinite(number)):
+    try:
+        number = float(value)
+        is_within = bool(least <= number <= most and math.isfinite(number))
+    except fs.Error as error:
+        cause = f"`{name}` must be a Python number, but is an array whose value is unknown while tracing."
+        raise bad_type(cause, "pass a float, or write the formula out if this is to be learned.") from error
+    if not is_within:
         bounds = f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
         raise bad_value(f"`{name}` must be {bounds if least > -math.inf else 'finite'}, but is {value}.")
     return number

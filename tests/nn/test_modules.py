@@ -254,3 +254,11 @@ def test_post_init_may_assign():
     assert vars(layer) == {"weight": 2}
     with pytest.raises(dataclasses.FrozenInstanceError):
         layer.weight = X
+
+
+def test_a_traced_setting_is_refused_by_name():
+    leaky = fs.jit(lambda slope: nn.leaky_relu(X, slope).sum())
+    np.testing.assert_allclose(leaky(0.5), nn.leaky_relu(X, 0.5).sum(), rtol=1e-6)
+    for function in (leaky, fs.grad(leaky)):
+        with pytest.raises(fs.Error, match="`negative_slope` must be a Python number"):
+            function(np.float32(0.5))
