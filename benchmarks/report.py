@@ -21,7 +21,7 @@ _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 def show(run: Run, markdown: bool) -> None:
-    sections = _machine, _groups, _first_calls, _compile_times, _transforms, _training
+    sections = _machine, _groups, _overall, _first_calls, _compile_times, _transforms, _training
     for part in (part for section in sections for part in section(run)):
         print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
     for failure in run.failures:
@@ -58,6 +58,13 @@ def _groups(run: Run) -> Iterator[_Table | str]:
                 f"{group}: geometric mean {statistics.geometric_mean(scores.values()):.2f}, "
                 f"worst {scores[worst]:.2f} ({worst})" + f", leaving out {missing} that failed" * bool(missing) + "."
             )
+
+
+def _overall(run: Run) -> Iterator[str]:
+    if scores := {row.workload.name: row.score for row in run.rows if row.score}:
+        worst = min(scores, key=scores.__getitem__)
+        mean = statistics.geometric_mean(scores.values())
+        yield f"All {len(scores)} workloads: geometric mean {mean:.2f}, worst {scores[worst]:.2f} ({worst})."
 
 
 def _cells(row: Row, run: Run) -> list[str]:

@@ -21,6 +21,26 @@ def mlp_step(weights, x, labels, lr=0.1):
     return loss, [weights[name] - lr * gradients[name] for name in sorted(weights)]
 
 
+def attention_gradient(q, k, v, g):
+    return fs.vjp(with_numpy.causal_attention, q, k, v)[1](g)
+
+
+def conv_gradient(x, w, g):
+    return fs.vjp(lambda x, w: np.einsum("nchwij,ocij->nohw", with_numpy.windows(x, w), w), x, w)[1](g)
+
+
+def transformer_loss(w, x, target):
+    q, k, v = with_numpy.split_heads(with_numpy.layer_norm(x, w["gain1"], w["shift1"]) @ w["w_qkv"] + w["b_qkv"])
+    x = x + with_numpy.causal_attention(q, k, v).swapaxes(1, 2).reshape(x.shape) @ w["w_out"] + w["b_out"]
+    h = with_numpy.dense_gelu(with_numpy.layer_norm(x, w["gain2"], w["shift2"]), w["w_up"], w["b_up"])
+    return np.mean((x + h @ w["w_down"] + w["b_down"] - target) ** 2)
+
+
+def transformer_step(w, x, target, lr=0.1):
+    loss, gradients = fs.value_and_grad(transformer_loss)(w, x, target)
+    return loss, [w[name] - lr * gradients[name] for name in sorted(w)]
+
+
 def lstm(xs, w_input, w_hidden, bias):
     def step(state, x):
         h, c = with_numpy.lstm_cell(*state, x, w_input, w_hidden, bias)

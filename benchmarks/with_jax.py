@@ -16,6 +16,7 @@ from benchmarks.with_numpy import (  # noqa: F401
     matmul_bt,
     multiply_add,
     nearest_centroid,
+    split_heads,
     stencil,
     transpose_add,
 )
@@ -69,6 +70,52 @@ def rms_norm_residual(x, residual, gain):
 
 def dense_gelu(x, weight, bias):
     return gelu(x @ weight + bias)
+
+
+def attention(q, k, v):
+    return jax.nn.softmax(q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5) @ v
+
+
+def causal_attention(q, k, v):
+    seen = jnp.tri(q.shape[-2], dtype=bool)
+    return jax.nn.softmax(jnp.where(seen, q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5, -jnp.inf)) @ v
+
+
+def attention_gradient(q, k, v, g):
+    return jax.vjp(causal_attention, q, k, v)[1](g)
+
+
+def _convolve(x, w, stride=1, groups=1):
+    margins = [(w.shape[-1] // 2,) * 2] * 2
+    return jax.lax.conv_general_dilated(x, w, (stride, stride), margins, feature_group_count=groups)
+
+
+def conv_relu(x, w):
+    return jax.nn.relu(_convolve(x, w))
+
+
+def conv_strided(x, w):
+    return jax.nn.relu(_convolve(x, w, stride=2))
+
+
+def conv_depthwise(x, w):
+    return jax.nn.relu(_convolve(x, w[:, None], groups=len(w)))
+
+
+def conv_gradient(x, w, g):
+    return jax.vjp(_convolve, x, w)[1](g)
+
+
+def _transformer_loss(w, x, target):
+    q, k, v = split_heads(layer_norm(x, w["gain1"], w["shift1"]) @ w["w_qkv"] + w["b_qkv"])
+    x = x + causal_attention(q, k, v).swapaxes(1, 2).reshape(x.shape) @ w["w_out"] + w["b_out"]
+    h = dense_gelu(layer_norm(x, w["gain2"], w["shift2"]), w["w_up"], w["b_up"])
+    return jnp.mean((x + h @ w["w_down"] + w["b_down"] - target) ** 2)
+
+
+def transformer_step(w, x, target, lr=0.1):
+    loss, gradients = jax.value_and_grad(_transformer_loss)(w, x, target)
+    return loss, [w[name] - lr * gradients[name] for name in sorted(w)]
 
 
 def _mlp_loss(weights, x, labels):

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import erf
 
 
@@ -95,6 +96,98 @@ def matmul_bt(a, b):
 
 def dense_gelu(x, weight, bias):
     return gelu(x @ weight + bias)
+
+
+def attention(q, k, v):
+    return softmax(q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])) @ v
+
+
+def causal_weights(q, k):
+    positions = np.arange(q.shape[-2])
+    scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])
+    return softmax(np.where(positions[:, None] >= positions, scores, -np.inf))
+
+
+def causal_attention(q, k, v):
+    return causal_weights(q, k) @ v
+
+
+def attention_gradient(q, k, v, g):
+    """The pullback of causal attention, worked out by hand."""
+    p, dp = causal_weights(q, k), g @ v.swapaxes(-1, -2)
+    ds = p * (dp - (p * dp).sum(axis=-1, keepdims=True)) / math.sqrt(q.shape[-1])
+    return ds @ k, ds.swapaxes(-1, -2) @ q, p.swapaxes(-1, -2) @ g
+
+
+def windows(x, w, stride=1):
+    margin = (w.shape[-1] // 2,) * 2
+    padded = np.pad(x, ((0, 0), (0, 0), margin, margin))
+    return sliding_window_view(padded, w.shape[-2:], axis=(2, 3))[:, :, ::stride, ::stride]
+
+
+def conv_relu(x, w):
+    return np.maximum(np.einsum("nchwij,ocij->nohw", windows(x, w), w, optimize=True), 0)
+
+
+def conv_strided(x, w):
+    return np.maximum(np.einsum("nchwij,ocij->nohw", windows(x, w, 2), w, optimize=True), 0)
+
+
+def conv_depthwise(x, w):
+    return np.maximum(np.einsum("nchwij,cij->nchw", windows(x, w), w), 0)
+
+
+def conv_gradient(x, w, g):
+    """The pullback of a convolution, worked out by hand."""
+    dx = np.einsum("nohwij,ocij->nchw", windows(g, w), w[:, :, ::-1, ::-1], optimize=True)
+    return dx, np.einsum("nchwij,nohw->ocij", windows(x, w), g, optimize=True)
+
+
+def split_heads(x):
+    """From queries, keys and values side by side, to three arrays of heads that are 64 wide."""
+    return x.reshape(*x.shape[:2], 3, -1, 64).transpose(2, 0, 3, 1, 4)
+
+
+def transformer_step(w, x, target, lr=0.1):
+    """Plain SGD on the squared error of a pre-norm causal block, with the gradients worked out by hand."""
+    gradients, shape = {}, x.shape
+
+    def dense(h, name):
+        def back(g):
+            gradients[f"w{name}"], gradients[f"b{name}"] = h.T @ g, g.sum(0)
+            return g @ w[f"w{name}"].T
+
+        return h @ w[f"w{name}"] + w[f"b{name}"], back
+
+    def norm(h, name):
+        scale = 1 / np.sqrt(h.var(axis=1, keepdims=True) + 1e-5)
+        unit = (h - h.mean(axis=1, keepdims=True)) * scale
+
+        def back(g):
+            gradients[f"gain{name}"], gradients[f"shift{name}"] = (g * unit).sum(0), g.sum(0)
+            g = g * w[f"gain{name}"]
+            return scale * (g - g.mean(axis=1, keepdims=True) - unit * (g * unit).mean(axis=1, keepdims=True))
+
+        return unit * w[f"gain{name}"] + w[f"shift{name}"], back
+
+    x = x.reshape(-1, shape[-1])
+    h, first_norm = norm(x, 1)
+    h, projection = dense(h, "_qkv")
+    q, k, v = split_heads(h.reshape(*shape[:2], -1))
+    h, output = dense(causal_attention(q, k, v).swapaxes(1, 2).reshape(x.shape), "_out")
+    middle = x + h
+    h, second_norm = norm(middle, 2)
+    wide, up = dense(h, "_up")
+    t = np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
+    h, down = dense(0.5 * wide * (1 + t), "_down")
+    error = middle + h - target.reshape(x.shape)
+
+    g = 2 * error / error.size
+    slope = 0.5 * (1 + t + wide * (1 - t * t) * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * wide * wide))
+    g = g + second_norm(up(down(g) * slope))
+    heads = attention_gradient(q, k, v, output(g).reshape(*shape[:2], -1, 64).swapaxes(1, 2))
+    first_norm(projection(np.stack(heads).transpose(1, 3, 0, 2, 4).reshape(len(x), -1)))
+    return np.mean(error * error), [w[name] - lr * gradients[name] for name in sorted(w)]
 
 
 def mlp_step(weights, x, labels, lr=0.1):

@@ -106,6 +106,67 @@ def dense_gelu(x, weight, bias):
     return gelu(torch.addmm(bias, x, weight))
 
 
+def attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v)
+
+
+def causal_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def _pull_back(function, primals, cotangent):
+    """The result and the gradients."""
+    if torch.compiler.is_compiling():
+        result, pullback = torch.func.vjp(function, *primals)
+        return result, pullback(cotangent)
+    with torch.enable_grad():
+        leaves = [primal.detach().requires_grad_() for primal in primals]
+        result = function(*leaves)
+        return result.detach(), torch.autograd.grad(result, leaves, cotangent)
+
+
+def attention_gradient(q, k, v, g):
+    return _pull_back(causal_attention, (q, k, v), g)[1]
+
+
+def conv_relu(x, w):
+    return F.conv2d(x, w, padding=w.shape[-1] // 2).relu_()
+
+
+def conv_strided(x, w):
+    return F.conv2d(x, w, stride=2, padding=w.shape[-1] // 2).relu_()
+
+
+def conv_depthwise(x, w):
+    return F.conv2d(x, w[:, None], padding=w.shape[-1] // 2, groups=len(w)).relu_()
+
+
+def conv_gradient(x, w, g):
+    """What autograd calls, with no forward pass."""
+    margin, wanted = [w.shape[-1] // 2] * 2, [True, True, False]
+    return torch.ops.aten.convolution_backward(g, x, w, None, [1, 1], margin, [1, 1], False, [0, 0], 1, wanted)[:2]
+
+
+def transformer_step(weights, x, target, lr=0.1):
+    names = sorted(weights)
+
+    def loss(*arrays):
+        w = dict(zip(names, arrays))
+
+        def dense(h, name):
+            return torch.addmm(w[f"b_{name}"], h.flatten(0, 1), w[f"w_{name}"]).unflatten(0, x.shape[:2])
+
+        q, k, v = dense(layer_norm(x, w["gain1"], w["shift1"]), "qkv").unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        h = x + dense(causal_attention(q, k, v).transpose(1, 2).flatten(2), "out")
+        return F.mse_loss(h + dense(gelu(dense(layer_norm(h, w["gain2"], w["shift2"]), "up")), "down"), target)
+
+    old = [weights[name] for name in names]
+    value, gradients = _pull_back(loss, old, torch.ones(()))
+    if torch.compiler.is_compiling():
+        return value, [weight - lr * gradient for weight, gradient in zip(old, gradients)]
+    return value, torch._foreach_add(old, gradients, alpha=-lr)
+
+
 def _mlp_loss(b1, b2, w1, w2, x, labels):
     return F.cross_entropy(torch.addmm(b2, torch.addmm(b1, x, w1).relu(), w2), labels)
 

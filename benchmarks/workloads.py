@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-GROUPS = ("fused", "matmul", "model", "call")
+GROUPS = ("fused", "matmul", "attention", "convolution", "step", "recurrent", "call")
 
 Inputs = Callable[..., list[Any]]
 
@@ -82,6 +82,20 @@ def _sequence(rng: np.random.Generator, steps: int, batch: int, inputs: int, hid
     return [rng.standard_normal((steps, batch, inputs), np.float32), *weights]
 
 
+def _block(rng: np.random.Generator, batch: int, length: int, width: int) -> list[Any]:
+    weights = {
+        f"{kind}{n}": 1 + 0.1 * rng.standard_normal(width, np.float32) for kind in ("gain", "shift") for n in "12"
+    }
+    for name, (rows, columns) in {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}.items():
+        weights[f"w_{name}"] = rng.standard_normal((rows * width, columns * width), np.float32) / (rows * width) ** 0.5
+        weights[f"b_{name}"] = 0.1 * rng.standard_normal(columns * width, np.float32)
+    return [weights, *rng.standard_normal((2, batch, length, width), np.float32)]
+
+
+def _block_flops(batch: int, length: int, width: int) -> int:
+    return 6 * batch * length * width * (12 * width + length)
+
+
 def _tree(rng: np.random.Generator, count: int, size: int) -> list[Any]:
     return [{f"w{number:03}": rng.standard_normal(size, np.float32) for number in range(count)}]
 
@@ -100,6 +114,22 @@ def _fused(name: str, sizes: tuple[int, ...], inputs: Inputs, **options: Any) ->
 
 def _matmul(name: str, sizes: tuple[int, ...], inputs: Inputs, grows: tuple[int, ...] = (0, 1, 2)) -> Workload:
     return Workload("matmul", name, name.partition("/")[0], sizes, inputs, grows, flops_per_point=2)
+
+
+def _attention(name: str, sizes: tuple[int, ...], flops: int, arrays: int = 3) -> Workload:
+    """The sizes are the batch, heads, queries, keys and a head's width."""
+    inputs = _normal(*("0124", "0134", "0134", "0124")[:arrays])
+    grows = (3,) if sizes[2] == 1 else (2, 3)
+    return Workload("attention", name, name.partition("/")[0], sizes, inputs, grows, flops)
+
+
+def _convolution(name: str, sizes: tuple[int, ...], *axes: str, share: float = 1) -> Workload:
+    """The sizes are the batch, channels, filters, the image's side and the filter's. `share` scales the work."""
+
+    def work(batch: int, channels: int, filters: int, side: int, window: int) -> int:
+        return int(2 * share * batch * channels * filters * (side * window) ** 2)
+
+    return Workload("convolution", name, name.partition("/")[0], sizes, _normal("0133", *axes), work=work)
 
 
 _UNIT, _LATITUDE, _LONGITUDE = (-1, 1), (-1.5, 1.5), (-3.1, 3.1)
@@ -137,10 +167,22 @@ WORKLOADS = {
         _matmul("matmul/float64", (768, 768, 768), _normal("01", "12", dtype=np.float64)),
         _matmul("matmul/small_odd", (257, 513, 129), _PRODUCT),
         _matmul("matmul/odd", (1001, 997, 1003), _PRODUCT),
-        Workload("model", "mlp_step", "mlp_step", (128, 784, 512, 10), _classifier, work=_mlp_step_flops),
-        Workload("model", "lstm", "lstm", (200, 32, 128, 256), _sequence, work=_lstm_flops),
-        Workload("model", "lstm/small", "lstm", (200, 16, 64, 128), _sequence, work=_lstm_flops),
-        Workload("model", "lstm/single", "lstm", (200, 1, 128, 256), _sequence, work=_lstm_flops),
+        _attention("causal_attention", (1, 12, 1024, 1024, 64), 2),
+        _attention("causal_attention/odd", (2, 5, 617, 617, 80), 2),
+        _attention("attention/short", (8, 12, 128, 128, 64), 4),
+        _attention("attention/one_token", (1, 12, 1, 2048, 64), 4),
+        _attention("attention_gradient", (1, 12, 1024, 1024, 64), 6, arrays=4),
+        _convolution("conv_relu/3x3", (16, 64, 64, 56, 3), "2144"),
+        _convolution("conv_relu/odd", (5, 35, 77, 41, 5), "2144"),
+        _convolution("conv_relu/1x1", (16, 256, 64, 56, 1), "2144"),
+        _convolution("conv_strided", (16, 64, 128, 56, 3), "2144", share=1 / 4),
+        _convolution("conv_depthwise", (16, 128, 1, 56, 3), "144"),
+        _convolution("conv_gradient", (16, 64, 64, 28, 3), "2144", "0233", share=2),
+        Workload("step", "transformer_step", "transformer_step", (8, 128, 256), _block, work=_block_flops),
+        Workload("step", "mlp_step", "mlp_step", (128, 784, 512, 10), _classifier, work=_mlp_step_flops),
+        Workload("recurrent", "lstm", "lstm", (200, 32, 128, 256), _sequence, work=_lstm_flops),
+        Workload("recurrent", "lstm/small", "lstm", (200, 16, 64, 128), _sequence, work=_lstm_flops),
+        Workload("recurrent", "lstm/single", "lstm", (200, 1, 128, 256), _sequence, work=_lstm_flops),
         Workload("call", "tiny_call", "multiply_add", (8,), _normal("0", "0"), grows=()),
         Workload("call", "pytree_call", "halve_all", (100, 8), _tree, grows=()),
     ]
