@@ -101,7 +101,9 @@ class Compiled:
                 dataclasses.replace(kernel, _schedule=self._schedule(variant), _resources=binary.resources)
                 for kernel, (variant, binary) in zip(kernels, chosen, strict=True)
             ]
-        return report.explain(kernels)
+        with self.stages._reopened() as module:
+            _, optimized = next(run_passes(module, self.target))
+            return report.explain(kernels, report.describe_idioms(optimized, self.target))
 
     def _schedule(self, variant: Variant) -> str:
         kernel, config = variant.kernel, variant.config

@@ -17,7 +17,9 @@ from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size
 from fusile.dialects.tile import GRID
 from fusile.passes import fused
+from fusile.passes.idioms import findings
 from fusile.passes.indexing import REDUCTIONS
+from fusile.passes.target import Target
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,19 @@ def _describe_control(step: Control) -> str:
     return "a while loop" if isinstance(step, While) else "a branch"
 
 
-def explain(kernels: Sequence[Kernel]) -> str:
+def describe_idioms(optimized: ir.Module, target: Target) -> list[str]:
+    """A line for each idiom and near miss. A formula that is traced many times has one."""
+    lines = []
+    for idiom, location, is_match, detail in findings(optimized, target):
+        place = f" at {_short_lines(['{}:{}'.format(*line)])}" if (line := reading.source_line(location)) else ""
+        lines.append(f"{'found' if is_match else 'not matched as'} {idiom}{place}: {detail}")
+    return [line + f" (x{count})" * (count > 1) for line, count in Counter(lines).items()]
+
+
+def explain(kernels: Sequence[Kernel], idioms: Sequence[str]) -> str:
     distinct = len({kernel.name for kernel in kernels})
     heading = f"{len(kernels)} kernel{'s' * (len(kernels) != 1)}" + f", {distinct} distinct" * (distinct < len(kernels))
-    paragraphs = [heading]
+    paragraphs = ["\n".join([heading, *idioms])]
     for kernel in kernels:
         ops = ", ".join(name + f" x{count}" * (count > 1) for name, count in Counter(kernel.ops).items())
         rows = {
