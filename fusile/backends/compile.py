@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import os
 import pickle
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from mlir import ir
 
 from fusile.backends import cache
-from fusile.backends.cpu import host, llvm
+from fusile.backends.cpu import autotuning, host, llvm
 from fusile.backends.cpu.launcher import Launcher, Signature
 from fusile.backends.operands import Launch
 from fusile.backends.stages import Stages, dump, run_passes, run_to_llvm
@@ -27,6 +29,7 @@ from fusile.dialects.sizes import substitute
 from fusile.errors import make_error
 from fusile.passes import report
 from fusile.passes.target import NAMED_TARGETS, CpuTarget, GpuTarget, Target
+from fusile.passes.tiling.variations import VARIATIONS
 
 INTERPRETER = "triton-interpreter"
 _VENDORS = ("cuda", "rocm")
@@ -68,8 +71,10 @@ class Compiled:
     """
 
     def __init__(self, module: ir.Module, target: Target, name: str = "function") -> None:
-        self.target, self.stages = target, Stages(module, target)
-        key = cache.key_of(module.operation.get_asm(print_generic_op_form=True, assume_verified=True), target)
+        self.target, self.stages, self._name = target, Stages(module, target), name
+        key = self._key = cache.key_of(
+            module.operation.get_asm(print_generic_op_form=True, assume_verified=True), target
+        )
         if folder := os.environ.get("FUSILE_DUMP"):
             safe_name = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")[:100] or "function"
             dump(self.stages, Path(os.path.expanduser(folder), f"{safe_name}-{key[:8]}"))
@@ -93,8 +98,39 @@ class Compiled:
             modules = dict(run_passes(module, self.target))
             return report.describe(modules["fused"], modules["tiled"])
 
+    def autotuned(self, operands: Sequence[Any]) -> Compiled:
+        """The same program, with the schedule of each kernel that is the fastest on these operands.
+
+        A GPU times its candidates at their first launch in any case.
+        """
+        target = self.target
+        if not isinstance(target, CpuTarget) or not host.can_run(target):
+            return self
+
+        def search() -> bytes:
+            launches = [kernel.name for kernel in self.kernels]
+            every = {v: dataclasses.replace(target, variations=tuple((k, v) for k in launches)) for v in VARIATIONS}
+            rivals = {variation: self._retargeted(other).profile for variation, other in every.items()}
+            with self.stages._reopened() as module:
+                written = Signature.of(module).written
+            return json.dumps(autotuning.choose(self.profile, rivals, launches, operands, written)).encode()
+
+        choices = tuple(map(tuple, json.loads(cache.store(f"autotuned {self._key}", search))))
+        return self._retargeted(dataclasses.replace(target, variations=choices)) if choices else self
+
+    def _retargeted(self, target: Target) -> Compiled:
+        with self.stages._reopened() as module:
+            return Compiled(module, target, self._name)
+
     def explain(self) -> str:
         kernels = self.kernels
+        if isinstance(self.target, CpuTarget) and (varied := dict(self.target.variations)):
+            kernels = [
+                dataclasses.replace(kernel, _schedule=f"{kernel._schedule} (autotuned: {varied[kernel.name]})")
+                if kernel.name in varied
+                else kernel
+                for kernel in kernels
+            ]
         if isinstance(self.target, GpuTarget):
             chosen = gpu_report.chosen(self.plan, architecture_named(self.target.name), cache.store)
             kernels = [

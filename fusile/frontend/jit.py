@@ -48,6 +48,7 @@ def jit(
     donate: _Parameters = ...,
     *,
     tf32: bool = ...,
+    autotune: bool = ...,
 ) -> Jitted: ...
 @overload
 def jit(
@@ -58,6 +59,7 @@ def jit(
     donate: _Parameters = ...,
     *,
     tf32: bool = ...,
+    autotune: bool = ...,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     fn: Any = None,
@@ -67,25 +69,29 @@ def jit(
     donate: _Parameters = (),
     *,
     tf32: bool = False,
+    autotune: bool = False,
 ) -> Any:
     """Compile a NumPy function when it is called. Use it as `jit(fn)`, `@jit` or `@jit(...)`.
 
     `static` lists the parameters, by name or position, whose values are constants of the program. `dynamic` maps
     parameters to the axes whose sizes are not, as in `{"x": {0: "B"}}`. `donate` lists those that the caller will
     not use again. Results then take over the memory of their arrays, wherever that is safe. `tf32` lets float32
-    contractions round their operands to TF32, on the GPUs that have it.
+    contractions round their operands to TF32, on the GPUs that have it. `autotune` times several schedules of each
+    kernel on the first arguments, and keeps the fastest.
 
-    A jitted function that another calls is inlined, so the outermost one's `target` and `tf32` hold for it.
+    A jitted function that another calls is inlined, so the outermost one's options hold for it.
     """
+    flags = {"tf32": tf32, "autotune": autotune}
     if fn is None:
-        return functools.partial(jit, target=target, static=static, dynamic=dynamic, donate=donate, tf32=tf32)
+        return functools.partial(jit, target=target, static=static, dynamic=dynamic, donate=donate, **flags)
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(jit(fn.__func__, target, static, dynamic, donate, tf32=tf32))
+        return type(fn)(jit(fn.__func__, target, static, dynamic, donate, **flags))
     if not callable(fn):
         raise fail(f"jit takes a function, not a {type(fn).__name__}.", "pass its options by keyword.", TypeError)
-    if not isinstance(tf32, bool):
-        raise fail(f"tf32={tf32!r} is not a bool.", "pass True or False.", TypeError)
-    return Jitted(fn, target, static, dynamic, donate, tf32)
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise fail(f"{name}={flag!r} is not a bool.", "pass True or False.", TypeError)
+    return Jitted(fn, target, static, dynamic, donate, tf32, autotune)
 
 
 def eager() -> contextlib.AbstractContextManager[None]:
@@ -125,12 +131,19 @@ class Jitted(calls.Inlined):
     """A function that compiles when it is called."""
 
     def __init__(
-        self, function: Callable[..., Any], target: str, static: Any, dynamic: Any, donate: Any, tf32: bool
+        self,
+        function: Callable[..., Any],
+        target: str,
+        static: Any,
+        dynamic: Any,
+        donate: Any,
+        tf32: bool,
+        autotune: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, (target, static, dynamic, donate)
         check_target(target)
-        self._target_name, self._tf32 = target, tf32
+        self._target_name, self._tf32, self._autotune = target, tf32, autotune
         self._target: Target | None = None
         """Resolved when it is first needed, since that may take a device."""
         self._signature = Signature(function, static, dynamic, donate)
@@ -161,6 +174,12 @@ class Jitted(calls.Inlined):
             if not program._is_symbolic and program._operands(args, kwargs) is not None:
                 return program
         program = self._trace(args, kwargs, resolved, History(), accepts_specs=True)
+        if self._autotune:
+            if program._operands(args, kwargs) is None:
+                cause = "autotune=True times the kernels on the arguments, but these cannot be run, as a Spec cannot."
+                fix = "pass arrays of a typical size, and name the sizes that vary with dynamic=."
+                raise fail(cause, fix, TypeError)
+            program._autotune(args, kwargs)
         if resolved == self._target and not _is_always_eager():
             with self._lock():
                 self._keep(program)
@@ -172,7 +191,11 @@ class Jitted(calls.Inlined):
     def __reduce__(self) -> str | tuple[Any, ...]:
         # The function is state, so that it is whole before its signature is read, even if it refers to this wrapper.
         recipe = reduced(self, object.__new__, Jitted)
-        return recipe if isinstance(recipe, str) else (*recipe, (self._function, *self._options, self._tf32))
+        return (
+            recipe
+            if isinstance(recipe, str)
+            else (*recipe, (self._function, *self._options, self._tf32, self._autotune))
+        )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Jitted.__init__(self, *state)
@@ -220,6 +243,8 @@ class Jitted(calls.Inlined):
                 if program._operands(args, kwargs) is not None:
                     return program
             program = self._trace(args, kwargs, self._own_target(), self._history, accepts_specs=False)
+            if self._autotune:
+                program._autotune(args, kwargs)
             previous = self._recent[:1]
             self._keep(program)
         for stale in previous:

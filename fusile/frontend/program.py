@@ -115,6 +115,15 @@ class Program(calls.Inlined):
         bound._function = functools.partial(self._function, instance)
         return bound
 
+    def _autotune(self, args: _Arguments, kwargs: _Keywords) -> None:
+        if (operands := self._operands(args, kwargs)) is None:
+            return
+        try:
+            self._compiled = self._compiled.autotuned(operands)
+        except CheckFailed as failure:
+            self._run(args, kwargs, functools.partial(_raise, failure))  # It words the error.
+        self._launch = self._with_gifts(self._compiled.launch)
+
     def _with_gifts(self, launch: Launch) -> Launch:
         return donation.returning(launch, self._donors, self._on_device) if self._donors else launch
 
@@ -195,6 +204,10 @@ class Program(calls.Inlined):
             return fail(f"This program does not fit its arguments: {mismatch[0]}.", fix, mismatch[1])
         cause = f"This program was compiled on an assumption that does not hold here: {miss.assumption}."
         return fail(cause, fix, miss.kind)
+
+
+def _raise(error: Exception, *operands: Any) -> NoReturn:
+    raise error
 
 
 def _typical_value(trace: Trace, symbol: str) -> int:

@@ -35,6 +35,8 @@ class CpuTarget:
     """Data cache sizes, for one core."""
     cores: int
     """How many programs a grid should keep busy. It shapes tiles, and never the order of a sum."""
+    variations: tuple[tuple[str, str], ...] = ()
+    """The kernels that autotuning found a better schedule for, each with its name in `tiling.variations`."""
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

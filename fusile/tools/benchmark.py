@@ -107,7 +107,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
 def _compile(call: Call, device: Device | None) -> tuple[Program, float]:
     """The program, and the seconds that it took."""
     # A new jitted function has to compile, whatever the caller's has seen.
-    fresh = jit(call.plain, *call.jitted._options, tf32=call.jitted._tf32)
+    fresh = jit(call.plain, *call.jitted._options, tf32=call.jitted._tf32, autotune=call.jitted._autotune)
     with call.state():
         before = time.perf_counter()
         program = fresh.compile(*call.args, **call.kwargs)

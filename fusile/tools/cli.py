@@ -100,7 +100,7 @@ def _function(options: argparse.Namespace) -> Jitted | Method:
     own = as_jitted(plain)
     target, *rest = own._options
     target = target if options.target is None else options.target
-    jitted = jit(own._function, target, *rest, tf32=options.tf32 or own._tf32)
+    jitted = jit(own._function, target, *rest, tf32=options.tf32 or own._tf32, autotune=own._autotune)
     return Method(jitted, *function.args) if isinstance(function, Method) else jitted
 
 

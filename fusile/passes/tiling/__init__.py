@@ -20,6 +20,8 @@ from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
 from fusile.passes.tiling import cpu_contraction, cpu_loops, gpu_contraction, gpu_loops
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.nest import Nest, Node, build_nest
+from fusile.passes.tiling.schedule import Schedule
+from fusile.passes.tiling.variations import VARIATIONS
 from fusile.passes.tiling.writer import KernelWriter
 
 
@@ -116,7 +118,8 @@ class _Tiler:
     def _write(self, name: str, nest: Nest, dtypes: list[DType]) -> None:
         target = self._target
         if isinstance(target, CpuTarget):
-            schedule = cpu_contraction.schedule_contraction(nest, target) or cpu_loops.schedule_loops(nest, target)
+            varied = dict(target.variations).get(name)
+            schedule = VARIATIONS[varied].apply(_for_cpu, nest, target) if varied else _for_cpu(nest, target)
         else:
             schedule = gpu_contraction.schedule_contraction(nest, target) or gpu_loops.schedule_loops(nest, target)
         builder = Builder(self.module, name, "tile")
@@ -133,6 +136,10 @@ class _Tiler:
         if schedule.group > 1:
             attributes[GROUP] = codec.encode(Kind.INT, schedule.group)
         builder.finish(attributes=attributes)
+
+
+def _for_cpu(nest: Nest, target: CpuTarget) -> Schedule:
+    return cpu_contraction.schedule_contraction(nest, target) or cpu_loops.schedule_loops(nest, target)
 
 
 def _rebase(nest: Nest, count: int, target: Target) -> dict[int, Size]:
