@@ -6,13 +6,20 @@ import argparse
 import fnmatch
 import math
 import sys
+from pathlib import Path
 
-from benchmarks import measure, report
+from benchmarks import chart, measure, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import GROUPS, WORKLOADS
 from fusile.tools.tables import duration
 
-_EXTRAS = "compile", "transforms", "training"
+_EXTRAS = {
+    "compile": "compile time",
+    "transforms": "the cost of gradients, scans and donation",
+    "memory": "attention's memory",
+    "autotune": "what autotuning gains",
+    "training": "epochs of fit",
+}
 
 
 def main() -> int:
@@ -23,14 +30,16 @@ def main() -> int:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"a group ({', '.join(GROUPS)}), a workload, a pattern such as 'softmax*', 'compile' for compile time, "
-        "'transforms' for the cost of gradients, scans and donation, or 'training' for epochs of fit (default: all)",
+        help=f"a group ({', '.join(GROUPS)}), a workload, a pattern such as 'softmax*', or "
+        + ", ".join(f"{name!r} for {subject}" for name, subject in _EXTRAS.items())
+        + " (default: all)",
     )
     parser.add_argument(
         "--only", type=lambda text: text.split(","), default=list(CONTENDERS), help=f"some of {','.join(CONTENDERS)}"
     )
     parser.add_argument("--scale", type=float, default=1, help="multiply the work of each workload by this")
     parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the scores in this SVG or PNG file")
     options = parser.parse_args()
 
     if unknown := set(options.only) - set(CONTENDERS):
@@ -50,9 +59,15 @@ def main() -> int:
             run.measure_compile_time()
         if "transforms" in chosen and "fusile" in run.start_up:
             run.measure_transforms()
+        if "memory" in chosen and "fusile" in run.start_up:
+            run.measure_attention_memory()
+        if "autotune" in chosen and "fusile" in run.start_up:
+            run.measure_autotuning()
         if "training" in chosen:
             run.measure_training()
         report.show(run, options.markdown)
+    if options.chart:
+        chart.draw(run.rows, options.chart)
     return 1 if run.failures else 0
 
 

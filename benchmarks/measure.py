@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks import limits, overheads, training, transforms, worker
+from benchmarks import limits, overheads, scaling, training, transforms, worker
 from benchmarks.process import Process
 from benchmarks.workloads import Workload
 
@@ -56,6 +56,8 @@ class Run:
         self.gradient_seconds: dict[str, tuple[float, float]] = {}
         self.scan_seconds: list[float | None] = []
         self.donated_bytes: tuple[int, int] | None = None
+        self.attention_bytes: dict[str, list[int | None]] = {}
+        self.autotuned_seconds: dict[str, tuple[float, float, float]] = {}
         self.epochs: dict[str, dict[str, training.Epochs]] = {}
         self.resident_bytes: list[int] | None = None
         self.failures: list[str] = []
@@ -99,6 +101,17 @@ class Run:
         for steps in transforms.STEP_COUNTS:
             self.scan_seconds.append(self._ask("fusile", "scan", transforms.scan_compile_seconds, steps))
         self.donated_bytes = self._ask("fusile", "donation", transforms.donated_update_bytes, self._scale)
+
+    def measure_attention_memory(self) -> None:
+        for name in scaling.ATTENTIONS:
+            self.attention_bytes[name] = [
+                self._ask("fusile", f"{name} at {n}", scaling.attention_bytes, name, n) for n in scaling.LENGTHS
+            ]
+
+    def measure_autotuning(self) -> None:
+        for name in scaling.AUTOTUNED:
+            if seconds := self._ask("fusile", f"autotuning {name}", scaling.autotuned_seconds, name, self._scale):
+                self.autotuned_seconds[name] = seconds
 
     def measure_training(self) -> None:
         loops = {label: loop for label, loop in training.LOOPS.items() if loop[0] in self.start_up}

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.measure import OP_COUNTS, ROUNDS, Row, Run
+from benchmarks.scaling import LENGTHS
 from benchmarks.training import CASES, LOOPS, MEMORY_STEPS
 from benchmarks.transforms import STEP_COUNTS
 from benchmarks.workloads import GROUPS
@@ -21,7 +22,7 @@ _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 def show(run: Run, markdown: bool) -> None:
-    sections = _machine, _groups, _overall, _first_calls, _compile_times, _transforms, _training
+    sections = _machine, _groups, _overall, _first_calls, _compile_times, _transforms, _scaling, _training
     for part in (part for section in sections for part in section(run)):
         print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
     for failure in run.failures:
@@ -113,6 +114,15 @@ def _transforms(run: Run) -> Iterator[_Table | str]:
         yield f"A scan compiles in {' and in '.join(parts)}."
     if run.donated_bytes:
         yield "An Adam update allocates {:,} bytes, and {:,} with its state donated.".format(*run.donated_bytes)
+
+
+def _scaling(run: Run) -> Iterator[_Table]:
+    if found := run.attention_bytes:
+        rows = [[name, *("-" if n is None else f"{n / _MIB:.1f} MiB" for n in sizes)] for name, sizes in found.items()]
+        yield (["allocated, one head", *(f"{length:,} positions" for length in LENGTHS)], rows)
+    if times := run.autotuned_seconds:
+        rows = [[name, *map(_duration, seconds)] for name, seconds in times.items()]
+        yield (["autotuning", "default", "tuned", "time to tune"], rows)
 
 
 def _training(run: Run) -> Iterator[_Table | str]:
