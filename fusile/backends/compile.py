@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 from mlir import ir
 
 from fusile.backends import cache
-from fusile.backends.cpu import autotuning, host, llvm
+from fusile.backends.cpu import autotuning, host, objects
 from fusile.backends.cpu.launcher import Launcher, Signature
 from fusile.backends.operands import Launch
-from fusile.backends.stages import Stages, dump, run_passes, run_to_llvm
+from fusile.backends.stages import Stages, dump, run_passes
 from fusile.backends.triton import emit
 from fusile.backends.triton import launcher as gpu_launcher
 from fusile.backends.triton import report as gpu_report
@@ -85,7 +85,8 @@ class Compiled:
             self.plan: Plan = pickle.loads(cache.fetch(key, lambda: pickle.dumps(_plan(module, target))))
             launcher = gpu_launcher.Launcher(self.plan, target, cache.store)
         elif host.can_run(target):
-            launcher = Launcher(cache.fetch(key, lambda: _object_code(module, target)), Signature.of(module))
+            code = pickle.loads(cache.fetch(key, lambda: pickle.dumps(_objects(module, target))))
+            launcher = Launcher(code, Signature.of(module))
         else:
             launcher = _Foreign(target)
         self.launch: Launch = launcher.launch
@@ -164,8 +165,8 @@ class _Foreign:
     profile = launch
 
 
-def _object_code(traced: ir.Module, target: CpuTarget) -> bytes:
-    return llvm.to_object(llvm.to_llvm_ir(dict(run_to_llvm(traced, target))["llvm-dialect"]), target)
+def _objects(traced: ir.Module, target: CpuTarget) -> list[bytes]:
+    return objects.generate(dict(run_passes(traced, target))["tiled"], target)
 
 
 def _plan(traced: ir.Module, target: GpuTarget) -> Plan:

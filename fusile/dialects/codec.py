@@ -9,7 +9,7 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects import sizes
-from fusile.dialects.context import per_workspace
+from fusile.dialects.context import per_context
 from fusile.dialects.opdef import Kind
 from fusile.dialects.types import (
     BOOL,
@@ -31,7 +31,7 @@ from fusile.errors import IRError
 _DTYPES = {name: dtype for dtype, name in ELEMENT_NAMES.items()}
 
 
-@per_workspace
+@per_context
 def parse_type(text: str) -> ir.Type:
     return ir.Type.parse(text)
 
@@ -41,7 +41,7 @@ def encode_type(type_: Type) -> ir.Type:
     return _encode_type(type(type_), type_)
 
 
-@per_workspace
+@per_context
 def _encode_type(_: type, type_: Type) -> ir.Type:
     match type_:
         case ScalarType(name):
@@ -63,7 +63,7 @@ def _encode_type(_: type, type_: Type) -> ir.Type:
             return ir.RankedTensorType.get(dims, parse_type(ELEMENT_NAMES[dtype]), encoding)
 
 
-@per_workspace
+@per_context
 def decode_type(type_: ir.Type) -> Type | None:
     """None stands for `!tile.variable`, which only its defining op describes."""
     if isinstance(type_, ir.IndexType):
@@ -102,7 +102,7 @@ def encode(kind: Kind, value: Any) -> ir.Attribute:
     return _encode(kind, value)
 
 
-@per_workspace
+@per_context
 def _encode(kind: Kind, value: Any) -> ir.Attribute:
     if kind in (Kind.INTS, Kind.SIZES):
         return ir.ArrayAttr.get([_encode(Kind.SIZE, item) for item in value])
@@ -113,7 +113,7 @@ def _encode(kind: Kind, value: Any) -> ir.Attribute:
     return ir.StringAttr.get(str(value))
 
 
-@per_workspace
+@per_context
 def _encode_scalar(dtype: DType, data: bytes) -> ir.Attribute:
     if dtype == BOOL:
         return ir.BoolAttr.get(data != b"\0")
@@ -122,7 +122,7 @@ def _encode_scalar(dtype: DType, data: bytes) -> ir.Attribute:
     return ir.Attribute.parse(f"{hex(bits) if kind_of(dtype) == 'f' else bits} : {ELEMENT_NAMES[dtype]}")
 
 
-@per_workspace
+@per_context
 def decode(kind: Kind, attribute: ir.Attribute) -> Any:
     if kind in (Kind.INTS, Kind.SIZES) and isinstance(attribute, ir.ArrayAttr):
         return tuple(decode(Kind.INT if kind is Kind.INTS else Kind.SIZE, item) for item in attribute)

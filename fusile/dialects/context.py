@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
@@ -24,37 +26,71 @@ _UPSTREAM = ["arith", "cf", "func", "irdl", "llvm", "math", "scf", "ub", "vector
 # again every time, and for upstream's it takes longer than a compile. A module that is imported by name still works.
 mlir_globals.dialect_search_modules = []
 
+_USES = 32
+"""A context never frees its types and attributes, so it is dropped after this many workspaces."""
+
 _local = threading.local()
 _Result = TypeVar("_Result")
+_Memo = defaultdict[Callable[..., Any], dict[Hashable, Any]]
+
+
+class _Context:
+    """Making one takes as long as all the passes over a small program."""
+
+    def __init__(self) -> None:
+        self.mlir = ir.Context(load_on_create_dialects=_UPSTREAM)
+        self.mlir.enable_multithreading(False)  # MLIR's threads would not survive a fork.
+        with self.mlir, ir.Location.unknown():
+            irdl.load_dialects(ir.Module.parse(_irdl()))
+        self.memo: _Memo = defaultdict(dict)
+        self.uses = 0
+
+
+_idle: deque[_Context] = deque(maxlen=2)
+atexit.register(_idle.clear)
 
 
 @contextlib.contextmanager
 def workspace() -> Iterator[None]:
-    """Enter a fresh context. No MLIR object that is made inside may be used outside."""
-    context = ir.Context(load_on_create_dialects=_UPSTREAM)
-    context.enable_multithreading(False)  # MLIR's threads would not survive a fork.
-    outer, memo = getattr(_local, "memo", None), dict[Any, Any]()
-    with context, ir.Location.unknown():
-        irdl.load_dialects(ir.Module.parse(_irdl()))
-        _local.memo = memo
-        try:
+    """Enter a context that nobody else is using. No MLIR object that is made inside may be used outside."""
+    try:
+        context = _idle.pop()
+    except IndexError:
+        context = _Context()
+    outer, memo = dict(vars(_local)), _Memo(dict)
+    try:
+        _local.workspace, _local.context = memo, context.memo
+        with context.mlir, ir.Location.unknown():
             yield
-        finally:
-            _local.memo = outer
-            memo.clear()
+    finally:
+        vars(_local).clear()
+        vars(_local).update(outer)
+        memo.clear()
+        context.uses += 1
+        if context.uses < _USES:
+            _idle.append(context)
 
 
 def per_workspace(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Memoise a function whose arguments or result belong to the current context."""
+    """Memoise a function whose arguments or result belong to the current workspace, as ops and values do."""
+    return _memoised(function, "workspace")
 
+
+def per_context(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """The same for types and attributes, which are good for as long as their context."""
+    return _memoised(function, "context")
+
+
+def _memoised(function: Callable[..., _Result], scope: str) -> Callable[..., _Result]:
     @functools.wraps(function)
     def memoised(*arguments: Hashable) -> _Result:
-        memo, key = _local.memo, (function, arguments)
+        memo = getattr(_local, scope)[function]
         try:
-            return memo[key]
+            return memo[arguments]
         except KeyError:
-            result = memo[key] = function(*arguments)
-            return result
+            pass
+        result = memo[arguments] = function(*arguments)
+        return result
 
     return memoised
 

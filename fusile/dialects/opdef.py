@@ -23,6 +23,8 @@ class Kind(enum.Enum):
     DTYPE = "dtype"
     AXES = "axes"
 
+    __hash__ = object.__hash__  # `Enum`'s own is written in Python, and every attribute is looked up by its kind.
+
 
 IN_RESULT_TYPE = (Kind.SHAPE, Kind.DTYPE, Kind.AXES)
 

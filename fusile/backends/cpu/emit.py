@@ -11,7 +11,7 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects.codec import parse_type
-from fusile.dialects.context import per_workspace
+from fusile.dialects.context import per_context, per_workspace
 from fusile.dialects.types import BFLOAT16, BOOL, INT64, DType, kind_of
 from fusile.passes.target import CpuTarget
 
@@ -79,7 +79,7 @@ class Val:
         raise TypeError("a Val has no value until the kernel runs")
 
 
-@per_workspace
+@per_context
 def mlir_type(dtype: DType, lanes: int = 1) -> ir.Type:
     if dtype == POINTER:
         return parse_type("!llvm.ptr" if lanes == 1 else f"vector<{lanes}x!llvm.ptr>")
@@ -87,7 +87,7 @@ def mlir_type(dtype: DType, lanes: int = 1) -> ir.Type:
     return parse_type(element if lanes == 1 else f"vector<{lanes}x{element}>")
 
 
-@per_workspace
+@per_context
 def attr(text: str) -> ir.Attribute:
     return ir.Attribute.parse(text)
 
@@ -282,18 +282,21 @@ class Emitter:
         """Call a function of this module, or declare and call one that the runtime provides."""
         types = [mlir_type(*result) for result in results]
         if not self.defines(name):
-            _functions_of(self.module).add(name)
-            signature = ir.TypeAttr.get(ir.FunctionType.get([argument.value.type for argument in arguments], types))
-            attributes = {
-                "sym_name": ir.StringAttr.get(name),
-                "sym_visibility": attr('"private"'),
-                "function_type": signature,
-            }
-            ir.Operation.create(
-                "func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint.at_block_begin(self.module.body)
-            )
+            self.declare(name, ir.FunctionType.get([argument.value.type for argument in arguments], types))
         operation = self.create("func.call", types, arguments, callee=ir.FlatSymbolRefAttr.get(name))
         return [Val(self, value, *result) for value, result in zip(operation.results, results)]
+
+    def declare(self, name: str, signature: ir.Type) -> None:
+        """A function that is linked in from elsewhere."""
+        _functions_of(self.module).add(name)
+        attributes = {
+            "sym_name": ir.StringAttr.get(name),
+            "sym_visibility": attr('"private"'),
+            "function_type": ir.TypeAttr.get(signature),
+        }
+        ir.Operation.create(
+            "func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint.at_block_begin(self.module.body)
+        )
 
     def defines(self, name: str) -> bool:
         return name in _functions_of(self.module)

@@ -30,16 +30,18 @@ from fusile.passes.target import CpuTarget
 class Needs:
     """What a launch must know about a kernel."""
 
+    entry: str
+    """The name of its function."""
     symbols: list[str]
     programs: Size
     cycles: Size
     scratch: Size
 
 
-def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target: CpuTarget) -> Needs:
+def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target: CpuTarget, entry: str) -> Needs:
     grid, body = reading.attribute(kernel.operation, GRID, Kind.SIZES), read_body(kernel.block)
     symbols = sorted(symbols_of(*grid).union(*(op.symbols for op in _walk(body))) & declared)
-    emit = Emitter(module, target, kernel.name, [(POINTER, 1), (INT64, 1), (INT64, 1), (POINTER, 1)], private=True)
+    emit = Emitter(module, target, entry, [(POINTER, 1), (INT64, 1), (INT64, 1), (POINTER, 1)])
     arguments, begin, end, scratch = emit.parameters
     count = len(kernel.arguments)
     scope = Scope(
@@ -61,7 +63,7 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
 
     emit.loop(begin, end, 1, [], program)
     emit.finish()
-    return Needs(symbols, product(grid), reading.attribute(kernel.operation, CYCLES, Kind.SIZE), plan.size)
+    return Needs(entry, symbols, product(grid), reading.attribute(kernel.operation, CYCLES, Kind.SIZE), plan.size)
 
 
 class _Lowering:

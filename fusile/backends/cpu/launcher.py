@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 from mlir import ir
 
-from fusile.backends.cpu import runtime
+from fusile.backends.cpu import llvm, runtime
 from fusile.backends.operands import INT64_MAX, Launch, convert, out_of_memory, symbol_values, wrong_operands
 from fusile.dialects import reading, sizes
 from fusile.dialects.context import DEFINITIONS
@@ -58,7 +58,7 @@ class Signature:
 class Launcher:
     """A program's object code, loaded. It stays loaded for as long as this object or its `launch` lives."""
 
-    def __init__(self, code: bytes, signature: Signature) -> None:
+    def __init__(self, code: llvm.Code, signature: Signature) -> None:
         self._library = runtime.link(code, ["main"])
         self._signature = signature
         self._rows, layout = _describe_operands(signature)

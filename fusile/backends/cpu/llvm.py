@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
@@ -16,17 +19,37 @@ from mlir import ir
 from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
+from fusile.dialects.context import per_context
 from fusile.errors import IRError
 from fusile.passes.target import CpuTarget
 
-_LOWERING = """builtin.module(cse, convert-scf-to-cf, convert-vector-to-llvm, convert-math-to-llvm,
-    convert-arith-to-llvm, convert-cf-to-llvm, convert-func-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts)"""
+Code: TypeAlias = bytes | Sequence[bytes]
+"""An object file, or several that refer to each other."""
 
-# llvmlite takes this lock around each call into LLVM. Holding it over a fork keeps the child from inheriting it taken.
+# One conversion that never undoes a step takes a third of the time of a pass for each dialect.
+_LOWERING = """builtin.module(cse, convert-scf-to-cf{allow-pattern-rollback=0},
+    convert-to-llvm{allow-pattern-rollback=0 filter-dialects=arith,cf,func,math,ub,vector},
+    reconcile-unrealized-casts)"""
+
+# llvmlite takes this lock around each call into LLVM. Code generation needs none, given a context and a machine of its
+# own, so it calls the bare function, and holds a lock in `_generating` instead.
 lock = ffi.lib._lock
-os.register_at_fork(before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__)
+_emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+_generating: set[threading.Lock] = set()
 
+_idle_machines: defaultdict[tuple[str, str, str, int], list[binding.TargetMachine]] = defaultdict(list)
 _library_numbers = itertools.count()
+
+
+def _before_fork() -> None:
+    """Wait until no thread is inside LLVM, so that the child inherits none of its locks taken."""
+    lock.__enter__()
+    for busy in list(_generating):
+        with busy:
+            pass
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=lock.__exit__, after_in_child=lock.__exit__)
 
 
 def to_llvm_dialect(module: ir.Module) -> None:
@@ -40,9 +63,7 @@ def to_llvm_dialect(module: ir.Module) -> None:
 
     try:
         module.operation.verify()
-        manager = PassManager.parse(_LOWERING)
-        manager.enable_verifier(False)
-        manager.run(module.operation)
+        _lowering().run(module.operation)
     except ir.MLIRError as error:
         raise IRError(f"the vector stage cannot be lowered: {error}") from None
     module.operation.walk(note)
@@ -58,13 +79,42 @@ def to_llvm_ir(module: ir.Module) -> str:
 
 def to_object(llvm_ir: str, target: CpuTarget, level: int = 2) -> bytes:
     """Generate code, at an optimisation `level` from 0 to 3. No pass rewrites the IR first."""
-    with _prepared(llvm_ir, target, level) as (machine, module):
-        return machine.emit_object(module)
+    return Job(llvm_ir, target, level).run()
 
 
 def to_assembly(llvm_ir: str, target: CpuTarget) -> str:
-    with _prepared(llvm_ir, target, 2) as (machine, module):
-        return machine.emit_assembly(module)
+    return Job(llvm_ir, target, 2).run(as_text=True).decode()
+
+
+class Job:
+    """A parsed module. Any thread may `run` it, once. That is one long call, which holds neither the GIL nor `lock`."""
+
+    def __init__(self, llvm_ir: str, target: CpuTarget, level: int = 2) -> None:
+        self._kind = target.triple, target.cpu, target.features, level
+        with lock:
+            idle = _idle_machines[self._kind]
+            self._machine = idle.pop() if idle else _new_machine(*self._kind)
+            # A context never frees its types and constants, so each module has its own.
+            self._context = binding.create_context()
+            module = self._module = binding.parse_assembly(llvm_ir, self._context)
+            module.triple, module.data_layout = target.triple, str(self._machine.target_data)
+            module.verify()
+
+    def run(self, as_text: bool = False) -> bytes:
+        with self._context, self._module, ffi.OutputString() as error:
+            with (busy := threading.Lock()):
+                try:
+                    with lock:
+                        _generating.add(busy)
+                    buffer = _emit(self._machine, self._module, int(not as_text), error)
+                finally:
+                    _generating.discard(busy)
+            if not buffer:
+                raise RuntimeError(str(error))
+            code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        _idle_machines[self._kind].append(self._machine)
+        return code
 
 
 class Library:
@@ -73,8 +123,10 @@ class Library:
     It may call what is in `imports` and the C library. `library[name]` is the address of one of the `exports`.
     """
 
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
-        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(self, code: Code, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
+        builder = binding.JITLibraryBuilder().add_current_process()
+        for part in objects_of(code):
+            builder.add_object_img(part)
         for name in exports:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
@@ -86,18 +138,18 @@ class Library:
         return self._tracker[name]
 
 
-@contextlib.contextmanager
-def _prepared(llvm_ir: str, target: CpuTarget, level: int) -> Iterator[tuple[binding.TargetMachine, binding.ModuleRef]]:
-    # A context never frees its types and constants, so each compile has its own.
-    with lock, binding.create_context() as context, binding.parse_assembly(llvm_ir, context) as module:
-        machine = _machine(target.triple, target.cpu, target.features, level)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        yield machine, module
+def objects_of(code: Code) -> Sequence[bytes]:
+    return [code] if isinstance(code, bytes) else code
 
 
-@functools.cache
-def _machine(triple: str, cpu: str, features: str, level: int) -> binding.TargetMachine:
+@per_context
+def _lowering() -> PassManager:
+    manager = PassManager.parse(_LOWERING)
+    manager.enable_verifier(False)
+    return manager
+
+
+def _new_machine(triple: str, cpu: str, features: str, level: int) -> binding.TargetMachine:
     _initialize()
     return binding.Target.from_triple(triple).create_target_machine(cpu, features, level, "pic", "small")
 

@@ -36,14 +36,26 @@ _STEPS_PER_FUNCTION = 64
 
 def lower(module: ir.Module, target: CpuTarget) -> ir.Module:
     """Lower the tile dialect to vector code for a CPU."""
-    kernels, symbols = reading.functions(module), list(reading.symbols(module))
+    (plan, kernels), symbols = plan_and_kernels(module), list(reading.symbols(module))
+    result = new_module()
+    needs = {name: lower_kernel(result, kernel, set(symbols), target, name) for name, kernel in kernels.items()}
+    lower_plan(result, plan, needs, symbols, target)
+    return result
+
+
+def plan_and_kernels(module: ir.Module) -> tuple[Function, dict[str, Function]]:
+    kernels = reading.functions(module)
     require(
         "main" in kernels and ARENA in kernels["main"].operation.attributes, "the module is not tiled: run tile first"
     )
-    plan, result = kernels.pop("main"), new_module()
-    needs = {name: lower_kernel(result, kernel, set(symbols), target) for name, kernel in kernels.items()}
-    _Plan(result, plan, needs, symbols, target).lower()
-    return result
+    return kernels.pop("main"), kernels
+
+
+def lower_plan(
+    module: ir.Module, plan: Function, needs: dict[str, Needs], symbols: list[str], target: CpuTarget
+) -> None:
+    """Append `main`. The kernels may be in other modules."""
+    _Plan(module, plan, needs, symbols, target).lower()
 
 
 class _Plan:
@@ -164,7 +176,7 @@ class _Plan:
         scratch = evaluate_bytes(emit, needs.scratch, self._values(needs.scratch))
         sizes = [self._size(needs.programs), self._size(needs.cycles), scratch, emit.constant(position)]
         return emit.call(
-            "fusile_launch", [emit.parameters[0], self._address_of(name), self._frame, *sizes], [(INT64, 1)]
+            "fusile_launch", [emit.parameters[0], self._address_of(needs.entry), self._frame, *sizes], [(INT64, 1)]
         )[0]
 
     def _check(self, op: Op) -> Val:
@@ -177,6 +189,8 @@ class _Plan:
     def _address_of(self, kernel: str) -> Val:
         """The cast goes away once the function is an `llvm.func`, whose address is a pointer."""
         emit, signature = self._emit, parse_type("(!llvm.ptr, i64, i64, !llvm.ptr) -> ()")
+        if not emit.defines(kernel):
+            emit.declare(kernel, signature)
         function = emit.create("func.constant", [signature], [], value=ir.FlatSymbolRefAttr.get(kernel)).result
         return emit.op("builtin.unrealized_conversion_cast", POINTER, 1, Val(emit, function, POINTER, 1))
 

@@ -32,9 +32,10 @@ _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyDataMem_
 """Places in NumPy's table of C functions, which are part of its ABI."""
 
 
-def link(code: bytes, exports: Iterable[str]) -> llvm.Library:
+def link(code: llvm.Code, exports: Iterable[str]) -> llvm.Library:
     """Load generated code, and the parts of the runtime that it calls."""
-    imports = {name: address(name) for name in (*_CALLED_BY_PROGRAMS, *_SORTS) if name.encode() in code}
+    whole = b"".join(llvm.objects_of(code))
+    imports = {name: address(name) for name in (*_CALLED_BY_PROGRAMS, *_SORTS) if name.encode() in whole}
     return llvm.Library(code, exports, imports)
 
 
