@@ -174,6 +174,13 @@ def _dot(lhs: Type, rhs: Type, accumulator: Type, axis: str, streams: int) -> Bl
     return result
 
 
+def _indirect_dot(lhs: Type, rhs: Type, accumulator: Type) -> BlockType:
+    left, right, result = _blocks(lhs, rhs, accumulator)
+    require(left.dtype == right.dtype == result.dtype, "operands must have one dtype")
+    require(set(result.axes) <= set(joint_axes(left, right)), "the accumulator has an axis that the operands lack")
+    return result
+
+
 def _argsort(keys: Type, order: Type, length: Size) -> None:
     require(_element(keys).name in ("uint32", "uint64"), "keys must be uint32 or uint64")
     require(_element(order) == INT64, "the order must be int64")
@@ -224,6 +231,9 @@ _KERNEL_OPS = [
     # accumulator + the sum of lhs*rhs over the lanes of `axis` that are on. With `streams`, a CPU reads the right
     # operand where it lies, and does not pack it.
     OpDef("dot", ("lhs", "rhs", "accumulator"), _dot, {"axis": Kind.TEXT, "streams": Kind.INT}),
+    # The same over all the axes that the accumulator lacks, for a CPU. `lhs` is a plain load, whose offset is a term for
+    # the row plus one for the step of the sum, and it is read where it lies.
+    OpDef("indirect_dot", ("lhs", "rhs", "accumulator"), _indirect_dot),
     # Memory that is private to a program.
     OpDef("scratch", (), _buffer, {"dtype": Kind.DTYPE, "length": Kind.SIZE}),
     # Fills `order` with the stable order of `keys`, which it may overwrite.

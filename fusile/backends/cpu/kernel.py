@@ -15,6 +15,7 @@ from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.dot import lower_dot
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
+from fusile.backends.cpu.indirect_dot import has_indirect_dot, lower_indirect_dot
 from fusile.backends.cpu.interior import find_interior
 from fusile.backends.cpu.loops import Loop, ScratchPlan, read_body, sweep
 from fusile.dialects import reading
@@ -76,6 +77,8 @@ class _Lowering:
                 self._loop(op, scope)
             elif op.name == "range" and op.attributes["block"] > 1 and _has_dot(body[number:]):
                 return lower_dot(body[number:], scope, self._scratch)
+            elif op.name == "range" and op.attributes["block"] > 1 and has_indirect_dot(body[number:]):
+                return lower_indirect_dot(body[number:], scope, self._scratch)
             elif op.name == "range":
                 return self._range(op, body[number + 1 :], scope)
             elif op.name == "program_id":

@@ -21,6 +21,7 @@ from fusile.passes.decompose.sums import (
     split_cumulate,
     split_reduction,
 )
+from fusile.passes.idioms.convolution import rules as convolution
 from fusile.passes.layout import follow_memory_order, transpose_before_broadcast
 from fusile.passes.rewrite import Rule, rewrite
 from fusile.passes.target import GpuTarget, Target
@@ -45,6 +46,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["argsort"].append(partial(merge_sorted_runs, target=target))
     else:
         rules["argreduce"].append(search_best_chunk)
-        rules["contract"] += [accumulate_in_float32, partial(sum_products, target=target)]
+        rules["contract"] += [accumulate_in_float32, convolution.convert_before_windows]
+        rules["contract"] += [partial(convolution.split_long_sum, target=target), partial(sum_products, target=target)]
         rules["contract"].append(partial(pack_before_loop, target=target))
     return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts}, scan=loops.index_rows)

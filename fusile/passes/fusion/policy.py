@@ -11,6 +11,7 @@ from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.sizes import division_depth, name_of, typical
 from fusile.passes.fusion.group import Group, Use, names, trips
+from fusile.passes.idioms.convolution.rules import read_in_place
 from fusile.passes.indexing import REDUCTIONS, step_back
 from fusile.passes.target import WORTH_SHARING, GpuTarget, Target
 
@@ -45,6 +46,9 @@ class Policy:
     ) -> None:
         self._hints, self._target, self._written = hints, target, written
         self._producers = {op.result: op for op in steps if isinstance(op, Op)}
+        contractions = (op for op in self._producers.values() if op.name == "contract")
+        self._under_windows = {op.result: read_in_place(op, self._producers.get, hints, target) for op in contractions}
+        self._read_in_place = set(self._under_windows.values())
         self.cones = {argument: self._stored(argument) for argument in arguments}
         for step in steps:
             for result in step.results:
@@ -70,6 +74,8 @@ class Policy:
     def refusal(self, op: Op, uses: Sequence[Use]) -> str | None:
         if op.definition.role is Role.SOURCE:
             return None
+        if op.result in self._read_in_place:
+            return "a convolution reads its windows where they lie"
         is_reindexing = op.definition.role is Role.REINDEX
         expands = is_reindexing and self.size(op.result) > self.size(op.operands[0])
         if any(use.group.weight > MOST_WEIGHT for use in uses) and not expands:
@@ -164,7 +170,9 @@ class Policy:
             return "it is read by a reduction, which needs whole rows and not tiles"
         domain = names(group.loops)
         results = all(group.variables.loops_in(index) == domain for index in group.results.values())
-        if not (self.is_whole(op, use) and use.free == domain and results):
+        # Tiling splits the loops that a reshape merges, and a convolution's tile may have any number of them.
+        is_regrouped = self._under_windows[op.result] is not None and trips(group.loops) == self.size(op.result)
+        if not ((is_regrouped or self.is_whole(op, use)) and use.free == domain and results):
             return "it is sliced, reshaped or broadcast before it is read"
         return None
 

@@ -17,7 +17,7 @@ from fusile.dialects.tile import ARENA, CONFIGS, CYCLES, GRID, GROUP
 from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
 from fusile.passes import fused
 from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
-from fusile.passes.tiling import cpu_contraction, cpu_loops, gpu_contraction, gpu_loops
+from fusile.passes.tiling import cpu_contraction, cpu_indirect, cpu_loops, gpu_contraction, gpu_loops
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.nest import Nest, Node, build_nest
 from fusile.passes.tiling.schedule import Schedule
@@ -139,6 +139,8 @@ class _Tiler:
 
 
 def _for_cpu(nest: Nest, target: CpuTarget) -> Schedule:
+    if schedule := cpu_indirect.schedule_indirect(nest, target):
+        return schedule
     return cpu_contraction.schedule_contraction(nest, target) or cpu_loops.schedule_loops(nest, target)
 
 

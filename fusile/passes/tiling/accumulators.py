@@ -143,9 +143,14 @@ class _Dot(Accumulator):
         return self.state[0]
 
 
+class _IndirectDot(_Dot):
+    def add(self, operands: list[ir.Value]) -> None:
+        self.state = [self._op("indirect_dot", *operands, self.state[0])]
+
+
 def accumulator_for(writer: KernelWriter, node: Node, steps: Size, is_dot: bool) -> Accumulator:
     if is_dot:
-        return _Dot(writer, node)
+        return (_IndirectDot if writer.schedule.is_indirect else _Dot)(writer, node)
     if node.kind == "argreduce":
         return _Position(writer, node)
     if not writer.has_loop(node) and node.operands[0].free.issuperset(node.bound):

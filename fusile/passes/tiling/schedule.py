@@ -27,6 +27,8 @@ class Schedule:
     """Whether the kernel touches more memory than the caches near a core hold. For a dot, see that op."""
     is_dot: bool = False
     """Whether the blocks are a contraction's tiles, which live in caches and not in registers."""
+    is_indirect: bool = False
+    """Whether that contraction is an `indirect_dot`."""
     configs: list[dict[str, int]] = field(default_factory=list)
     """For a GPU, the entries of `tile.configs`."""
     tuned: dict[str, str] = field(default_factory=dict)
