@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mlir import ir
 
 from fusile.dialects import codec
-from fusile.dialects.context import DIALECTS
-from fusile.dialects.opdef import IN_RESULT_TYPE, Kind
+from fusile.dialects.context import DIALECTS, per_context
+from fusile.dialects.opdef import Kind, OpDef
 from fusile.dialects.reading import STRIDES, SYMBOLS, WRITES, Function, Op
 from fusile.dialects.types import INDEX, Shape, TensorType, Type, contiguous_strides
 from fusile.errors import IRError
@@ -28,6 +28,26 @@ def declare_symbols(module: ir.Module, symbols: Mapping[str, int]) -> None:
         module.operation.attributes[SYMBOLS] = codec.encode_hints(dict(symbols))
 
 
+class Form:
+    """An op's type and attributes, inferred and encoded."""
+
+    __slots__ = ("definition", "name", "results", "stored", "type")
+
+    def __init__(self, name: str, definition: OpDef, operands: Sequence[Type], attributes: Mapping[str, Any]) -> None:
+        self.name, self.definition = name, definition
+        try:
+            self.type = definition.infer(*operands, **attributes)
+        except IRError as error:
+            raise IRError(f"{name}: {error}") from None
+        self.stored = {key: codec.encode(kind, attributes[key]) for key, kind in definition.stored}
+        self.results = [] if self.type is None else [codec.encode_type(self.type)]
+
+
+@per_context
+def _forms_of(dialect: str) -> dict[Hashable, Form]:
+    return {}
+
+
 class Builder:
     """Appends one function to a module. Ops get `location`, which the caller keeps up to date."""
 
@@ -35,7 +55,7 @@ class Builder:
         self.location = ir.Location.unknown()
         self.producers: dict[ir.Value, Op] = {}
         self._types: dict[ir.Value, Any] = {}
-        self._dialect, self.definitions = dialect, DIALECTS[dialect]
+        self._dialect, self.definitions, self._forms = dialect, DIALECTS[dialect], _forms_of(dialect)
         self._argument_attributes: list[dict[str, ir.Attribute]] = []
         attributes = {"sym_name": ir.StringAttr.get(name)}
         if name != "main":
@@ -68,26 +88,28 @@ class Builder:
 
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
         """Make an op of this builder's dialect. Sequences must be tuples, and integers Python's own."""
-        definition = self.definitions[name]
-        try:
-            type_ = definition.infer(*[self._types[operand] for operand in operands], **attributes)
-        except IRError as error:
-            raise IRError(f"{self._dialect}.{name}: {error}") from None
-        stored = {
-            key: codec.encode(kind, attributes[key])
-            for key, kind in definition.attributes.items()
-            if kind not in IN_RESULT_TYPE
-        }
-        types = [] if type_ is None else [codec.encode_type(type_)]
+        form = self.form(name, operands, attributes)
         operation = ir.Operation.create(
-            f"{self._dialect}.{name}", types, operands, stored, loc=self.location, ip=self._point
+            form.name, form.results, operands, form.stored, loc=self.location, ip=self._point
         )
-        if type_ is None:
+        if form.type is None:
             return None
         result = operation.result
-        self._types[result] = type_
-        self.producers[result] = Op(definition, list(operands), attributes, result, type_, self.location)
+        self._types[result] = form.type
+        self.producers[result] = Op(form.definition, list(operands), attributes, result, form.type, self.location)
         return result
+
+    def form(self, name: str, operands: Sequence[ir.Value], attributes: Mapping[str, Any]) -> Form:
+        """Check an op without making it. Ops that differ only in which values they take have the very same form."""
+        types = tuple(map(self._types.__getitem__, operands))
+        if name == "constant":  # By bytes, since 0.0 == -0.0 and NaN != NaN.
+            value = attributes["value"]
+            key = name, types, frozenset({**attributes, "value": (value.dtype, value.tobytes())}.items())
+        else:
+            key = name, types, frozenset(attributes.items())
+        if (form := self._forms.get(key)) is None:
+            form = self._forms[key] = Form(f"{self._dialect}.{name}", self.definitions[name], types, attributes)
+        return form
 
     def copy(self, op: Op, values: Mapping[ir.Value, ir.Value]) -> ir.Value:
         """Make `op` again here, on the counterparts of its operands."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +27,7 @@ class Kind(enum.Enum):
     __hash__ = object.__hash__  # `Enum`'s own is written in Python, and every attribute is looked up by its kind.
 
 
-IN_RESULT_TYPE = (Kind.SHAPE, Kind.DTYPE, Kind.AXES)
+_IN_RESULT_TYPE = (Kind.SHAPE, Kind.DTYPE, Kind.AXES)
 
 
 class Role(enum.Enum):
@@ -59,6 +60,16 @@ class OpDef:
     cost: int = 1
     """Rough number of vector instructions for one float32 vector."""
     has_result: bool = True
+
+    @functools.cached_property
+    def stored(self) -> list[tuple[str, Kind]]:
+        """The attributes that the op holds."""
+        return [(key, kind) for key, kind in self.attributes.items() if kind not in _IN_RESULT_TYPE]
+
+    @functools.cached_property
+    def implied(self) -> list[tuple[str, str]]:
+        """The others, each with the field of the result's type that has it."""
+        return [(key, kind.value) for key, kind in self.attributes.items() if kind in _IN_RESULT_TYPE]
 
 
 def require(condition: object, message: str) -> None:

@@ -79,16 +79,16 @@ def read(operation: ir.OpView) -> Op:
     result = operation.result if definition.has_result else None
     type_: Any = None if result is None else codec.decode_type(result.type)
     operands, attributes = list(operation.operands), {}
-    for key, kind in definition.attributes.items():
-        if kind in (Kind.SHAPE, Kind.DTYPE, Kind.AXES):
-            value = getattr(type_, kind.value, None)
-            if value is None:
-                raise IRError(f"its result's type has no {kind.value}")
-        elif key in operation.attributes:
-            value = codec.decode(kind, operation.attributes[key])
-        else:
-            raise IRError(f"it needs the attribute {key}, {kind.value}")
-        attributes[key] = value
+    for key, kind in definition.stored:
+        try:
+            stored = operation.attributes[key]
+        except KeyError:
+            raise IRError(f"it needs the attribute {key}, {kind.value}") from None
+        attributes[key] = codec.decode(kind, stored)
+    for key, field in definition.implied:
+        attributes[key] = getattr(type_, field, None)
+        if attributes[key] is None:
+            raise IRError(f"its result's type has no {field}")
     if result is not None and type_ is None:
         type_ = definition.infer(*map(type_of, operands), **attributes)
     return Op(definition, operands, attributes, result, type_, operation.location)
@@ -120,10 +120,9 @@ class Function:
         return [self.step_of(operation) for operation in self.body if operation.operation.name not in _GLUE]
 
     def step_of(self, operation: ir.OpView) -> Step:
-        name, operands = operation.operation.name, list(operation.operands)
-        if name in DEFINITIONS or name not in _CONTROL:
+        if (name := operation.operation.name) not in _CONTROL:
             return read(operation)
-        common = list(operation.results), operation.location
+        operands, common = list(operation.operands), (list(operation.results), operation.location)
         if name == "func.call":
             count = len(operands) - attribute(operation, CAPTURES, Kind.INT, 0)
             marks = CHECKPOINT in operation.attributes, attribute(operation, RULE, Kind.INT)
@@ -147,6 +146,11 @@ class Function:
         calls = [operation for operation in operations if callee(operation)]
         require(len(calls) == 1, "each region must call one function")
         return Body(self._others[str(callee(calls[0]))], list(calls[0].operands)[parameters:])
+
+    def text(self) -> str:
+        """Without its name and locations, so equal functions have equal texts."""
+        text = self.operation.operation.get_asm(use_local_scope=True, assume_verified=True)
+        return text.replace(f"@{self.name}(", "@(", 1)
 
     def argument_attributes(self, name: str, kind: Kind) -> dict[int, Any]:
         return self._entries("arg_attrs", name, kind)

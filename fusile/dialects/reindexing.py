@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.opdef import Kind, OpDef, Role, require
-from fusile.dialects.sizes import Extents, Size, differ, exact_quotient, floor_divide, is_nonnegative, product, total
+from fusile.dialects.sizes import (
+    Extents,
+    Size,
+    differ,
+    exact_quotient,
+    floor_divide,
+    is_nonnegative,
+    product,
+    remembered,
+    total,
+)
 from fusile.dialects.types import Shape, TensorType, contiguous_strides
 
 Index = tuple[Size, ...]
@@ -72,6 +82,12 @@ def _reshape_type(x: TensorType, shape: Shape) -> TensorType:
 
 def _reshape_source(index: Index, source: Shape, extents: Extents, shape: Shape) -> Index:
     """Runs of axes with equal products map to each other, so only an axis that is merged needs a division."""
+    return _reshaped(index, source, tuple(extents.items()), shape)
+
+
+@remembered
+def _reshaped(index: Index, source: Shape, ranges: tuple[tuple[str, Size], ...], shape: Shape) -> Index:
+    extents = dict(ranges)
     result: list[Size] = []
     old = new = 0
     while old < len(source):
@@ -87,6 +103,7 @@ def _reshape_source(index: Index, source: Shape, extents: Extents, shape: Shape)
     return tuple(result)
 
 
+@remembered
 def _matching_runs(old: Shape, new: Shape) -> tuple[int, int]:
     """The shortest leading runs of two shapes that hold equally many elements."""
     for old_end in range(1, len(old)):

@@ -13,8 +13,8 @@ import ast
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar, cast
 
 from fusile.errors import IRError
 
@@ -22,6 +22,13 @@ Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = tuple[str, ...]
 Extents: TypeAlias = Mapping[str, Size]
 """Loop variables: each name runs over `range(extent)`."""
+
+_Pure = TypeVar("_Pure", bound=Callable[..., Any])
+
+
+def remembered(function: _Pure) -> _Pure:
+    """Memoise a pure function of sizes. Every pass, and every layer of a model, asks about the same few."""
+    return cast(_Pure, functools.lru_cache(maxsize=4096, typed=True)(function))
 
 
 class Call(str):
@@ -62,11 +69,13 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.terms == other.terms
 
+    @remembered
     def __add__(self, other: Size) -> Size:
         if isinstance(other, int) and other == 0:
             return self
         return _collect((*self.terms, *terms_of(other)))
 
+    @remembered
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int) and other == 1:
             return self
@@ -78,6 +87,7 @@ class Expr:
     def __neg__(self) -> Size:
         return self * -1
 
+    @remembered
     def __sub__(self, other: Size) -> Size:
         return self + -other
 
@@ -96,6 +106,7 @@ class Expr:
     def __rmod__(self, other: Size) -> Size:
         return other - self * floor_divide(other, self)
 
+    @remembered
     def __repr__(self) -> str:
         text = ""
         for atoms, coefficient in self.terms:
@@ -104,8 +115,9 @@ class Expr:
         return text[3:] if text.startswith(" +") else "-" + text[3:]
 
 
+@remembered
 def symbol(name: str) -> Expr:
-    return Expr((((name,), 1),))
+    return _expression((((name,), 1),))
 
 
 def name_of(size: Size) -> str | None:
@@ -127,7 +139,11 @@ def constant_term(size: Size) -> int:
 
 
 def symbols_of(*sizes: Size) -> frozenset[str]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+    found: frozenset[str] = frozenset()
+    for size in sizes:
+        if isinstance(size, Expr):
+            found |= size.symbols
+    return found
 
 
 def calls_in(size: Size) -> Iterator[Call]:
@@ -148,6 +164,11 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def total(sizes: Iterable[Size]) -> Size:
+    return _total(*sizes)
+
+
+@remembered
+def _total(*sizes: Size) -> Size:
     return _collect(term for size in sizes for term in terms_of(size))
 
 
@@ -188,6 +209,7 @@ def floor_divide(a: Size, b: Size, extents: Extents | None = None) -> Size:
     return quotient + _call("//", rest, b)
 
 
+@remembered
 def exact_quotient(a: Size, b: Size) -> Size | None:
     """`a / b`, if `b` divides `a` whatever the symbols are."""
     if b == 0:
@@ -196,6 +218,7 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     return quotient if rest == 0 else None
 
 
+@remembered
 def coefficient_of(size: Size, name: str) -> Size | None:
     """How much `size` grows when the symbol grows by one, or None if it is not linear in the symbol."""
     if name not in symbols_of(size):
@@ -238,25 +261,32 @@ def typical(size: Size, hints: Mapping[str, int]) -> int:
     return value if value > 0 else 1 if isinstance(size, int) else 256
 
 
+@remembered
 def division_depth(size: Size) -> int:
     calls = (atom for atoms, _ in terms_of(size) for atom in atoms if isinstance(atom, Call))
     return max(((call.function == "//") + division_depth(call.left) for call in calls), default=0)
 
 
-def is_nonnegative(size: Size, extents: Extents | None = None, _depth: int = 0) -> bool:
+def is_nonnegative(size: Size, extents: Extents | None = None) -> bool:
     """Whether `size >= 0` can be proved. False means only that no proof was found."""
     if isinstance(size, int):
         return size >= 0
-    if _depth > 10:
+    return _proves(size, tuple(extents.items()) if extents else (), 0)
+
+
+@remembered
+def _proves(size: Expr, ranges: tuple[tuple[str, Size], ...], depth: int) -> bool:
+    if depth > 10:
         return False
+    extents = dict(ranges)
 
     def holds(claim: Size) -> bool:
-        return is_nonnegative(claim, extents, _depth + 1)
+        return claim >= 0 if isinstance(claim, int) else _proves(claim, ranges, depth + 1)
 
     call = max(calls_in(size), key=len, default=None)
     if call is None and all(coefficient > 0 for _, coefficient in size.terms):
         return True
-    atom = call or min(size.symbols.intersection(extents or ()), default=None)
+    atom = call or min(size.symbols.intersection(extents), default=None)
     if atom is None:
         return False
     # Replace one atom by whichever of its bounds makes the expression smallest.
@@ -265,7 +295,6 @@ def is_nonnegative(size: Size, extents: Extents | None = None, _depth: int = 0) 
     if not rising and not holds(-slope):
         return False
     if call is None:
-        assert extents is not None
         return holds(rest if rising else rest + slope * (extents[atom] - 1))
     a, b = call.left, call.right
     if call.function != "//":
@@ -323,7 +352,11 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     kept = sorted((term for term in sums.items() if term[1]), key=_order)
     if not kept:
         return 0
-    return Expr(tuple(kept)) if kept[0][0] else kept[0][1]
+    return _expression(tuple(kept)) if kept[0][0] else kept[0][1]
+
+
+_expression = remembered(Expr)
+"""Equal expressions are then mostly one object, which a dictionary need not compare."""
 
 
 def _call(function: str, left: Size, right: Size) -> Expr:
@@ -334,6 +367,7 @@ def _factor(size: Size) -> str:
     return str(size) if isinstance(size, int) or name_of(size) else f"({size})"
 
 
+@remembered
 def _split(size: Size, atom: str) -> tuple[Size, Size]:
     """`(slope, rest)` with `size == slope*atom + rest`."""
     slope, rest = [], []
@@ -346,6 +380,7 @@ def _split(size: Size, atom: str) -> tuple[Size, Size]:
     return _collect(slope), _collect(rest)
 
 
+@remembered
 def _long_divide(a: Size, b: Size) -> tuple[Size, Size]:
     """`(quotient, rest)` with `a == quotient*b + rest`, dividing by the leading term of `b`."""
     lead, lead_coefficient = terms_of(b)[0]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from fusile.dialects.sizes import Size, product
+from fusile.dialects.sizes import Size, product, remembered
 
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[Size, ...]
@@ -89,4 +89,9 @@ Type: TypeAlias = TensorType | BlockType | BufferType | VariableType | ScalarTyp
 
 def contiguous_strides(shape: Shape) -> Shape:
     """Element strides in C order."""
+    return _contiguous_strides(*shape)
+
+
+@remembered
+def _contiguous_strides(*shape: Size) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))

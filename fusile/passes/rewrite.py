@@ -29,6 +29,7 @@ ScanRule: TypeAlias = "Callable[[Rewriter, Size, Values, Values, Sequence[Tensor
 
 _HUGE = 256 << 20
 _DEEPEST = 12
+_NOTHING = object()
 
 
 class Rewriter(FlowBuilder):
@@ -44,21 +45,18 @@ class Rewriter(FlowBuilder):
         self._made: dict[Hashable, ir.Value] | None = {} if merge else None
 
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
+        form = self.form(name, operands, attributes)
         if rules := self._rules.get(name):
-            definition = self.definitions[name]
-            type_ = definition.infer(*map(self.type_of, operands), **attributes)
-            proposed = Op(definition, list(operands), attributes, None, type_, self.location)
+            proposed = Op(form.definition, list(operands), attributes, None, form.type, self.location)
             for rule in rules:
                 if (replacement := rule(self, proposed)) is not None:
                     return replacement
         if self._made is None or name == "empty" or name == "check" and len(self.frames) > 1:
             return super().op(name, *operands, **attributes)
-        # By bytes, since 0.0 == -0.0 and NaN != NaN.
-        exact = {"value": (attributes["value"].dtype, attributes["value"].tobytes())} if name == "constant" else {}
-        key = name, operands, frozenset((attributes | exact).items())
-        if key not in self._made or not self.home_of(self._made[key]).is_open:
-            self._made[key] = super().op(name, *operands, **attributes)
-        return self._made[key]
+        made = self._made.get(key := (form, operands), _NOTHING)  # A check is made, though it has no result.
+        if made is _NOTHING or not self.home_of(made).is_open:
+            made = self._made[key] = super().op(name, *operands, **attributes)
+        return made
 
     def frame_for(self, name: str, operands: Sequence[ir.Value]) -> Frame:
         """Outside every loop that its operands are made outside of. It stays in a branch, which may never run."""

@@ -92,6 +92,25 @@ def attr(text: str) -> ir.Attribute:
     return ir.Attribute.parse(text)
 
 
+@per_context
+def _literal(dtype: DType, lanes: int, data: bytes) -> ir.Attribute:
+    """`data` is one element for all lanes, or one for each."""
+    is_float = dtype.kind == "f"
+    numbers = np.frombuffer(data, dtype if dtype == BOOL else f"{'u' if is_float else 'i'}{dtype.itemsize}").tolist()
+    text = ", ".join(hex(n) if is_float else str(n).lower() for n in numbers)
+    if lanes > 1:
+        text = f"dense<[{text}]>" if len(numbers) > 1 else f"dense<{text}>"
+    return ir.Attribute.parse(text if dtype == BOOL and lanes == 1 else f"{text} : {mlir_type(dtype, lanes)}")
+
+
+@per_context
+def _addressing(itemsize: int) -> dict[str, ir.Attribute]:
+    return {
+        "elem_type": ir.TypeAttr.get(parse_type(f"i{8 * itemsize}")),
+        "rawConstantIndices": attr("array<i32: -2147483648>"),
+    }
+
+
 @per_workspace
 def _functions_of(module: ir.Module) -> set[str]:
     """The names that emitters have defined or declared. Searching the module would take quadratic time."""
@@ -125,6 +144,8 @@ class Emitter:
         self._entry = self._function.regions[0].blocks.append(*(mlir_type(*parameter) for parameter in parameters))
         self._point = ir.InsertionPoint(self._entry)
         self._constants: dict[tuple[DType, int, bytes], Val] = {}
+        self._integers: dict[tuple[int, DType, int], Val] = {}
+        """A quicker way to the commonest of those."""
         self.parameters = [Val(self, value, *type_) for value, type_ in zip(self._entry.arguments, parameters)]
 
     def finish(self, *results: Val) -> None:
@@ -140,27 +161,26 @@ class Emitter:
 
     def op(self, name: str, dtype: DType, lanes: int, /, *operands: Val, **attributes: ir.Attribute) -> Val:
         """Any op with one result."""
-        return Val(self, self.create(name, [mlir_type(dtype, lanes)], operands, **attributes).result, dtype, lanes)
+        types, values = [mlir_type(dtype, lanes)], [operand.value for operand in operands]
+        operation = ir.Operation.create(name, types, values, attributes, loc=self.location, ip=self._point)
+        return Val(self, operation.result, dtype, lanes)
 
     def constant(self, value: Any, dtype: DType = INT64, lanes: int = 1) -> Val:
         """`value` in every lane, or one value a lane if it is a sequence. Integers wrap."""
+        if type(value) is int and (result := self._integers.get((value, dtype, lanes))) is not None:
+            return result
         array = np.asarray(value)
         if array.dtype != dtype:
             with np.errstate(all="ignore"):
                 array = array.astype(dtype)
         key = dtype, lanes, array.tobytes()
-        if key not in self._constants:
-            is_float = dtype.kind == "f"
-            numbers = array if dtype == BOOL else array.view(f"{'u' if is_float else 'i'}{dtype.itemsize}")
-            text = ", ".join(hex(n) if is_float else str(n).lower() for n in numbers.ravel().tolist())
-            if lanes > 1:
-                text = f"dense<[{text}]>" if array.ndim else f"dense<{text}>"
-            literal = attr(text if dtype == BOOL and lanes == 1 else f"{text} : {mlir_type(dtype, lanes)}")
-            with self.at_entry():
-                result = self.op("arith.constant", dtype, lanes, value=literal)
-            result.known = None if array.ndim else array[()]
-            self._constants[key] = result
-        return self._constants[key]
+        if (result := self._constants.get(key)) is None:
+            outer, self._point = self._point, ir.InsertionPoint.at_block_begin(self._entry)
+            result = self._constants[key] = self.op("arith.constant", dtype, lanes, value=_literal(*key))
+            result.known, self._point = None if array.ndim else array[()], outer
+        if type(value) is int:
+            self._integers[value, dtype, lanes] = result
+        return result
 
     @contextlib.contextmanager
     def at_entry(self) -> Iterator[None]:
@@ -179,9 +199,12 @@ class Emitter:
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Val]:
         """The operands as values of one dtype and width."""
-        given = [operand for operand in operands if isinstance(operand, Val)]
-        dtype, lanes = given[0].dtype, max(lanes, *(operand.lanes for operand in given))
-        assert all(operand.dtype == dtype for operand in given), [operand.dtype for operand in given]
+        dtype = None
+        for operand in operands:
+            if isinstance(operand, Val):
+                assert dtype is None or operand.dtype == dtype, (dtype, operand.dtype)
+                dtype, lanes = operand.dtype, max(lanes, operand.lanes)
+        assert dtype is not None
         return [self.splat(x, lanes) if isinstance(x, Val) else self.constant(x, dtype, lanes) for x in operands]
 
     def binary(self, sign: str, left: Operand, right: Operand) -> Val:
@@ -307,15 +330,7 @@ class Emitter:
             if offset == 0:
                 return pointer
             offset = self.constant(offset)
-        return self.op(
-            "llvm.getelementptr",
-            POINTER,
-            offset.lanes,
-            pointer,
-            offset,
-            elem_type=ir.TypeAttr.get(parse_type(f"i{8 * dtype.itemsize}")),
-            rawConstantIndices=attr("array<i32: -2147483648>"),
-        )
+        return self.op("llvm.getelementptr", POINTER, offset.lanes, pointer, offset, **_addressing(dtype.itemsize))
 
     def load(self, pointer: Val, dtype: DType, lanes: int = 1) -> Val:
         """No alignment is assumed."""

@@ -57,8 +57,7 @@ def generate(tiled: ir.Module, target: CpuTarget) -> list[bytes]:
 
 def _entry_of(kernel: Function, setting: str) -> str:
     """A name that stands for all that the kernel's code depends on."""
-    text = kernel.operation.get_asm(use_local_scope=True, assume_verified=True).replace(f"@{kernel.name}(", "@(", 1)
-    return f"kernel_{hashlib.sha256(f'{setting} {text}'.encode()).hexdigest()[:32]}"
+    return f"kernel_{hashlib.sha256(f'{setting} {kernel.text()}'.encode()).hexdigest()[:32]}"
 
 
 def _job(module: ir.Module, target: CpuTarget, level: int = 2) -> llvm.Job:

@@ -40,6 +40,8 @@ class _Tiler:
         self.module = new_module(self._symbols)
         self._main = Builder(self.module, dialect="tile")
         self._written: dict[Hashable, str] = {}
+        self._tiled: dict[Hashable, tuple[str, dict[int, Size]]] = {}
+        """By a kernel's text and strides, so that a layer that repeats is tiled once."""
 
         writes = main.writes()
         fresh = [result for number, result in enumerate(main.results) if number not in writes]
@@ -103,17 +105,25 @@ class _Tiler:
         return self._strided.get(self._places[value]) or contiguous_strides(type_of(value).shape)
 
     def _launch(self, kernel: Function, values: list[ir.Value]) -> None:
+        key = kernel.text(), tuple(map(self._strides, values))
+        if key not in self._tiled:
+            self._tiled[key] = self._tile(kernel, values)
+        name, starts = self._tiled[key]
+        buffers = [self._buffer(values[number]) for number in starts]
+        buffers = [self._main.op("advance", b, offset=at) if at else b for b, at in zip(buffers, starts.values())]
+        self._main.call(name, buffers)
+
+    def _tile(self, kernel: Function, values: list[ir.Value]) -> tuple[str, dict[int, Size]]:
+        """The function that runs a kernel, and how far into each of the values that it uses its buffer starts."""
         nest = build_nest(kernel, [self._strides(value) for value in values], self._symbols, self._target)
         require(0 not in nest.variables.extents.values(), f"{kernel.name} has an empty axis: run simplify first")
         tidy_axes(nest)
         starts = _rebase(nest, len(values), self._target)
-        buffers = [self._buffer(values[number]) for number in starts]
-        buffers = [self._main.op("advance", b, offset=at) if at else b for b, at in zip(buffers, starts.values())]
         key = _signature(nest)
         if key not in self._written:
             self._written[key] = kernel.name
             self._write(kernel.name, nest, [type_of(values[number]).dtype for number in starts])
-        self._main.call(self._written[key], buffers)
+        return self._written[key], starts
 
     def _write(self, name: str, nest: Nest, dtypes: list[DType]) -> None:
         target = self._target
