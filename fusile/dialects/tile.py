@@ -49,6 +49,8 @@ WARPS, STAGES = "num_warps", "num_stages"
 GROUP = "tile.group"
 """On a GPU's kernel: programs take the last two axes of the grid in bands of this many rows, a column at a time, so
 that those which run together read the same memory."""
+CHAINED = "tile.chained"
+"""On a kernel whose dots feed other dots: the axis that those sum over. Its lanes past a loop's end add nothing."""
 ARENA = "tile.arena"
 """On `main`: how many bytes its temporaries need."""
 
@@ -113,6 +115,11 @@ def _bitcast(x: Type, dtype: DType) -> BlockType:
     (block,) = _blocks(x)
     check_bitcast(block.dtype, dtype)
     return BlockType(block.axes, dtype)
+
+
+def _decay(x: Type) -> BlockType:
+    (block,) = _blocks(x)
+    return BlockType(block.axes, ELEMENTWISE["exp"].result_dtype(block.dtype))
 
 
 def _scalar(*variables: Type, value: Size) -> Type:
@@ -224,6 +231,8 @@ _KERNEL_OPS = [
     OpDef("prefetch", ("buffer", "*variables"), _prefetch, {"offset": Kind.SIZE}, has_result=False),
     OpDef("cast", ("x",), lambda x, dtype: BlockType(_blocks(x)[0].axes, dtype), {"dtype": Kind.DTYPE}, role=Role.MAP),
     OpDef("bitcast", ("x",), _bitcast, {"dtype": Kind.DTYPE}, role=Role.MAP),
+    # exp(x) for x <= 0, as a softmax's weight: its error is small beside 1, and it may give 0 for a subnormal result.
+    OpDef("decay", ("x",), _decay, role=Role.MAP, cost=12),
     # Combines every lane of an axis, on or off.
     OpDef("reduce", ("x",), _reduce, {"combine": Kind.TEXT, "axis": Kind.TEXT}),
     # Combines each lane with all before it.

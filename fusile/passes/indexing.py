@@ -46,6 +46,8 @@ class Variables:
     def __init__(self, hints: dict[str, int]) -> None:
         self.extents: dict[str, Size] = {}
         self.hints = hints
+        self.reserved: frozenset[str] = frozenset()
+        """Names that no reduction reuses."""
         self._sources: dict[str, frozenset[str]] = {}
         self._indirect: dict[Hashable, str] = {}
 
@@ -82,7 +84,7 @@ class Variables:
         They reuse a name of equal extent where they can. The passes over one row then index it alike, which is how a
         value that they share is seen to be one value.
         """
-        taken = set(self.loops_in(outer)) | set(self._sources)
+        taken = set(self.loops_in(outer)) | set(self._sources) | self.reserved
         index: list[Size] = []
         bound: list[str] = []
         for size in shape:

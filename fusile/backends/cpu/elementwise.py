@@ -81,7 +81,7 @@ _FOR_FLOATS: Lowerings = {
     "trunc": floats.trunc,
     "rint": floats.rint,
     **_named(modulo.floor_divide, modulo.remainder, modulo.fmod),
-    **_named(exponential.exp, exponential.exp2, exponential.expm1),
+    **_named(exponential.exp, exponential.exp2, exponential.expm1, exponential.decay),
     **_named(exponential.sinh, exponential.cosh, exponential.tanh),
     **_named(logarithm.log, logarithm.log2, logarithm.log10, logarithm.log1p),
     **_named(logarithm.logaddexp, logarithm.logaddexp2, logarithm.arcsinh, logarithm.arccosh, logarithm.arctanh),

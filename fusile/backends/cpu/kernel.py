@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from fusile.backends.cpu.blocks import Block, Scope, Span
+from fusile.backends.cpu.chain import lower_chain
 from fusile.backends.cpu.dot import lower_dot
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
@@ -22,7 +23,7 @@ from fusile.dialects import reading
 from fusile.dialects.opdef import Kind
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, product, symbols_of
-from fusile.dialects.tile import CYCLES, GRID
+from fusile.dialects.tile import CHAINED, CYCLES, GRID
 from fusile.dialects.types import INT64
 from fusile.passes.target import CpuTarget
 
@@ -53,6 +54,7 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
     plan = ScratchPlan(scratch)
     scope.vector_axes.update(op.attributes["name"] for op in _walk(body) if op.attributes.get("simd"))
     extents = {op.attributes["name"]: op.attributes["extent"] for op in _walk(body) if op.name == "range"}
+    chained = reading.attribute(kernel.operation, CHAINED, Kind.TEXT)
 
     def program(number: Val) -> None:
         ids = []
@@ -60,7 +62,7 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
             divisor = larger(evaluate(emit, size, scope.symbols), 1) if not isinstance(size, int) else size
             ids.append(number % divisor)
             number = number / divisor
-        _Lowering([number, *reversed(ids)], plan, extents).run(body, scope.child())
+        _Lowering([number, *reversed(ids)], plan, extents, chained).run(body, scope.child())
 
     emit.loop(begin, end, 1, [], program)
     emit.finish()
@@ -68,13 +70,17 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
 
 
 class _Lowering:
-    def __init__(self, program_ids: list[Val], scratch: ScratchPlan, extents: dict[str, Size]) -> None:
-        self._ids, self._scratch, self._extents = program_ids, scratch, extents
+    def __init__(
+        self, program_ids: list[Val], scratch: ScratchPlan, extents: dict[str, Size], chained: str | None
+    ) -> None:
+        self._ids, self._scratch, self._extents, self._chained = program_ids, scratch, extents, chained
 
     def run(self, body: Sequence[Op | Loop], scope: Scope) -> None:
         for number, op in enumerate(body):
             if isinstance(op, Loop):
                 self._loop(op, scope)
+            elif op.name == "range" and self._chained:
+                return lower_chain(body[number:], self._chained, scope, self._scratch)
             elif op.name == "range" and op.attributes["block"] > 1 and _has_dot(body[number:]):
                 return lower_dot(body[number:], scope, self._scratch)
             elif op.name == "range" and op.attributes["block"] > 1 and has_indirect_dot(body[number:]):

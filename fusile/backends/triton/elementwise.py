@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -145,6 +146,13 @@ def cast(term: Term, dtype: DType) -> str:
     if dtype == FLOAT16:
         return f"to_float16({_tensor(term)})"
     return f"{_tensor(term)}.to({triton_type(dtype)})"
+
+
+def decay(term: Term) -> str:
+    """In float32, `tl.exp2` is one instruction."""
+    if term.dtype == FLOAT64:
+        return apply("exp", term)
+    return cast(Term(f"tl.exp2({_tensor(_converted(term, FLOAT32))} * {math.log2(math.e)})", FLOAT32), term.dtype)
 
 
 def bitcast(term: Term, dtype: DType) -> str:

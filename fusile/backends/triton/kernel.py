@@ -191,6 +191,9 @@ class KernelPrinter:
     def _print_bitcast(self, op: Op) -> str:
         return elementwise.bitcast(self._term(op.operands[0]), op.type.dtype)
 
+    def _print_decay(self, op: Op) -> str:
+        return elementwise.decay(self._term(op.operands[0]))
+
     def _elementwise(self, op: Op) -> str:
         axes = self._axes(op.result)
         return elementwise.apply(op.name, *(self._term(operand, axes) for operand in op.operands))

@@ -31,8 +31,8 @@ class Survey:
         self.scratch = [op for op in ops if op.name == "scratch"]
 
         ranges = {op.attributes["name"]: op.attributes for op in ops if op.name == "range"}
-        inner = {op.attributes["axis"] for op in ops if op.name == "dot"}
-        self.axes = sorted(ranges, key=lambda name: (ranges[name]["simd"], name in inner, name))
+        inner = {op.attributes["axis"]: number for number, op in enumerate(ops) if op.name == "dot"}
+        self.axes = sorted(ranges, key=lambda name: (ranges[name]["simd"], inner.get(name, -1), name))
         """The order that they have in a Triton tensor: a matrix product's, or else the contiguous last."""
         self.blocks: dict[str, Size] = {}
         for name, loop in ranges.items():

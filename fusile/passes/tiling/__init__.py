@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable
 
@@ -13,11 +14,11 @@ from fusile.dialects.control import Body, Call, If, Scan, While
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, ceil_divide, constant_term, is_nonnegative, product, substitute
-from fusile.dialects.tile import ARENA, CONFIGS, CYCLES, GRID, GROUP
+from fusile.dialects.tile import ARENA, CHAINED, CONFIGS, CYCLES, GRID, GROUP
 from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
 from fusile.passes import fused
 from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
-from fusile.passes.tiling import cpu_contraction, cpu_indirect, cpu_loops, gpu_contraction, gpu_loops
+from fusile.passes.tiling import chains, cpu_contraction, cpu_indirect, cpu_loops, gpu_contraction, gpu_loops
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.nest import Nest, Node, build_nest
 from fusile.passes.tiling.schedule import Schedule
@@ -126,15 +127,19 @@ class _Tiler:
         return self._written[key], starts
 
     def _write(self, name: str, nest: Nest, dtypes: list[DType]) -> None:
-        target = self._target
+        target, chain = self._target, chains.find_chain(nest)
         if isinstance(target, CpuTarget):
             varied = dict(target.variations).get(name)
-            schedule = VARIATIONS[varied].apply(_for_cpu, nest, target) if varied else _for_cpu(nest, target)
+            choose = functools.partial(chains.schedule_for_cpu, chain) if chain else _for_cpu
+            schedule = VARIATIONS[varied].apply(choose, nest, target) if varied else choose(nest, target)
+        elif chain:
+            schedule = chains.schedule_for_gpu(chain, nest, target)
         else:
             schedule = gpu_contraction.schedule_contraction(nest, target) or gpu_loops.schedule_loops(nest, target)
         builder = Builder(self.module, name, "tile")
         builder.location = nest.stores[0].location
-        writer = KernelWriter(builder, nest, schedule, [builder.argument(BufferType(dtype)) for dtype in dtypes])
+        parts = builder, nest, schedule, [builder.argument(BufferType(dtype)) for dtype in dtypes]
+        writer = chains.ChainWriter(*parts, chain) if chain else KernelWriter(*parts)
         writer.write()
         attributes = {GRID: codec.encode(Kind.SIZES, tuple(writer.grid))}
         if schedule.configs:
@@ -143,6 +148,8 @@ class _Tiler:
             points = product(nest.variables.extents[name] for name in schedule.grid)
             cycles = points * math.ceil(16 * schedule.cycles * (8 if nest.scratch else 1)) // 16
             attributes[CYCLES] = codec.encode(Kind.SIZE, min(cycles, MOST_BYTES) if isinstance(cycles, int) else cycles)
+        if chain:
+            attributes[CHAINED] = codec.encode(Kind.TEXT, chain.key)
         if schedule.group > 1:
             attributes[GROUP] = codec.encode(Kind.INT, schedule.group)
         builder.finish(attributes=attributes)

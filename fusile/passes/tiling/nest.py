@@ -60,6 +60,7 @@ class Nest:
     """Buffers that are numbered after the kernel's own."""
     atomic: str | None = None
     """The op with which a scatter's store combines atomically."""
+    is_chain: bool = False
 
     @property
     def is_scatter(self) -> bool:
@@ -67,7 +68,9 @@ class Nest:
 
     @property
     def contraction(self) -> Node | None:
-        return next((node for node in self.nodes if node.kind == "contract" and node.bound), None)
+        """The product whose tiles the kernel is made of. No one of a chain's is that."""
+        found = (node for node in self.nodes if node.kind == "contract" and node.bound)
+        return None if self.is_chain else next(found, None)
 
     def prune(self) -> None:
         live = set(cone(self.stores))
@@ -114,6 +117,8 @@ class NestBuilder:
         require(list(map(len, indices)) == list(map(len, shapes)), f"{kernel.name} needs an index for each result")
         for index, shape in zip(indices, shapes):
             self._variables.extents |= {name: size for i, size in zip(index, shape) if (name := name_of(i))}
+        if fused.anchor_of(kernel) == "chain":
+            self.nest.is_chain, self._variables.reserved = True, frozenset(self._variables.extents)
 
         if root is None:
             wanted = [(result, Access(index)) for result, index in zip(kernel.results, indices)]

@@ -40,6 +40,13 @@ def exp(x: Val) -> Val:
     return polynomial(r, [1, 1, *coefficients.EXP[form.bits]]) * s * s
 
 
+def decay(x: Val) -> Val:
+    """`exp` for x <= 0, with fewer steps. It falls from the least normal numbers straight to zero."""
+    form = FORMATS[x.dtype]
+    r, biased = _reduce_roughly(at_least(x, -form.bias * _LN2), form.bias)
+    return polynomial(r, [1, 1, *coefficients.EXPM1[form.bits]]) * power_of_two(biased)
+
+
 def exp2(x: Val) -> Val:
     form = FORMATS[x.dtype]
     x = clamp(x, -2 * form.bias, form.bias + 2)
@@ -67,13 +74,7 @@ def expm1(x: Val) -> Val:
 
 def moderate_expm1(x: Val) -> Val:
     """`expm1` for |x| up to 50, with fewer steps."""
-    form = FORMATS[x.dtype]
-    if x.emit.target.has_fma:
-        n, biased = nearest(x, _LOG2_E, form.bias)
-        # ln 2 as one float is off by a part of x that its callers, which flatten out, do not notice.
-        r = fma(n, -_LN2, x)
-    else:
-        r, biased = _reduce(x, form.bias)
+    r, biased = _reduce_roughly(x, FORMATS[x.dtype].bias)
     s = power_of_two(biased)
     return fma(s, _small_expm1(r), s - 1)
 
@@ -113,6 +114,14 @@ def _reduce(x: Val, offset: int) -> tuple[Val, Val]:
     n, bits = nearest(x, _LOG2_E, offset)
     high, low = for_exponents(LN2, x.dtype)
     return fma(n, -low, fma(n, -high, x)), bits
+
+
+def _reduce_roughly(x: Val, offset: int) -> tuple[Val, Val]:
+    """ln 2 as one float is off by a part of x, which a function that flattens out does not notice."""
+    if not x.emit.target.has_fma:
+        return _reduce(x, offset)
+    n, bits = nearest(x, _LOG2_E, offset)
+    return fma(n, -_LN2, x), bits
 
 
 def _small_expm1(r: Val) -> Val:

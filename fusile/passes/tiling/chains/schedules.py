@@ -1,0 +1,147 @@
+"""A chain's tiles: each program takes a block of rows through the keys, a block of keys at a time."""
+
+from __future__ import annotations
+
+import math
+
+from fusile.dialects.sizes import Size, coefficient_of
+from fusile.dialects.tile import WIDER_SUMS
+from fusile.dialects.types import BFLOAT16, FLOAT32, HALVES, DType
+from fusile.passes.target import CpuTarget, GpuTarget
+from fusile.passes.tiling.chains.chain import Chain
+from fusile.passes.tiling.gpu_loops import power_of_two
+from fusile.passes.tiling.nest import Nest, Node, cone
+from fusile.passes.tiling.schedule import Candidate, Schedule, schedule_candidates
+
+_TALLEST = 8
+"""Rows of a register tile. Each has a pointer of its own."""
+_WIDEST_HEAD = 512
+"""Wider values are cut into columns, and each program makes the scores again."""
+_MOST_PANELS = 8
+_LEAST_SIDE = 16
+"""Of any block that Triton multiplies."""
+
+
+def panel_rows(target: CpuTarget, dtypes: list[DType], rows: int) -> int:
+    """How many of a tile's `rows` lie across the vectors of one register tile."""
+    lanes = target.vector_bytes // max(dtype.itemsize for dtype in dtypes)
+    return min(lanes * target.registers // 8, max(lanes, power_of_two(rows)))
+
+
+def register_rows(target: CpuTarget, panel_bytes: int, count: int | None) -> int:
+    """How many of `count` panels of sums to hold in registers."""
+    vectors = max(panel_bytes // target.vector_bytes, 1)
+    most = min((target.registers - vectors - (1 if target.has_fma else 2)) // vectors, _TALLEST)
+
+    def cycles(height: int) -> float:
+        """Eight sums keep the multipliers busy."""
+        whole, rest = divmod(count or 840, height)
+        return sum(max(each * vectors, 8) + 1 for each in [height] * whole + [rest] * (rest > 0))
+
+    return min(range(most, 0, -1), key=cycles)
+
+
+def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
+    extents, products = nest.variables.extents, [*chain.inner, *chain.outer]
+    trips = {name: nest.variables.typical(extent) for name, extent in extents.items()}
+    dtypes = [node.dtype for node in products]
+    size = max(dtype.itemsize for dtype in dtypes)
+    rows, keys = trips[chain.row], trips[chain.key]
+    panel = panel_rows(target, dtypes, rows if isinstance(extents[chain.row], int) else max(rows, 16))
+    batches = math.prod(trips[name] for name in chain.batch)
+    widths = [trips[node.bound[0]] for node in chain.inner] + [trips[name] for name in chain.outer.values()]
+
+    # In units of the work of one row on one key: what it costs a program to fetch that key, and to compute it.
+    fetching = 0.25 if keys * sum(widths) * size < target.l2_bytes else 1 if keys < 4096 else 2
+    fetching += 3 * sum(node.operands[1].kind != "load" for node in products) / len(products)
+    is_slanted = any(coefficient_of(guard, chain.row) for guard in chain.guards)
+
+    def time(block: int) -> float:
+        programs = batches * math.ceil(rows / block)
+        seen = keys + block if is_slanted else keys
+        idle = 1 + (target.cores - 1) / 2 / programs
+        return seen * (1 + fetching / min(block, rows)) * idle
+
+    block = min((panel * count for count in range(1, _MOST_PANELS + 1)), key=time)
+    # A block of values stays in the first-level cache while it is read by columns.
+    height = register_rows(target, panel * size, None)
+    widest = max(min(trips[name], _WIDEST_HEAD) for name in chain.columns)
+    step = min(max(target.l1_bytes * 3 // 4 // (widest * size) // height, 6), 16) * height
+    if isinstance(extents[chain.key], int) and not chain.masks:
+        step = math.ceil(keys / math.ceil(keys / (1.5 * step)) / height) * height if keys < 3 * step else step
+    blocks = {chain.row: block, chain.key: step}
+    blocks |= {name: _whole(extents[name], _WIDEST_HEAD) for name in chain.depths + chain.columns}
+    flat = frozenset(name for name in chain.depths + chain.columns if blocks[name] == extents[name])
+    grid = (*chain.batch, *(name for name in chain.columns if name not in flat), chain.row)
+    cycles = math.prod(trips[name] for name in chain.summed) * (sum(widths) + 16) * size / target.vector_bytes / 2
+    cycles /= math.prod(trips[name] for name in chain.columns if name not in flat)
+    chunks: dict[str, Size] = {name: blocks.get(name, 1) for name in grid}
+    return Schedule(grid, blocks, frozenset([chain.row]), flat, chunks, cycles, is_dot=True)
+
+
+def _whole(extent: Size, most: int) -> int:
+    return min(extent, most) if isinstance(extent, int) else most
+
+
+def schedule_for_gpu(chain: Chain, nest: Nest, target: GpuTarget) -> Schedule:
+    _narrow_operands(chain, nest)
+    extents, products = nest.variables.extents, [*chain.inner, *chain.outer]
+    trips = {name: nest.variables.typical(extent) for name, extent in extents.items()}
+    size = max(node.operands[0].dtype.itemsize for node in products)
+    is_fast = on_tensor_cores(chain, target)
+
+    def side(name: str, most: int) -> int:
+        return max(_LEAST_SIDE, min(power_of_two(trips[name]), most))
+
+    fixed = {name: side(name, 512 // size if is_fast else _LEAST_SIDE) for name in chain.depths}
+    fixed |= {name: side(name, 512 // size) for name in chain.columns}
+    sums = sum(fixed[name] * node.dtype.itemsize // 4 for node, name in chain.outer.items())
+    held = size * sum(fixed[node.bound[0]] for node in chain.inner)
+    streamed = held + size * sum(fixed[name] for name in chain.outer.values())
+
+    def candidate(rows: int, keys: int, warps: int) -> Candidate:
+        rows, keys = max(side(chain.row, rows), target.matrix_rows if is_fast else 0), side(chain.key, keys)
+        stages = min(3 if target.vendor == "cuda" else 2, (target.shared_bytes - rows * held) // (keys * streamed))
+        return Candidate({chain.row: rows, chain.key: keys} | fixed, warps, max(stages, 1) if is_fast else 1)
+
+    if is_fast:
+        keys = 64 if size == 2 and sums + 64 * len(chain.inner) <= 192 else 32
+        tiles = [(128, keys, 512 // target.lanes // 2), (64, keys, 4), (64, keys // 2, 4)]
+        batches = math.prod(trips[name] for name in chain.batch)
+        if sums > 128 or batches * trips[chain.row] < 256 * target.processors:
+            tiles = tiles[1:]
+    else:
+        tiles = [(32 if sums <= 128 else 16, 32, 4), (16, 16, 4)]
+    grid = (*chain.batch, *chain.columns, chain.row)
+    schedule = schedule_candidates(nest, grid, [candidate(*tile) for tile in tiles], set(chain.columns))
+    schedule.flat -= {chain.key}
+    schedule.is_dot = True
+    return schedule
+
+
+def on_tensor_cores(chain: Chain, target: GpuTarget) -> bool:
+    dtypes = {node.operands[0].dtype for node in (*chain.inner, *chain.outer)}
+    return all(dtype in WIDER_SUMS or dtype == FLOAT32 and target.tf32 for dtype in dtypes)
+
+
+def _narrow_operands(chain: Chain, nest: Nest) -> None:
+    """Tensor cores widen their operands themselves.
+
+    Weights are rounded to the values' dtype only if the results are too. float16 has the range for a softmax's alone.
+    """
+
+    def narrow(node: Node) -> Node:
+        return node.operands[0] if node.kind == "cast" and node.operands[0].dtype in HALVES else node
+
+    for node in (*chain.inner, *chain.outer):
+        left, right = map(narrow, node.operands)
+        if node.dtype != FLOAT32 or right.dtype not in HALVES:
+            continue
+        results = {store.dtype for store in nest.stores if node in cone([store])}
+        may_round = node in chain.outer and results == {right.dtype} and (chain.softmax or right.dtype == BFLOAT16)
+        if left.dtype == FLOAT32 and may_round:
+            left = Node("cast", right.dtype, (left,), node.location, free=left.free)
+            nest.nodes.insert(nest.nodes.index(node), left)
+        if left.dtype == right.dtype:
+            node.operands = left, right
+    nest.prune()

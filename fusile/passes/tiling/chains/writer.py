@@ -1,0 +1,165 @@
+"""Writes a chain in the tile dialect: a loop over blocks of keys, with a softmax's sums rescaled as its peak rises."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from mlir import ir
+
+from fusile.dialects import sizes
+from fusile.dialects.builder import Builder
+from fusile.dialects.sizes import Size, ceil_divide, symbol, symbols_of
+from fusile.dialects.types import FLOAT32, HALVES, DType
+from fusile.passes.tiling.chains.chain import Chain
+from fusile.passes.tiling.chains.masks import key_bounds
+from fusile.passes.tiling.nest import Nest, Node, cone
+from fusile.passes.tiling.schedule import Schedule
+from fusile.passes.tiling.writer import KernelWriter
+
+
+class ChainWriter(KernelWriter):
+    def __init__(self, builder: Builder, nest: Nest, schedule: Schedule, buffers: list[ir.Value], chain: Chain) -> None:
+        super().__init__(builder, nest, schedule, buffers)
+        self._chain = chain
+        self._sums = [*([chain.softmax.peak] if chain.softmax else []), *chain.totals, *chain.outer]
+        self._holding: Sequence[Node] = ()
+        """The masks that hide nothing in the loop that is being written."""
+
+    def write(self) -> None:
+        chain, schedule = self._chain, self.schedule
+        for name in schedule.grid:
+            count, number = ceil_divide(self._extents[name], schedule.chunks[name]), 0
+            if count != 1:
+                program = self._nest.variables.fresh(count, "p")
+                self._variables[program] = self.builder.op("program_id", name=program, axis=len(self.grid))
+                self.grid.append(count)
+                # Under a causal mask the last rows take longest, and so they start first.
+                number = count - 1 - symbol(program) if name == chain.row and self._grows() else symbol(program)  # type: ignore[assignment]
+            self._starts[name] = number * schedule.chunks[name]
+        for name in (*schedule.grid, *sorted(schedule.flat)):
+            self._range(name, self._scalar(self._starts.get(name, 0)))
+
+        needed = set(cone(operand for node in self._sums for operand in node.operands))
+        varying = set(self._sums)
+        for node in self._nest.nodes:
+            if not varying.isdisjoint(node.operands) or not node.free.issubset(self._variables):
+                varying.add(node)
+        self._evaluate([node for node in self._nest.nodes if node in needed and node not in varying])
+
+        carried = [self._filled(node, -np.inf if node.detail == "maximum" else 0) for node in self._sums]
+        self._over(chain.summed[:-1], carried)
+        for node, value in zip(self._sums, carried):
+            self._values[node] = self._cast(value, node.dtype)
+        # Every load comes before any store, so that a result may overwrite an input.
+        self._evaluate([operand for store in self._nest.stores for operand in store.operands])
+        self._evaluate(self._nest.stores)
+
+    def _grows(self) -> bool:
+        slopes = (
+            [sizes.coefficient_of(g, name) for name in (self._chain.row, self._chain.key)] for g in self._chain.guards
+        )
+        return any(across > 0 > along for across, along in slopes)  # type: ignore[operator]
+
+    def _over(self, groups: Sequence[str], carried: list[ir.Value]) -> None:
+        if groups:
+            with self._loop(groups[0], 0, None, carried):
+                return self._over(groups[1:], carried)
+        chain = self._chain
+        key, step = chain.key, self.schedule.step(chain.key)
+        binds = self._evaluate([bind for mask in chain.masks for bind in mask.operands])
+
+        def scalar(value: Size) -> ir.Value:
+            named = (bind for bind in binds if self.builder.type_of(bind).name in symbols_of(value))
+            return self.builder.op("scalar", *self._named(value), *named, value=value)
+
+        for start, stop, holding in self._stretches():
+            self._holding = holding
+            with self._scope(key), self.builder.loop(scalar(start), scalar(stop), scalar(step), carried) as counter:
+                self._range(key, counter)
+                carried[:] = self._turn(carried)
+        self._holding = ()
+
+    def _stretches(self) -> list[tuple[Size, Size, Sequence[Node]]]:
+        """The keys that the masks leave to this program's rows.
+
+        On a GPU the blocks are aligned, and those that are wholly inside the masks have a loop of their own. A CPU's
+        lowering tests for that itself, which saves it a second copy of the products.
+        """
+        chain, step = self._chain, self.schedule.step(self._chain.key)
+        first, rows, keys = self._starts.get(chain.row, 0), self._extents[chain.row], self._extents[chain.key]
+        end = first + self.schedule.step(chain.row)
+        last = (sizes.minimum(end, rows) if rows % self.schedule.largest_block(chain.row) else end) - 1
+
+        def bounds(for_all: bool) -> tuple[Size, Size]:
+            starts, stops = key_bounds(chain.guards, chain.row, chain.key, (first, last), for_all)
+            return functools.reduce(sizes.maximum, starts, 0), functools.reduce(sizes.minimum, stops, keys)
+
+        start, stop = bounds(for_all=False)
+        if not self.schedule.configs:
+            return [(start, stop, ())]
+        start = start // step * step
+        if not chain.masks or self.schedule.configs[0]["num_stages"] == 1:
+            return [(start, stop, ())]
+        low, high = bounds(for_all=True)
+        low, high = ceil_divide(low, step) * step, sizes.maximum(high, 0) // step * step
+        edge = [(start, sizes.minimum(low, stop), ())] if low != 0 else []
+        return [*edge, (low, high, chain.masks), (sizes.maximum(low, high), stop, ())]
+
+    def _turn(self, carried: list[ir.Value]) -> list[ir.Value]:
+        chain, op = self._chain, self.builder.op
+        before, after = dict(zip(self._sums, carried)), {}
+        self._evaluate(chain.inner)
+        if chain.softmax:
+            peak, shift, weight = chain.softmax
+            after[peak] = op("maximum", before[peak], self._across_keys(peak, -np.inf))
+            self._values[peak] = self._cast(after[peak], peak.dtype)
+            (exponent,) = self._evaluate(weight.operands)
+            self.builder.location = weight.location
+            self._values[weight] = op("decay", exponent)
+            wide = _wide(weight.dtype)
+            factor = op("decay", op("subtract", self._cast(before[peak], wide), self._cast(self._values[shift], wide)))
+            for node in self._sums[1:]:
+                before[node] = op("multiply", before[node], self._cast(factor, _wide(node.dtype)))
+        for node in chain.totals:
+            after[node] = op("add", before[node], self._across_keys(node, 0))
+        for node in chain.outer:
+            operands = self._evaluate(node.operands)
+            self.builder.location = node.location
+            after[node] = op("dot", *operands, before[node], axis=chain.key, streams=0)
+        return [after[node] for node in self._sums]
+
+    def _across_keys(self, node: Node, nothing: float) -> ir.Value:
+        (term,) = self._evaluate(node.operands)
+        self.builder.location, op, wide = node.location, self.builder.op, _wide(node.dtype)
+        term = self._cast(term, wide)
+        if not self._holding and (live := self.live([self._chain.key])) is not None:
+            term = op("where", live, term, op("constant", value=wide.type(nothing), axes=()))
+        return op("reduce", term, combine=node.detail, axis=self._chain.key)
+
+    def _make(self, node: Node) -> ir.Value:
+        if node in self._holding:
+            return self.builder.op("constant", value=np.True_, axes=())
+        if node.kind == "where" and self._always(node.operands[0]) is not None:
+            chosen = self._values[node.operands[1 if self._always(node.operands[0]) else 2]]
+            if self.builder.type_of(chosen).axes == self.axes(node.free):
+                return chosen
+        return super()._make(node)
+
+    def _always(self, test: Node) -> bool | None:
+        """The value of a condition that the masks which hold decide."""
+        if test in self._holding or test.kind not in ("invert", "bitwise_and"):
+            return test in self._holding or None
+        known = [self._always(operand) for operand in test.operands]
+        return None if None in known else not known[0] if test.kind == "invert" else all(known)
+
+    def _filled(self, node: Node, value: float) -> ir.Value:
+        return self.builder.op("constant", value=_wide(node.dtype).type(value), axes=self.axes(node.free))
+
+    def _cast(self, value: ir.Value, dtype: DType) -> ir.Value:
+        return value if self.builder.type_of(value).dtype == dtype else self.builder.op("cast", value, dtype=dtype)
+
+
+def _wide(dtype: DType) -> DType:
+    return FLOAT32 if dtype in HALVES else dtype
