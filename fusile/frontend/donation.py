@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import mmap
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from fusile.backends.triton.arrays import DEVICE_ARRAYS, DeviceArray
 from fusile.dialects.opdef import Role
 from fusile.frontend import trees
 from fusile.frontend.arrays import Tracer, layout, values
-from fusile.frontend.inputs import Input, Inputs, overlapping_pair, overlapping_pair_anywhere
+from fusile.frontend.inputs import Input, Inputs, overlapping_pair, overlapping_pair_anywhere, own_their_memory
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.trace import current
 
@@ -124,6 +125,7 @@ def claim_line(gifts: Sequence[Gift], inputs: Inputs) -> str:
     return f"{', '.join(gift.variable for gift in gifts)}, = {claimed}"
 
 
+_is_writeable = operator.attrgetter("flags.writeable")
 _ON_HOST = frozenset(PLAIN_ARRAYS)
 _ANYWHERE = frozenset((*PLAIN_ARRAYS, *DEVICE_ARRAYS))
 
@@ -135,6 +137,8 @@ def _claim(
     if not kinds.issuperset(map(type, arrays)):
         # The launch refuses such an operand, but it does not see a static array.
         return [spare(array) if type(array) in kinds else array for array in arrays[:count]]
+    if kinds is _ON_HOST and own_their_memory(arrays) and all(map(_is_writeable, arrays[:count])):
+        return arrays[:count]
     are_apart = not find(arrays, count)
     return [
         array
@@ -169,13 +173,14 @@ def spare(array: Any) -> Any:
 def returning(launch: Launch, gifts: Mapping[int, layout.Order], on_device: bool) -> Launch:
     """A launch that also returns, in C order, the operand at each position in `gifts`."""
     positions = list(gifts)
+    pick = operator.itemgetter(*positions) if len(positions) > 1 else lambda given: (given[positions[0]],)
     turned = [(n - len(gifts), order) for n, order in enumerate(gifts.values()) if list(order) != sorted(order)]
 
     def launch_and_return(*operands: Any) -> Any:
         given = _beside_the_rest(operands, positions) if on_device else operands
         if (made := launch(*given)) is None:
             return None
-        results = [*made, *map(given.__getitem__, positions)]
+        results = [*made, *pick(given)]
         for number, order in turned:
             results[number] = _transposed(results[number], order)
         return results

@@ -6,8 +6,10 @@ The native launch checks each operand's dtype, shape and strides, so most arrays
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,8 @@ from fusile.passes.target import GpuTarget, Target
 
 SIZES_BEFORE_SYMBOLIC = 3
 """Code for a fixed size is faster, so an axis becomes symbolic only at its third size."""
+
+_base_of = operator.attrgetter("base")
 
 _FEW_ARRAYS = 5
 _OVERLAP_EFFORT = 100_000
@@ -244,8 +248,15 @@ def _overlaps_itself(array: np.ndarray) -> bool:
     return False
 
 
+def own_their_memory(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether they are distinct, and none is a view. That is the usual case, so no Python runs for each."""
+    return len(set(map(id, arrays))) == len(arrays) and {*map(type, map(_base_of, arrays))} <= {NoneType}
+
+
 def overlapping_pair(arrays: Sequence[np.ndarray], written: int) -> tuple[int, int] | None:
     """The positions of two arrays that share memory, of which the first is among the first `written`."""
+    if own_their_memory(arrays):
+        return None
     owners = {id(array if (base := array.base) is None else base): base for array in arrays}
     if len(owners) == len(arrays) and all(
         base is None or type(base) is np.ndarray and base.base is None for base in owners.values()

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
 from fusile.backends.compile import check_target, resolve_target
+from fusile.backends.operands import Launch
 from fusile.dialects.context import workspace
 from fusile.errors import RecompileWarning, TraceError
 from fusile.frontend import calls, devices
@@ -25,7 +26,7 @@ from fusile.frontend.program import OPERANDS_DIFFER, Program
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.signature import Signature
-from fusile.frontend.trace import SPEC_HINT, Trace, fail, fill_in, mode, thread_state
+from fusile.frontend.trace import SPEC_HINT, Trace, fail, fill_in, mode, open_modes, thread_state
 from fusile.frontend.uncompiled import Uncompiled
 from fusile.passes.target import Target
 
@@ -150,15 +151,17 @@ class Jitted(calls.Inlined):
         self._recent: tuple[Program, ...] = ()
         self._programs: tuple[Program, ...] = ()
         """The same, in the order in which a call tries them."""
+        self._entries: tuple[tuple[Callable[..., Any], Launch], ...] = ()
+        """The script and the launch of each."""
         self._history = History()
         self._misses: Counter[object] = Counter()
         self._made_in = weakref.ref(thread_state.trace) if thread_state.trace else None
         self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not thread_state.inline:
-            for program in self._programs:
-                result = program._run(args, kwargs, program._launch)
+        if not (open_modes and thread_state.inline):
+            for run, launch in self._entries:
+                result = run(args, kwargs, launch)
                 if type(result) is not Miss:
                     return result
         return self._call_slowly(args, kwargs)
@@ -259,6 +262,7 @@ class Jitted(calls.Inlined):
         """Programs for fixed sizes are faster, so they are tried first."""
         self._recent = (program, *self._recent[: _MOST_PROGRAMS - 1])
         self._programs = tuple(sorted(self._recent, key=lambda kept: kept._is_symbolic))
+        self._entries = tuple((kept._run, kept._launch) for kept in self._programs)
 
     def _count_miss(self, miss: Miss) -> None:
         if miss.subject is None or miss is OPERANDS_DIFFER and self._history.generalizes and not self._history.fixed:

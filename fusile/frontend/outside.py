@@ -365,7 +365,11 @@ class Outside:
         """All the attributes of a captured instance, as the trace has left them."""
         captured = self.objects[id(owner)]
         names = list(trees.attributes_of(captured.original))
-        listed = f"list({self.script.call(trees.attributes_of, captured.source.expression)})"
+        expression = captured.source.expression
+        is_plain = type(getattr(captured.original, "__dict__", None)) is dict and not trees.slots_of(
+            type(captured.original)
+        )
+        listed = f"[*{expression}.__dict__]" if is_plain else f"[*{self.script.call(trees.attributes_of, expression)}]"
         assumption = f"`{captured.source.path}` has the same attributes"
         self.script.require(f"{listed} == {self.script.constant(names)}", assumption)
         present = {**dict.fromkeys(names), **captured.stores}
@@ -385,7 +389,9 @@ class Outside:
 
     def identical(self, a: Captured, b: Captured) -> bool:
         answer = a.original is b.original
-        if a is not b:
+        # The type of each is guarded already, except that one kind of array may stand for another.
+        kinds = type(a.original), type(b.original)
+        if a is not b and (kinds[0] is kinds[1] or type(a.stand_in) is type(b.stand_in) is Tracer):
             relation = "is" if answer else "is not"
             condition = f"{a.source.expression} {relation} {b.source.expression}"
             self.script.require(condition, f"`{a.source.path}` {relation} `{b.source.path}`")

@@ -187,13 +187,22 @@ class Ending:
             return script.call(_subclassed, script.constant(kind), state, self._container(held))
         if kind is SimpleNamespace or trees.native_base(kind) is object and not is_library_class(kind):
             if kind not in self._outside.local_classes and not _is_enum(value):
-                return script.call(trees.rebuild, script.constant(kind), self._container(trees.attributes_of(value)))
+                return self._instance(value)
         if _is_constant(value) and value not in self._outside.local_classes:
             return script.constant(value)
         raise fail(
             f"A {kind.__name__} that is made inside a compiled function cannot be returned or stored outside it.",
             "use arrays, numbers and strings, in tuples, lists, dicts, or instances of a class defined outside it.",
         )
+
+    def _instance(self, value: Any) -> str:
+        """`trees.rebuild`, written out, which takes a fifth of the time."""
+        script, kind = self._script, type(value)
+        native: Any = trees.native_base(kind)
+        items = {script.constant(name): self._render(item) for name, item in trees.attributes_of(value).items()}
+        self.lines.append(f"{(made := script.fresh())} = {script.call(native.__new__, script.constant(kind))}")
+        self.lines += [script.call(native.__setattr__, made, name, item) for name, item in items.items()]
+        return made
 
     def _container(self, value: Any) -> str:
         if isinstance(value, dict):

@@ -46,21 +46,25 @@ class _ThreadState(threading.local):
     trace: Trace | None = None
     eager = False
     inline = False
-    """Whether either of the others is set. A jitted call tests only this."""
+    """Whether either of the others is set."""
 
 
 thread_state = _ThreadState()
+open_modes: list[None] = []
+"""An item for each `mode` that any thread is in. Seeing that there is none is quicker than reading `thread_state`."""
 
 
 @contextlib.contextmanager
 def mode(trace: Trace | None, eager: bool = False) -> Iterator[None]:
     """Set what a jitted function does when this thread calls it: join a trace, run as plain Python, or neither."""
     outer = thread_state.trace, thread_state.eager, thread_state.inline
+    open_modes.append(None)
     thread_state.trace, thread_state.eager, thread_state.inline = trace, eager, eager or trace is not None
     try:
         yield
     finally:
         thread_state.trace, thread_state.eager, thread_state.inline = outer
+        open_modes.pop()
 
 
 SPEC_HINT = 960

@@ -54,15 +54,15 @@ def same(a: Any, b: Any) -> bool:
 def attributes_of(instance: Any) -> dict[str, Any]:
     """What an instance holds, in its `__dict__` and its slots."""
     found = dict(getattr(instance, "__dict__", ()))
-    if (slots := _SLOTS.get(id(type(instance)))) is None:
-        slots = _remember_slots(type(instance))
-    for name in slots:
+    for name in slots_of(type(instance)):
         if hasattr(instance, name):
             found[name] = getattr(instance, name)
     return found
 
 
-def _remember_slots(kind: type) -> tuple[str, ...]:
+def slots_of(kind: type) -> tuple[str, ...]:
+    if (slots := _SLOTS.get(id(kind))) is not None:
+        return slots
     members = (member for owner in kind.__mro__ if "__slots__" in vars(owner) for member in vars(owner).items())
     slots = _SLOTS[id(kind)] = tuple(name for name, member in members if type(member) is MemberDescriptorType)
     weakref.finalize(kind, _SLOTS.pop, id(kind), None)

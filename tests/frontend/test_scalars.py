@@ -95,3 +95,21 @@ def test_a_static_parameter_does_not_warn():
     with warnings.catch_warnings(action="error"):
         for n in range(10):
             assert_same(jitted(X, n + 1), X + n + 1)
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.int32, np.uint16])
+@pytest.mark.parametrize(
+    "cut", [lambda x, i: x[i : i + 4] * 2, lambda x, i: x[2 * i : 2 * (i + 1)].sum() + x[:i].sum()]
+)
+def test_a_numpy_integer_is_a_run_time_bound_of_a_slice(kind, cut):
+    jitted = fs.jit(cut)
+    for start in (3, 0, 8, 9, 40):
+        agrees(jitted, np.arange(10.0), kind(start))
+    assert programs(jitted) == 1
+
+
+def test_a_numpy_integer_that_wraps_around_or_is_negative_cuts_as_in_numpy():
+    jitted = fs.jit(lambda x, i: x[i : i + 100] * 2)
+    with np.errstate(over="ignore"):
+        for start in (3, 27, 28, 100, -5, -110, 4):
+            agrees(jitted, np.arange(300.0), np.int8(start))

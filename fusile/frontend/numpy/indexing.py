@@ -269,4 +269,4 @@ def _step(item: slice) -> int:
 
 
 def _bound(bound: Any) -> Size | None:
-    return None if bound is None else to_size(bound)
+    return None if bound is None else windows.size_of(bound)

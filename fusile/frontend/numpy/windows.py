@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from mlir import ir
 
 from fusile.dialects.sizes import Size
@@ -20,6 +23,13 @@ _Sum = dict[ir.Value | None, Size]
 """A coefficient for each value. The constant term is under None."""
 
 _DEEPEST = 12
+_ARITHMETIC: dict[str, Callable[..., Size]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "cast": lambda size: size,
+}
 
 
 def is_moving(item: Any) -> bool:
@@ -51,6 +61,34 @@ def window(x: Tracer, axis: int, item: slice, step: int) -> Tracer:
     shape, strides = (length, *(x.sizes[k] for k in others)), (x.spacing[axis] * step, *(x.spacing[k] for k in others))
     view = x.derive(pick, shape, strides, None)
     return np_.moveaxis(view, 0, axis) if axis else view
+
+
+def size_of(bound: Any) -> Size:
+    """A bound that is not moving. Like a Python int, a NumPy integer that is made from such ints stays symbolic."""
+    is_integer = isinstance(bound, Tracer) and not bound.ndim and bound.kind in "iu"
+    size = _exactly(bound.load()) if is_integer else None
+    return to_size(bound) if size is None else size
+
+
+def _exactly(value: ir.Value, depth: int = _DEEPEST) -> Size | None:
+    """An integer as a size, guarded so that no step of it wraps around."""
+    trace, dtype = current(), values.dtype_of(value)
+    if dtype.kind not in "iu" or values.shape_of(value):
+        return None
+    if known.is_fixed(value):
+        return int(known.compute(value))
+    if (scalar := known.scalar_of(value)) is not None:
+        return to_size(scalar) if scalar.python_type is int else None
+    op = trace.producer(value)
+    if op is not None and op.name == "size":
+        return op.attributes["value"]
+    if op is None or not depth or op.name not in _ARITHMETIC:
+        return None
+    operands = [_exactly(operand, depth - 1) for operand in op.operands]
+    if None in operands:
+        return None
+    size, limits = _ARITHMETIC[op.name](*operands), np.iinfo(dtype)
+    return size if trace.holds(size - limits.min) and trace.holds(limits.max - size) else None
 
 
 def _span(start: Any, stop: Any) -> Size | None:
