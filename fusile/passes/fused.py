@@ -24,6 +24,8 @@ BUFFERS = "fusile.buffers"
 TEMPORARIES = "fusile.temporaries"
 """On `main`: the size of each temporary, in bytes."""
 
+CHAIN = "chain"
+"""The anchor of a kernel whose contractions feed one another."""
 IN_PLACE_ANCHORS = ("update", "scatter")
 SPECIAL_ANCHORS = (*IN_PLACE_ANCHORS, "cumulate", "sort")
 
@@ -31,9 +33,22 @@ SPECIAL_ANCHORS = (*IN_PLACE_ANCHORS, "cumulate", "sort")
 def kernel_attributes(anchor: str, indices: Sequence[Index], reason: str) -> dict[str, ir.Attribute]:
     return {
         ANCHOR: codec.encode(Kind.TEXT, anchor),
-        INDICES: ir.ArrayAttr.get([codec.encode(Kind.SIZES, index) for index in indices]),
+        INDICES: _encoded(indices),
         REASON: codec.encode(Kind.TEXT, reason),
     }
+
+
+def _encoded(indices: Sequence[Index]) -> ir.Attribute:
+    return ir.ArrayAttr.get([codec.encode(Kind.SIZES, index) for index in indices])
+
+
+def mark_chain(function: Function, indices: Sequence[Index]) -> None:
+    """Before fusion: the function is to be one kernel, just as it stands."""
+    function.operation.attributes[INDICES] = _encoded(indices)
+
+
+def is_chain(function: Function) -> bool:
+    return INDICES in function.operation.attributes and not is_kernel(function)
 
 
 def is_kernel(function: Function) -> bool:

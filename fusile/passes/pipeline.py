@@ -12,6 +12,7 @@ from fusile.passes.cleanup import cse, dce
 from fusile.passes.decompose import decompose
 from fusile.passes.differentiate import jvp, vjp
 from fusile.passes.fusion import fuse
+from fusile.passes.idioms.attention import chain_attention
 from fusile.passes.plan_memory import plan_memory
 from fusile.passes.simplify import simplify
 from fusile.passes.target import Target
@@ -20,7 +21,8 @@ from fusile.passes.tiling import tile
 Pass = Callable[[ir.Module, Target], ir.Module]
 
 PASSES: dict[str, Pass] = {
-    run.__name__.replace("_", "-"): run for run in (simplify, cse, dce, decompose, fuse, plan_memory, tile, jvp, vjp)
+    run.__name__.replace("_", "-"): run
+    for run in (simplify, cse, dce, chain_attention, decompose, fuse, plan_memory, tile, jvp, vjp)
 } | {"batch": batch_main}
 
 
@@ -31,6 +33,6 @@ def _sequence(*passes: Pass) -> Pass:
 # Simplification merges equal ops as it goes, so it needs no separate CSE.
 STAGES: dict[str, Pass] = {
     "optimized": _sequence(simplify, dce),
-    "fused": _sequence(decompose, fuse, plan_memory),
+    "fused": _sequence(chain_attention, decompose, fuse, plan_memory),
     "tiled": tile,
 }

@@ -147,6 +147,21 @@ class _Copier:
             values[step.result] = value
         return [values[function.results[n]] for n in (range(len(function.results)) if wanted is None else wanted)]
 
+    def _chain(self, body: Body, values: dict[ir.Value, ir.Value], kept: list[int]) -> Body:
+        """No rule applies inside it, and it shares no op with the function around it."""
+        r, own = self._r, body.bind([], values.get)
+
+        def fill() -> Values:
+            for op in self._liveness.of(body.function, kept).steps:
+                assert isinstance(op, Op)
+                r.location = op.location
+                own[op.result] = FlowBuilder.op(r, op.name, *(own[x] for x in op.operands), **op.attributes)
+            return [own[body.results[n]] for n in kept]
+
+        made, indices = r.body([], fill, body.stem), fused.indices_of(body.function)
+        fused.mark_chain(made.function, [indices[n] for n in kept])
+        return made
+
     def _control(self, step: Control, values: dict[ir.Value, ir.Value], kept: list[int]) -> Values:
         r = self._r
 
@@ -154,6 +169,8 @@ class _Copier:
             given = body.bind([parameters.get(n) for n in range(len(body.parameters))], values.get)
             return self.run(body.function, {old: new for old, new in given.items() if new is not None}, wanted)
 
+        if isinstance(step, Call) and fused.is_chain(step.body.function):
+            return r.apply([], self._chain(step.body, values, kept))
         if isinstance(step, Call):
             return run(step.body, dict(enumerate(map(values.get, step.arguments))), kept)
         if isinstance(step, If):

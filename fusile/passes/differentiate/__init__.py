@@ -15,6 +15,7 @@ from fusile.dialects.builder import new_module
 from fusile.dialects.control import Body
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.reading import Op, type_of
+from fusile.passes.differentiate.attention import checkpoint_attention
 from fusile.passes.differentiate.cotangents import Tape
 from fusile.passes.differentiate.dependence import is_float
 from fusile.passes.differentiate.tangents import push
@@ -47,7 +48,8 @@ def reverse(
     The pullback may be called any number of times, in this frame or in one inside it.
     """
     location, flags = b.location, [flag and is_float(x) for x, flag in zip(primals, wanted, strict=True)]
-    tape = Tape.of(Writer(b), body, primals, flags)
+    w = Writer(b)
+    tape = Tape.of(w, checkpoint_attention(w, body), primals, flags)
     b.location = location
 
     def pullback(cotangents: Sequence[ir.Value | None]) -> Derivatives:

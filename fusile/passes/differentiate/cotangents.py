@@ -13,6 +13,7 @@ from fusile.dialects.control import Body, Call, If, Rule, Scan, While
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op, Step
 from fusile.passes.differentiate import folds
+from fusile.passes.differentiate.attention import pull_product
 from fusile.passes.differentiate.branches import Key, known_in
 from fusile.passes.differentiate.convolutions import pull_through_windows
 from fusile.passes.differentiate.dependence import is_float, sources
@@ -115,7 +116,9 @@ class Tape:
                     sums.add(pulled[:1], pulled[1:])
                     continue
                 factors = [(g, operands[1], f"{result},{right}->{left}"), (operands[0], g, f"{left},{result}->{right}")]
-                if not (postpone and postpone(x, *factors[position])):
+                if self.function in w.attentions:
+                    sums.add([x], [pull_product(w, op.result in self.function.results, position, *factors[position])])
+                elif not (postpone and postpone(x, *factors[position])):
                     sums.add([x], [w.contract(*factors[position])])
 
     def _flags(self, values: Values) -> list[bool]:

@@ -12,7 +12,7 @@ from fusile.dialects.array import split_subscripts
 from fusile.dialects.control import Body, Call, If, Rule
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Role, require
-from fusile.dialects.reading import Op, Step, source_line, type_of
+from fusile.dialects.reading import Function, Op, Step, source_line, type_of
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT32, HALVES, DType, Shape, TensorType
 from fusile.errors import Place, TraceError, make_error
@@ -69,6 +69,8 @@ class Writer:
     dependence: Dependence = dataclasses.field(default_factory=Dependence)
     masked: set[ir.Value] = dataclasses.field(default_factory=set)
     """The values that may hold the zeros of a branch that was not taken."""
+    attentions: set[Function] = dataclasses.field(default_factory=set)
+    """The checkpoints that stand for attention."""
 
     def recomputing(self) -> Writer:
         return dataclasses.replace(self, makes_checks=False)
@@ -152,10 +154,10 @@ class Writer:
     def contract(self, x: ir.Value, y: ir.Value, subscripts: str) -> ir.Value:
         """A contraction in which the zeros that a `where` left win over infinity and NaN."""
         left, right, _ = split_subscripts(subscripts)
-        operands = self._harmless(x, left, y, right), self._harmless(y, right, x, left)
+        operands = self.harmless(x, left, y, right), self.harmless(y, right, x, left)
         return self.op("contract", *operands, subscripts=subscripts)
 
-    def _harmless(self, x: ir.Value, labels: str, other: ir.Value, others: str) -> ir.Value:
+    def harmless(self, x: ir.Value, labels: str, other: ir.Value, others: str) -> ir.Value:
         """`x`, less the infinities and NaNs that meet only zeros. Higher derivatives need its finite elements."""
         if other not in self.masked:
             return x
@@ -165,8 +167,10 @@ class Writer:
             is_met = self.op("reduce", is_met, combine="bitwise_or", axes=axes)
         is_met = self.transpose(is_met, (shared.index(label) for label in labels if label in shared))
         is_met = self.spread(is_met, like.shape, sorted(map(labels.index, shared)))
-        is_finite = self.op("less", self.op("absolute", x), self.full(float("inf"), like))
-        return self.op("where", self.op("bitwise_or", is_met, is_finite), x, self.full(0, like))
+        return self.op("where", self.op("bitwise_or", is_met, self.is_finite(x)), x, self.full(0, like))
+
+    def is_finite(self, x: ir.Value) -> ir.Value:
+        return self.op("less", self.op("absolute", x), self.full(float("inf"), self.type_of(x)))
 
     def repeat(self, step: Step, values: dict[ir.Value, ir.Value]) -> None:
         """Make a step again, on the counterparts of its operands, and note those of its results."""

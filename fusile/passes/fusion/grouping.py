@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from mlir import ir
 
 from fusile.dialects import reading
-from fusile.dialects.control import Control, If
+from fusile.dialects.control import Call, Control, If
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op
 from fusile.dialects.reindexing import Index
@@ -108,8 +108,9 @@ class _Grouping:
     def _visit_control(self, position: int, step: Control) -> None:
         for result in step.results:
             self._load(result, list(self._uses.pop(result, {}).values()))
+        reader = "branch" if isinstance(step, If) else "chain of products" if isinstance(step, Call) else "loop"
         for operand in step.operands:
-            self._pin(operand, position, f"a {'branch' if isinstance(step, If) else 'loop'} reads it")
+            self._pin(operand, position, f"a {reader} reads it")
         self.steps.append(step)
 
     def _visit(self, position: int, op: Op) -> None:

@@ -12,7 +12,7 @@ from fusile.dialects.control import Body, Call, Scan
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op, type_of
-from fusile.passes.fused import OVERWRITABLE, kernel_attributes
+from fusile.passes.fused import CHAIN, OVERWRITABLE, indices_of, is_chain, kernel_attributes
 from fusile.passes.fusion.group import Group
 from fusile.passes.fusion.grouping import group_ops, may_overwrite
 from fusile.passes.fusion.ordering import depth_first, stack_early
@@ -44,6 +44,11 @@ class Outliner:
                 builder.location = step.root.location
                 types = [type_of(result) for result in step.results]
                 values.update(zip(step.results, builder.call(name, [values[value] for value in inputs], types)))
+            elif isinstance(step, Call) and is_chain(step.body.function):
+                name = f"kernel{next(self._numbers)}"
+                _write_chain(Builder(self.module, name), step.body.function)
+                builder.location, types = step.location, list(map(type_of, step.results))
+                values.update(zip(step.results, builder.call(name, [values[x] for x in step.operands], types)))
             else:
                 is_early = (
                     isinstance(step, Call)
@@ -62,6 +67,14 @@ class Outliner:
             return self._outline(body.function, body.bind(carries, outer.__getitem__), written)
 
         return self._builder.body(list(map(type_of, body.parameters)), fill, body.stem)
+
+
+def _write_chain(kernel: Builder, chain: Function) -> None:
+    values = kernel.arguments_like(chain)
+    for op in chain.ops():
+        values[op.result] = kernel.copy(op, values)
+    attributes = kernel_attributes(CHAIN, indices_of(chain), "it ends a chain of products")
+    kernel.finish([values[result] for result in chain.results], attributes=attributes)
 
 
 def _write_kernel(kernel: Builder, group: Group) -> list[ir.Value]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 
 from mlir import ir
 
+from fusile.passes.idioms.attention import find_attention
 from fusile.passes.idioms.finding import Finding
 from fusile.passes.target import Target
 
-CATALOG: list[Callable[[ir.Module, Target], Iterable[Finding]]] = []
+CATALOG: list[Callable[[ir.Module, Target], Iterable[Finding]]] = [find_attention]
 """Each reads an `optimized` module, with the matcher that its rewrite uses."""
 
 

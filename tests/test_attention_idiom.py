@@ -1,0 +1,282 @@
+"""Attention that is written as a formula becomes chain kernels, and keeps NumPy's answers."""
+
+import inspect
+import math
+import re
+
+import numpy as np
+import pytest
+import scipy.special
+
+import fusile as fs
+
+T, S, D, E = 37, 70, 12, 9
+SHAPES = {
+    "q": (2, 4, T, D),
+    "k": (2, 4, S, D),
+    "v": (2, 4, S, E),
+    "bias": (4, T, S),
+    "slopes": (4, 1, 1),
+    "sink": (4, 1, 1),
+}
+
+
+def softmax(s, axis=-1):
+    e = np.exp(s - s.max(axis, keepdims=True))
+    return e / e.sum(axis, keepdims=True)
+
+
+def distance(q, k):
+    return np.arange(q.shape[-2])[:, None] - np.arange(k.shape[-2])
+
+
+def plain(q, k, v):
+    return softmax(q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])) @ v
+
+
+def causal(q, k, v):
+    return softmax(np.where(distance(q, k) >= 0, q @ k.mT * 0.3, -np.inf)) @ v
+
+
+def unbatched(q, k, v):
+    return softmax((q[0, 0] * 0.3) @ k[0, 0].T) @ v[0, 0]
+
+
+def heads_inside(q, k, v):
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    return np.einsum("bqkh,bkhd->bqhd", softmax(np.einsum("bqhd,bkhd->bqkh", q, k), 2), v)
+
+
+def keys_first(q, k, v):
+    return (v.mT @ softmax(k @ q.mT, -2)).mT
+
+
+def promoted(q, k, v):
+    return softmax(q @ k.mT / np.sqrt(q.shape[-1])) @ v
+
+
+def in_place(q, k, v, scale):
+    s = q @ k.mT
+    s *= scale
+    s[..., np.triu(np.ones((T, S), bool), 1)] = -np.inf
+    s -= s.max(-1, initial=-np.inf)[..., None]
+    np.exp(s, out=s)
+    s /= s.sum(-1)[..., None]
+    return s @ v
+
+
+def no_maximum(q, k, v):
+    e = np.exp(q @ k.mT)
+    return e / e.sum(-1, keepdims=True) @ v
+
+
+def divided_after(q, k, v, mask):
+    s = np.where(mask, q @ k.mT, -np.inf)
+    e = np.exp(s - s.max(-1, keepdims=True))
+    return (e @ v) * (1 / e.sum(-1, keepdims=True))
+
+
+def by_logsumexp(q, k, v):
+    s = q @ k.mT
+    top = s.max(-1, keepdims=True)
+    logsumexp = top + np.log(np.exp(s - top).sum(-1, keepdims=True))
+    return np.exp(s - logsumexp) @ v, logsumexp
+
+
+def by_scipy(q, k, v):
+    return scipy.special.softmax(q @ k.mT, axis=-1) @ v, np.exp(scipy.special.log_softmax(-q @ k.mT, axis=-1)) @ v
+
+
+def by_scipys_logsumexp(q, k, v, mask):
+    s = np.where(mask, q @ k.mT, -np.inf)
+    return np.exp(s - scipy.special.logsumexp(s, axis=-1, keepdims=True)) @ v
+
+
+def scaled_after_maximum(q, k, v):
+    s = q @ k.mT
+    e = np.exp((s - s.max(-1, keepdims=True)) / 3)
+    return e / e.sum(-1, keepdims=True) @ v
+
+
+def guarded(q, k, v, mask):
+    s = np.where(mask, q @ k.mT, -np.inf)
+    e = np.exp(s - np.maximum(s.max(-1, keepdims=True), -1e30))
+    return e / (e.sum(-1, keepdims=True) + 1e-9) @ v
+
+
+def zeroed_after(q, k, v, mask):
+    return np.where(mask, softmax(np.where(mask, q @ k.mT, -np.inf)), 0) @ v
+
+
+def multiplied_mask(q, k, v, mask):
+    s = q @ k.mT
+    e = np.exp(s - s.max(-1, keepdims=True)) * mask
+    return e / e.sum(-1, keepdims=True) @ v
+
+
+def finite_mask(q, k, v, mask):
+    return softmax(np.where(mask, q @ k.mT, np.finfo(q.dtype).min)) @ v
+
+
+def finite_causal(q, k, v):
+    return softmax(np.where(np.tri(T, S) == 0, -1e9, q @ k.mT)) @ v
+
+
+def finite_with_empty_rows(q, k, v):
+    return softmax(np.where(distance(q, k) >= 3, q @ k.mT, -1e9)) @ v
+
+
+def added_infinity(q, k, v):
+    return softmax(q @ k.mT + np.triu(np.full((T, S), -np.inf, q.dtype), 1)) @ v
+
+
+def added_finite(q, k, v):
+    return softmax(q @ k.mT / 4 + (1 - np.tri(T, S, dtype=q.dtype)) * -1e10) @ v
+
+
+def biased(q, k, v, bias):
+    return softmax(q @ k.mT + bias) @ v
+
+
+def alibi_capped_window(q, k, v, slopes):
+    far = distance(q, k)
+    s = 5 * np.tanh(q @ k.mT / 5) - slopes * far.astype(q.dtype)
+    return softmax(np.where((far >= 0) & (far < 9), s, -np.inf)) @ v
+
+
+def with_sink(q, k, v, sink):
+    s = q @ k.mT
+    top = np.maximum(s.max(-1, keepdims=True), sink)
+    e = np.exp(s - top)
+    return e / (e.sum(-1, keepdims=True) + np.exp(sink - top)) @ v
+
+
+def two_products(q, k, v):
+    return softmax(q[..., :8] @ k[..., :8].mT + q[..., 8:] @ k[:, :1, :, 8:].mT) @ v
+
+
+def repeated_heads(q, k, v):
+    return causal(q, *(np.repeat(x[:, :2], 2, axis=1) for x in (k, v)))
+
+
+def regrouped_heads(q, k, v, bias):
+    s = (q.reshape(2, 2, 2, T, D) @ k[:, :2, None].mT).reshape(2, 4, T, S) + bias
+    return softmax(s).reshape(2, 2, 2, T, S) @ v[:, :2, None]
+
+
+def one_key_head(q, k, v):
+    return causal(q, k[:, :1], v[:, :1])
+
+
+def library(q, k, v, mask, length):
+    return fs.nn.attention(q, k[:, :2], v[:, :2], mask=mask, causal=True, window=40, length=length)
+
+
+def with_dropout(q, k, v, key):
+    return fs.nn.attention(q, k, v, causal=True, dropout=0.25, key=key)
+
+
+def mapped(q, k, v):
+    return fs.vmap(fs.vmap(causal), in_axes=(0, None, None))(q, k[0], v[0])
+
+
+def scanned(q, k, v):
+    hidden = distance(q, k) < 0
+    return fs.scan(lambda c, x: (c, softmax(np.where(hidden, -np.inf, x[0] @ x[1].mT)) @ x[2]), 0, (q, k, v))[1]
+
+
+def merged_halves(q, k, v):
+    def part(k, v):
+        s = q @ k.mT
+        top = fs.stop_gradient(s.max(-1, keepdims=True))
+        e = np.exp(s - top)
+        return e @ v, e.sum(-1, keepdims=True), top
+
+    (a, l, m), (b, n, p) = part(k[..., :35, :], v[..., :35, :]), part(k[..., 35:, :], v[..., 35:, :])  # noqa: E741
+    return (a + b * np.exp(p - m)) / (l + n * np.exp(p - m))
+
+
+COMMON = [causal, in_place, library, added_finite]
+SPELLINGS = [
+    *COMMON,
+    *(plain, unbatched, heads_inside, keys_first, promoted, no_maximum, divided_after, by_logsumexp, by_scipy),
+    *(by_scipys_logsumexp, scaled_after_maximum, guarded, zeroed_after, multiplied_mask, finite_mask, finite_causal),
+    *(finite_with_empty_rows, added_infinity, biased, alibi_capped_window, with_sink, two_products, repeated_heads),
+    *(regrouped_heads, one_key_head, with_dropout, mapped, scanned, merged_halves),
+]
+
+
+def arguments_for(function, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    named = {name: rng.standard_normal(shape).astype(dtype) for name, shape in SHAPES.items()}
+    mask = rng.random((2, 1, T, S)) < 0.7
+    mask[0, 0, 5] = False
+    named |= {"mask": mask, "scale": 0.4, "length": 61, "key": fs.random.key(1)}
+    return [named[name] for name in inspect.signature(function).parameters]
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    for x, y in zip(fs.tree.leaves(actual), fs.tree.leaves(expected), strict=True):
+        assert (x.dtype, x.shape) == (y.dtype, y.shape)
+        np.testing.assert_allclose(x.astype(float), y.astype(float), rtol=tolerance, atol=tolerance)
+
+
+def with_numpy(function, *arguments):
+    with fs.eager(), np.errstate(all="ignore"):
+        return function(*arguments)
+
+
+def chains(program):
+    return [kernel for kernel in program.kernels if kernel.kind == "chain"]
+
+
+def assert_stores_no_scores(program):
+    assert chains(program), program.explain()
+    for output in (output for kernel in program.kernels for output in kernel.outputs):
+        sizes = re.search(r"\[(.*)\]", output)[1].split(",")
+        assert not ({str(T), str(S)} <= set(sizes) and output.startswith("float")), program.explain()
+
+
+def gradient_of(function):
+    def gradient(q, k, v, *rest):
+        def loss(q, k, v):
+            return sum(np.where(np.isfinite(y), np.sin(y), 0).sum() for y in fs.tree.leaves(function(q, k, v, *rest)))
+
+        return fs.grad(loss, (0, 1, 2))(q, k, v)
+
+    return gradient
+
+
+@pytest.fixture(autouse=True)
+def short_rows_count_as_long(monkeypatch):
+    monkeypatch.setattr("fusile.passes.idioms.attention.search._WORTH_SKIPPING", T)
+
+
+@pytest.fixture
+def by_ordinary_rules(monkeypatch):
+    """Runs a function on NumPy, with no rule for attention's gradient."""
+
+    def run(function, *arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr("fusile.passes.differentiate.checkpoint_attention", lambda w, body: body)
+            return with_numpy(function, *arguments)
+
+    return run
+
+
+def mostly_slow(quick):
+    return [pytest.param(f, marks=() if f in quick else pytest.mark.slow, id=f.__name__) for f in SPELLINGS]
+
+
+@pytest.mark.parametrize("function", mostly_slow(COMMON))
+def test_a_spelling_gives_numpys_answer(function, target):
+    arguments, jitted = arguments_for(function), fs.jit(function)
+    assert_close(jitted(*arguments), with_numpy(function, *arguments))
+    assert_stores_no_scores(jitted.compile(*arguments))
+
+
+@pytest.mark.parametrize("function", mostly_slow([library]))
+def test_a_gradient_stores_no_scores(function, target, by_ordinary_rules):
+    arguments, jitted = arguments_for(function), fs.jit(gradient_of(function))
+    assert_close(jitted(*arguments), by_ordinary_rules(gradient_of(function), *arguments), 2e-4)
+    assert_stores_no_scores(jitted.compile(*arguments))
