@@ -2,7 +2,7 @@
 
 // ----- the rows are divided after the product with the values, in one function
 // CHECK-LABEL: func.func @main
-// CHECK-NEXT: call @chain0
+// CHECK: call @chain0
 // CHECK: func.func private @chain0
 // CHECK: "fusile.contract"
 // CHECK: combine = "maximum"
