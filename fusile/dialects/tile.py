@@ -51,6 +51,8 @@ GROUP = "tile.group"
 that those which run together read the same memory."""
 CHAINED = "tile.chained"
 """On a kernel whose dots feed other dots: the axis that those sum over. Its lanes past a loop's end add nothing."""
+SPARSE = "tile.sparse"
+"""On such a kernel: a mask may make whole blocks of weights zero, and their products may then be left out."""
 ARENA = "tile.arena"
 """On `main`: how many bytes its temporaries need."""
 

@@ -54,7 +54,7 @@ class Variables:
     def typical(self, size: Size) -> int:
         return typical(size, self.hints)
 
-    def fresh(self, extent: Size, stems: str = "ijklmn") -> str:
+    def fresh(self, extent: Size, stems: Sequence[str] = "ijklmn") -> str:
         names = (f"{stem}{number or ''}" for number in itertools.count() for stem in stems)
         name = next(name for name in names if name not in self.extents and name not in self.hints)
         self.extents[name] = extent

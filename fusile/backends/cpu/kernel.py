@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from fusile.backends.cpu.blocks import Block, Scope, Span
-from fusile.backends.cpu.chain import lower_chain
+from fusile.backends.cpu.chains import lower_chain
 from fusile.backends.cpu.dot import lower_dot
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
@@ -54,7 +54,6 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
     plan = ScratchPlan(scratch)
     scope.vector_axes.update(op.attributes["name"] for op in _walk(body) if op.attributes.get("simd"))
     extents = {op.attributes["name"]: op.attributes["extent"] for op in _walk(body) if op.name == "range"}
-    chained = reading.attribute(kernel.operation, CHAINED, Kind.TEXT)
 
     def program(number: Val) -> None:
         ids = []
@@ -62,7 +61,7 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
             divisor = larger(evaluate(emit, size, scope.symbols), 1) if not isinstance(size, int) else size
             ids.append(number % divisor)
             number = number / divisor
-        _Lowering([number, *reversed(ids)], plan, extents, chained).run(body, scope.child())
+        _Lowering(kernel, [number, *reversed(ids)], plan, extents).run(body, scope.child())
 
     emit.loop(begin, end, 1, [], program)
     emit.finish()
@@ -70,17 +69,15 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
 
 
 class _Lowering:
-    def __init__(
-        self, program_ids: list[Val], scratch: ScratchPlan, extents: dict[str, Size], chained: str | None
-    ) -> None:
-        self._ids, self._scratch, self._extents, self._chained = program_ids, scratch, extents, chained
+    def __init__(self, kernel: Function, program_ids: list[Val], scratch: ScratchPlan, extents: dict[str, Size]) -> None:
+        self._kernel, self._ids, self._scratch, self._extents = kernel, program_ids, scratch, extents
 
     def run(self, body: Sequence[Op | Loop], scope: Scope) -> None:
         for number, op in enumerate(body):
             if isinstance(op, Loop):
                 self._loop(op, scope)
-            elif op.name == "range" and self._chained:
-                return lower_chain(body[number:], self._chained, scope, self._scratch)
+            elif op.name == "range" and CHAINED in self._kernel.operation.attributes:
+                return lower_chain(self._kernel, body[number:], scope, self._scratch)
             elif op.name == "range" and op.attributes["block"] > 1 and _has_dot(body[number:]):
                 return lower_dot(body[number:], scope, self._scratch)
             elif op.name == "range" and op.attributes["block"] > 1 and has_indirect_dot(body[number:]):

@@ -14,7 +14,7 @@ from fusile.dialects.control import Body, Call, If, Scan, While
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, ceil_divide, constant_term, is_nonnegative, product, substitute
-from fusile.dialects.tile import ARENA, CHAINED, CONFIGS, CYCLES, GRID, GROUP
+from fusile.dialects.tile import ARENA, CHAINED, CONFIGS, CYCLES, GRID, GROUP, SPARSE
 from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
 from fusile.passes import fused
 from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
@@ -150,6 +150,8 @@ class _Tiler:
             attributes[CYCLES] = codec.encode(Kind.SIZE, min(cycles, MOST_BYTES) if isinstance(cycles, int) else cycles)
         if chain:
             attributes[CHAINED] = codec.encode(Kind.TEXT, chain.key)
+        if chain and chain.is_sparse:
+            attributes[SPARSE] = ir.UnitAttr.get()
         if schedule.group > 1:
             attributes[GROUP] = codec.encode(Kind.INT, schedule.group)
         builder.finish(attributes=attributes)

@@ -13,7 +13,7 @@ import numpy as np
 
 from fusile.dialects.sizes import Size
 from fusile.passes.tiling.axes import fuse_loops
-from fusile.passes.tiling.chains.masks import find_masks
+from fusile.passes.tiling.chains.masks import find_masks, slopes
 from fusile.passes.tiling.nest import SUMS, Nest, Node, cone
 
 
@@ -57,6 +57,27 @@ class Chain:
     @property
     def guards(self) -> list[Size]:
         return [mask.expressions[0] for mask in self.masks]
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether some mask is known only by its values: an array, or an added number that is large but finite."""
+
+        def is_mask(node: Node) -> bool:
+            sources = (x for x in cone([node]) if x.kind in ("load", "index", "inside") and x not in self.masks)
+            return not _needs([node], self.inner) and any(x.free & {self.row, self.key} for x in sources)
+
+        steps = (node for node in cone(product.operands[0] for product in self.outer) if _needs([node], self.inner))
+        return any(
+            is_mask(x) and (node.kind in ("where", "add") or {self.row, self.key} <= x.free)
+            for node in steps
+            if node.kind in ("where", "add", "subtract")
+            for x in node.operands
+        )
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether later rows see later keys."""
+        return any(across > 0 > along for across, along in (slopes(x, self.row, self.key) for x in self.guards))
 
 
 def find_chain(nest: Nest) -> Chain | None:

@@ -58,14 +58,19 @@ def find_masks(nest: Nest, row: str, key: str, hidden: Mapping[Node, float]) -> 
     return masks
 
 
+def slopes(guard: Size, row: str, key: str) -> tuple[int, int]:
+    across, along = coefficient_of(guard, row), coefficient_of(guard, key)
+    assert isinstance(across, int) and isinstance(along, int)
+    return across, along
+
+
 def key_bounds(
     guards: Sequence[Size], row: str, key: str, rows: tuple[Size, Size], for_all: bool
 ) -> tuple[list[Size], list[Size]]:
     """Starts and stops, between which lie the keys that any of the `rows`, first to last, sees; or that all see."""
     starts, stops = [], []
     for guard in guards:
-        along, across = coefficient_of(guard, key), coefficient_of(guard, row)
-        assert isinstance(along, int) and isinstance(across, int)
+        across, along = slopes(guard, row, key)
         margin = substitute(guard, {key: 0, row: rows[(across > 0) != for_all]})
         if along > 0:
             starts.append(-(margin // along))

@@ -13,11 +13,13 @@ from fusile.passes.tiling.gpu_loops import power_of_two
 from fusile.passes.tiling.nest import Nest, Node, cone
 from fusile.passes.tiling.schedule import Candidate, Schedule, schedule_candidates
 
-_TALLEST = 8
+BI = BJ = 0
+TALLEST = 8
 """Rows of a register tile. Each has a pointer of its own."""
 _WIDEST_HEAD = 512
 """Wider values are cut into columns, and each program makes the scores again."""
 _MOST_PANELS = 8
+_HALF_PAGE = 2048
 _LEAST_SIDE = 16
 """Of any block that Triton multiplies."""
 
@@ -31,7 +33,7 @@ def panel_rows(target: CpuTarget, dtypes: list[DType], rows: int) -> int:
 def register_rows(target: CpuTarget, panel_bytes: int, count: int | None) -> int:
     """How many of `count` panels of sums to hold in registers."""
     vectors = max(panel_bytes // target.vector_bytes, 1)
-    most = min((target.registers - vectors - (1 if target.has_fma else 2)) // vectors, _TALLEST)
+    most = min((target.registers - vectors - (1 if target.has_fma else 2)) // vectors, TALLEST)
 
     def cycles(height: int) -> float:
         """Eight sums keep the multipliers busy."""
@@ -39,6 +41,11 @@ def register_rows(target: CpuTarget, panel_bytes: int, count: int | None) -> int
         return sum(max(each * vectors, 8) + 1 for each in [height] * whole + [rest] * (rest > 0))
 
     return min(range(most, 0, -1), key=cycles)
+
+
+def crowds_cache(stride: Size, dtype: DType) -> bool:
+    """Whether elements this far apart fall in one or two sets of the first-level cache, and so evict each other."""
+    return isinstance(stride, int) and stride != 0 and stride * dtype.itemsize % _HALF_PAGE == 0
 
 
 def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
@@ -51,9 +58,13 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     batches = math.prod(trips[name] for name in chain.batch)
     widths = [trips[node.bound[0]] for node in chain.inner] + [trips[name] for name in chain.outer.values()]
 
-    # In units of the work of one row on one key: what it costs a program to fetch that key, and to compute it.
-    fetching = 0.25 if keys * sum(widths) * size < target.l2_bytes else 1 if keys < 4096 else 2
-    fetching += 3 * sum(node.operands[1].kind != "load" for node in products) / len(products)
+    def is_copied(node: Node) -> bool:
+        right, summed = node.operands[1], chain.key if node in chain.outer else node.bound[0]
+        return right.kind != "load" or crowds_cache(coefficient_of(right.expressions[0], summed) or 0, node.dtype)
+
+    # What it costs a program to fetch a key, in units of one row's work on that key.
+    fetching = 0.25 if keys * sum(widths) * size <= target.l2_bytes else 0.5 if keys < 4096 else 2
+    fetching += 3 * sum(map(is_copied, products)) / len(products)
     is_slanted = any(coefficient_of(guard, chain.row) for guard in chain.guards)
 
     def time(block: int) -> float:
@@ -69,7 +80,7 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     step = min(max(target.l1_bytes * 3 // 4 // (widest * size) // height, 6), 16) * height
     if isinstance(extents[chain.key], int) and not chain.masks:
         step = math.ceil(keys / math.ceil(keys / (1.5 * step)) / height) * height if keys < 3 * step else step
-    blocks = {chain.row: block, chain.key: step}
+    blocks = {chain.row: BI or block, chain.key: BJ or step}
     blocks |= {name: _whole(extents[name], _WIDEST_HEAD) for name in chain.depths + chain.columns}
     flat = frozenset(name for name in chain.depths + chain.columns if blocks[name] == extents[name])
     grid = (*chain.batch, *(name for name in chain.columns if name not in flat), chain.row)

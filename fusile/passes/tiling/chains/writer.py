@@ -11,6 +11,7 @@ from mlir import ir
 from fusile.dialects import sizes
 from fusile.dialects.builder import Builder
 from fusile.dialects.sizes import Size, ceil_divide, symbol, symbols_of
+from fusile.dialects.tile import STAGES
 from fusile.dialects.types import FLOAT32, HALVES, DType
 from fusile.passes.tiling.chains.chain import Chain
 from fusile.passes.tiling.chains.masks import key_bounds
@@ -30,14 +31,16 @@ class ChainWriter(KernelWriter):
     def write(self) -> None:
         chain, schedule = self._chain, self.schedule
         for name in schedule.grid:
-            count, number = ceil_divide(self._extents[name], schedule.chunks[name]), 0
-            if count != 1:
+            if (count := ceil_divide(self._extents[name], schedule.chunks[name])) != 1:
                 program = self._nest.variables.fresh(count, "p")
                 self._variables[program] = self.builder.op("program_id", name=program, axis=len(self.grid))
                 self.grid.append(count)
-                # Under a causal mask the last rows take longest, and so they start first.
-                number = count - 1 - symbol(program) if name == chain.row and self._grows() else symbol(program)  # type: ignore[assignment]
-            self._starts[name] = number * schedule.chunks[name]
+                # Under a causal mask the last rows take longest, so a GPU starts them first. Threads steal them.
+                is_reversed = name == chain.row and chain.is_causal and schedule.configs
+                number = count - 1 - symbol(program) if is_reversed else symbol(program)
+                self._starts[name] = number * schedule.chunks[name]
+        if chain.masks and chain.row in self._starts:
+            self._starts[chain.row] = self._name("first", self._starts[chain.row], self._extents[chain.row])
         for name in (*schedule.grid, *sorted(schedule.flat)):
             self._range(name, self._scalar(self._starts.get(name, 0)))
 
@@ -56,27 +59,26 @@ class ChainWriter(KernelWriter):
         self._evaluate([operand for store in self._nest.stores for operand in store.operands])
         self._evaluate(self._nest.stores)
 
-    def _grows(self) -> bool:
-        slopes = (
-            [sizes.coefficient_of(g, name) for name in (self._chain.row, self._chain.key)] for g in self._chain.guards
-        )
-        return any(across > 0 > along for across, along in slopes)  # type: ignore[operator]
+    def _name(self, stem: str, value: Size, extent: Size) -> Size:
+        """A variable for a value that is not negative, and is below `extent`."""
+        if isinstance(value, int):
+            return value
+        name = self._nest.variables.fresh(extent, [stem])
+        self._range(name, self._scalar(value))
+        return symbol(name)
+
+    def _scalar(self, value: Size) -> ir.Value:
+        binds = dict.fromkeys(x for mask in self._chain.masks for x in mask.operands if x.detail in symbols_of(value))
+        return self.builder.op("scalar", *self._named(value), *self._evaluate(list(binds)), value=value)
 
     def _over(self, groups: Sequence[str], carried: list[ir.Value]) -> None:
         if groups:
             with self._loop(groups[0], 0, None, carried):
                 return self._over(groups[1:], carried)
-        chain = self._chain
-        key, step = chain.key, self.schedule.step(chain.key)
-        binds = self._evaluate([bind for mask in chain.masks for bind in mask.operands])
-
-        def scalar(value: Size) -> ir.Value:
-            named = (bind for bind in binds if self.builder.type_of(bind).name in symbols_of(value))
-            return self.builder.op("scalar", *self._named(value), *named, value=value)
-
+        key = self._chain.key
         for start, stop, holding in self._stretches():
-            self._holding = holding
-            with self._scope(key), self.builder.loop(scalar(start), scalar(stop), scalar(step), carried) as counter:
+            self._holding, bounds = holding, [self._scalar(x) for x in (start, stop, self.schedule.step(key))]
+            with self._scope(key), self.builder.loop(bounds[0], bounds[1], bounds[2], carried) as counter:
                 self._range(key, counter)
                 carried[:] = self._turn(carried)
         self._holding = ()
@@ -94,18 +96,23 @@ class ChainWriter(KernelWriter):
 
         def bounds(for_all: bool) -> tuple[Size, Size]:
             starts, stops = key_bounds(chain.guards, chain.row, chain.key, (first, last), for_all)
-            return functools.reduce(sizes.maximum, starts, 0), functools.reduce(sizes.minimum, stops, keys)
+            start, stop = functools.reduce(sizes.maximum, starts, 0), functools.reduce(sizes.minimum, stops, keys)
+            return sizes.minimum(start, keys), sizes.maximum(stop, 0)
+
+        def edge(stem: str, value: Size) -> Size:
+            return self._name(stem, value, keys + self.schedule.largest_block(chain.key))
 
         start, stop = bounds(for_all=False)
-        if not self.schedule.configs:
+        if not self.schedule.configs or not chain.masks:
             return [(start, stop, ())]
-        start = start // step * step
-        if not chain.masks or self.schedule.configs[0]["num_stages"] == 1:
+        start, stop = edge("start", start // step * step), edge("stop", stop)
+        if self.schedule.configs[0][STAGES] == 1:
             return [(start, stop, ())]
         low, high = bounds(for_all=True)
-        low, high = ceil_divide(low, step) * step, sizes.maximum(high, 0) // step * step
-        edge = [(start, sizes.minimum(low, stop), ())] if low != 0 else []
-        return [*edge, (low, high, chain.masks), (sizes.maximum(low, high), stop, ())]
+        low = low and edge("low", ceil_divide(low, step) * step)
+        high = edge("high", sizes.maximum(low, high // step * step))
+        leading = [(start, sizes.minimum(low, stop), ())] if low != 0 else []
+        return [*leading, (low, high, chain.masks), (high, stop, ())]
 
     def _turn(self, carried: list[ir.Value]) -> list[ir.Value]:
         chain, op = self._chain, self.builder.op

@@ -1,4 +1,4 @@
-"""Evaluates a chain's blocks on demand, a panel at a time. A panel is the rows that lie across one register tile."""
+"""A chain's blocks, in scratch memory or computed on demand. A panel is the rows that lie across one register tile."""
 
 from __future__ import annotations
 
@@ -25,6 +25,10 @@ class Axis:
     length: int | Val
     most: Size
     """A bound on `length`."""
+
+    def ragged(self, block: int) -> int | None:
+        """The length of the last of its blocks, where that is known and the block is not whole."""
+        return self.length % block if isinstance(self.length, int) else 0 if block == 1 else None
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,10 @@ class Panels:
             return Block((), {(): one(0)})
         return Block((self.axis,), {(ahead,): one(ahead) for ahead in range(count)})
 
-    def store(self, at: Place, block: Block) -> None:
+    def store(self, at: Place, block: Block | Val) -> None:
         emit, corner = self.pointer.emit, self.address(at, at.steps.get(self.axis or "", 0))
         for ahead in range(at.scope.spans[self.axis].size if self.axis else 1):
-            value = block.at({self.axis or "": ahead})
+            value = block if isinstance(block, Val) else block.at({self.axis or "": ahead})
             value = pick(emit.resize(value, BYTE) if self.dtype == BOOL else value, range(value.lanes), at.lanes)
             emit.store(emit.address(corner, ahead * self.width, self.dtype), value)
 
@@ -78,7 +82,7 @@ class Place:
         scope = self.scope.child(**{axis.name: replace(span, start=axis.start + span.start)})
         return replace(self, scope=scope, steps=self.steps | {axis.name: span.start})
 
-    def across(self, rows: Axis, panel: Val, lane: int | Val, lanes: int, live: int | Val) -> Place:
+    def across(self, rows: Axis, panel: int | Val, lane: int | Val, lanes: int, live: int | Val) -> Place:
         scope = self.scope.child(**{rows.name: Span(rows.start + panel + lane, lanes, live)})
         return replace(self, scope=scope, panel=panel, lane=lane, lanes=lanes)
 
@@ -88,7 +92,6 @@ class Formulas:
 
     def __init__(self, body: Sequence[Op | Loop]) -> None:
         self.ops = list(_walk(body))
-        self.producers = {op.result: op for op in self.ops if op.result is not None}
         self.held: dict[ir.Value, Panels] = {}
 
     def cone(self, roots: Iterable[ir.Value], is_known: Callable[[ir.Value], bool] = lambda _: False) -> list[Op]:
