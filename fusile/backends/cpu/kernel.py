@@ -69,7 +69,9 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
 
 
 class _Lowering:
-    def __init__(self, kernel: Function, program_ids: list[Val], scratch: ScratchPlan, extents: dict[str, Size]) -> None:
+    def __init__(
+        self, kernel: Function, program_ids: list[Val], scratch: ScratchPlan, extents: dict[str, Size]
+    ) -> None:
         self._kernel, self._ids, self._scratch, self._extents = kernel, program_ids, scratch, extents
 
     def run(self, body: Sequence[Op | Loop], scope: Scope) -> None:

@@ -97,7 +97,9 @@ class _Program:
         # A loop over an inner product's own axis is taken in one go.
         results = {y: x for op in loop.body if isinstance(op, Loop) for x, y in zip(op.results, op.yields)}
         for dot, queries in self._queries.items():
-            scores = formulas.held[results.get(dot.result, dot.result)] = weights.hold(results.get(dot.result, dot.result))
+            scores = formulas.held[results.get(dot.result, dot.result)] = weights.hold(
+                results.get(dot.result, dot.result)
+            )
             multiply(tile, at, streams[dot], queries, keys, tile.axes[dot.attributes["axis"]], scores.store)
         weights.make([op for op in loop.body if isinstance(op, Op) and op.name == "reduce"])
 

@@ -18,7 +18,7 @@ from fusile.dialects.reading import Op
 from fusile.dialects.sizes import ceil_divide, coefficient_of, symbols_of
 from fusile.passes.tiling.chains.schedules import crowds_cache, register_rows
 
-_UNROLLED = 4
+_UNROLLED = 2
 
 
 class Matrix(NamedTuple):
@@ -53,7 +53,9 @@ def stream(tile: Tile, at: Place, dot: Op) -> Matrix:
     def line(step: Val) -> None:
         def vector(span: Span, _: object) -> None:
             part = tile.formulas.compute(at.along(slow, Span(step)).along(fast, span), [value])[0].at({})
-            emit.store(emit.address(pointer, step * pitch + span.start, dtype), pick(part, range(part.lanes), span.size))
+            emit.store(
+                emit.address(pointer, step * pitch + span.start, dtype), pick(part, range(part.lanes), span.size)
+            )
 
         sweep(emit, 0, fast.length, lanes, True, fast.ragged(lanes), [], vector)
 
@@ -102,7 +104,7 @@ def multiply(
 
     def whole(first: Val) -> None:
         ahead(first)
-        register_tile(first, range(height), _UNROLLED if height * width * dtype.itemsize <= 512 else 1)
+        register_tile(first, range(height), _UNROLLED)
 
     rest = kept.length % height
     edge = kept.length - rest

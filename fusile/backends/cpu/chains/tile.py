@@ -107,7 +107,9 @@ class Tile:
 
         def whole() -> None:
             block = min(lanes, _TRANSPOSED_STEPS) if is_transposed and len(ops) <= _MOST_UNROLLED else 1
-            emit.loop(0, self.width, lanes, [], lambda lane: cover(at.across(rows, at.panel, lane, lanes, lanes), block))
+            emit.loop(
+                0, self.width, lanes, [], lambda lane: cover(at.across(rows, at.panel, lane, lanes, lanes), block)
+            )
 
         live = at.scope.spans[rows.name].live
         if not accesses:

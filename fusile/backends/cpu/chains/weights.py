@@ -77,7 +77,9 @@ class Weights:
         watched = [value for value in self._watched if value in results]
         formulas.hoist(at, roots, keys.name)
         combines = [op.attributes["combine"] for op in reduces] + ["bitwise_or"] * len(watched)
-        initial = [emit.constant(identity(name, op.type.dtype), op.type.dtype, width) for name, op in zip(combines, reduces)]
+        initial = [
+            emit.constant(identity(name, op.type.dtype), op.type.dtype, width) for name, op in zip(combines, reduces)
+        ]
         initial += [unsigned(emit.constant(0, type_of(value).dtype, width)) for value in watched]
 
         def run(at: Place) -> list[Val]:
