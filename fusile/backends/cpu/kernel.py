@@ -13,10 +13,10 @@ from mlir import ir
 
 from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.chains import lower_chain
+from fusile.backends.cpu.convolution import find_convolution, lower_convolution
 from fusile.backends.cpu.dot import lower_dot
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
-from fusile.backends.cpu.indirect_dot import has_indirect_dot, lower_indirect_dot
 from fusile.backends.cpu.interior import find_interior
 from fusile.backends.cpu.loops import Loop, ScratchPlan, read_body, sweep
 from fusile.dialects import reading
@@ -82,8 +82,8 @@ class _Lowering:
                 return lower_chain(self._kernel, body[number:], scope, self._scratch)
             elif op.name == "range" and op.attributes["block"] > 1 and _has_dot(body[number:]):
                 return lower_dot(body[number:], scope, self._scratch)
-            elif op.name == "range" and op.attributes["block"] > 1 and has_indirect_dot(body[number:]):
-                return lower_indirect_dot(body[number:], scope, self._scratch)
+            elif op.name == "range" and op.attributes["block"] > 1 and (dot := find_convolution(body[number:])):
+                return lower_convolution(dot, body[number:], scope, self._scratch)
             elif op.name == "range":
                 return self._range(op, body[number + 1 :], scope)
             elif op.name == "program_id":

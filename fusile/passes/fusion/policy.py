@@ -12,6 +12,7 @@ from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.sizes import division_depth, name_of, typical
 from fusile.passes.fusion.group import Group, Use, names, trips
 from fusile.passes.idioms.convolution.rules import read_in_place
+from fusile.passes.idioms.convolution.windows import convolution_of
 from fusile.passes.indexing import REDUCTIONS, step_back
 from fusile.passes.target import WORTH_SHARING, GpuTarget, Target
 
@@ -47,8 +48,7 @@ class Policy:
         self._hints, self._target, self._written = hints, target, written
         self._producers = {op.result: op for op in steps if isinstance(op, Op)}
         contractions = (op for op in self._producers.values() if op.name == "contract")
-        self._under_windows = {op.result: read_in_place(op, self._producers.get, hints, target) for op in contractions}
-        self._read_in_place = set(self._under_windows.values())
+        self._read_in_place = {read_in_place(op, self._producers.get, hints, target) for op in contractions}
         self.cones = {argument: self._stored(argument) for argument in arguments}
         for step in steps:
             for result in step.results:
@@ -171,7 +171,7 @@ class Policy:
         domain = names(group.loops)
         results = all(group.variables.loops_in(index) == domain for index in group.results.values())
         # Tiling splits the loops that a reshape merges, and a convolution's tile may have any number of them.
-        is_regrouped = self._under_windows[op.result] is not None and trips(group.loops) == self.size(op.result)
+        is_regrouped = trips(group.loops) == self.size(op.result) and convolution_of(op, self._producers.get)
         if not ((is_regrouped or self.is_whole(op, use)) and use.free == domain and results):
             return "it is sliced, reshaped or broadcast before it is read"
         return None

@@ -18,7 +18,15 @@ from fusile.dialects.tile import ARENA, CHAINED, CONFIGS, CYCLES, GRID, GROUP, S
 from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
 from fusile.passes import fused
 from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
-from fusile.passes.tiling import chains, cpu_contraction, cpu_indirect, cpu_loops, gpu_contraction, gpu_loops
+from fusile.passes.tiling import (
+    chains,
+    cpu_contraction,
+    cpu_indirect,
+    cpu_loops,
+    cpu_winograd,
+    gpu_contraction,
+    gpu_loops,
+)
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.nest import Nest, Node, build_nest
 from fusile.passes.tiling.schedule import Schedule
@@ -158,7 +166,7 @@ class _Tiler:
 
 
 def _for_cpu(nest: Nest, target: CpuTarget) -> Schedule:
-    if schedule := cpu_indirect.schedule_indirect(nest, target):
+    if schedule := cpu_winograd.schedule_winograd(nest, target) or cpu_indirect.schedule_indirect(nest, target):
         return schedule
     return cpu_contraction.schedule_contraction(nest, target) or cpu_loops.schedule_loops(nest, target)
 

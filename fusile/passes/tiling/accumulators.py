@@ -143,14 +143,16 @@ class _Dot(Accumulator):
         return self.state[0]
 
 
-class _IndirectDot(_Dot):
+class _Convolution(_Dot):
     def add(self, operands: list[ir.Value]) -> None:
-        self.state = [self._op("indirect_dot", *operands, self.state[0])]
+        assert self._writer.schedule.dot is not None
+        name, attributes = self._writer.schedule.dot
+        self.state = [self._op(name, *operands, self.state[0], **attributes)]
 
 
 def accumulator_for(writer: KernelWriter, node: Node, steps: Size, is_dot: bool) -> Accumulator:
     if is_dot:
-        return (_IndirectDot if writer.schedule.is_indirect else _Dot)(writer, node)
+        return (_Convolution if writer.schedule.dot else _Dot)(writer, node)
     if node.kind == "argreduce":
         return _Position(writer, node)
     if not writer.has_loop(node) and node.operands[0].free.issuperset(node.bound):

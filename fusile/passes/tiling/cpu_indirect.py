@@ -91,7 +91,7 @@ def schedule_indirect(nest: Nest, target: CpuTarget) -> Schedule | None:
     schedule = Schedule(grid, {name: block for name, block in blocks.items() if block > 1}, frozenset([n]))
     schedule.chunks = {name: blocks.get(name, 1) for name in grid}
     schedule.cycles = math.prod(_trips(nest, name) for name in steps) * size / target.vector_bytes
-    schedule.is_dot = schedule.is_indirect = True
+    schedule.is_dot, schedule.dot = True, ("indirect_dot", {})
     return schedule
 
 
@@ -126,7 +126,7 @@ def _at_most_two(nest: Nest, loops: Sequence[str], accesses: set[Node]) -> list[
 
 
 def _cuts(nest: Nest, loops: Sequence[str], most: int, unit: int, tries: int) -> list[dict[str, int]]:
-    """Blocks of one or two loops that cover at most about `most` steps. The outer is blocked only over a whole inner."""
+    """Blocks of one or two loops, of up to about `most` steps. The outer is blocked only over a whole inner."""
 
     def blocks(name: str, limit: int, unit: int, least: int) -> list[int]:
         length = _trips(nest, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from fusile.dialects import tile
 from fusile.dialects.sizes import Size, substitute, symbol
@@ -27,8 +28,8 @@ class Schedule:
     """Whether the kernel touches more memory than the caches near a core hold. For a dot, see that op."""
     is_dot: bool = False
     """Whether the blocks are a contraction's tiles, which live in caches and not in registers."""
-    is_indirect: bool = False
-    """Whether that contraction is an `indirect_dot`."""
+    dot: tuple[str, dict[str, Any]] | None = None
+    """The op and its attributes, for a contraction that has several loops on a side."""
     configs: list[dict[str, int]] = field(default_factory=list)
     """For a GPU, the entries of `tile.configs`."""
     tuned: dict[str, str] = field(default_factory=dict)

@@ -16,8 +16,9 @@ from fusile.passes.idioms.convolution.windows import Convolution, Producer, conv
 from fusile.passes.rewrite import Rewriter
 from fusile.passes.target import ENOUGH_ROWS, CpuTarget, Target
 from fusile.passes.tiling.cpu_indirect import fills_vectors
+from fusile.passes.tiling.cpu_winograd import pays
 
-_FEW_RESULTS = 1 << 15
+_FEW_RESULTS, _FEW_OUTPUTS = 1 << 15, 128
 """Fewer make too few tiles to share among threads."""
 _LEAST_CHUNK = 1024
 """Terms, which outweigh storing a partial sum and adding it later."""
@@ -32,6 +33,21 @@ def is_implicit_product(found: Convolution, dtype: DType, hints: Mapping[str, in
     return has_loops and bool(found.places) and fills_vectors(target, FLOAT32 if dtype in HALVES else dtype, outputs)
 
 
+def suits_winograd(found: Convolution, dtype: DType, hints: Mapping[str, int]) -> bool:
+    slides = [(place, tap) for place, tap in found.slides if tap.step in (place.step, -place.step)]
+    places, taps = [place for place, _ in slides], [tap for _, tap in slides]
+    channels = [tap.extent for tap in found.taps if tap not in taps]
+    images = product(place.extent for place in found.places if place not in places)
+    return len(channels) == 1 and pays(
+        FLOAT32 if dtype in HALVES else dtype,
+        typical(images, hints),
+        [typical(place.extent, hints) for place in places],
+        [tap.extent for tap in taps],
+        channels[0],
+        typical(found.outputs, hints),
+    )
+
+
 def read_in_place(op: Op, producer: Producer, hints: Mapping[str, int], target: Target) -> ir.Value | None:
     """The array under a contraction's windows, if a CPU reads it where it lies. It is then stored, padding and all."""
     found = convolution_of(op, producer)
@@ -42,7 +58,8 @@ def read_in_place(op: Op, producer: Producer, hints: Mapping[str, int], target: 
     value = found.windows.source
     while (view := producer(value)) is not None and view.definition.role is Role.REINDEX:
         (value,) = view.operands
-    return value
+    is_padding = view is not None and view.name == "update_slice"
+    return None if is_padding and suits_winograd(found, op.type.dtype, hints) else value
 
 
 def convert_before_windows(r: Rewriter, op: Op) -> ir.Value | None:
@@ -67,7 +84,7 @@ def split_long_sum(r: Rewriter, op: Op, target: CpuTarget) -> ir.Value | None:
     results, depth = r.typical(op.type.size), r.typical(product(tap.extent for tap in found.taps))
     summed = [(label, axis) for label, axis in zip(mine, found.windows.axes) if label not in result and axis]
     is_shared = r.typical(product(sizes[label] for label in result if label in mine and label in theirs)) > 1
-    if results >= _FEW_RESULTS or depth < 2 * _LEAST_CHUNK or is_shared:
+    if results >= _FEW_RESULTS or depth < 2 * _LEAST_CHUNK or is_shared or r.typical(found.outputs) > _FEW_OUTPUTS:
         return None
     label, (slowest, *faster) = summed[0]
     count, unit = r.typical(slowest.extent), product(factor.extent for factor in faster)

@@ -57,6 +57,11 @@ class Convolution(NamedTuple):
         return [factor for label, factor in self._factors() if label not in self.labels[2]]
 
     @property
+    def slides(self) -> list[tuple[Factor, Factor]]:
+        """The places and taps that run along the same axis of the source."""
+        return [(place, tap) for place in self.places for tap in self.taps if place.axis == tap.axis]
+
+    @property
     def outputs(self) -> Size:
         """How many results share each window: the output channels of a group."""
         return product(self.sizes[label] for label in self.labels[1] if label not in self.labels[0])

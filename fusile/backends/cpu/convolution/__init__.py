@@ -1,0 +1,23 @@
+"""Lowers the tiles of contractions that have several loops on a side, as convolutions do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusile.backends.cpu.blocks import Scope
+from fusile.backends.cpu.convolution.indirect import IndirectTile
+from fusile.backends.cpu.convolution.tile import flattened
+from fusile.backends.cpu.convolution.winograd import WinogradTile
+from fusile.backends.cpu.loops import Loop, ScratchPlan
+from fusile.dialects.reading import Op
+
+_TILES = {"indirect_dot": IndirectTile, "winograd_dot": WinogradTile}
+
+
+def find_convolution(body: Sequence[Op | Loop]) -> Op | None:
+    return next((op for op in flattened(body) if op.name in _TILES), None)
+
+
+def lower_convolution(dot: Op, body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan) -> None:
+    """`body` starts at the range of the tile's columns."""
+    _TILES[dot.name](dot, body, scope, scratch).lower()

@@ -1,0 +1,217 @@
+"""What the ways to lower a convolution's tile share: computing an operand into panels, and the epilogue of sums in them.
+
+Vectors run along the channels, which in memory may be the slowest axis. Both steps then transpose in cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mlir import ir
+
+from fusile.backends.cpu.access import Access, load_transposed, pick
+from fusile.backends.cpu.blocks import Block, Scope, Span
+from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch
+from fusile.backends.cpu.emit import Val
+from fusile.backends.cpu.indices import Lanes, Position, smaller
+from fusile.backends.cpu.loops import Loop, ScratchPlan
+from fusile.dialects.reading import Op
+from fusile.dialects.sizes import symbol
+from fusile.dialects.types import INT64, DType
+
+_BAND = 8
+"""Columns that are transposed together."""
+_NEARLY_CONTIGUOUS = 4
+
+
+def flattened(body: Sequence[Op | Loop]) -> Iterator[Op]:
+    for op in body:
+        yield from flattened(op.body) if isinstance(op, Loop) else [op]
+
+
+def round_up(size: Any, unit: int) -> Any:
+    padded = size + (unit - 1)
+    return padded - padded % unit
+
+
+class Panels(NamedTuple):
+    """A matrix in scratch memory, cut into panels of `width` columns that each lie line after line."""
+
+    memory: Val
+    dtype: DType
+    lines: int
+    width: int
+
+    def at(self, line: int | Val, column: int | Val, ahead: int | Val = 0) -> Val:
+        emit, within = self.memory.emit, column % self.width
+        corner = emit.address(self.memory, (column - within) * self.lines + within + ahead, self.dtype)
+        return emit.address(corner, line * self.width, self.dtype)
+
+
+class Tile:
+    def __init__(self, dot: Op, body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan) -> None:
+        self.dot, self.scope, self.emit, self._scratch = dot, scope, scope.emit, scratch
+        (loop,) = (op for op in body if isinstance(op, Loop))
+        self._result, self._ops = loop.results[0], list(flattened(body))
+        for op in self._ops:
+            if op.name == "range":
+                scope.names[op.result] = op.attributes["name"]
+            elif op.name == "scalar":
+                scope.compute(op)
+        self.summed = [op for op in flattened([loop]) if op.name == "range"]
+        ranges = (op for op in body if isinstance(op, Op) and op.name == "range")
+        self.columns, *self.rows = (Stretch.of(op, scope.values[op.operands[0]], scope) for op in ranges)
+        self.dtype = dot.type.dtype
+        self.lanes = self.emit.target.vector_bytes // self.dtype.itemsize
+        self._band = min(self.lanes, _BAND)
+
+    def memory(self, name: str, length: int) -> Val:
+        return self._scratch.place(name, length * self.dtype.itemsize, self.scope)
+
+    def table(self, name: str, length: int) -> Table:
+        return Table(self._scratch.place(name, length * INT64.itemsize, self.scope))
+
+    def panels(self, name: str, lines: int, columns: int, width: int) -> Panels:
+        """With room for the blocks that are transposed to run past the last line."""
+        lines = round_up(lines, self._band)
+        return Panels(self.memory(name, lines * round_up(columns, width)), self.dtype, lines, width)
+
+    def at(self, pointer: Val, offset: int | Val) -> Val:
+        return self.emit.address(pointer, offset, self.dtype)
+
+    def vector(self, pointer: Val, offset: int | Val = 0) -> Val:
+        return self.emit.load(self.at(pointer, offset), self.dtype, self.lanes)
+
+    def scalar(self, pointer: Val, offset: int | Val = 0) -> Val:
+        """In every lane."""
+        return self.emit.splat(self.emit.load(self.at(pointer, offset), self.dtype), self.lanes)
+
+    def zeros(self, count: int) -> list[Val]:
+        return [self.emit.constant(0, self.dtype, self.lanes)] * count
+
+    def cone(self, roots: Sequence[ir.Value]) -> list[Op]:
+        """The ops that compute `roots`, short of the sum itself."""
+        needed, ops = set(roots), []
+        for op in reversed(self._ops):
+            if op.result in needed and op.name not in ("range", "scalar"):
+                needed.update(op.operands)
+                ops.append(op)
+        return ops[::-1]
+
+    def pack(self, operand: int, lines: Side, columns: Stretch, panels: Panels) -> None:
+        """Compute an operand into panels. The rest of them is zeros, since stale memory could be slow or not finite."""
+        emit, lanes, value, across = self.emit, self.lanes, self.dot.operands[operand], Side(columns)
+        ops = self.cone([value])
+        lines = lines.joined(ops)
+
+        def put(pointer: Val, spans: Spans) -> None:
+            scope = self.scope.child(**spans)
+            for op in ops:
+                scope.compute(op)
+            vector = scope.values[value].at({})
+            live = next(span.live for span in spans.values() if span.live is not None)
+            if isinstance(live, int):
+                return emit.store(
+                    pointer, pick(emit.splat(vector, lanes) if vector.lanes == 1 else vector, range(live), lanes)
+                )
+            is_live = Position(emit, {}, {}, Lanes("", lanes, live)).live_mask()
+            emit.store(pointer, emit.select(is_live, vector, 0))
+
+        if across.is_along(ops) or not lines.is_along(ops, _NEARLY_CONTIGUOUS):
+            if not lines.is_full or columns.ragged(panels.width) != 0:
+                self._clear(panels.memory, panels.lines * round_up(columns.length, panels.width))
+
+            def one_line(line: Val, _: Span, outer: Spans) -> None:
+                across.each(lanes, True, lambda column, _, inner: put(panels.at(line, column), outer | inner))
+
+            return lines.each(1, False, one_line)
+
+        band, pitch = self._band, round_up(panels.lines, lanes) + lanes
+        turned = self.memory(f"turned{operand}", band * pitch)
+
+        def one_band(first: Val) -> None:
+            def one_column(number: Val) -> None:
+                outer, start = {columns.name: Span(columns.start + first + number)}, self.at(turned, number * pitch)
+                lines.each(lanes, True, lambda line, _, inner: put(self.at(start, line), outer | inner))
+
+            def turn(line: Val) -> None:
+                corner = panels.at(line, first)
+                for number, vector in enumerate(self._transposed(self.at(turned, line), pitch, band)):
+                    emit.store(self.at(corner, number * panels.width), vector)
+
+            count = smaller(columns.length - first, band)
+            emit.branch(first.eq(0) | (count < band), lambda: self._clear(turned, band * pitch))
+            emit.loop(0, count, 1, [], one_column)
+            emit.loop(0, panels.lines, band, [], turn)
+
+        emit.loop(0, round_up(columns.length, panels.width), band, [], one_band)
+
+    def finish(self, rows: Side, sums: Panels) -> None:
+        """Take sums through the epilogue, with vectors along whichever side the result is contiguous in."""
+        emit, lanes, across = self.emit, self.lanes, Side(self.columns)
+        stores = [op for op in self._ops if op.name == "store"]
+        ops = self.cone([operand for store in stores for operand in store.operands]) + stores
+        rows = rows.joined(ops)
+
+        def piece(pointer: Val, span: Span, spans: Spans) -> None:
+            scope = self.scope.child(**spans)
+            scope.values[self._result] = Block((), {(): emit.load(pointer, self.dtype, span.size)})
+            for op in ops:
+                scope.compute(op)
+
+        if across.is_along(stores) or not rows.is_along(stores, _NEARLY_CONTIGUOUS):
+
+            def one_row(row: Val, _: Span, outer: Spans) -> None:
+                across.each(lanes, True, lambda column, span, inner: piece(sums.at(row, column), span, outer | inner))
+
+            return rows.each(1, False, one_row)
+
+        band, pitch = self._band, round_up(sums.lines, lanes) + lanes
+        turned = self.memory("turned", band * pitch)
+
+        def one_column(column: Val, _: Span, outer: Spans) -> None:
+            def turn(row: Val) -> None:
+                for number, vector in enumerate(self._transposed(sums.at(row, column), sums.width, band)):
+                    emit.store(self.at(self.at(turned, row), number * pitch), vector)
+
+            emit.branch((column % band).eq(0), lambda: emit.loop(0, rows.end, band, [], turn))
+            start = self.at(turned, column % band * pitch)
+            rows.each(lanes, True, lambda row, span, inner: piece(self.at(start, row), span, outer | inner))
+
+        across.each(1, False, one_column)
+
+    def _clear(self, memory: Val, length: int | Val) -> None:
+        (zero,) = self.zeros(1)
+        self.emit.loop(0, length, self.lanes, [], lambda at: self.emit.store(self.at(memory, at), zero))
+
+    def _transposed(self, corner: Val, pitch: int, side: int) -> list[Val]:
+        square = Access(corner, self.dtype, symbol("line") * pitch, ())
+        return load_transposed(square, Position(self.emit, {}, {"line": 0}, Lanes("line", side, side)), side)
+
+
+class Table(NamedTuple):
+    """Offsets in scratch memory."""
+
+    memory: Val
+
+    def get(self, number: int | Val) -> Val:
+        emit = self.memory.emit
+        return emit.load(emit.address(self.memory, number, INT64), INT64)
+
+    def put(self, number: Val, offset: Val) -> None:
+        emit = self.memory.emit
+        emit.store(emit.address(self.memory, number, INT64), offset)
+
+    def repeat_last(self, count: int | Val, stop: int | Val) -> None:
+        """A register tile that runs past the last row repeats it, and those sums are ignored."""
+        self.memory.emit.loop(count, stop, 1, [], lambda number: self.put(number, self.get(count - 1)))
+
+
+def multiply_add(sums: Sequence[Val], factors: Sequence[Callable[[], Val]], vectors: Sequence[Val]) -> list[Val]:
+    """One step of a register tile, which has a row for each factor."""
+    before, after = iter(sums), []
+    for load in factors:
+        factor = load()
+        after += [factor.emit.fma(factor, vector, next(before)) for vector in vectors]
+    return after

@@ -1,0 +1,221 @@
+"""Winograd's method for windows that slide along two axes, a part of the tile at a time so that it stays in cache.
+
+The images are cut into patches of 6 by 6 that overlap. Transformed, they are multiplied by the transformed kernel in 36
+matrix products, one for each point. A patch whose results are not all finite is done again by the direct method, so
+infinities and NaNs reach only the results whose windows have them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from fusile.backends.cpu.blocks import Span
+from fusile.backends.cpu.convolution import transforms
+from fusile.backends.cpu.convolution.sides import Side, Stretch
+from fusile.backends.cpu.convolution.tile import Panels, Tile, multiply_add, round_up
+from fusile.backends.cpu.emit import Val
+from fusile.passes.target import CACHE_LINE
+from fusile.passes.tiling.cpu_indirect import register_tile
+from fusile.passes.tiling.cpu_winograd import POINTS
+
+Transform = Callable[[Sequence[Val]], list[Val]]
+Grid = tuple[Val, int, int]
+"""Vectors in memory: the first, and how many elements apart they are down and across."""
+
+
+class WinogradTile(Tile):
+    """Its rows are images (if there are several), then places down and across. Its steps are channels, then taps."""
+
+    def lower(self) -> None:
+        self._channels, *self._taps = (Stretch.of(op, 0, self.scope) for op in self.summed)
+        self._parts: tuple[int, ...] = self.dot.attributes["parts"]
+        self._flips: tuple[int, ...] = self.dot.attributes["flips"]
+        self._sizes = [taps.most for taps in self._taps]
+        self._made = [POINTS + 1 - size for size in self._sizes]
+        self._allot()
+        self.pack(1, Side(self._channels, *self._taps), self.columns, self._kernel)
+        self._transform_kernel()
+        self._each_part([])
+
+    def _allot(self) -> None:
+        lanes, channels, columns = self.lanes, self._channels.most, self.columns.most
+        *images, down, across = self._parts
+        patches = math.prod(self._parts) // math.prod(self._made)
+        self._height, self._vectors = register_tile(self.emit.target, self.dtype, patches, columns)
+        patches, width = round_up(patches, self._height), self._vectors * lanes
+        self._pitch = across + self._sizes[1] - 1
+        self._kernel = self.panels("kernel", channels * math.prod(self._sizes), columns, width)
+        self._data = self.panels("data", math.prod(images) * (down + self._sizes[0] - 1) * self._pitch, channels, lanes)
+        self._sums = self.panels("sums", math.prod(self._parts), columns, lanes)
+        self._corners, self._places = self.table("corners", patches), self.table("places", patches)
+        self._halfway = self.memory("halfway", POINTS**2 * lanes)
+
+        def planes(name: str, count: int, lines: int, columns: int, width: int) -> tuple[Panels, int]:
+            """A matrix for each point, an odd number of cache lines apart so that they do not compete for sets."""
+            line = CACHE_LINE // self.dtype.itemsize
+            apart = round_up(lines * columns, 2 * line) + line
+            return Panels(self.memory(name, count * apart), self.dtype, lines, width), apart
+
+        columns = round_up(columns, width)
+        self._factors, self._factors_apart = planes("factors", POINTS**2, channels, columns, width)
+        # The products of one point replace the patches of the point before it.
+        widest = max(round_up(channels, lanes), columns)
+        self._products, self._apart = planes("products", POINTS**2 + 1, patches, widest, lanes)
+        self._patches = self._products._replace(memory=self.at(self._products.memory, self._apart))
+
+    def _each_part(self, rows: list[Stretch]) -> None:
+        if len(rows) < len(self.rows):
+            whole, part = self.rows[len(rows)], self._parts[len(rows)]
+            self.emit.loop(0, whole.length, part, [], lambda first: self._each_part([*rows, whole.part(first, part)]))
+            return
+        # The operand changes only with the sum of a place and a tap, so one tap and more places give all of it.
+        reach = [places.longer(size - 1) for places, size in zip(rows[-2:], self._sizes)]
+        first = {taps.name: Span(flip * (taps.most - 1)) for taps, flip in zip(self._taps, self._flips)}
+        self.pack(0, Side(*rows[:-2], *reach, fixed=first), self._channels, self._data)
+        self.emit.location = self.dot.location
+        count = self._tabulate(rows)
+        whole_strips = round_up(count, self._height)
+        self._corners.repeat_last(count, whole_strips)
+        self._transform_data(whole_strips)
+        self.emit.loop(0, POINTS**2, 1, [], partial(self._multiply, count))
+        self._transform_products(count)
+        self.finish(Side(*rows), self._sums)
+
+    def _tabulate(self, rows: list[Stretch]) -> Val:
+        """Note where each patch lies in the data and in the sums, and count them."""
+        emit, (*images, down, across) = self.emit, rows
+
+        def image(number: Val, count: Val) -> list[Val]:
+            def patch(y: Val, x: Val, count: Val) -> list[Val]:
+                self._corners.put(count, (number * (down.most + self._sizes[0] - 1) + y) * self._pitch + x)
+                self._places.put(count, (number * down.most + y) * across.most + x)
+                return [count + 1]
+
+            def row(y: Val, count: Val) -> list[Val]:
+                return emit.loop(0, across.length, self._made[1], [count], partial(patch, y))
+
+            return emit.loop(0, down.length, self._made[0], [count], row)
+
+        return emit.loop(0, images[0].length if images else 1, 1, [emit.constant(0)], image)[0]
+
+    def _both_ways(self, source: Grid, shape: Sequence[int], down: Transform, across: Transform, target: Grid) -> Val:
+        """Transform the columns of a grid of vectors and then its rows. Returns the sum of the outcome."""
+        emit, lanes, made = self.emit, self.lanes, []
+
+        def column(x: Val) -> None:
+            first, halfway = self.at(source[0], x * source[2]), self.at(self._halfway, x * lanes)
+            made[:] = down([self.vector(first, y * source[1]) for y in range(shape[0])])
+            for y, value in enumerate(made):
+                emit.store(self.at(halfway, y * POINTS * lanes), value)
+
+        def row(y: Val, total: Val) -> list[Val]:
+            first, halfway = self.at(target[0], y * target[1]), self.at(self._halfway, y * (POINTS * lanes))
+            values = across([self.vector(halfway, x * lanes) for x in range(shape[1])])
+            for x, value in enumerate(values):
+                emit.store(self.at(first, x * target[2]), value)
+            return [total + sum(values[1:], values[0])]
+
+        emit.loop(0, shape[1], 1, [], column)
+        return emit.loop(0, len(made), 1, self.zeros(1), row)[0]
+
+    def _taps_at(self, channel: Val, column: Val) -> Grid:
+        """In the order in which they meet the data."""
+        (high, wide), (is_upended, is_mirrored), width = self._sizes, self._flips, self._kernel.width
+        first = channel * (high * wide) + (is_upended * (high - 1) * wide + is_mirrored * (wide - 1))
+        return self._kernel.at(first, column), (-1) ** is_upended * wide * width, (-1) ** is_mirrored * width
+
+    def _transform_kernel(self) -> None:
+        emit, apart, width = self.emit, self._factors_apart, self._factors.width
+
+        def one(channel: Val, column: Val) -> None:
+            target = self._factors.at(channel, column), POINTS * apart, apart
+            self._both_ways(self._taps_at(channel, column), self._sizes, transforms.of_taps, transforms.of_taps, target)
+
+        def panel(first: Val) -> None:
+            def line(channel: Val) -> None:
+                emit.loop(first, first + width, self.lanes, [], partial(one, channel))
+
+            emit.loop(0, self._channels.length, 1, [], line)
+
+        emit.loop(0, self.columns.length, width, [], panel)
+
+    def _transform_data(self, count: Val) -> None:
+        emit, lanes = self.emit, self.lanes
+
+        def one(channel: Val, patch: Val) -> None:
+            source = self._data.at(self._corners.get(patch), channel), self._pitch * lanes, lanes
+            target = self._patches.at(patch, channel), POINTS * self._apart, self._apart
+            self._both_ways(source, (POINTS, POINTS), transforms.of_data, transforms.of_data, target)
+
+        emit.loop(0, self._channels.length, lanes, [], lambda at: emit.loop(0, count, 1, [], partial(one, at)))
+
+    def _multiply(self, count: Val, point: Val) -> None:
+        emit, lanes, depth, width = self.emit, self.lanes, self._channels.most, self._factors.width
+        patches, products = (
+            planes._replace(memory=self.at(planes.memory, point * self._apart))
+            for planes in (self._patches, self._products)
+        )
+
+        def register_tile(column: Val, patch: Val) -> None:
+            panel, strip = self._factors.at(0, column, point * self._factors_apart), patches.at(patch, 0)
+
+            def steps(count: int, first: int | Val, *sums: Val) -> Sequence[Val]:
+                left, right = self.at(strip, first * patches.lines), self.at(panel, first * width)
+
+                def step(number: int | Val, *sums: Val) -> list[Val]:
+                    line, factors = self.at(right, number * width), self.at(left, number)
+                    vectors = [self.vector(line, each * lanes) for each in range(self._vectors)]
+                    loads = [partial(self.scalar, factors, row * lanes) for row in range(self._height)]
+                    return multiply_add(sums, loads, vectors)
+
+                return emit.loop(0, count, 1, sums, step)
+
+            sums: Sequence[Val] = self.zeros(self._height * self._vectors)
+            sums = emit.loop(0, depth - depth % lanes, lanes, sums, partial(steps, lanes))
+            if depth % lanes:
+                sums = steps(depth % lanes, depth - depth % lanes, *sums)
+            corner = products.at(patch, column)
+            for number, value in enumerate(sums):
+                row, vector = divmod(number, self._vectors)
+                emit.store(self.at(corner, (vector * products.lines + row) * lanes), value)
+
+        def one_panel(column: Val) -> None:
+            emit.loop(0, count, self._height, [], partial(register_tile, column))
+
+        emit.loop(0, self.columns.length, width, [], one_panel)
+
+    def _transform_products(self, count: Val) -> None:
+        emit, lanes = self.emit, self.lanes
+        down, across = (partial(transforms.to_results, count=made) for made in self._made)
+
+        def one(column: Val, patch: Val) -> None:
+            source = self._products.at(patch, column), POINTS * self._apart, self._apart
+            target = self._sums.at(self._places.get(patch), column), self._parts[-1] * lanes, lanes
+            total = self._both_ways(source, (POINTS, POINTS), down, across, target)
+            emit.branch(
+                emit.any((total - total).ne(0)), lambda: self._directly(self._corners.get(patch), column, target)
+            )
+
+        emit.loop(0, self.columns.length, lanes, [], lambda at: emit.loop(0, count, 1, [], partial(one, at)))
+
+    def _directly(self, corner: Val, column: Val, target: Grid) -> None:
+        emit, lanes, (high, wide) = self.emit, self.lanes, self._sizes
+
+        def row(y: Val) -> None:
+            def channel(number: Val, *sums: Val) -> list[Val]:
+                taps, down, across = self._taps_at(number, column)
+
+                def tap(at: Val, *sums: Val) -> list[Val]:
+                    i, j = at / wide, at % wide
+                    data = self._data.at(corner + (y + i) * self._pitch + j, number)
+                    loads = [partial(self.scalar, data, x * lanes) for x in range(len(sums))]
+                    return multiply_add(sums, loads, [self.vector(taps, i * down + j * across)])
+
+                return emit.loop(0, high * wide, 1, sums, tap)
+
+            for x, value in enumerate(emit.loop(0, self._channels.length, 1, self.zeros(self._made[1]), channel)):
+                emit.store(self.at(target[0], y * target[1] + x * target[2]), value)
+
+        emit.loop(0, self._made[0], 1, [], row)
