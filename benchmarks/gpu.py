@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
-from benchmarks import with_numpy
+from benchmarks import with_fusile, with_numpy
 from benchmarks.workloads import WORKLOADS, Workload
 from fusile.backends import cache
 from fusile.backends.compile import resolve_target
@@ -78,20 +78,35 @@ class Case:
     def name(self) -> str:
         return f"{self.workload.name}/{self.dtype}" if self.dtype else self.workload.name
 
+    @property
+    def is_thin(self) -> bool:
+        """Whether its products are of one row. Attention's sizes start with the batch and the heads."""
+        return 1 in self.workload.sizes[-3:]
+
+    @property
+    def is_forward_attention(self) -> bool:
+        return self.workload.function.endswith("attention") and not self.is_thin
+
+    @property
+    def wants_tensor_cores(self) -> bool:
+        """Attention's gradient multiplies operands that are float32 whatever its inputs are."""
+        return bool(self.dtype) and not self.is_thin and self.workload.function != "attention_gradient"
+
     def arguments(self) -> list[np.ndarray]:
         return [array.astype(self.dtype or array.dtype, copy=False) for array in self.workload.arguments(1)]
 
     def jitted(self, target: str) -> Any:
-        return fs.jit(getattr(with_numpy, self.workload.function), target=target)
+        name = self.workload.function
+        return fs.jit(getattr(with_fusile, name, None) or getattr(with_numpy, name), target=target)
 
 
 CASES = [
-    *(Case(workload) for workload in WORKLOADS.values() if workload.group in ("fused", "matmul")),
+    *(Case(workload) for workload in WORKLOADS.values() if workload.group in ("fused", "matmul", "attention")),
     *(
         Case(workload, dtype)
         for dtype in ("float16", "bfloat16")
         for workload in WORKLOADS.values()
-        if workload.group == "matmul" and workload.name != "matmul/float64"
+        if workload.group in ("matmul", "attention") and workload.name != "matmul/float64"
     ),
 ]
 
@@ -102,7 +117,7 @@ class Row:
     target: str
     binaries: Sequence[Binary]
     main: Binary
-    """The one that moves the most bytes."""
+    """The one that moves the most bytes: of its chains, if it has any."""
     cpu_kernels: int
     splits: int
     """How many more sums the program has than the CPU's, once long ones are split."""
@@ -130,7 +145,9 @@ class Row:
             yield "its data is aligned, and it has no 128-bit load"
         if len(self.binaries) > self.cpu_kernels + self.splits:
             yield f"it has {len(self.binaries)} kernels, and the CPU has {self.cpu_kernels}"
-        needed = _TARGETS.get(self.target) if self.case.dtype and 1 not in self.case.workload.sizes else None
+        if self.case.is_forward_attention and len(self.binaries) > 1:
+            yield "it is not one kernel"
+        needed = _TARGETS.get(self.target) if self.case.wants_tensor_cores else None
         if needed and matrix_instruction(self.main) != needed:
             yield f"it does not use {needed}"
 
@@ -159,7 +176,7 @@ def inspect(case: Case, targets: Sequence[str]) -> Iterator[Row]:
     for target in targets:
         program = case.jitted(target).compile(*arguments)
         binaries = [binary for _, binary in report.chosen(program._compiled.plan, ARCHITECTURES[target], cache.store)]
-        moved = [traffic(kernel, {})[0] for kernel in program.kernels]
+        moved = [(kernel.kind == "chain", traffic(kernel, {})[0]) for kernel in program.kernels]
         splits = max(_sums(program, target) - _sums(cpu, _CPU), 0)
         yield Row(case, target, binaries, binaries[moved.index(max(moved))], len(cpu.kernels), splits, is_aligned)
 
@@ -208,7 +225,7 @@ def show(cases: Sequence[Case], targets: Sequence[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help="fused, matmul, a workload, or a pattern such as '*16' (default: all)"
+        "names", nargs="*", metavar="NAME", help="a group, a workload, or a pattern such as '*16' (default: all)"
     )
     parser.add_argument("--target", action="append", choices=ARCHITECTURES, help=f"default: {' and '.join(_TARGETS)}")
     parser.add_argument(

@@ -7,7 +7,7 @@ import math
 from fusile.dialects.sizes import Size, coefficient_of
 from fusile.dialects.tile import WIDER_SUMS
 from fusile.dialects.types import BFLOAT16, FLOAT32, HALVES, DType
-from fusile.passes.target import CpuTarget, GpuTarget
+from fusile.passes.target import ENOUGH_ROWS, CpuTarget, GpuTarget
 from fusile.passes.tiling.chains.chain import Chain
 from fusile.passes.tiling.gpu_loops import power_of_two
 from fusile.passes.tiling.nest import Nest, Node, cone
@@ -70,7 +70,7 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     def time(block: int) -> float:
         programs = batches * math.ceil(rows / block)
         seen = keys + block if is_slanted else keys
-        idle = 1 + (target.cores - 1) / 2 / programs
+        idle = 1 + ENOUGH_ROWS / 4 / programs  # Not by the cores: where a block starts decides the order of its sums.
         return seen * (1 + fetching / min(block, rows)) * idle
 
     block = min((panel * count for count in range(1, _MOST_PANELS + 1)), key=time)
@@ -98,15 +98,18 @@ def schedule_for_gpu(chain: Chain, nest: Nest, target: GpuTarget) -> Schedule:
     _narrow_operands(chain, nest)
     extents, products = nest.variables.extents, [*chain.inner, *chain.outer]
     trips = {name: nest.variables.typical(extent) for name, extent in extents.items()}
-    size = max(node.operands[0].dtype.itemsize for node in products)
-    is_fast = on_tensor_cores(chain, target)
+    size = max(node.operands[1].dtype.itemsize for node in products)
+    is_fast = _on_tensor_cores(chain, target)
 
     def side(name: str, most: int) -> int:
         return max(_LEAST_SIDE, min(power_of_two(trips[name]), most))
 
     fixed = {name: side(name, 512 // size if is_fast else _LEAST_SIDE) for name in chain.depths}
     fixed |= {name: side(name, 512 // size) for name in chain.columns}
-    sums = sum(fixed[name] * node.dtype.itemsize // 4 for node, name in chain.outer.items())
+    # Weights that are multiplied in pieces need a second set of sums.
+    sums = sum(
+        fixed[x] * node.dtype.itemsize // 4 * len({y.dtype for y in node.operands}) for node, x in chain.outer.items()
+    )
     held = size * sum(fixed[node.bound[0]] for node in chain.inner)
     streamed = held + size * sum(fixed[name] for name in chain.outer.values())
 
@@ -115,14 +118,15 @@ def schedule_for_gpu(chain: Chain, nest: Nest, target: GpuTarget) -> Schedule:
         stages = min(3 if target.vendor == "cuda" else 2, (target.shared_bytes - rows * held) // (keys * streamed))
         return Candidate({chain.row: rows, chain.key: keys} | fixed, warps, max(stages, 1) if is_fast else 1)
 
+    # A config that spills is passed over, so each list ends with one that needs few registers.
     if is_fast:
         keys = 64 if size == 2 and sums + 64 * len(chain.inner) <= 192 else 32
-        tiles = [(128, keys, 512 // target.lanes // 2), (64, keys, 4), (64, keys // 2, 4)]
+        tiles = [(128, keys, 256 // target.lanes), (64, keys, 4), (64, keys // 2, 4), (16, 16, 8)]
         batches = math.prod(trips[name] for name in chain.batch)
         if sums > 128 or batches * trips[chain.row] < 256 * target.processors:
             tiles = tiles[1:]
     else:
-        tiles = [(32 if sums <= 128 else 16, 32, 4), (16, 16, 4)]
+        tiles = [(32 if sums <= 128 else 16, 32, 4), (16, 16, 4), (16, 16, 8)]
     grid = (*chain.batch, *chain.columns, chain.row)
     schedule = schedule_candidates(nest, grid, [candidate(*tile) for tile in tiles], set(chain.columns))
     schedule.flat -= {chain.key}
@@ -130,15 +134,16 @@ def schedule_for_gpu(chain: Chain, nest: Nest, target: GpuTarget) -> Schedule:
     return schedule
 
 
-def on_tensor_cores(chain: Chain, target: GpuTarget) -> bool:
-    dtypes = {node.operands[0].dtype for node in (*chain.inner, *chain.outer)}
+def _on_tensor_cores(chain: Chain, target: GpuTarget) -> bool:
+    dtypes = {node.operands[1].dtype for node in (*chain.inner, *chain.outer)}
     return all(dtype in WIDER_SUMS or dtype == FLOAT32 and target.tf32 for dtype in dtypes)
 
 
 def _narrow_operands(chain: Chain, nest: Nest) -> None:
     """Tensor cores widen their operands themselves.
 
-    Weights are rounded to the values' dtype only if the results are too. float16 has the range for a softmax's alone.
+    Weights are rounded to the values' dtype only if the results are too, and are otherwise multiplied in pieces.
+    float16 has the range for a softmax's weights alone.
     """
 
     def narrow(node: Node) -> Node:
@@ -148,11 +153,12 @@ def _narrow_operands(chain: Chain, nest: Nest) -> None:
         left, right = map(narrow, node.operands)
         if node.dtype != FLOAT32 or right.dtype not in HALVES:
             continue
-        results = {store.dtype for store in nest.stores if node in cone([store])}
-        may_round = node in chain.outer and results == {right.dtype} and (chain.softmax or right.dtype == BFLOAT16)
-        if left.dtype == FLOAT32 and may_round:
-            left = Node("cast", right.dtype, (left,), node.location, free=left.free)
-            nest.nodes.insert(nest.nodes.index(node), left)
         if left.dtype == right.dtype:
+            node.operands = left, right
+        elif node in chain.outer and (chain.softmax or right.dtype == BFLOAT16):
+            left = node.operands[0]
+            if all(store.dtype == right.dtype for store in nest.stores if node in cone([store])):
+                left = Node("cast", right.dtype, (left,), node.location, free=left.free)
+                nest.nodes.insert(nest.nodes.index(node), left)
             node.operands = left, right
     nest.prune()

@@ -12,12 +12,15 @@ from fusile.dialects import sizes
 from fusile.dialects.builder import Builder
 from fusile.dialects.sizes import Size, ceil_divide, symbol, symbols_of
 from fusile.dialects.tile import STAGES
-from fusile.dialects.types import FLOAT32, HALVES, DType
+from fusile.dialects.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, DType
 from fusile.passes.tiling.chains.chain import Chain
 from fusile.passes.tiling.chains.masks import key_bounds
 from fusile.passes.tiling.nest import Nest, Node, cone
 from fusile.passes.tiling.schedule import Schedule
 from fusile.passes.tiling.writer import KernelWriter
+
+_PIECES = {FLOAT16: 2, BFLOAT16: 3}
+"""How many it takes to hold a float32's digits, or all but the last two."""
 
 
 class ChainWriter(KernelWriter):
@@ -132,17 +135,34 @@ class ChainWriter(KernelWriter):
         for node in chain.totals:
             after[node] = op("add", before[node], self._across_keys(node, 0))
         for node in chain.outer:
-            operands = self._evaluate(node.operands)
-            self.builder.location = node.location
-            after[node] = op("dot", *operands, before[node], axis=chain.key, streams=0)
+            after[node] = self._add_products(node, before[node])
         return [after[node] for node in self._sums]
+
+    def _add_products(self, node: Node, total: ir.Value) -> ir.Value:
+        """float32 weights meet narrower values as a sum of narrow pieces, which tensor cores multiply exactly."""
+        (rest, values), op, narrow = self._evaluate(node.operands), self.builder.op, node.operands[1].dtype
+        self.builder.location = node.location
+
+        def dot(weights: ir.Value, total: ir.Value) -> ir.Value:
+            return op("dot", weights, values, total, axis=self._chain.key, streams=0)
+
+        if node.operands[0].dtype == narrow:
+            return dot(rest, total)
+        pieces, small = [self._cast(rest, narrow)], self._filled(node, 0)
+        for _ in range(_PIECES[narrow] - 1):
+            rest = op("subtract", rest, self._cast(pieces[-1], node.dtype))
+            pieces.append(self._cast(rest, narrow))
+            small = dot(pieces[-1], small)
+        # The first piece alone says what an infinity makes of the sum.
+        is_finite = op("less", op("absolute", small), self._number(np.inf, node.dtype))
+        return dot(pieces[0], op("add", total, op("where", is_finite, small, self._number(0, node.dtype))))
 
     def _across_keys(self, node: Node, nothing: float) -> ir.Value:
         (term,) = self._evaluate(node.operands)
         self.builder.location, op, wide = node.location, self.builder.op, _wide(node.dtype)
         term = self._cast(term, wide)
         if not self._holding and (live := self.live([self._chain.key])) is not None:
-            term = op("where", live, term, op("constant", value=wide.type(nothing), axes=()))
+            term = op("where", live, term, self._number(nothing, wide))
         return op("reduce", term, combine=node.detail, axis=self._chain.key)
 
     def _make(self, node: Node) -> ir.Value:
@@ -160,6 +180,9 @@ class ChainWriter(KernelWriter):
             return test in self._holding or None
         known = [self._always(operand) for operand in test.operands]
         return None if None in known else not known[0] if test.kind == "invert" else all(known)
+
+    def _number(self, value: float, dtype: DType) -> ir.Value:
+        return self.builder.op("constant", value=dtype.type(value), axes=())
 
     def _filled(self, node: Node, value: float) -> ir.Value:
         return self.builder.op("constant", value=_wide(node.dtype).type(value), axes=self.axes(node.free))
