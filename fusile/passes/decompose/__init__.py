@@ -9,7 +9,7 @@ from mlir import ir
 from fusile.dialects.array import OPS
 from fusile.dialects.opdef import Role
 from fusile.passes import simplify
-from fusile.passes.decompose.contractions import pack_before_loop, split_contraction, sum_products
+from fusile.passes.decompose.contractions import pack_before_loop, split_contraction, sum_products, transpose_once
 from fusile.passes.decompose.joins import write_parts
 from fusile.passes.decompose.loops import Loops
 from fusile.passes.decompose.scatters import unorder_scatter
@@ -48,5 +48,6 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["argreduce"].append(search_best_chunk)
         rules["contract"] += [accumulate_in_float32, convolution.convert_before_windows]
         rules["contract"] += [partial(convolution.split_long_sum, target=target), partial(sum_products, target=target)]
-        rules["contract"].append(partial(pack_before_loop, target=target))
+        rules["contract"] += [partial(split_contraction, target=target), partial(pack_before_loop, target=target)]
+        rules["contract"].append(transpose_once)
     return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts}, scan=loops.index_rows)

@@ -15,14 +15,19 @@ from fusile.passes.decompose.sums import accumulate_in_float32, longest_likely
 from fusile.passes.layout import memory_order
 from fusile.passes.rewrite import Rewriter
 from fusile.passes.target import ENOUGH_ROWS, CpuTarget, GpuTarget, Target
-from fusile.passes.tiling.cpu_contraction import panel_width
+from fusile.passes.tiling.cpu_contraction import FEW_ROWS, panel_width
 
 _SHORT = 4
 _MANY_ROWS = 256
 """So many share the cost of packing that a fused epilogue is worth more."""
 _SMALL_MATRIX = 1 << 13
-_SIDE = 64
-"""About how long a side of a GPU's tile is."""
+_GPU_SIDE, _CPU_SIDE = 64, 128
+"""About how long a side of a tile must be."""
+_CPU_PROGRAMS = 64
+"""It is fixed, so that no sum's order depends on the number of threads."""
+_WIDE, _WORTH_A_KERNEL = 256, 1 << 28
+"""Columns, and multiply-adds."""
+_LONG_ROW, _LARGE_MATRIX = 256, 1 << 19
 _LEAST_SLAB = 1024
 
 
@@ -38,10 +43,12 @@ def sum_products(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
         if any(label not in other and sizes[label] != 1 for label in part)
     ]
     if len(matrices) == 1 and not isinstance(target, GpuTarget):
-        # A CPU streams the rows of a matrix through registers, unless the sum runs along them.
+        # A CPU streams a matrix through registers. Where the sum runs along its rows, a plain sum fuses more freely,
+        # and is as fast unless the matrix is large and only read.
         x, part = matrices[0]
-        fastest = next(part[axis] for axis in reversed(memory_order(r, x)) if sizes[part[axis]] != 1)
-        thin = fastest in left and fastest in right
+        fastest = _fastest(r, x, part)
+        is_large = r.typical(depth) >= _LONG_ROW and r.typical(r.type_of(x).size) >= _LARGE_MATRIX
+        thin = fastest in left and fastest in right and not (is_large and _is_only_read(r, x))
     else:
         thin = len(matrices) < 2
     if not thin and not (isinstance(depth, int) and depth <= _SHORT):
@@ -86,7 +93,25 @@ def pack_before_loop(r: Rewriter, op: Op, target: CpuTarget) -> ir.Value | None:
     return span(r, r.op("reshape", products, shape=(*op.type.shape[:-1], count * width)), len(result) - 1, 0, columns)
 
 
-def split_contraction(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None:
+def transpose_once(r: Rewriter, op: Op) -> ir.Value | None:
+    """A CPU broadcasts the left operand along its rows. If they lie across memory, every tile would transpose them."""
+    *parts, result = split_subscripts(op.attributes["subscripts"])
+    sizes, side = _sizes(r, op), int(result[-1:] in parts[0])
+    part, x = parts[side], op.operands[side]
+    summed, own = [label for label in part if label not in result], [n for n in part if n not in parts[1 - side]]
+    if len(summed) != 1 or len(own) != 1 or not result or result[-1] in part or _fastest(r, x, part) not in own:
+        return None
+    rows, depth, columns = (r.typical(sizes[label]) for label in (*own, *summed, result[-1]))
+    if rows <= FEW_ROWS or columns < _WIDE or rows * depth * columns < _WORTH_A_KERNEL:
+        return None
+    order = [label for label in part if label not in summed] + summed
+    operands = list(op.operands)
+    operands[side] = r.op("stored", r.op("transpose", x, permutation=tuple(map(part.index, order))))
+    parts[side] = "".join(order)
+    return r.op("contract", *operands, subscripts=f"{','.join(parts)}->{result}")
+
+
+def split_contraction(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
     """Where a few tiles each have a long sum, multiply slabs of the inner axis side by side, and add the products."""
     left, right, result = split_subscripts(op.attributes["subscripts"])
     sizes = _sizes(r, op)
@@ -96,16 +121,20 @@ def split_contraction(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None
         return None
     tiles = r.typical(product(sizes[n] for n in result if n in left and n in right))
     for other in (left, right):
-        tiles *= -(-r.typical(product(sizes[n] for n in result if n not in other)) // _SIDE)
-    length = longest_likely(r, sizes[label]) if tiles < ENOUGH_ROWS else r.typical(sizes[label])
-    if 4 * tiles > target.processors or length < 4 * _LEAST_SLAB:
+        side = r.typical(product(sizes[n] for n in result if n not in other))
+        tiles *= -(-side // (_GPU_SIDE if isinstance(target, GpuTarget) else _CPU_SIDE))
+    if isinstance(target, GpuTarget):
+        length = longest_likely(r, sizes[label]) if tiles < ENOUGH_ROWS else r.typical(sizes[label])
+        programs, pays = 2 * target.processors, 4 * tiles <= target.processors and length >= 4 * _LEAST_SLAB
+    else:
+        length = r.typical(sizes[label])
+        programs, pays = _CPU_PROGRAMS, tiles < ENOUGH_ROWS and length >= ENOUGH_ROWS * _LEAST_SLAB
+    if not pays:
         return None
     if op.type.dtype in HALVES:
         return accumulate_in_float32(r, op)
 
-    slab = even_chunk(
-        sizes[label], 1 << max(length * tiles // (2 * target.processors), _LEAST_SLAB).bit_length() - 1, 64
-    )
+    slab = even_chunk(sizes[label], 1 << max(length * tiles // programs, _LEAST_SLAB).bit_length() - 1, 64)
     axes = left.index(label), right.index(label)
     subscripts = f"{left},{right}".replace(label, slab_label + label) + f"->{slab_label}{result}"
     products = r.op(
@@ -116,6 +145,21 @@ def split_contraction(r: Rewriter, op: Op, target: GpuTarget) -> ir.Value | None
         return total
     rest = r.op("contract", *(remainder(r, x, a, slab) for x, a in zip(op.operands, axes)), **op.attributes)
     return r.op("add", total, rest)
+
+
+def _fastest(r: Rewriter, x: ir.Value, labels: str) -> str:
+    shape = r.type_of(x).shape
+    return next((labels[axis] for axis in reversed(memory_order(r, x)) if shape[axis] != 1), "")
+
+
+def _is_only_read(r: Rewriter, x: ir.Value) -> bool:
+    """Whether an array is an argument, at most converted and scaled, as weights are."""
+    while (op := r.producers.get(x)) is not None:
+        whole = [operand for operand in op.operands if not r.producer(operand, "broadcast")]
+        if op.name not in ("cast", "transpose", "reshape", "slice", "multiply") or len(whole) != 1:
+            return False
+        (x,) = whole
+    return True
 
 
 def _unused_label(sizes: dict[str, Size]) -> str | None:

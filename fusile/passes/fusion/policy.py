@@ -76,6 +76,8 @@ class Policy:
             return None
         if op.result in self._read_in_place:
             return "a convolution reads its windows where they lie"
+        if op.name == "stored":
+            return "a contraction reads it many times, and faster in this layout"
         is_reindexing = op.definition.role is Role.REINDEX
         expands = is_reindexing and self.size(op.result) > self.size(op.operands[0])
         if any(use.group.weight > MOST_WEIGHT for use in uses) and not expands:

@@ -2,25 +2,68 @@
 
 from __future__ import annotations
 
+import heapq
 import math
+from typing import NamedTuple
 
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
 from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import fuse_loops, stride
 from fusile.passes.tiling.cpu_loops import PROGRAM_CYCLES
-from fusile.passes.tiling.nest import Nest, cone
+from fusile.passes.tiling.nest import Nest, Node, cone
 from fusile.passes.tiling.schedule import Schedule, own_loops
 
+MOST_VECTORS = 8
+"""In a row of a register tile."""
+FEW_ROWS = 64
+"""Up to so many, reading the right operand from memory takes about as long as multiplying by it."""
 _TOO_SMALL = 512
 """Multiply-adds in one product, below which packing costs more than it saves."""
 _WIDEST = 8192
 """Bytes in one row of a tile."""
+_PAGE = 4096
 _BYTES_PER_CYCLE = 16
 _DEEPEST_STREAM = 256
 """Rows that are short are adjacent in memory, and so may be read many at a time."""
 _STREAMED_ROWS = 16
 """Rows of the right operand that are read side by side when it is not packed."""
+_MOST_STREAMED = 16
+"""Rows of the left operand."""
+_ROW_COST, _COLUMN_COST = 3, 16
+"""Reading a tile's row takes as long as multiplying it by so many columns, and packing a column as by so many rows."""
+_STREAM_COST = 256
+"""Elements that could be read while the hardware notices that a row has begun."""
+_ROUNDS_PLAYED = 8
+_STEPS_PER_ROW = 16
+"""A sum so long, for each row, repays adding up the lanes of each result, or storing it with a stride."""
+
+
+class _Product(NamedTuple):
+    """Its loops are the rows, if it has any, the columns and the steps of the sum."""
+
+    left: Node
+    right: Node
+    m: str | None
+    n: str
+    k: str
+
+
+class _Limits(NamedTuple):
+    slab: int
+    columns: int
+    """The most that a tile may have."""
+    streams: bool
+
+
+def inner_product_tile(target: CpuTarget, dtype: DType, rows: Size) -> tuple[int, int]:
+    """How many rows and columns to accumulate, with a register for each sum."""
+    return register_tile(target, dtype, rows, 840 * target.vector_bytes)
+
+
+def crowds_cache(pitch: float, dtype: DType) -> bool:
+    """Whether rows so many elements apart fall in one or two sets of the first-level cache."""
+    return pitch != 0 and pitch * dtype.itemsize % (_PAGE // 2) == 0
 
 
 def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
@@ -28,7 +71,7 @@ def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) ->
     lanes = target.vector_bytes // dtype.itemsize
     spare = 1 if target.has_fma and dtype.kind == "f" else 2
     vectors = -(-(columns if isinstance(columns, int) else 960) // lanes)
-    shapes = [(h, w) for h in range(1, 13) for w in range(1, 9) if h * w + w + spare <= target.registers]
+    shapes = [(h, w) for h in range(1, 13) for w in range(1, MOST_VECTORS + 1) if h * w + w + spare <= target.registers]
     return min(shapes, key=lambda shape: (_cycles(shape, rows, vectors), math.prod(shape)))
 
 
@@ -51,89 +94,167 @@ def _cycles(shape: tuple[int, int], rows: Size, vectors: int) -> float:
 def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     """None if the kernel is better off as a plain sum of products."""
     node = nest.contraction
-    if node is None:
+    if node is None or (product := _orient(nest, node, target)) is None:
         return None
-    variables, store = nest.variables, nest.stores[0]
-    trips = {name: variables.typical(variables.extents[name]) for name in (*store.bound, *node.bound)}
-    lhs, rhs = node.operands
-    own = own_loops(node, store)
-    if not own[lhs] and not own[rhs]:
-        return None
-
-    # Vectors run along the result's fastest axis, unless that is much shorter than one.
-    lanes = target.vector_bytes // node.dtype.itemsize
-    n = max(own[lhs] + own[rhs], key=lambda name: (min(4 * trips[name], lanes), store.bound.index(name)))
-    if n in own[lhs]:
-        lhs, rhs = rhs, lhs
-    m = max(own[lhs], key=trips.__getitem__, default=None)
-    if math.prod(trips[name] for name in (*node.bound, n)) * (trips[m] if m else 1) < _TOO_SMALL:
-        return None
-    node.operands = lhs, rhs
-    while len(node.bound) > 1:
-        fuse_loops(nest, *node.bound[-2:])
-    (k,) = node.bound
-
-    extents, size = variables.extents, node.dtype.itemsize
+    _, _, m, n, k = product
+    extents, size, store = nest.variables.extents, node.dtype.itemsize, nest.stores[0]
+    lanes = target.vector_bytes // size
     height, width = register_tile(target, node.dtype, extents[m] if m else 1, extents[n])
     width *= lanes
-    rows, columns, depth = trips[m] if m else 1, trips[n], variables.typical(extents[k])
+    rows, columns, depth = (_trips(nest, name) for name in (m, n, k))
     batch = [name for name in store.bound if name not in (m, n)]
-    batches = math.prod(trips[name] for name in batch)
-    loads = [load for load in cone([rhs]) if load.kind == "load" and n in load.free]
-    runs_along = all(stride(nest, load, n) <= 1 for load in loads)
-    # It is used too few times to be worth packing, or it is a panel already.
-    is_short = not m or isinstance(extents[m], int) and rows <= 2 * height
-    is_panel = rhs.kind == "load" and stride(nest, rhs, k) == extents[n] == width
-    streams = runs_along and (is_short or is_panel)
-    if streams and not is_panel:
-        # A line that takes several loads must stay in cache between them, and a power-of-two pitch allows few.
-        slab = min(6 * rows, _STREAMED_ROWS if target.vector_bytes >= CACHE_LINE else _STREAMED_ROWS // 2)
-        if isinstance(extents[n], int):
-            slab = max(slab, min(target.l1_bytes // 4 // (columns * size), _DEEPEST_STREAM))
-        slab = _even_part(extents[k], slab)
-        most_columns = target.l1_bytes // 2 // (rows * size)
-    else:
-        # Half of the second-level cache holds the panels, which are then at least two cache lines wide.
-        slab = _even_part(extents[k], target.l2_bytes // 256 // size)
-        most_columns = target.l2_bytes // 2 // (min(slab, max(depth, 64)) * size)
-    most_columns = max(width, min(most_columns, _WIDEST // size) // width * width)
-    most_rows = max(height, target.l2_bytes * 2 // (most_columns * size) // height * height)
-    tile_rows, tile_columns = _share(rows, columns, batches, (height, width), (most_rows, most_columns), target.cores)
+    batches = math.prod(_trips(nest, name) for name in batch)
+
+    limits = _streamed(nest, product, (height, width), target) or _packed(nest, product, width, target)
+    most_columns = max(width, min(limits.columns, _WIDEST // size) // width * width)
+    most_rows = max(1, target.l2_bytes * 2 // (most_columns * size) // height) * height
+    # Each tile would stream all of its columns again.
+    unit = -(-rows // height) * height if limits.streams and rows <= FEW_ROWS and columns > width else height
+    most = max(most_rows, unit), most_columns
+    overheads = (_ROW_COST + _STREAM_COST // rows, 0) if limits.streams else (_ROW_COST, _COLUMN_COST)
+    tile_rows, tile_columns = _share(rows, columns, batches, (unit, width), most, overheads, target.cores)
     if m and not isinstance(extents[m], int):
         tile_rows = max(tile_rows, 16 * height)
     if not isinstance(extents[n], int):
         tile_columns = max(tile_columns, 2 * width)
 
-    blocks = {n: tile_columns, k: max(slab, 2)} | ({m: tile_rows} if m else {})
+    blocks = {n: tile_columns, k: max(limits.slab, 2)} | ({m: tile_rows} if m else {})
     cycles = depth / lanes + depth * size / _BYTES_PER_CYCLE / rows
     chunks: dict[str, Size] = {name: blocks.get(name, 1) for name in store.bound}
     if batch:
         chunks[batch[-1]] = math.ceil(PROGRAM_CYCLES / (cycles * rows * columns))
-    grid = (*batch, n, *([m] if m else []))
-    return Schedule(grid, blocks, frozenset([n]), chunks=chunks, cycles=cycles, streams=streams, is_dot=True)
+    # One tile after another then has the same rows, which the last-level cache keeps.
+    grid = (*batch, *([m] if m else []), n)
+    return Schedule(grid, blocks, frozenset([n]), chunks=chunks, cycles=cycles, streams=limits.streams, is_dot=True)
 
 
-def _even_part(extent: Size, most: int) -> int:
-    """The size of the fewest equal parts that are no larger than `most`."""
+def _trips(nest: Nest, name: str | None) -> int:
+    return nest.variables.typical(nest.variables.extents[name]) if name else 1
+
+
+def _runs_along(nest: Nest, operand: Node, name: str) -> bool:
+    return all(stride(nest, load, name) <= 1 for load in cone([operand]) if load.kind == "load" and name in load.free)
+
+
+def _orient(nest: Nest, node: Node, target: CpuTarget) -> _Product | None:
+    """Choose the right operand, along whose columns vectors run, and leave the sum one loop."""
+    store, lanes = nest.stores[0], target.vector_bytes // node.dtype.itemsize
+    left, right = node.operands
+    own = own_loops(node, store)
+    if not own[left] and not own[right]:
+        return None
+    # That is along the result's fastest axis, unless it is much shorter than a vector.
+    n = max(own[left] + own[right], key=lambda name: (min(4 * _trips(nest, name), lanes), store.bound.index(name)))
+    if n in own[left]:
+        left, right = right, left
+    m = max(own[left], key=lambda name: _trips(nest, name), default=None)
+    if math.prod(_trips(nest, name) for name in (*node.bound, m, n)) < _TOO_SMALL:
+        return None
+    while len(node.bound) > 1:
+        fuse_loops(nest, *node.bound[-2:])
+    (k,) = node.bound
+
+    # A few columns that would leave many lanes idle become the rows, and the large operand is streamed.
+    columns = nest.variables.extents[n]
+    if m and isinstance(columns, int) and 5 * (-columns % lanes) >= columns:
+        is_long = min(_trips(nest, k), 2 * _trips(nest, m)) >= _STEPS_PER_ROW * max(columns, lanes)
+        if is_long and columns < 2 * lanes and (_runs_along(nest, left, k) or _runs_along(nest, left, m)):
+            left, right, m, n = right, left, n, m
+    node.operands = left, right
+    return _Product(left, right, m, n, k)
+
+
+def _streamed(nest: Nest, product: _Product, tile: tuple[int, int], target: CpuTarget) -> _Limits | None:
+    """If the right operand is used too few times to be worth packing, or is a panel already."""
+    _, right, m, n, k = product
+    extents, size = nest.variables.extents, right.dtype.itemsize
+    rows, columns, depth = (_trips(nest, name) for name in (m, n, k))
+    if right.kind == "load" and stride(nest, right, n) == 1 and stride(nest, right, k) == extents[n] == tile[1]:
+        return _packed(nest, product, tile[1], target)._replace(streams=True)
+    if m and not isinstance(extents[m], int):
+        return None
+    if not _runs_along(nest, right, n):
+        if rows > min(FEW_ROWS // 2, depth // _STEPS_PER_ROW) or not _runs_along(nest, right, k):
+            return None
+        slab = min(target.l2_bytes // 2 // rows, 4 * _PAGE) // size
+        return _Limits(_even_part(extents[k], slab, CACHE_LINE), _WIDEST // size, True)
+    if rows > _MOST_STREAMED:
+        return None
+    loads = [x for x in cone([right]) if x.kind == "load" and {n, k} <= x.free]
+    slab = min(6 * rows * max((size // x.dtype.itemsize for x in loads), default=1), _STREAMED_ROWS)
+    # A line that takes several loads must stay in cache between them, and few rows gain little from a deep slab.
+    if target.vector_bytes < CACHE_LINE:
+        if rows <= tile[0] or any(crowds_cache(stride(nest, x, k), x.dtype) for x in loads):
+            slab = min(slab, _STREAMED_ROWS // 2)
+    if isinstance(extents[n], int):
+        slab = max(slab, min(target.l1_bytes // 4 // (columns * size), _DEEPEST_STREAM))
+    return _Limits(_even_part(extents[k], slab), target.l1_bytes // (rows * size), True)
+
+
+def _packed(nest: Nest, product: _Product, width: int, target: CpuTarget) -> _Limits:
+    """The panels get less than half of the second-level cache, since pages fall unevenly on its sets.
+
+    Deep slabs load and store the sums least often. Wide ones compute the left operand least often, and read the right
+    in longer runs.
+    """
+    left, right, m, n, k = product
+    size, rows, depth = left.dtype.itemsize, _trips(nest, m), _trips(nest, k)
+    room = target.l2_bytes * 3 // 8 // size
+    is_plain = left.kind == "load" and stride(nest, left, k) == 1
+    if rows <= FEW_ROWS and _runs_along(nest, right, n) and _trips(nest, n) * depth > room:
+        slab, room = max(2 * rows, room // 2 // _trips(nest, n)), room * 2 // 3
+    elif is_plain and rows * depth * size <= 16 * target.l2_bytes:
+        slab = room // (2 * width)
+    else:
+        slab = room // ((4 if is_plain else 8) * width)
+    slab = _even_part(nest.variables.extents[k], min(slab, _PAGE // 4), 4)
+    return _Limits(slab, room // min(slab, max(depth, 64)), False)
+
+
+def _even_part(extent: Size, most: int, step: int = 1) -> int:
+    """The size of the fewest equal parts that are no larger than `most`, as a multiple of `step` if several."""
+    most = max(most // step, 1) * step
     if not isinstance(extent, int):
         return most
-    return math.ceil(extent / math.ceil(extent / most))
+    return min(extent, math.ceil(extent / math.ceil(extent / most) / step) * step)
 
 
 def _share(
-    rows: int, columns: int, batches: int, unit: tuple[int, int], most: tuple[int, int], cores: int
+    rows: int,
+    columns: int,
+    batches: int,
+    unit: tuple[int, int],
+    most: tuple[int, int],
+    overheads: tuple[int, int],
+    cores: int,
 ) -> tuple[int, int]:
     """The tile that finishes soonest, counting its packing, and the cores that a last round leaves idle."""
+    per_row, per_column = overheads
 
     def sizes(extent: int, step: int, limit: int) -> set[int]:
         fewest = math.ceil(extent / limit)
-        return {math.ceil(extent / parts / step) * step for parts in range(fewest, fewest + 4 * cores)}
+        more = range(0, 4 * cores, -(-cores // 4))
+        return {math.ceil(extent / (fewest + extra) / step) * step for extra in more}
+
+    def parts(extent: int, size: int) -> list[int]:
+        return [size] * (extent // size) + [extent % size] * bool(extent % size)
+
+    def cost(height: int, width: int) -> int:
+        return -(-height // unit[0]) * unit[0] * (width + per_row) + per_column * width
 
     def time(tile: tuple[int, int]) -> float:
-        height, width = tile
-        rounds = math.ceil(batches * math.ceil(rows / height) * math.ceil(columns / width) / cores)
-        height, width = min(height, rows), min(width, columns)
-        return rounds * (height * width + 12 * width + 6 * height)
+        count, largest = (
+            (math.ceil(rows / tile[0]), math.ceil(columns / tile[1])),
+            cost(*map(min, tile, (rows, columns))),
+        )
+        if batches * math.prod(count) > _ROUNDS_PLAYED * cores:
+            total = rows * (columns + per_row * count[1]) + per_column * columns * count[0]
+            return batches * total / cores + largest / 2
+        ends = [0] * cores
+        for each in [cost(h, w) for h in parts(rows, tile[0]) for w in parts(columns, tile[1])] * batches:
+            heapq.heapreplace(ends, ends[0] + each)
+        # Cores seldom run at one speed, and the slowest holds up the others for part of a tile.
+        return max(ends) + largest / 8
 
     tiles = [(h, w) for h in sizes(rows, unit[0], most[0]) for w in sizes(columns, unit[1], most[1])]
     return min(sorted(tiles), key=time)

@@ -1,0 +1,81 @@
+"""Lowers a tile of a few rows whose right operand is contiguous along the inner axis, as in `x @ w.T`.
+
+Transposing it into panels would cost as much as multiplying it. So vectors run along the inner axis, each sum has a
+register to itself, and its lanes are added at the end. The right operand is read once, where it lies.
+"""
+
+from __future__ import annotations
+
+from fusile.backends.cpu import registers
+from fusile.backends.cpu.blocks import Span
+from fusile.backends.cpu.dot_tile import LEFT, RIGHT, Tile
+from fusile.backends.cpu.emit import Val
+from fusile.backends.cpu.indices import Lanes, Position, smaller
+from fusile.passes.tiling.cpu_contraction import inner_product_tile
+
+
+class InnerProducts:
+    def __init__(self, tile: Tile) -> None:
+        self._tile, self._emit = tile, tile.emit
+        self._height, self._width = inner_product_tile(tile.emit.target, tile.dtype, tile.m.extent)
+        self._strips = -(-tile.m.most // self._height)
+        self._pitch = (-(-tile.k.block // tile.lanes) | 1) * tile.lanes
+        self._rows = tile.memory("rows", self._strips * self._height * self._pitch)
+        self._sums = tile.memory("sums", self._strips * self._height * tile.pitch)
+
+    def lower(self) -> None:
+        tile, emit = self._tile, self._emit
+
+        def columns(column: Val) -> None:
+            emit.loop(0, tile.m.length, self._height, [], lambda row: self._accumulate(row, column))
+
+        def slab() -> None:
+            emit.loop(0, self._strips * self._height, 1, [], self._pack_row)
+            emit.loop(0, tile.n.length, self._width, [], columns)
+
+        tile.each_slab(slab)
+        tile.finish(0, tile.m.length, self._sums)
+
+    def _steps(self, side: int, spans: dict[str, Span], steps: Span) -> Val:
+        """A whole register. Its lanes past the end are zero, whatever the prologue would make of them."""
+        tile, emit = self._tile, self._emit
+        assert steps.live is not None
+        value = emit.splat(tile.operand(side, spans | tile.k.at(steps)).at({}), steps.size)
+        live = Position(emit, {}, {}, Lanes(tile.k.name, steps.size, steps.live)).live_mask()
+        return tile.padded(emit.select(live, value, 0), tile.lanes)
+
+    def _pack_row(self, row: Val) -> None:
+        tile = self._tile
+        source, place = tile.m.at(Span(smaller(row, tile.m.length - 1))), tile.at(self._rows, row * self._pitch)
+        tile.k.each(
+            tile.lanes,
+            True,
+            lambda steps: self._emit.store(tile.at(place, steps.start), self._steps(LEFT, source, steps)),
+        )
+
+    def _accumulate(self, row: Val, column: Val) -> None:
+        tile, emit, k, lanes = self._tile, self._emit, self._tile.k, self._tile.lanes
+        rows, columns = tile.at(self._rows, row * self._pitch), tile.n.clamped(column, self._width)
+
+        def left(step: Val, number: int) -> Val:
+            return emit.load(tile.at(rows, step * lanes, number * self._pitch), tile.dtype, lanes)
+
+        def right(live: int | Val) -> registers.Factor:
+            return lambda step, n: self._steps(RIGHT, tile.n.at(Span(columns[n])), Span(step * lanes, lanes, live))
+
+        width, ragged = self._width, k.ragged(lanes)
+        whole = k.length // lanes if isinstance(k.length, int) else k.length / lanes
+        sums = registers.zeros(emit, tile.dtype, self._height * width)
+        sums = registers.accumulate(sums, width, whole, left, right(lanes), 2 if tile.is_cheap(RIGHT) else 1)
+        if ragged != 0:
+            last, rest, _ = emit.unify(whole, k.length - whole * lanes, row)
+            before = sums
+            sums = emit.branch(
+                rest > 0,
+                lambda: registers.multiply_add(before, width, last, left, right(ragged or rest)),
+                lambda: before,
+                before,
+            )
+        corner = tile.at(self._sums, row * tile.pitch + column)
+        totals = [registers.totals(sums[start : start + width]) for start in range(0, len(sums), width)]
+        tile.keep([tile.at(corner, number * tile.pitch) for number in range(self._height)], totals)
