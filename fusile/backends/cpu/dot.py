@@ -21,28 +21,33 @@ from fusile.backends.cpu.indices import smaller
 from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
 from fusile.backends.cpu.registers import Factor
 from fusile.dialects.reading import Op
+from fusile.dialects.sizes import Size
 from fusile.passes.tiling.cpu_contraction import FEW_ROWS
 
 _UNROLL = 4
 """A loop's own instructions cost little alone, but a twelfth of the time when another thread shares the core."""
 _LAG = 64
-_WORTH_UNROLLING = 1 << 12
-"""Results in a tile, times steps in a slab, for each lane."""
+"""Elements."""
+_WORTH_UNROLLING = 1 << 23
+"""Multiply-adds. Fewer would take thousands of calls to repay the longer compile."""
 
 
-def lower_dot(body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan) -> None:
-    """`body` starts at the range of the tile's first axis."""
+def lower_dot(body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan, work: Size) -> None:
+    """`body` starts at the range of the tile's first axis. `work` counts the whole kernel's multiply-adds."""
     tile = Tile(body, scope, scratch)
-    is_across = tile.dot.attributes["streams"] and not tile.runs_along(RIGHT, tile.n)
-    (InnerProducts if is_across else _OuterProducts)(tile).lower()
+    if tile.dot.attributes["streams"] and not tile.runs_along(RIGHT, tile.n):
+        InnerProducts(tile).lower()
+    else:
+        _OuterProducts(tile, 1 if isinstance(work, int) and work < _WORTH_UNROLLING else _UNROLL).lower()
 
 
 class _OuterProducts:
-    def __init__(self, tile: Tile) -> None:
+    def __init__(self, tile: Tile, unroll: int) -> None:
         self._tile, self._emit = tile, tile.emit
         m, n, k = tile.m, tile.n, tile.k
         self._width, self._strips = tile.vectors * tile.lanes, -(-m.most // tile.height)
         self._is_streamed = bool(tile.dot.attributes["streams"])
+        self._unroll = unroll if tile.is_cheap(RIGHT) or not self._is_streamed else 1
         self._is_by_columns = self._is_streamed and n.most > self._width and self._strips > 1
         # The hardware keeps up with a loop that does little but load, and with one that reads from a cache.
         is_far = not isinstance(size := n.extent * k.extent, int) or size > 8 * self._emit.target.l2_bytes
@@ -159,7 +164,6 @@ class _OuterProducts:
         corner = tile.at(self._sums_of(row), column)
         places = [tile.at(corner, r * tile.pitch + v * lanes) for r in range(tile.height) for v in range(len(lives))]
         emit.location = tile.dot.location
-        is_hot = len(lives) == tile.vectors and tile.m.most * n.most * k.most >= _WORTH_UNROLLING * lanes
-        unroll = _UNROLL if is_hot and (tile.is_cheap(RIGHT) or not self._is_streamed) else 1
+        unroll = self._unroll if len(lives) == tile.vectors else 1
         right, zeros = streamed if self._is_streamed else packed, registers.zeros(emit, tile.dtype, len(places))
         tile.keep(places, registers.accumulate(zeros, len(lives), k.length, left, right, unroll))

@@ -81,7 +81,7 @@ class _Lowering:
             elif op.name == "range" and CHAINED in self._kernel.operation.attributes:
                 return lower_chain(self._kernel, body[number:], scope, self._scratch)
             elif op.name == "range" and op.attributes["block"] > 1 and _has_dot(body[number:]):
-                return lower_dot(body[number:], scope, self._scratch)
+                return lower_dot(body[number:], scope, self._scratch, product(self._extents.values()))
             elif op.name == "range" and op.attributes["block"] > 1 and (dot := find_convolution(body[number:])):
                 return lower_convolution(dot, body[number:], scope, self._scratch)
             elif op.name == "range":
