@@ -13,6 +13,7 @@ from fusile.dialects.sizes import Size, constant_term, is_nonnegative
 from fusile.dialects.types import BOOL, DType
 
 BYTE = np.dtype(np.uint8)
+_SHUFFLED_BYTES = 16
 _WIDEST_SKIP = 4
 """Up to this stride, loading the elements in between and dropping them is faster than loading lane by lane."""
 
@@ -172,18 +173,19 @@ def pick(x: Val, lanes: Sequence[int], width: int) -> Val:
 def load_transposed(access: Access, at: Position, count: int) -> list[Val]:
     """`count` vectors at consecutive offsets, read as one short row for each lane."""
     assert at.lanes is not None and isinstance(at.lanes.live, int)
-    emit, width, padded = at.emit, at.lanes.width, 1 << (count - 1).bit_length()
+    emit, width = at.emit, at.lanes.width
     if _is_interleaved(access, at, count):
         whole = emit.load(access.address(at), access.stored, count * width)
         return [access.decode(pick(whole, range(first, whole.lanes, count), width)) for first in range(count)]
     addresses = _lane_addresses(access, at, at.lanes.live)
-    rows = [pick(emit.load(address, access.stored, count), range(count), padded) for address in addresses]
-    vectors = _regroup(rows + rows[-1:] * (width - len(rows)), width)
-    evens, odds = range(0, 2 * width, 2), range(1, 2 * width, 2)
-    for _ in range(padded.bit_length() - 1):
-        pairs = list(zip(vectors[::2], vectors[1::2]))
-        vectors = [emit.shuffle(a, b, picks) for picks in (evens, odds) for a, b in pairs]
-    return [access.decode(vector) for vector in vectors[:count]]
+    side, starts = _squares(access, width, count)
+    length, vectors = min(side, count), {}
+    for start in starts:
+        loaded = (emit.load(emit.address(row, start, access.dtype), access.stored, length) for row in addresses)
+        rows = [pick(row, range(length), side) for row in loaded]
+        rows += rows[-1:] * (width - len(rows))
+        vectors.update(enumerate(_transpose([_joined(rows[first::side]) for first in range(side)]), start))
+    return [access.decode(vectors[column]) for column in range(count)]
 
 
 def store_transposed(access: Access, at: Position, values: list[Val]) -> None:
@@ -193,15 +195,35 @@ def store_transposed(access: Access, at: Position, values: list[Val]) -> None:
     padded = 1 << (count - 1).bit_length()
     vectors = [emit.splat(access.encode(value), width) for value in values + values[-1:] * (padded - count)]
     if _is_interleaved(access, at, count):
-        (whole,) = _regroup(vectors, padded * width)
         order = [step * width + lane for lane in range(width) for step in range(count)]
-        return emit.store(access.address(at), pick(whole, order, len(order)))
-    woven = [source for lane in range(width) for source in (lane, width + lane)]
-    for _ in range(padded.bit_length() - 1):
-        pairs = zip(vectors[: padded // 2], vectors[padded // 2 :])
-        vectors = [emit.shuffle(a, b, half) for a, b in pairs for half in (woven[:width], woven[width:])]
-    for address, row in zip(_lane_addresses(access, at, at.lanes.live), _regroup(vectors, padded)):
-        emit.store(address, pick(row, range(count), count))
+        return emit.store(access.address(at), pick(_joined(vectors), order, len(order)))
+    addresses = _lane_addresses(access, at, at.lanes.live)
+    side, starts = _squares(access, width, count)
+    length, squares = min(side, count), [_transpose(vectors[start : start + side]) for start in starts]
+    for lane, row in enumerate(addresses):
+        first = lane - lane % side
+        for start, square in zip(starts, squares):
+            part = pick(square[lane % side], range(first, first + length), length)
+            emit.store(emit.address(row, start, access.dtype), part)
+
+
+def _squares(access: Access, width: int, count: int) -> tuple[int, list[int]]:
+    """The side of the squares in which rows of `count` are transposed, and where they start. The last may overlap.
+
+    A shuffle is cheap, to run and to compile, only within 16 bytes. So loads and stores do the moves that are longer.
+    """
+    side = min(_SHUFFLED_BYTES // access.dtype.itemsize, width, 1 << (count - 1).bit_length())
+    return side, [max(0, min(start, count - side)) for start in range(0, count, side)]
+
+
+def _transpose(vectors: list[Val]) -> list[Val]:
+    """Each square of `n` vectors by `n` lanes."""
+    side, width, half = len(vectors), vectors[0].lanes, len(vectors) // 2
+    low = [lane - lane % side + lane % side // 2 + lane % 2 * width for lane in range(width)]
+    high = [source + half for source in low]
+    for _ in range(side.bit_length() - 1):
+        vectors = [a.emit.shuffle(a, b, picks) for a, b in zip(vectors[:half], vectors[half:]) for picks in (low, high)]
+    return vectors
 
 
 def _is_interleaved(access: Access, at: Position, count: int) -> bool:
@@ -209,9 +231,8 @@ def _is_interleaved(access: Access, at: Position, count: int) -> bool:
     return at.lanes is not None and at.lanes.is_full and at.slope(access.offset) == count <= _WIDEST_SKIP
 
 
-def _regroup(vectors: list[Val], width: int) -> list[Val]:
-    """The same elements in the same order, in vectors of another power of two."""
-    while vectors[0].lanes < width:
-        joined = range(2 * vectors[0].lanes)
-        vectors = [a.emit.shuffle(a, b, joined) for a, b in zip(vectors[::2], vectors[1::2])]
-    return [pick(x, range(start, start + width), width) for x in vectors for start in range(0, x.lanes, width)]
+def _joined(vectors: list[Val]) -> Val:
+    """End to end. Their number is a power of two."""
+    while len(vectors) > 1:
+        vectors = [a.emit.shuffle(a, b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
