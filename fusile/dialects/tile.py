@@ -231,6 +231,11 @@ _KERNEL_OPS = [
     OpDef("atomic", ("buffer", "value", "*variables"), _atomic, {"combine": Kind.TEXT, **_ACCESS}, has_result=False),
     # A hint that this memory will soon be used. Any offset is safe.
     OpDef("prefetch", ("buffer", "*variables"), _prefetch, {"offset": Kind.SIZE}, has_result=False),
+    # The same buffer, with a hint that nothing will read what is stored in it before the caches have lost it.
+    # `aligned` is 1 if each run of stores starts a whole number of cache lines into it.
+    OpDef("uncached", ("buffer",), lambda buffer, aligned: BufferType(_element(buffer)), {"aligned": Kind.INT}),
+    # x*y + z, rounded once if the machine can.
+    OpDef("multiply_add", ("x", "y", "z"), lambda *v: BlockType(joint_axes(*v), _blocks(*v)[0].dtype), role=Role.MAP),
     OpDef("cast", ("x",), lambda x, dtype: BlockType(_blocks(x)[0].axes, dtype), {"dtype": Kind.DTYPE}, role=Role.MAP),
     OpDef("bitcast", ("x",), _bitcast, {"dtype": Kind.DTYPE}, role=Role.MAP),
     # exp(x) for x <= 0, as a softmax's weight: its error is small beside 1, and it may give 0 for a subnormal result.

@@ -35,6 +35,8 @@ class CpuTarget:
     """Data cache sizes, for one core."""
     cores: int
     """How many programs a grid should keep busy. It shapes tiles, and never the order of a sum."""
+    l3_bytes: int = 32 << 20
+    """The cache that the cores share."""
     variations: tuple[tuple[str, str], ...] = ()
     """The kernels that autotuning found a better schedule for, each with its name in `tiling.variations`."""
 

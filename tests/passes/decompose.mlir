@@ -29,7 +29,7 @@ func.func @main(%arg0: tensor<1024x1024xf32>) -> tensor<1024xf32> {
 }
 
 // ----- columns are summed in bands
-// CHECK: (tensor<128x16x2048xf32>) -> tensor<128x2048xf32>
+// CHECK: (tensor<256x8x2048xf32>) -> tensor<256x2048xf32>
 func.func @main(%arg0: tensor<2048x2048xf32>) -> tensor<2048xf32> {
   %0 = "fusile.reduce"(%arg0) {axes = [0], combine = "add"} : (tensor<2048x2048xf32>) -> tensor<2048xf32>
   return %0 : tensor<2048xf32>

@@ -10,7 +10,8 @@ import numpy as np
 from fusile.backends.cpu.emit import Emitter, Val, attr
 from fusile.backends.cpu.indices import Position, conjunction
 from fusile.dialects.sizes import Size, constant_term, is_nonnegative
-from fusile.dialects.types import BOOL, DType
+from fusile.dialects.types import BOOL, INT64, DType
+from fusile.passes.target import CACHE_LINE
 
 BYTE = np.dtype(np.uint8)
 _SHUFFLED_BYTES = 16
@@ -24,6 +25,7 @@ class Access:
     dtype: DType
     offset: Size
     guards: tuple[Size, ...]
+    is_uncached: bool = False
 
     @property
     def stored(self) -> DType:
@@ -57,6 +59,11 @@ def store(access: Access, at: Position, value: Val) -> None:
 def prefetch(address: Val) -> None:
     levels = {"rw": attr("0 : i32"), "hint": attr("3 : i32"), "cache": attr("1 : i32")}
     address.emit.create("llvm.intr.prefetch", [], [address], 0, **levels)
+
+
+def fence(emit: Emitter) -> None:
+    """Stores that bypass the caches are ordered by nothing else."""
+    emit.call("llvm.x86.sse.sfence", [])
 
 
 def _load(access: Access, at: Position) -> Val:
@@ -111,7 +118,9 @@ def _store(access: Access, at: Position, value: Val) -> None:
     if lanes is None:
         return emit.store(access.address(at), value)
     value, live = emit.splat(value, lanes.width), lanes.live
-    if slope == 1 and not lanes.is_full and _prefers_mask(at, value.dtype):
+    if slope == 1 and access.is_uncached and lanes.is_full and lanes.width * value.dtype.itemsize >= CACHE_LINE:
+        _store_lines(access.address(at), value)
+    elif slope == 1 and not lanes.is_full and _prefers_mask(at, value.dtype):
         emit.create(
             "llvm.intr.masked.store", [], [value, access.address(at), at.live_mask()], alignment=attr("1 : i32")
         )
@@ -123,6 +132,17 @@ def _store(access: Access, at: Position, value: Val) -> None:
     else:
         for lane, address in enumerate(_lane_addresses(access, at, live)):
             emit.store(address, emit.extract(value, lane))
+
+
+def _store_lines(address: Val, value: Val) -> None:
+    """Whole lines go to memory without first being read from it. Any other store must go through the cache."""
+    emit = address.emit
+
+    def bypass() -> None:
+        emit.create("llvm.store", [], [value, address], alignment=attr(f"{CACHE_LINE} : i64"), nontemporal=attr("unit"))
+
+    is_aligned = (emit.op("llvm.ptrtoint", INT64, 1, address) & (CACHE_LINE - 1)).eq(0)
+    emit.branch(is_aligned, bypass, lambda: emit.store(address, value))
 
 
 def _prefers_mask(at: Position, dtype: DType) -> bool:

@@ -106,15 +106,23 @@ class Scope:
             self.values[op.result] = Block(axes, parts)
 
     def prefetch(self, op: Op) -> None:
-        """Fetch the lines that a prefetch, load or store names, if they are a whole, contiguous vector."""
+        """Fetch the lines that a prefetch, load or store names, if they are whole vectors or rows of a transposition."""
         buffer, variables = op.operands[0], op.operands[2 if op.name == "store" else 1 :]
-        lanes = self.lanes(joint_axes(*map(type_of, variables)))
-        offset, is_indirect = op.attributes["offset"], any(v.owner.name == "tile.bind" for v in variables)
-        if lanes and lanes.is_full and not is_indirect and coefficient_of(offset, lanes.name) == 1:
-            memory = Access(self.values[buffer], type_of(buffer).dtype, offset, ())
-            at = self.position(variables, {}, lanes)
-            for ahead in range(0, lanes.width, CACHE_LINE // memory.dtype.itemsize):
-                access.prefetch(memory.address(at, ahead))
+        all_axes = joint_axes(*map(type_of, variables))
+        memory = Access(self.values[buffer], type_of(buffer).dtype, op.attributes["offset"], ())
+        binds = [variable for variable in variables if variable.owner.name == "tile.bind"]
+        lanes, axes = self.lanes(all_axes), self.unrolled(all_axes)
+        if not lanes or not lanes.is_full or any(v not in self.values or type_of(v).axes for v in binds):
+            return
+        row = self._row_axis(memory, variables, axes, lanes) if op.name == "prefetch" else None
+        if not row and coefficient_of(memory.offset, lanes.name) != 1:
+            return
+        for spot in self.spots(tuple(axis for axis in axes if axis != row)):
+            at = self.position(variables, spot, lanes)
+            length = self.spans[row].size if row else lanes.width
+            for start in map(at.at_lane, range(lanes.width)) if row else [at]:
+                for ahead in range(0, length, CACHE_LINE // memory.dtype.itemsize):
+                    access.prefetch(memory.address(start, ahead))
 
     def _part(self, op: Op, spot: Spot) -> Val:
         if op.definition.role is Role.MAP:
@@ -160,8 +168,9 @@ class Scope:
         variables = op.operands[1 if is_load else 2 :]
         all_axes = op.type.axes if is_load else joint_axes(*map(type_of, variables))
         axes, lanes = self.unrolled(all_axes), self.lanes(all_axes)
+        buffer = op.operands[0]
         memory = Access(
-            self.values[op.operands[0]], type_of(op.operands[0]).dtype, op.attributes["offset"], self._guards(op)
+            self.values[buffer], type_of(buffer).dtype, op.attributes["offset"], self._guards(op), is_uncached(buffer)
         )
         stored = None if is_load else self.values[op.operands[1]]
         row = self._row_axis(memory, variables, axes, lanes)
@@ -193,3 +202,7 @@ class Scope:
         if coefficient_of(memory.offset, lanes.name) in (None, 0, 1, -1):
             return None
         return next((axis for axis in axes if coefficient_of(memory.offset, axis) == 1), None)
+
+
+def is_uncached(buffer: ir.Value) -> bool:
+    return getattr(buffer.owner, "name", None) == "tile.uncached"

@@ -32,6 +32,7 @@ _OPERATORS: Lowerings = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+    "multiply_add": floats.fma,
     "negative": operator.neg,
     "equal": Val.eq,
     "not_equal": Val.ne,

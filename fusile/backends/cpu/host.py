@@ -78,6 +78,7 @@ def _host_target(chosen: str) -> CpuTarget:
         features=",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items())),
         l1_bytes=caches.get(1) or model.l1_bytes,
         l2_bytes=caches.get(2) or model.l2_bytes,
+        l3_bytes=caches.get(3) or model.l3_bytes,
         cores=usable_cpus(),
     )
 

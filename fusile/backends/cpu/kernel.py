@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from fusile.backends.cpu.blocks import Block, Scope, Span
+from fusile.backends.cpu.access import Access, fence
+from fusile.backends.cpu.blocks import Block, Scope, Span, is_uncached
 from fusile.backends.cpu.chains import lower_chain
 from fusile.backends.cpu.convolution import find_convolution, lower_convolution
 from fusile.backends.cpu.dot import lower_dot
@@ -25,7 +26,7 @@ from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, product, symbols_of
 from fusile.dialects.tile import CHAINED, CYCLES, GRID
 from fusile.dialects.types import INT64
-from fusile.passes.target import CpuTarget
+from fusile.passes.target import CACHE_LINE, CpuTarget
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
         _Lowering(kernel, [number, *reversed(ids)], plan, extents).run(body, scope.child())
 
     emit.loop(begin, end, 1, [], program)
+    if any(isinstance(op, Op) and op.name == "uncached" for op in body):
+        fence(emit)
     emit.finish()
     return Needs(entry, symbols, product(grid), reading.attribute(kernel.operation, CYCLES, Kind.SIZE), plan.size)
 
@@ -92,6 +95,8 @@ class _Lowering:
             elif op.name == "scratch":
                 size = op.attributes["length"] * op.type.dtype.itemsize
                 scope.values[op.result] = self._scratch.place(op.result, size, scope)
+            elif op.name == "uncached":
+                scope.values[op.result] = scope.values[op.operands[0]]
             elif op.name == "prefetch":
                 scope.prefetch(op)
             elif op.name == "argsort":
@@ -148,10 +153,34 @@ class _Lowering:
             return scope.emit.branch(is_inside, lambda: turn(fast, parts), lambda: turn(inner, parts), parts)
 
         start, stop = (scope.values[bound] for bound in loop.bounds[:2])
+        if (edge := self._line_start(loop, start, stop, scope)) is not None:
+            # One copy of the code runs up to the start of a line, and then from there.
+            def stretch(number: Val) -> None:
+                bounds = (scope.emit.select(number.eq(0), *pair) for pair in ((start, edge), (edge, stop)))
+                name, block = head.attributes["name"], head.attributes["block"]
+                sweep(scope.emit, *bounds, block, True, None, [], lambda span, _: body(scope.child(**{name: span}), []))
+
+            scope.emit.loop(0, 2, 1, [], stretch)
+            return
         initial = flatten(scope, loop.initial)
         unflatten(
             scope, loop.results, self._sweep(head, start, stop, scope, initial, body, scope.values[loop.bounds[2]])
         )
+
+    def _line_start(self, loop: Loop, start: int | Val, stop: int | Val, scope: Scope) -> Val | None:
+        """For a loop with uncached stores that may begin in the middle of a cache line, where the next line does."""
+        head, *ops = loop.body
+        stores = (op for op in ops if isinstance(op, Op) and op.name == "store" and is_uncached(op.operands[0]))
+        store = next((op for op in stores if not reading.read(op.operands[0].owner).attributes["aligned"]), None)
+        if store is None or loop.initial or not isinstance(head, Op) or not head.attributes["simd"]:
+            return None
+        emit, (buffer, _, *variables) = scope.emit, store.operands
+        if any(scope.names.get(x) not in (*scope.spans, head.attributes["name"]) for x in variables):
+            return None
+        at = scope.child(**{head.attributes["name"]: Span(start)}).position(variables, {})
+        address = Access(scope.values[buffer], type_of(buffer).dtype, store.attributes["offset"], ()).address(at)
+        short = -emit.op("llvm.ptrtoint", INT64, 1, address) & (CACHE_LINE - 1)
+        return smaller(short / type_of(buffer).dtype.itemsize + start, stop)
 
     def _layout(self, axes: tuple[tuple[str, int], ...], scope: Scope) -> tuple[tuple[str, ...], int]:
         """The unrolled axes and the vector width of a carried block, which may span a loop that is still to come."""

@@ -12,6 +12,7 @@ from fusile.passes import simplify
 from fusile.passes.decompose.contractions import pack_before_loop, split_contraction, sum_products, transpose_once
 from fusile.passes.decompose.joins import write_parts
 from fusile.passes.decompose.loops import Loops
+from fusile.passes.decompose.reuse import turn_paired_rows
 from fusile.passes.decompose.scatters import unorder_scatter
 from fusile.passes.decompose.sorts import merge_sorted_runs
 from fusile.passes.decompose.sums import (
@@ -45,6 +46,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["scatter"].append(unorder_scatter)
         rules["argsort"].append(partial(merge_sorted_runs, target=target))
     else:
+        rules["reduce"].append(partial(turn_paired_rows, target=target))
         rules["argreduce"].append(search_best_chunk)
         rules["contract"] += [accumulate_in_float32, convolution.convert_before_windows]
         rules["contract"] += [partial(convolution.split_long_sum, target=target), partial(sum_products, target=target)]

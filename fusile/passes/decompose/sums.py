@@ -8,13 +8,14 @@ from fusile.dialects.elementwise import neutral
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, ceil_divide, division_depth, is_nonnegative, product
 from fusile.dialects.tile import can_scan
-from fusile.dialects.types import FLOAT32, HALVES, Shape, TensorType
+from fusile.dialects.types import FLOAT32, FLOAT64, HALVES, Shape, TensorType
 from fusile.passes.decompose.chunks import even_chunk, padded, remainder, replaced, span, whole_chunks
 from fusile.passes.rewrite import Rewriter
 from fusile.passes.target import ENOUGH_ROWS, LONG_PROGRAM, WORTH_SHARING, CpuTarget, GpuTarget, Target
 
 _CHUNK = 1 << 14
 _FEWEST_CHUNK_ROWS = 16
+_CACHE_WAY = 4096
 _GPU_CHUNK = LONG_PROGRAM // 4
 _BAND = 32
 """Adjacent columns that one GPU program takes, so that it reads whole lines of memory."""
@@ -47,11 +48,66 @@ def split_reduction(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
     if rows is None or rows == 1 and not others or is_nonnegative(rows - shape[axis]):
         return None
 
-    partials = r.op("reduce", whole_chunks(r, x, axis, rows), combine=combine, axes=tuple(sorted((axis + 1, *others))))
+    within = tuple(sorted((axis + 1, *others)))
+    is_deep = rows * r.typical(product(shape[a] for a in axes if a != axis)) >= 2 * _FEWEST_CHUNK_ROWS
+    if isinstance(target, CpuTarget) and combine == "add" and is_deep and (deviation := _deviation(r, x, axes)):
+        partials = _squares_about_own_means(r, *deviation, axis, rows, within)
+    else:
+        partials = r.op("reduce", whole_chunks(r, x, axis, rows), combine=combine, axes=within)
     result = r.op("reduce", partials, combine=combine, axes=(axis - sum(a < axis for a in axes),))
     if shape[axis] % rows == 0:
         return result
     return r.op(combine, result, r.op("reduce", remainder(r, x, axis, rows), combine=combine, axes=axes))
+
+
+def _deviation(r: Rewriter, square: ir.Value, axes: tuple[int, ...]) -> tuple[ir.Value, ir.Value] | None:
+    """The array and its centre, if `square` is that of their difference and the centre is fixed along `axes`."""
+    product = r.producer(square, "multiply")
+    if product is None or len(set(product.operands)) > 1 or product.type.dtype not in (FLOAT32, FLOAT64):
+        return None
+    difference = r.producer(product.operands[0], "subtract")
+    centre = difference and r.producer(difference.operands[1], "broadcast")
+    if not difference or not centre or not _is_mean_of(r, centre.operands[0], difference.operands[0]):
+        return None
+    sizes = dict(zip(centre.attributes["axes"], r.type_of(centre.operands[0]).shape))
+    return None if any(sizes.get(axis, 1) != 1 for axis in axes) else (difference.operands[0], centre.result)
+
+
+def _is_mean_of(r: Rewriter, centre: ir.Value, x: ir.Value) -> bool:
+    """Roughly: it only decides whether a rule pays."""
+    while (op := r.producers.get(centre)) is not None and op.operands:
+        if op.operands[0] == x:
+            return True
+        if op.name not in ("reshape", "slice", "cast", "multiply", "divide", "add", "reduce"):
+            return False
+        centre = op.operands[0]
+    return False
+
+
+def _squares_about_own_means(
+    r: Rewriter, x: ir.Value, centre: ir.Value, axis: int, rows: int, within: tuple[int, ...]
+) -> ir.Value:
+    """Each chunk's sum of (x - centre)**2, from sums that do not wait for the centre, so that x is read only once.
+
+    With `p` the chunk's mean as rounded, and `d = p - centre`, that is `sum((x - p)**2) + d*(2*sum(x - p) + count*d)`.
+    Nothing in it cancels.
+    """
+    chunks = whole_chunks(r, x, axis, rows)
+    shape, dtype = r.type_of(chunks)
+    kept = tuple(a for a in range(len(shape)) if a not in within)
+    sums = r.op("reduce", chunks, combine="add", axes=within)
+    like = r.type_of(sums)
+    count = r.op("cast", r.op("size", value=product(shape[a] for a in within)), dtype=dtype)
+    count = r.op("broadcast", count, shape=like.shape, axes=())
+    means = r.op("divide", sums, count)
+    rest = r.op("subtract", chunks, r.op("broadcast", means, shape=shape, axes=kept))
+    first, second = (r.op("reduce", y, combine="add", axes=within) for y in (rest, r.op("multiply", rest, rest)))
+    centres = whole_chunks(r, centre, axis, rows)
+    for a in within:
+        centres = span(r, centres, a, 0, 1)
+    d = r.op("subtract", means, r.op("reshape", centres, shape=like.shape))
+    slope = r.op("add", r.op("add", first, first), r.op("multiply", count, d))
+    return r.op("add", second, r.op("multiply", d, slope))
 
 
 def _rows_for_threads(r: Rewriter, x: TensorType, axes: tuple[int, ...], axis: int, target: CpuTarget) -> int | None:
@@ -64,6 +120,8 @@ def _rows_for_threads(r: Rewriter, x: TensorType, axes: tuple[int, ...], axis: i
         rows = max(1, _CHUNK // inner) if few_results else length
     elif few_results or length * inner * x.dtype.itemsize > target.l2_bytes // 2:
         rows = max(_FEWEST_CHUNK_ROWS, _CHUNK // inner)
+        if inner * x.dtype.itemsize % _CACHE_WAY == 0:
+            rows = _FEWEST_CHUNK_ROWS // 2  # They all fall in one set of the first-level cache, which holds no more.
     else:
         return None
     rows = even_chunk(x.shape[axis], rows)

@@ -128,6 +128,8 @@ class _Tiler:
         require(0 not in nest.variables.extents.values(), f"{kernel.name} has an empty axis: run simplify first")
         tidy_axes(nest)
         starts = _rebase(nest, len(values), self._target)
+        places = [self._places[values[number]] for number in starts]
+        nest.in_place = frozenset(number for number, place in enumerate(places) if places.count(place) > 1)
         key = _signature(nest)
         if key not in self._written:
             self._written[key] = kernel.name

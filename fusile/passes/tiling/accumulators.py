@@ -15,9 +15,6 @@ from fusile.passes.tiling.nest import Node
 if TYPE_CHECKING:
     from fusile.passes.tiling.writer import KernelWriter
 
-RUN = 8
-"""Blocks that a long sum adds plainly, before it adds their total with compensation. NumPy's runs are 16 long."""
-
 
 class Accumulator:
     """A plain reduction, or a sum of products."""
@@ -31,7 +28,12 @@ class Accumulator:
         self.state = self._initial()
 
     def add(self, operands: list[ir.Value]) -> None:
-        self.state[0] = self._op(self._combine, self.state[0], self._term(operands))
+        writer, term = self._writer, self.node.operands[0]
+        fuses = writer.schedule.sums_pairs and (self.node.detail, term.kind) == ("add", "multiply")
+        if fuses and not writer.axes(self.node.bound) and len(factors := writer.computed(term.operands)) == 2:
+            self.state[0] = self._op("multiply_add", *factors, self.state[0])
+        else:
+            self.state[0] = self._op(self._combine, self.state[0], self._term(operands))
 
     def start_run(self) -> None:
         """Called before each stretch of the innermost loop, if any accumulator in the pass has runs."""
@@ -157,6 +159,6 @@ def accumulator_for(writer: KernelWriter, node: Node, steps: Size, is_dot: bool)
         return _Position(writer, node)
     if not writer.has_loop(node) and node.operands[0].free.issuperset(node.bound):
         return _OneBlock(writer, node)
-    is_long = not isinstance(steps, int) or steps > 2 * RUN
+    is_long = not isinstance(steps, int) or steps > 2 * writer.schedule.run
     is_float_sum = node.detail in ("add", None) and kind_of(node.dtype) == "f"
     return (_Compensated if is_long and is_float_sum else Accumulator)(writer, node)

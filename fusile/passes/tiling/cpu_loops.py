@@ -8,6 +8,8 @@ from collections import Counter
 from fusile.passes.indexing import ALWAYS_UNROLLED
 from fusile.passes.target import CpuTarget
 from fusile.passes.tiling.axes import stride
+from fusile.passes.tiling.cpu_memory import plan_traffic
+from fusile.passes.tiling.cpu_tiles import stage_transposed, tile_pairs
 from fusile.passes.tiling.nest import SUMS, Nest, Node
 from fusile.passes.tiling.schedule import Schedule, cost_of, grid_loops, inner_loops
 
@@ -16,6 +18,8 @@ PROGRAM_CYCLES = 4000
 _MOST_UNROLLED = 1000
 """The cost of a body, times the copies that unrolling makes of it."""
 _MOST_COPIES = 32
+_LONG = 1 << 18
+"""Cycles, above which a kernel is worth more code."""
 _MOST_LANES = 64
 _TRANSPOSED_SIDE = 256
 """Where arrays run along different axes a program covers a square, so that it reads long runs of each."""
@@ -41,25 +45,33 @@ class _Chooser:
         self._lanes = {name: self._register_lanes(name) for name in self._loops}
 
     def choose(self) -> Schedule:
+        nest, target = self._nest, self._target
+        schedule = stage_transposed(nest, self._grid, target)
+        if schedule is None:
+            schedule = tile_pairs(nest, self._grid, target) or self._vectorize()
+            points = math.prod(self._trips[name] for name in schedule.grid)
+            schedule.cycles = self._cycles(schedule.simd) / points
+            self._divide(schedule)
+        else:
+            self._around = {node: tuple(sorted(at, key=schedule.grid.index)) for node, at in self._around.items()}
+        plan_traffic(nest, schedule, self._around, target)
+        return schedule
+
+    def _vectorize(self) -> Schedule:
         candidates = [name for name in self._loops if name not in self._scalar]
         simd = min(
             (self._extend(frozenset([name]), candidates) for name in candidates), key=self._cycles, default=frozenset()
         )
-        if self._cycles(frozenset()) < self._cycles(simd):
+        cycles = self._cycles(simd)
+        if self._cycles(frozenset()) < cycles:
             simd = frozenset()
         blocks = self._unrolled(simd)
-        blocks |= {name: self._vector_block(name, math.prod(blocks.values())) for name in simd}
+        blocks |= {name: self._vector_block(name, math.prod(blocks.values()), cycles > _LONG) for name in simd}
         extents = self._nest.variables.extents
         flat = frozenset(
             name for name, block in blocks.items() if isinstance(size := extents[name], int) and size <= block
         )
-        cycles = self._cycles(simd) / math.prod(self._trips[name] for name in self._grid)
-        schedule = Schedule(tuple(name for name in self._grid if name not in flat), blocks, simd, flat)
-        schedule.cycles = cycles * math.prod(self._trips[name] for name in self._grid if name in flat)
-        touched = sum(math.prod(self._trips[n] for n in node.free) * node.dtype.itemsize for node in self._strides)
-        schedule.streams = touched > 2 * self._target.l2_bytes
-        self._divide(schedule)
-        return schedule
+        return Schedule(tuple(name for name in self._grid if name not in flat), blocks, simd, flat)
 
     def _enclosing_loops(self) -> dict[Node, tuple[str, ...]]:
         """The loops that each node is computed in, once hoisted as far as it can be."""
@@ -166,14 +178,18 @@ class _Chooser:
         size = max(max(work, key=lambda size: (work[size], size), default=8), max(work, default=8) // 2)
         return max(2, self._target.vector_bytes // size)
 
-    def _vector_block(self, name: str, unrolled: int) -> int:
+    def _vector_block(self, name: str, unrolled: int, is_long: bool) -> int:
         """Several registers at a time hide the latency of long chains: sums above all."""
         lanes, cost = self._lanes[name], self._body_cost(name) * unrolled
         carries = any(name in n.free.union(n.bound) for n in self._nest.nodes if n.kind in (*SUMS, "cumulate"))
         if any(strides.get(name, 0) > 1 for strides in self._strides.values()) or cost > 400:
             registers = 1
+        elif carries:
+            # A long sum down the columns holds three registers for each that it adds.
+            columns = sum(node.kind in SUMS and name in node.free for node in self._nest.nodes)
+            registers = 4 if cost <= 4 * self._target.registers and 12 * columns <= 1.5 * self._target.registers else 2
         else:
-            registers = 4 if carries and cost <= 4 * self._target.registers else 2
+            registers = 4 if is_long else 2
         if any(node.kind == "argreduce" for node in self._nest.nodes):
             registers = min(registers, 2)
         block, extent = min(lanes * registers, _MOST_LANES), self._nest.variables.extents[name]
@@ -191,10 +207,13 @@ class _Chooser:
     def _divide(self, schedule: Schedule) -> None:
         """A program covers whole inner loops for as long as it stays short."""
         cycles = max(schedule.cycles, 0.01)
-        is_tiled = sum(schedule.blocks.get(name, 1) > 1 for name in schedule.grid) > 1
         for name in reversed(schedule.grid):
             block = schedule.blocks.get(name, 1)
-            wanted = _TRANSPOSED_SIDE if is_tiled and block > 1 else PROGRAM_CYCLES / cycles
+            wanted = (
+                _TRANSPOSED_SIDE
+                if schedule.is_tiled and block > 1 and not schedule.sums_pairs
+                else PROGRAM_CYCLES / cycles
+            )
             chunk = math.ceil(wanted / block) * block
             extent = self._nest.variables.extents[name]
             if isinstance(extent, int) and extent <= 1.5 * chunk:

@@ -61,6 +61,8 @@ class Nest:
     atomic: str | None = None
     """The op with which a scatter's store combines atomically."""
     is_chain: bool = False
+    in_place: frozenset[int] = frozenset()
+    """The buffers that share their memory with another."""
 
     @property
     def is_scatter(self) -> bool:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusile.dialects import tile
-from fusile.dialects.sizes import Size, substitute, symbol
-from fusile.passes.tiling.axes import stride
+from fusile.dialects.sizes import Size, symbol
 from fusile.passes.tiling.nest import SUMS, Nest, Node
 
 
@@ -25,7 +24,7 @@ class Schedule:
     cycles: float = 0
     """For each point of the grid's loops, at the typical sizes."""
     streams: bool = False
-    """Whether the kernel touches more memory than the caches near a core hold. For a dot, see that op."""
+    """As in the op `dot`."""
     is_dot: bool = False
     """Whether the blocks are a contraction's tiles, which live in caches and not in registers."""
     dot: tuple[str, dict[str, Any]] | None = None
@@ -35,6 +34,27 @@ class Schedule:
     tuned: dict[str, str] = field(default_factory=dict)
     """The loops whose block `configs` set, each with its symbol there."""
     group: int = 1
+    prefetches: dict[Node, Node] = field(default_factory=dict)
+    """For a load or store, the prefetch that goes with it."""
+    second_pass: list[tuple[int, Size]] = field(default_factory=list)
+    """The buffers and offsets that the second pass over a row prefetches."""
+    uncached: dict[int, bool] = field(default_factory=dict)
+    """The buffers whose stores go straight to memory, each with whether its runs start on a cache line."""
+    staged: list[Node] = field(default_factory=list)
+    """The loads that a program first transposes into scratch memory, in squares of `side`."""
+    side: int = 1
+    sums_pairs: bool = False
+    """Whether its first sum is a tile in registers, which adds as a contraction does."""
+
+    @property
+    def run(self) -> int:
+        """Blocks that a long sum adds plainly, before it adds their total with compensation. NumPy's runs are 16."""
+        return 16 if self.sums_pairs else 8
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the grid's blocks have two sides."""
+        return sum(self.blocks.get(name, 1) > 1 for name in self.grid) > 1
 
     def step(self, name: str) -> Size:
         """The size of a loop's blocks, under any config."""
@@ -99,19 +119,3 @@ def own_loops(contraction: Node, store: Node) -> dict[Node, list[str]]:
     """For each operand, the loops over the result that only it changes with."""
     sides = contraction.operands
     return {x: [name for name in store.bound if name in x.free - y.free] for x, y in (sides, sides[::-1])}
-
-
-def to_prefetch(nest: Nest, schedule: Schedule, loops: tuple[str, ...]) -> list[tuple[int, Size]]:
-    """For a pass over a row that is already in cache: the next row, and where this one will be stored.
-
-    Otherwise the first pass would only wait for memory, and this one would only compute.
-    """
-    if len(loops) != 1 or loops[0] not in schedule.simd or not schedule.grid or not schedule.streams:
-        return []
-    row = schedule.grid[-1]
-    return [
-        (node.detail, substitute(node.expressions[0], {row: symbol(row) + (node.kind == "load")}))
-        for node in nest.nodes
-        if node.kind in ("load", "store") and {row, *loops} <= node.free <= {*schedule.grid, *loops}
-        if stride(nest, node, loops[0]) == 1 and not any(operand.kind == "bind" for operand in node.operands)
-    ]

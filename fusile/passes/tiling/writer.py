@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mlir import ir
@@ -11,11 +12,12 @@ from mlir import ir
 from fusile.dialects.builder import Builder
 from fusile.dialects.elementwise import neutral
 from fusile.dialects.reindexing import flatten
-from fusile.dialects.sizes import Size, ceil_divide, minimum, product, symbol, symbols_of
+from fusile.dialects.sizes import Size, ceil_divide, minimum, product, substitute, symbol, symbols_of
 from fusile.dialects.types import contiguous_strides
-from fusile.passes.tiling.accumulators import RUN, Accumulator, accumulator_for
+from fusile.passes.target import CACHE_LINE
+from fusile.passes.tiling.accumulators import Accumulator, accumulator_for
 from fusile.passes.tiling.nest import SUMS, Nest, Node, cone
-from fusile.passes.tiling.schedule import Schedule, cost_of, inner_loops, to_prefetch
+from fusile.passes.tiling.schedule import Schedule, cost_of, inner_loops
 
 _WORTH_KEEPING = 10
 """A value that two passes over a row both need is kept in scratch memory if it costs more than this."""
@@ -37,6 +39,8 @@ class KernelWriter:
     def write(self) -> None:
         schedule = self.schedule
         self._buffers += [self.builder.op("scratch", dtype=dtype, length=n) for dtype, n in self._nest.scratch]
+        for number, is_aligned in schedule.uncached.items():
+            self._buffers[number] = self.builder.op("uncached", self._buffers[number], aligned=int(is_aligned))
         for name in schedule.grid:
             count = ceil_divide(self._extents[name], schedule.chunks[name])
             if count != 1:
@@ -46,7 +50,29 @@ class KernelWriter:
                 self._starts[name] = symbol(program) * schedule.chunks[name]
         for name in sorted(schedule.flat):
             self._range(name, self._scalar(0))
-        self._nested(schedule.grid, self._nest.stores, [], self._statements)
+        if schedule.staged:
+            self._nested(schedule.grid[:-2], self._nest.stores, [], self._staged_tile)
+        else:
+            self._nested(schedule.grid, self._nest.stores, [], self._statements)
+
+    def _staged_tile(self) -> None:
+        schedule, op = self.schedule, self.builder.op
+        row, column = loops = schedule.grid[-2:]
+        # One more line than the tile is wide, so that its rows fall in different sets of the cache.
+        pitch = schedule.chunks[column] + CACHE_LINE // 4
+        offset = sum((symbol(name) - self._starts.get(name, 0)) * step for name, step in zip(loops, (pitch, 1)))
+        tiles = {x: op("scratch", dtype=x.dtype, length=schedule.chunks[row] * pitch) for x in schedule.staged}
+        self.schedule = replace(schedule, blocks=dict.fromkeys(loops, schedule.side))
+        with contextlib.ExitStack() as stack:
+            for name in (column, row):
+                stack.enter_context(self._loop(name, self._starts.get(name, 0), schedule.chunks[name], []))
+            for load, tile in tiles.items():
+                op("store", tile, self._make(load), *self._named(offset), offset=offset, guards=())
+                later = substitute(load.expressions[0], {column: symbol(column) + schedule.side})
+                op("prefetch", self._buffers[load.detail], *self._named(later), offset=later)
+        self.schedule = schedule
+        self._kept |= {load: (tile, offset) for load, tile in tiles.items()}
+        self._nested(loops, self._nest.stores, [], self._statements)
 
     def axes(self, names: Iterable[str]) -> tuple[tuple[str, int], ...]:
         return tuple((name, self.schedule.blocks[name]) for name in sorted(names) if name in self.schedule.blocks)
@@ -72,6 +98,8 @@ class KernelWriter:
 
     def _stores(self, loops: tuple[str, ...], stores: list[Node]) -> None:
         def body() -> None:
+            if loops:
+                self._prefetch_in_pass(loops, self._passes + 1)
             # Every load comes before any store, so that a result may overwrite an input.
             self._evaluate([operand for store in stores for operand in store.operands])
             self._evaluate(stores)
@@ -212,6 +240,10 @@ class KernelWriter:
                     pending += node.operands
         return sorted(found, key=self._order.__getitem__)
 
+    def computed(self, nodes: Iterable[Node]) -> list[ir.Value]:
+        """Those that this scope has."""
+        return [self._values[node] for node in nodes if node in self._values]
+
     def has_loop(self, node: Node) -> bool:
         return node.kind in SUMS and bool(self._real(node.bound))
 
@@ -224,6 +256,8 @@ class KernelWriter:
                 self._sum(node, missing)
             else:
                 self._values[node] = self._make(node)
+                if node in self.schedule.prefetches:
+                    self._evaluate([self.schedule.prefetches[node]])
             self._waiting.discard(node)
         return [self._values[root] for root in roots]
 
@@ -248,6 +282,8 @@ class KernelWriter:
                 attributes = {"offset": node.expressions[0], "guards": node.expressions[1:]}
                 if node.kind == "store" and self._nest.atomic:
                     return op("atomic", *operands, *variables, combine=self._nest.atomic, **attributes)
+            case "prefetch":
+                operands, attributes = [self._buffers[node.detail]], {"offset": node.expressions[0]}
             case "bind":
                 attributes = {"name": node.detail, "extent": self._extents[node.detail]}
             case "cast" | "bitcast":
@@ -275,11 +311,10 @@ class KernelWriter:
         accumulators = [accumulator_for(self, node, steps, self.schedule.is_dot) for node in sums]
 
         self._passes += bool(loops)
-        ahead = to_prefetch(self._nest, self.schedule, loops) if self._passes == 2 else []
+        number = self._passes
 
         def body() -> None:
-            for number, offset in ahead:
-                self.builder.op("prefetch", self._buffers[number], *self._named(offset), offset=offset)
+            self._prefetch_in_pass(loops, number)
             self._evaluate(inputs)
             for node, (buffer, offset) in kept.items():
                 self.builder.op("store", buffer, self._values[node], *self._named(offset), offset=offset, guards=())
@@ -293,6 +328,13 @@ class KernelWriter:
             self.builder.location = accumulator.node.location
             self._values[accumulator.node] = accumulator.result()
 
+    def _prefetch_in_pass(self, loops: Sequence[str], number: int) -> None:
+        for buffer, offset in self.schedule.second_pass if loops and number == 2 else ():
+            if loops[-1] in symbols_of(offset) and symbols_of(offset).intersection(self._extents) <= set(
+                self._variables
+            ):
+                self.builder.op("prefetch", self._buffers[buffer], *self._named(offset), offset=offset)
+
     def _sweep(
         self, loops: Sequence[str], inputs: list[Node], accumulators: list[Accumulator], body: Callable[[], None]
     ) -> None:
@@ -305,7 +347,7 @@ class KernelWriter:
                 self._sweep(loops[1:], inputs, accumulators, body)
             return
 
-        span = RUN * self.schedule.step(name)
+        span = self.schedule.run * self.schedule.step(name)
         with _carrying(accumulators, lambda carried: self._runs(name, span, carried)) as start:
             for accumulator in accumulators:
                 accumulator.start_run()
