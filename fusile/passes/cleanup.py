@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from mlir import ir
 
-from fusile.passes.rewrite import rewrite
+from fusile.passes.liveness import Liveness
+from fusile.passes.rewrite import main_of, rewrite
 from fusile.passes.target import Target
 
 
@@ -15,4 +16,6 @@ def cse(module: ir.Module, target: Target) -> ir.Module:
 
 def dce(module: ir.Module, target: Target) -> ir.Module:
     """Drop the ops that no result and no check depends on."""
-    return rewrite(module, {})
+    main = main_of(module)
+    is_clean = len(module.body.operations) == 1 and len(Liveness().of(main).steps) == len(main.steps)
+    return module if is_clean else rewrite(module, {})

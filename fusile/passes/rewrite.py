@@ -10,6 +10,7 @@ from mlir import ir
 
 from fusile.dialects import reading
 from fusile.dialects.builder import new_module
+from fusile.dialects.context import per_workspace
 from fusile.dialects.control import Body, Call, Control, If, While
 from fusile.dialects.flow import FlowBuilder, Frame
 from fusile.dialects.opdef import Role, require
@@ -94,7 +95,9 @@ class Rewriter(FlowBuilder):
         return typical(size, self.symbols)
 
 
+@per_workspace
 def main_of(module: ir.Module) -> Function:
+    """A pass that changes nothing hands on its own input, which is then not decoded again."""
     functions = reading.functions(module)
     is_fused = any(map(fused.is_kernel, functions.values()))
     require("main" in functions and not is_fused, "this pass takes a module that has a main, and is not yet fused")

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
@@ -95,13 +96,16 @@ class Job:
             idle = _idle_machines[self._kind]
             self._machine = idle.pop() if idle else _new_machine(*self._kind)
             # A context never frees its types and constants, so each module has its own.
-            self._context = binding.create_context()
-            module = self._module = binding.parse_assembly(llvm_ir, self._context)
+            context = binding.create_context()
+            module = self._module = binding.parse_assembly(llvm_ir, context)
+            # If it never runs, the garbage collector might free the context before the module, which would crash.
+            self._close = weakref.finalize(self, lambda: (module.close(), context.close()))
+            self._close.atexit = False
             module.triple, module.data_layout = target.triple, str(self._machine.target_data)
             module.verify()
 
     def run(self, as_text: bool = False) -> bytes:
-        with self._context, self._module, ffi.OutputString() as error:
+        with ffi.OutputString() as error:
             with (busy := threading.Lock()):
                 try:
                     with lock:
@@ -113,6 +117,7 @@ class Job:
                 raise RuntimeError(str(error))
             code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
             ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        self._close()
         _idle_machines[self._kind].append(self._machine)
         return code
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 
 from mlir import ir
 
-from fusile.backends.cpu import host, llvm, lower
+from fusile.backends.cpu import host, llvm, lower, runtime
 from fusile.backends.cpu.kernel import Needs, lower_kernel
 from fusile.dialects import reading
 from fusile.dialects.builder import new_module
@@ -36,7 +36,7 @@ def generate(tiled: ir.Module, target: CpuTarget) -> list[bytes]:
     entries = {name: _entry_of(kernel, setting) for name, kernel in kernels.items()}
     needs: dict[str, Needs] = {}
     codes: dict[str, bytes | Future[bytes]] = {}
-    threads = _Threads(min(host.thread_count(), host.usable_cpus()))
+    threads = _Threads(min(host.thread_count(), target.cores))
     for name, entry in entries.items():
         if entry in codes:
             continue
@@ -49,6 +49,7 @@ def generate(tiled: ir.Module, target: CpuTarget) -> list[bytes]:
     module = new_module()
     lower.lower_plan(module, plan, {name: needs[entry] for name, entry in entries.items()}, symbols, target)
     objects = [_job(module, target, _PLAN_LEVEL).run()]
+    runtime.start()  # The first program of a process compiles that too, and now is the time to spare.
     for entry, code in codes.items():
         objects.append(code if isinstance(code, bytes) else code.result())
         _keep(entry, needs[entry], objects[-1])

@@ -39,6 +39,12 @@ def link(code: llvm.Code, exports: Iterable[str]) -> llvm.Library:
     return llvm.Library(code, exports, imports)
 
 
+def start() -> None:
+    """Load the part that every program needs."""
+    with llvm.lock:
+        _core()
+
+
 def address(name: str) -> int:
     """Where a function or a global of the runtime is."""
     with llvm.lock:
@@ -69,12 +75,12 @@ def _core() -> llvm.Library:
     ctypes.c_int64.from_address(library["fusile_retain_limit"]).value = min(1 << 30, memory // 8)
     reset_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library["fusile_reset_threads"])
 
-    def start() -> None:
+    def reset() -> None:
         reset_threads(threads)
         ctypes.c_uint64.from_address(library["fusile_main_thread"]).value = threading.main_thread().ident or 0
 
-    start()
-    os.register_at_fork(after_in_child=start)
+    reset()
+    os.register_at_fork(after_in_child=reset)
     return library
 
 
