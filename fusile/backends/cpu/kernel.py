@@ -81,7 +81,7 @@ class _Lowering:
         for number, op in enumerate(body):
             if isinstance(op, Loop):
                 self._loop(op, scope)
-            elif op.name == "range" and CHAINED in self._kernel.operation.attributes:
+            elif op.name == "range" and op.attributes["block"] > 1 and self._is_chain(body[number:]):
                 return lower_chain(self._kernel, body[number:], scope, self._scratch)
             elif op.name == "range" and op.attributes["block"] > 1 and _has_dot(body[number:]):
                 return lower_dot(body[number:], scope, self._scratch, product(self._extents.values()))
@@ -105,6 +105,9 @@ class _Lowering:
                 scope.emit.call(f"fusile_argsort{8 * type_of(op.operands[0]).dtype.itemsize}", [keys, order, length])
             else:
                 scope.compute(op)
+
+    def _is_chain(self, body: Sequence[Op | Loop]) -> bool:
+        return CHAINED in self._kernel.operation.attributes and any(op.name == "dot" for op in _walk(body))
 
     def _range(self, op: Op, rest: Sequence[Op | Loop], scope: Scope) -> None:
         """A range with no loop of its own: one block, which may be the ragged last."""

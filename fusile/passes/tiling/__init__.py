@@ -126,6 +126,8 @@ class _Tiler:
         """The function that runs a kernel, and how far into each of the values that it uses its buffer starts."""
         nest = build_nest(kernel, [self._strides(value) for value in values], self._symbols, self._target)
         require(0 not in nest.variables.extents.values(), f"{kernel.name} has an empty axis: run simplify first")
+        if nest.is_chain and isinstance(self._target, CpuTarget):
+            chains.share_weights(nest)
         tidy_axes(nest)
         starts = _rebase(nest, len(values), self._target)
         places = [self._places[values[number]] for number in starts]

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from mlir import ir
 
 from fusile.backends.cpu.blocks import Scope, Span
+from fusile.backends.cpu.chains.crossed import Crossed
 from fusile.backends.cpu.chains.panels import Axis, Panels, Place
 from fusile.backends.cpu.chains.products import Matrix, multiply, stream
 from fusile.backends.cpu.chains.tile import Tile
@@ -28,7 +29,7 @@ from fusile.dialects.tile import CHAINED, SPARSE
 
 
 def lower_chain(kernel: Function, body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan) -> None:
-    """`body` starts at the kernel's first range."""
+    """`body` starts at the first range that is cut into blocks."""
     tile = Tile(body, reading.attribute(kernel.operation, CHAINED, Kind.TEXT), scope, scratch)
     (loop,) = (op for op in body if isinstance(op, Loop))
     _Program(tile, loop, SPARSE in kernel.operation.attributes).lower(Place(scope))
@@ -40,8 +41,9 @@ class _Program:
         self._queries = {dot: tile.lasting(dot, dot.type.dtype, dot.attributes["axis"]) for dot in tile.inner}
         self._sums = [tile.lasting(x, type_of(x).dtype, tile.other_axis(x)) for x in loop.results]
         self._stores: dict[str | None, list[Op]] = {}
+        self._crossed = {dot: Crossed(tile, dot) for dot in tile.crossed}
         for op in tile.formulas.ops:
-            if op.name == "store":
+            if op.name == "store" and all(op.operands[1] != dot.result for dot in tile.crossed):
                 self._stores.setdefault(tile.other_axis(*op.operands[2:]), []).append(op)
 
     def lower(self, top: Place) -> None:
@@ -58,6 +60,8 @@ class _Program:
                 self._store(at, axis, stores)
 
         tile.each_panel(top, start)
+        for crossed in self._crossed.values():
+            crossed.pack(top)
         self._loop(top, loop)
         tile.formulas.held = dict(zip(loop.results, self._sums))
         tile.each_panel(top, finish)
@@ -116,6 +120,8 @@ class _Program:
             finish = functools.partial(add, totals, before)
             ahead = functools.partial(self._prefetch, at, dot, is_last)
             multiply(tile, at, streams[dot], formulas.held[left], columns, weights.keys(left), finish, ahead)
+        for dot, crossed in self._crossed.items():
+            crossed.add(at, weights.keys(dot.operands[0]))
         for value, block in zip(rows, blocks):
             updated[value].store(at, block)
 

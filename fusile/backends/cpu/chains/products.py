@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -81,7 +82,7 @@ def multiply(
     pitch, stride = matrix.strides[kept.name], matrix.strides[summed.name]
     height = register_rows(emit.target, width * dtype.itemsize, kept.length if isinstance(kept.length, int) else None)
 
-    def register_tile(first: int | Val, lines: Sequence[int | Val], unrolled: int) -> None:
+    def register_tile(first: int | Val, lines: Sequence[int | Val], unrolled: int) -> list[Val]:
         emit.location = matrix.location
         start = emit.address(matrix.pointer, first * pitch, dtype)
         pointers = [emit.address(start, line * pitch, dtype) for line in lines]
@@ -98,18 +99,25 @@ def multiply(
             return sums
 
         zeros = [emit.constant(0, dtype, width)] * len(lines)
-        sums = sweep(emit, 0, summed.length, unrolled, False, summed.ragged(unrolled), zeros, multiply_add)
+        return sweep(emit, 0, summed.length, unrolled, False, summed.ragged(unrolled), zeros, multiply_add)
+
+    def hand_on(first: int | Val, sums: Sequence[Val]) -> None:
         for number, total in enumerate(sums):
             finish(at.along(kept, Span(first + number)), total)
 
     def whole(first: Val) -> None:
         ahead(first)
-        register_tile(first, range(height), _UNROLLED)
+        hand_on(first, register_tile(first, range(height), _UNROLLED))
+
+    def ragged(count: Val) -> None:
+        """The tile repeats its last line, and drops those sums."""
+        for number, total in enumerate(register_tile(edge, [smaller(count - 1, n) for n in range(height - 1)], 1)):
+            emit.branch(count > number, functools.partial(hand_on, edge + number, [total]))
 
     rest = kept.length % height
     edge = kept.length - rest
     emit.loop(0, edge, height, [], whole)
-    if isinstance(rest, Val):  # The tile repeats its last line, and nothing reads those sums.
-        emit.branch(rest > 0, lambda: register_tile(edge, [smaller(rest - 1, n) for n in range(height - 1)], 1))
+    if isinstance(rest, Val):
+        emit.branch(rest > 0, functools.partial(ragged, rest))
     elif rest:
-        register_tile(edge, range(rest), 1)
+        hand_on(edge, register_tile(edge, range(rest), 1))

@@ -16,7 +16,7 @@ from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import Size, coefficient_of
 from fusile.dialects.types import DType
-from fusile.passes.tiling.chains.schedules import TALLEST, panel_rows
+from fusile.passes.tiling.chains.schedules import panel_rows
 
 _TRANSPOSED_STEPS = 8
 _MOST_UNROLLED = 24
@@ -29,8 +29,6 @@ class Tile:
         self.key, self.emit, self._scope, self._scratch = key, scope.emit, scope, scratch
         self.formulas = Formulas(body)
         dots = [op for op in self.formulas.ops if op.name == "dot"]
-        self.inner = [op for op in dots if op.attributes["axis"] != key]
-        self.outer = [op for op in dots if op.attributes["axis"] == key]
         self.axes: dict[str, Axis] = {}
         for op in self.formulas.ops:
             if op.name == "range":
@@ -43,6 +41,9 @@ class Tile:
         rows = next(op.attributes for op in self.formulas.ops if op.attributes.get("simd"))
         dtypes = [op.type.dtype for op in dots]
         self.rows = self.axes[rows["name"]]
+        self.inner = [op for op in dots if op.attributes["axis"] not in (key, self.rows.name)]
+        self.outer = [op for op in dots if op.attributes["axis"] == key]
+        self.crossed = [op for op in dots if op.attributes["axis"] == self.rows.name]
         self.block: int = rows["block"]
         self.width = panel_rows(self.emit.target, dtypes, self.block & -self.block)
         self._lanes = self.emit.target.vector_bytes // max(dtype.itemsize for dtype in dtypes)
@@ -75,13 +76,13 @@ class Tile:
         return self._scratch.place(key, length * dtype.itemsize, self._scope)
 
     def passing(self, key: Hashable, dtype: DType) -> Panels:
-        """Memory for one panel over a block of keys. A register tile may reach past the last."""
-        pointer = self.memory(key, (self.axes[self.key].most + TALLEST) * self.width, dtype)
+        """Memory for one panel over a block of keys."""
+        pointer = self.memory(key, self.axes[self.key].most * self.width, dtype)
         return Panels(pointer, dtype, self.width, self.key)
 
     def lasting(self, key: Hashable, dtype: DType, axis: str | None) -> Panels:
         """Memory for every panel."""
-        steps = self.axes[axis].most + TALLEST if axis else 1
+        steps = self.axes[axis].most if axis else 1
         return Panels(self.memory(key, self.block * steps, dtype), dtype, self.width, axis, self.size(steps))
 
     def each_panel(self, at: Place, visit: Callable[[Place], None]) -> None:

@@ -23,7 +23,7 @@ from fusile.dialects.sizes import Size, coefficient_of
 class Weights:
     def __init__(self, tile: Tile, at: Place, is_sparse: bool) -> None:
         self._tile, self._formulas, self._at, self._keys = tile, tile.formulas, at, tile.axes[tile.key]
-        self._wanted = list(dict.fromkeys(dot.operands[0] for dot in tile.outer))
+        self._wanted = list(dict.fromkeys(dot.operands[0] for dot in tile.outer + tile.crossed))
         self._watched = self._wanted if is_sparse else []
         self._bits: dict[ir.Value, Val] = {}
         """All that are set in any of a value's elements."""

@@ -14,13 +14,13 @@ from fusile.passes.idioms.attention.chains import describe, write_chain
 from fusile.passes.idioms.attention.replacing import Survey
 from fusile.passes.idioms.finding import Finding
 from fusile.passes.rewrite import main_of
-from fusile.passes.target import Target
+from fusile.passes.target import CpuTarget, Target
 
 
 def chain_attention(module: ir.Module, target: Target) -> ir.Module:
     """Outline each attention, and each part of its gradient, as a function that is to be one kernel."""
     main, hints = main_of(module), reading.symbols(module)
-    if not (survey := _survey(module)):
+    if not (survey := _survey(module, target)):
         return module
     b = FlowBuilder(new_module(hints))
     b.finish(survey.rebuild(b, b.arguments_like(main), functools.partial(write_chain, b, hints, target)), main.writes())
@@ -28,12 +28,17 @@ def chain_attention(module: ir.Module, target: Target) -> ir.Module:
 
 
 def find_attention(module: ir.Module, target: Target) -> Iterator[Finding]:
-    for survey in _survey(module):
+    for survey in _survey(module, target):
         for match in survey.matches:
             yield Finding("attention", match.last.location, True, describe(match))
         for op, reason in survey.search.near_misses:
             yield Finding("attention", op.location, False, reason)
 
 
-def _survey(module: ir.Module) -> Survey:
-    return Survey(main_of(module), functools.partial(sizes.typical, hints=reading.symbols(module)), outer={})
+def _survey(module: ir.Module, target: Target) -> Survey:
+    return Survey(
+        main_of(module),
+        functools.partial(sizes.typical, hints=reading.symbols(module)),
+        outer={},
+        may_cross=isinstance(target, CpuTarget),
+    )

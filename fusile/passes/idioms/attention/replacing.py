@@ -29,13 +29,16 @@ class Survey:
         typical: Callable[[Size], int],
         wants: Callable[[Match], bool] = lambda match: True,
         outer: Mapping[ir.Value, Op] | None = None,
+        may_cross: bool = False,
     ) -> None:
         """Given `outer`, a body sees how its captures are made, so that a mask is known even if it is made outside."""
         self._function, self._steps = function, _live(function)
-        self.search = Search(self._steps, function.results, typical, outer)
+        self.search = Search(self._steps, function.results, typical, outer, may_cross)
         self.matches = list(filter(wants, self.search.matches))
         self._bodies = {
-            body.function: Survey(body.function, typical, wants, None if outer is None else self._around(body))
+            body.function: Survey(
+                body.function, typical, wants, None if outer is None else self._around(body), may_cross
+            )
             for step in self._steps
             if not isinstance(step, Op) and not (isinstance(step, Call) and step.rule is not None)
             for body in step.bodies

@@ -15,6 +15,7 @@ from fusile.dialects.sizes import Size
 from fusile.passes.idioms.attention import softmax
 from fusile.passes.idioms.attention.reader import SEEN_THROUGH, Reader, is_constant
 from fusile.passes.idioms.attention.terms import Axes, Labels, Miss, Term, Terms, extent, within
+from fusile.passes.target import ENOUGH_ROWS
 
 _FEWEST_KEYS = 32
 _FEWEST_QUERIES = 16
@@ -56,8 +57,13 @@ class Search:
         results: Sequence[ir.Value],
         typical: Callable[[Size], int],
         outer: Mapping[ir.Value, Op] | None = None,
+        may_cross: bool = False,
     ) -> None:
-        """`outer` has the ops around the function, and those that make its captures."""
+        """`outer` has the ops around the function, and those that make its captures.
+
+        With `may_cross`, one kernel may sum along both axes of its weights.
+        """
+        self._may_cross = may_cross
         self.matches: list[Match] = []
         self.near_misses: list[NearMiss] = []
         self.producers = {**(outer or {}), **{op.result: op for op in steps if isinstance(op, Op)}}
@@ -130,10 +136,23 @@ class Search:
         for root in sorted(roots, key=self._positions.__getitem__):
             by_axis[roots[root].summed].append(root)
         groups = [ops[n : n + _MOST_OUTER] for ops in by_axis.values() for n in range(0, len(ops), _MOST_OUTER)]
+        if self._may_cross and len(groups) == len(by_axis) == 2 and self._can_cross(list(roots.values())):
+            groups = [sorted(roots, key=self._positions.__getitem__)]
         return [
             Match(terms, ops[-1], replaced, {op.result: results[op.result] for op in ops}, [roots[op] for op in ops])
             for ops in groups
         ]
+
+    def _can_cross(self, products: list[Term]) -> bool:
+        """One program then takes a whole matrix of weights, so there must be enough of those."""
+        sums, grid = {x.summed for x in products}, products[0].operands[0].labels
+        batch = grid.difference(*sums)
+        return (
+            len(batch) + sum(map(len, sums)) == len(grid)
+            and self._typical(extent(batch)) >= ENOUGH_ROWS
+            and all(x.operands[0].labels == grid and x.operands[1].labels & grid <= batch | x.summed for x in products)
+            and all(len(own := x.labels - grid) == 1 and isinstance(extent(own), int) for x in products)
+        )
 
     def _scored(self, inner: list[Op]) -> set[ir.Value]:
         """The scores, and what is computed from them short of another product."""

@@ -13,8 +13,12 @@ import numpy as np
 
 from fusile.dialects.sizes import Size
 from fusile.passes.tiling.axes import fuse_loops
+from fusile.passes.tiling.chains.crossing import Crossing
 from fusile.passes.tiling.chains.masks import find_masks, slopes
 from fusile.passes.tiling.nest import SUMS, Nest, Node, cone
+
+WIDEST_HEAD = 512
+"""A CPU cuts wider values into columns, and each program makes the scores again."""
 
 
 class Softmax(NamedTuple):
@@ -39,8 +43,18 @@ class Chain:
     totals: list[Node]
     """The plain sums over a row."""
     softmax: Softmax | None
+    crossed: dict[Node, str]
+    """Contractions like the outer ones, that sum over the rows instead."""
     masks: list[Node] = field(default_factory=list)
     """The `inside` nodes, of one guard each, outside which no term counts."""
+    crossings: dict[Node, Crossing] = field(default_factory=dict)
+    last_stores: list[Node] = field(default_factory=list)
+    """Those that wait for the crossed sums."""
+
+    @property
+    def swept(self) -> tuple[str, ...]:
+        """The loops that the crossed contractions sum over, which one program must run."""
+        return next((node.bound for node in self.crossed), ())
 
     @property
     def key(self) -> str:
@@ -86,8 +100,15 @@ def find_chain(nest: Nest) -> Chain | None:
         return None
     sums = [node for node in nest.nodes if node.kind in SUMS and node.bound]
     inner = [node for node in sums if node.kind == "contract" and not _needs(node.operands, sums)]
-    rest = [node for node in sums if node not in inner]
-    if len({frozenset(node.bound) for node in rest}) != 1 or any(node.dtype.kind != "f" for node in sums):
+    sides: dict[frozenset[str], list[Node]] = {}
+    for node in sums:
+        if node not in inner:
+            sides.setdefault(frozenset(node.bound), []).append(node)
+    if len(sides) not in (1, 2) or any(node.dtype.kind != "f" for node in sums):
+        return None
+    rest, *others = sorted(sides.values(), key=len, reverse=True)
+    crossing = others[0] if others else []
+    if crossing and any(node.kind != "contract" for node in sums):
         return None
     products = [node for node in rest if node.kind == "contract"]
     peaks = [node for node in rest if node.kind == "reduce" and node.detail == "maximum"]
@@ -101,42 +122,55 @@ def find_chain(nest: Nest) -> Chain | None:
 
     summed = tuple(sorted(rest[0].bound, key=trips))
     loops = dict.fromkeys(name for store in nest.stores for name in store.bound)
-    for node in products:
+    for node in products + crossing:
         node.operands = tuple(sorted(node.operands, key=lambda x: not _needs([x], inner)))
     for node in inner:
         node.operands = tuple(sorted(node.operands, key=lambda x: summed[-1] in x.free))
     streamed = [node.operands[1] for node in inner + products]
     if (
-        _needs(streamed, sums)
+        _needs(streamed + [node.operands[1] for node in crossing], sums)
         or any(not node.operands[0].free.isdisjoint(summed) or summed[-1] not in node.free for node in inner)
-        or any(_needs([node.operands[0]], totals + products) for node in rest)
+        or any(_needs([node.operands[0]], totals + products + crossing) for node in rest + crossing)
         or (softmax and not all(_is_linear(node.operands[0], softmax) for node in totals + products))
     ):
         return None
 
     weighted = frozenset().union(*(node.operands[0].free for node in rest))
-    own = {node: [name for name in loops if name in node.operands[1].free - weighted] for node in products}
+    own = {node: [name for name in loops if name in node.operands[1].free - weighted] for node in products + crossing}
     if not all(own.values()):
         return None
-    outer = {node: names[-1] for node, names in own.items()}
-    shared = [name for name in loops if name not in outer.values()]
-    if any(set(shared) - set(store.bound) or len(store.bound) > len(shared) + 1 for store in nest.stores):
+    outer, crossed = ({node: own[node][-1] for node in nodes} for nodes in (products, crossing))
+    stores = [store for store in nest.stores if not _needs([store], crossing)]
+    shared = [name for name in loops if name not in outer.values() and any(name in store.bound for store in stores)]
+    if any(set(shared) - set(store.bound) or len(store.bound) > len(shared) + 1 for store in stores):
         return None
+    for node, column in crossed.items():
+        fits = node.free == {*shared, *summed, column}.difference(node.bound) and set(node.bound).issubset(shared)
+        if not fits or node.operands[1].free.intersection(summed) or not _is_narrow(nest.variables.extents[column]):
+            return None
 
     for node in inner:
         while len(node.bound) > 1:
             fuse_loops(nest, *node.bound[-2:])
     rows = [name for name in shared if not any(name in node.free for node in streamed)]
+    rows = [name for name in rows if all(name in node.bound for node in crossed)]
+    if crossed and not rows:
+        return None
     row = max(rows, key=trips) if rows else nest.variables.fresh(1)
-    chain = Chain(tuple(name for name in shared if name != row), row, summed, inner, outer, totals, softmax)
-    hidden = {softmax.peak.operands[0]: -np.inf} if softmax else {node.operands[0]: 0.0 for node in rest}
+    chain = Chain(tuple(name for name in shared if name != row), row, summed, inner, outer, totals, softmax, crossed)
+    hidden = {softmax.peak.operands[0]: -np.inf} if softmax else {node.operands[0]: 0.0 for node in rest + crossing}
     chain.masks = find_masks(nest, row, chain.key, hidden)
-    _give_rows(nest, chain)
+    if not crossed:
+        _give_rows(nest, chain)
     return chain
 
 
 def _needs(roots: Iterable[Node], nodes: Iterable[Node]) -> bool:
     return not set(nodes).isdisjoint(cone(roots))
+
+
+def _is_narrow(extent: Size) -> bool:
+    return isinstance(extent, int) and extent <= WIDEST_HEAD
 
 
 def _uncast(node: Node) -> Node:

@@ -8,16 +8,15 @@ from fusile.dialects.sizes import Size, coefficient_of
 from fusile.dialects.tile import WIDER_SUMS
 from fusile.dialects.types import BFLOAT16, FLOAT32, HALVES, DType
 from fusile.passes.target import ENOUGH_ROWS, CpuTarget, GpuTarget
-from fusile.passes.tiling.chains.chain import Chain
+from fusile.passes.tiling.chains.chain import WIDEST_HEAD, Chain
+from fusile.passes.tiling.chains.crossing import sum_in_scratch
 from fusile.passes.tiling.gpu_loops import power_of_two
 from fusile.passes.tiling.nest import Nest, Node, cone
 from fusile.passes.tiling.schedule import Candidate, Schedule, schedule_candidates
 
 BI = BJ = 0
-TALLEST = 8
+_TALLEST = 8
 """Rows of a register tile. Each has a pointer of its own."""
-_WIDEST_HEAD = 512
-"""Wider values are cut into columns, and each program makes the scores again."""
 _MOST_PANELS = 8
 _HALF_PAGE = 2048
 _LEAST_SIDE = 16
@@ -33,7 +32,7 @@ def panel_rows(target: CpuTarget, dtypes: list[DType], rows: int) -> int:
 def register_rows(target: CpuTarget, panel_bytes: int, count: int | None) -> int:
     """How many of `count` panels of sums to hold in registers."""
     vectors = max(panel_bytes // target.vector_bytes, 1)
-    most = min((target.registers - vectors - (1 if target.has_fma else 2)) // vectors, TALLEST)
+    most = min((target.registers - vectors - (1 if target.has_fma else 2)) // vectors, _TALLEST)
 
     def cycles(height: int) -> float:
         """Eight sums keep the multipliers busy."""
@@ -76,18 +75,35 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     block = min((panel * count for count in range(1, _MOST_PANELS + 1)), key=time)
     # A block of values stays in the first-level cache while it is read by columns.
     height = register_rows(target, panel * size, None)
-    widest = max(min(trips[name], _WIDEST_HEAD) for name in chain.columns)
+    widest = max(min(trips[name], WIDEST_HEAD) for name in chain.columns)
     step = min(max(target.l1_bytes * 3 // 4 // (widest * size) // height, 6), 16) * height
     if isinstance(extents[chain.key], int) and not chain.masks:
         step = math.ceil(keys / math.ceil(keys / (1.5 * step)) / height) * height if keys < 3 * step else step
     blocks = {chain.row: BI or block, chain.key: BJ or step}
-    blocks |= {name: _whole(extents[name], _WIDEST_HEAD) for name in chain.depths + chain.columns}
+    blocks |= {name: _whole(extents[name], WIDEST_HEAD) for name in chain.depths + chain.columns}
     flat = frozenset(name for name in chain.depths + chain.columns if blocks[name] == extents[name])
     grid = (*chain.batch, *(name for name in chain.columns if name not in flat), chain.row)
     cycles = math.prod(trips[name] for name in chain.summed) * (sum(widths) + 16) * size / target.vector_bytes / 2
     cycles /= math.prod(trips[name] for name in chain.columns if name not in flat)
     chunks: dict[str, Size] = {name: blocks.get(name, 1) for name in grid}
-    return Schedule(grid, blocks, frozenset([chain.row]), flat, chunks, cycles, is_dot=True)
+    schedule = Schedule(grid, blocks, frozenset([chain.row]), flat, chunks, cycles, is_dot=True)
+    if chain.crossed:
+        _cross(chain, nest, schedule, 2 * target.vector_bytes // size)
+    return schedule
+
+
+def _cross(chain: Chain, nest: Nest, schedule: Schedule, lanes: int) -> None:
+    """Take the rows out of the grid, and add passes that clear and finish the crossed sums."""
+    extents = nest.variables.extents
+    schedule.grid = tuple(name for name in schedule.grid if name not in chain.swept)
+    schedule.cycles *= math.prod(nest.variables.typical(extents[name]) for name in chain.swept)
+    for node, column in chain.crossed.items():
+        chain.crossings[node], stores, vectors = sum_in_scratch(nest, node, chain.summed, column, lanes)
+        chain.last_stores += stores
+        schedule.blocks |= {column: _whole(extents[column], WIDEST_HEAD), **dict.fromkeys(vectors, lanes)}
+        schedule.flat |= {column}
+        schedule.simd |= set(vectors)
+    nest.find_free_variables()
 
 
 def _whole(extent: Size, most: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -44,10 +45,29 @@ class ChainWriter(KernelWriter):
                 self._starts[name] = number * schedule.chunks[name]
         if chain.masks and chain.row in self._starts:
             self._starts[chain.row] = self._name("first", self._starts[chain.row], self._extents[chain.row])
-        for name in (*schedule.grid, *sorted(schedule.flat)):
-            self._range(name, self._scalar(self._starts.get(name, 0)))
+        for name in schedule.grid:
+            if name in chain.batch:
+                self._range(name, self._scalar(self._starts.get(name, 0)))
+        for node, crossing in chain.crossings.items():
+            self._buffers.append(self.builder.op("scratch", dtype=node.dtype, length=crossing.length))
+            self._stores(crossing.clear.bound, [crossing.clear])
+        with contextlib.ExitStack() as loops:
+            for name in sorted(chain.swept, key=lambda name: name == chain.row):
+                if name == chain.row:
+                    self._starts[name] = loops.enter_context(self._runs(name, schedule.step(name), []))
+                else:
+                    loops.enter_context(self._loop(name, 0, None, []))
+            self._rows()
+        for store in chain.last_stores:
+            self._stores(tuple(name for name in store.bound if name not in chain.batch), [store])
 
-        needed = set(cone(operand for node in self._sums for operand in node.operands))
+    def _rows(self) -> None:
+        """One block of them, through all keys."""
+        chain, schedule = self._chain, self.schedule
+        columns = [name for name in schedule.grid if name in chain.columns]
+        for name in (*columns, *[chain.row] * (chain.row not in schedule.flat), *sorted(schedule.flat)):
+            self._range(name, self._scalar(self._starts.get(name, 0)))
+        needed = set(cone(operand for node in (*self._sums, *chain.crossed) for operand in node.operands))
         varying = set(self._sums)
         for node in self._nest.nodes:
             if not varying.isdisjoint(node.operands) or not node.free.issubset(self._variables):
@@ -136,6 +156,11 @@ class ChainWriter(KernelWriter):
             after[node] = op("add", before[node], self._across_keys(node, 0))
         for node in chain.outer:
             after[node] = self._add_products(node, before[node])
+        for node, crossing in chain.crossings.items():
+            operands = self._evaluate([*node.operands, crossing.load])
+            self.builder.location = node.location
+            self._values[node] = op("dot", *operands, axis=chain.row, streams=0)
+            self._evaluate([crossing.store])
         return [after[node] for node in self._sums]
 
     def _add_products(self, node: Node, total: ir.Value) -> ir.Value:
