@@ -183,7 +183,7 @@ def _dot(lhs: Type, rhs: Type, accumulator: Type, axis: str, streams: int) -> Bl
     return result
 
 
-def _indirect_dot(lhs: Type, rhs: Type, accumulator: Type, **method: Any) -> BlockType:
+def _direct_dot(lhs: Type, rhs: Type, accumulator: Type, **method: Any) -> BlockType:
     left, right, result = _blocks(lhs, rhs, accumulator)
     require(left.dtype == right.dtype == result.dtype, "operands must have one dtype")
     require(set(result.axes) <= set(joint_axes(left, right)), "the accumulator has an axis that the operands lack")
@@ -247,12 +247,11 @@ _KERNEL_OPS = [
     # accumulator + the sum of lhs*rhs over the lanes of `axis` that are on. With `streams`, a CPU reads the right
     # operand where it lies, and does not pack it.
     OpDef("dot", ("lhs", "rhs", "accumulator"), _dot, {"axis": Kind.TEXT, "streams": Kind.INT}),
-    # The same over all the axes that the accumulator lacks, for a CPU. `lhs` is a plain load, whose offset is a term
-    # for the row plus one for the step of the sum, and it is read where it lies.
-    OpDef("indirect_dot", ("lhs", "rhs", "accumulator"), _indirect_dot),
-    # The same, where `lhs` changes only with the sum of each of the last two rows' ranges and of the last two steps', or
-    # with their difference if `flips` has a 1. Winograd's method takes the rows in blocks of `parts`.
-    OpDef("winograd_dot", ("lhs", "rhs", "accumulator"), _indirect_dot, {"parts": Kind.INTS, "flips": Kind.INTS}),
+    # The same over all the axes that the accumulator lacks, for a CPU. Each three of `slides`, a, b and r, say that
+    # `lhs` changes with ranges a and b only through a + r*b. They count the rows' ranges, and then those of the sum.
+    OpDef("direct_dot", ("lhs", "rhs", "accumulator"), _direct_dot, {"slides": Kind.INTS}),
+    # The same by Winograd's method, for two slides by one. It takes the rows in blocks of `parts`.
+    OpDef("winograd_dot", ("lhs", "rhs", "accumulator"), _direct_dot, {"slides": Kind.INTS, "parts": Kind.INTS}),
     # Memory that is private to a program.
     OpDef("scratch", (), _buffer, {"dtype": Kind.DTYPE, "length": Kind.SIZE}),
     # Fills `order` with the stable order of `keys`, which it may overwrite.

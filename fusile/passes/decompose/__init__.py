@@ -48,8 +48,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
     else:
         rules["reduce"].append(partial(turn_paired_rows, target=target))
         rules["argreduce"].append(search_best_chunk)
-        rules["contract"] += [accumulate_in_float32, convolution.convert_before_windows]
-        rules["contract"] += [partial(convolution.split_long_sum, target=target), partial(sum_products, target=target)]
-        rules["contract"] += [partial(split_contraction, target=target), partial(pack_before_loop, target=target)]
-        rules["contract"].append(transpose_once)
+        rules["contract"] += [accumulate_in_float32, convolution.split_long_sum]
+        of_matrices = [partial(rule, target=target) for rule in (sum_products, split_contraction, pack_before_loop)]
+        rules["contract"] += map(convolution.unless_convolution, [*of_matrices, transpose_once])
     return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts}, scan=loops.index_rows)

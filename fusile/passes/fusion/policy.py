@@ -11,7 +11,6 @@ from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.sizes import division_depth, name_of, typical
 from fusile.passes.fusion.group import Group, Use, names, trips
-from fusile.passes.idioms.convolution.rules import read_in_place
 from fusile.passes.idioms.convolution.windows import convolution_of
 from fusile.passes.indexing import REDUCTIONS, step_back
 from fusile.passes.target import WORTH_SHARING, GpuTarget, Target
@@ -47,8 +46,6 @@ class Policy:
     ) -> None:
         self._hints, self._target, self._written = hints, target, written
         self._producers = {op.result: op for op in steps if isinstance(op, Op)}
-        contractions = (op for op in self._producers.values() if op.name == "contract")
-        self._read_in_place = {read_in_place(op, self._producers.get, hints, target) for op in contractions}
         self.cones = {argument: self._stored(argument) for argument in arguments}
         for step in steps:
             for result in step.results:
@@ -74,8 +71,6 @@ class Policy:
     def refusal(self, op: Op, uses: Sequence[Use]) -> str | None:
         if op.definition.role is Role.SOURCE:
             return None
-        if op.result in self._read_in_place:
-            return "a convolution reads its windows where they lie"
         if op.name == "stored":
             return "a contraction reads it many times, and faster in this layout"
         is_reindexing = op.definition.role is Role.REINDEX

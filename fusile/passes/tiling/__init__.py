@@ -21,7 +21,7 @@ from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
 from fusile.passes.tiling import (
     chains,
     cpu_contraction,
-    cpu_indirect,
+    cpu_direct,
     cpu_loops,
     cpu_winograd,
     gpu_contraction,
@@ -170,7 +170,7 @@ class _Tiler:
 
 
 def _for_cpu(nest: Nest, target: CpuTarget) -> Schedule:
-    if schedule := cpu_winograd.schedule_winograd(nest, target) or cpu_indirect.schedule_indirect(nest, target):
+    if schedule := cpu_winograd.schedule_winograd(nest, target) or cpu_direct.schedule_direct(nest, target):
         return schedule
     return cpu_contraction.schedule_contraction(nest, target) or cpu_loops.schedule_loops(nest, target)
 

@@ -6,18 +6,19 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from fusile.dialects.sizes import Size, coefficient_of
+from fusile.dialects.sizes import Size
 from fusile.dialects.types import FLOAT32, DType
 from fusile.passes.target import CpuTarget
 from fusile.passes.tiling.axes import fuse_loops
-from fusile.passes.tiling.cpu_indirect import register_tile
-from fusile.passes.tiling.nest import SUMS, Nest, Node, cone
+from fusile.passes.tiling.cpu_direct import even_blocks, even_parts, register_tile
+from fusile.passes.tiling.nest import SUMS, Nest
 from fusile.passes.tiling.schedule import Schedule, own_loops
+from fusile.passes.tiling.slides import encode, find_slides
 
 POINTS = 6
 """A patch's side. More would save more work, and round too much."""
 
-# In multiply-adds at each point: transforming a patch's channel, a patch's result, and one pair of the kernel's channels.
+# In multiply-adds at each point: transforming a patch's channel, its result, and a pair of the kernel's channels.
 _DATA, _RESULT, _KERNEL = 16, 10, 8
 _DIRECT_RESULT = 100
 """What the direct method spends on a result besides its terms, in multiply-adds."""
@@ -27,7 +28,6 @@ _FEWEST_PATCHES = 30
 """In a part, for the transformed kernel is read once for each."""
 _FACTOR_CACHES = 8
 """How many times the second-level cache a program's transformed kernel may be."""
-PATCH = 1
 
 
 def pays(dtype: DType, images: int, places: Sequence[int], taps: Sequence[Size], channels: Size, outputs: int) -> bool:
@@ -54,10 +54,12 @@ def schedule_winograd(nest: Nest, target: CpuTarget) -> Schedule | None:
     trips = {name: nest.variables.typical(extents[name]) for name in (*store.bound, *node.bound)}
     own = own_loops(node, store)
     lhs, rhs = sorted(node.operands, key=lambda x: -len(own[x]))
-    slides = _slides(lhs, own[lhs], node.bound)
-    if len(slides) != 2 or not own[rhs]:
+    slides = sorted(
+        find_slides(nest, lhs, own[lhs], node.bound), key=lambda slide: [*own[lhs], slide[0]].index(slide[0])
+    )
+    if len(slides) != 2 or not own[rhs] or any(abs(ratio) != 1 or runner in node.bound for runner, _, ratio in slides):
         return None
-    places, taps, flips = zip(*slides)
+    places, taps, _ = zip(*slides)
     rest = [name for name in node.bound if name not in taps]
     n, images = max(own[rhs], key=trips.__getitem__), [name for name in own[lhs] if name not in places]
     count, sizes = math.prod(trips[name] for name in images), [extents[name] for name in taps]
@@ -72,8 +74,8 @@ def schedule_winograd(nest: Nest, target: CpuTarget) -> Schedule | None:
     rows, made = [*images, *places], [*[1] * len(images), *(POINTS + 1 - trips[name] for name in taps)]
     lengths = [math.ceil(nest.variables.typical(extents[name]) / size) for name, size in zip(rows, made)]
     width = register_tile(target, node.dtype, _FEWEST_PATCHES, extents[n])[1] * target.vector_bytes // 4
-    room = int(PATCH * max(target.l2_bytes // (POINTS**2 * 4 * max(channels, min(trips[n], 128))), _FEWEST_PATCHES))
-    parts = _part(lengths, room)
+    room = max(target.l2_bytes // (POINTS**2 * 4 * max(channels, min(trips[n], 128))), _FEWEST_PATCHES)
+    parts = even_parts(lengths, room)
     widest = max(_FACTOR_CACHES * target.l2_bytes // (POINTS**2 * 4 * channels), width)
     tries = 4 * target.cores
 
@@ -84,8 +86,8 @@ def schedule_winograd(nest: Nest, target: CpuTarget) -> Schedule | None:
         return (rounds + 0.25) * _work(math.prod(map(min, tile[1:], lengths)), channels, tile[0])
 
     tiles = itertools.product(
-        _blocks(trips[n], width, widest, tries),
-        *(_blocks(length, part, length, tries) for length, part in zip(lengths, parts)),
+        even_blocks(trips[n], width, widest, tries),
+        *(even_blocks(length, part, length, tries) for length, part in zip(lengths, parts)),
     )
     columns, *tile = min(tiles, key=time)
     blocks = {n: columns} | {name: size * each for name, size, each in zip(rows, tile, made)}
@@ -94,33 +96,8 @@ def schedule_winograd(nest: Nest, target: CpuTarget) -> Schedule | None:
     schedule.blocks |= {name: block for name, block in blocks.items() if block > 1}
     schedule.chunks = {name: blocks.get(name, 1) for name in grid}
     schedule.cycles = POINTS**2 / math.prod(made) * channels * 4 / target.vector_bytes
-    schedule.dot = "winograd_dot", {"parts": tuple(a * b for a, b in zip(parts, made)), "flips": flips}
+    schedule.dot = (
+        "winograd_dot",
+        {"parts": tuple(a * b for a, b in zip(parts, made)), "slides": encode(slides, [*rows, *node.bound])},
+    )
     return schedule
-
-
-def _slides(operand: Node, rows: Sequence[str], steps: Sequence[str]) -> list[tuple[str, str, int]]:
-    """Each place and tap with whose sum alone the operand changes, and 1 if that is their difference instead."""
-    nodes = list(cone([operand]))
-    if any(node.kind == "bind" for node in nodes):
-        return []
-    expressions = [expression for node in nodes for expression in node.expressions]
-    slopes = {name: [coefficient_of(e, name) for e in expressions] for name in (*rows, *steps)}
-    return [
-        (place, tap, flip)
-        for place, tap, flip in itertools.product(rows, steps, (0, 1))
-        if all(a is not None and b == (-a if flip else a) for a, b in zip(slopes[place], slopes[tap]))
-    ]
-
-
-def _part(lengths: Sequence[int], room: int) -> list[int]:
-    """Even parts of the loops, with no more than `room` points. Rows come first, as they are contiguous."""
-    parts: list[int] = []
-    for length in reversed(lengths):
-        parts.insert(0, math.ceil(length / math.ceil(length / room)))
-        room = max(room // parts[0], 1)
-    return parts
-
-
-def _blocks(length: int, unit: int, most: int, tries: int) -> list[int]:
-    fewest = math.ceil(length / most)
-    return sorted({math.ceil(length / count / unit) * unit for count in range(fewest, fewest + tries)}, reverse=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusile.backends.cpu.blocks import Scope
-from fusile.backends.cpu.convolution.indirect import IndirectTile
+from fusile.backends.cpu.convolution.direct import DirectTile
 from fusile.backends.cpu.convolution.tile import flattened
 from fusile.backends.cpu.convolution.winograd import WinogradTile
 from fusile.backends.cpu.loops import Loop, ScratchPlan
 from fusile.dialects.reading import Op
 
-_TILES = {"indirect_dot": IndirectTile, "winograd_dot": WinogradTile}
+_TILES = {"direct_dot": DirectTile, "winograd_dot": WinogradTile}
 
 
 def find_convolution(body: Sequence[Op | Loop]) -> Op | None:

@@ -1,4 +1,4 @@
-"""What the ways to lower a convolution's tile share: computing an operand into panels, and the epilogue of sums in them.
+"""What the ways to lower a convolution's tile share: computing an operand into scratch memory, and the epilogue.
 
 Vectors run along the channels, which in memory may be the slowest axis. Both steps then transpose in cache.
 """
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from mlir import ir
 
-from fusile.backends.cpu.access import Access, load_transposed, pick
+from fusile.backends.cpu.access import Access, load_transposed
 from fusile.backends.cpu.blocks import Block, Scope, Span
+from fusile.backends.cpu.convolution.operands import Operand
 from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import Lanes, Position, smaller
@@ -19,6 +20,7 @@ from fusile.backends.cpu.loops import Loop, ScratchPlan
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import symbol
 from fusile.dialects.types import INT64, DType
+from fusile.passes.target import CACHE_LINE
 
 _BAND = 8
 """Columns that are transposed together."""
@@ -99,51 +101,51 @@ class Tile:
                 ops.append(op)
         return ops[::-1]
 
-    def pack(self, operand: int, lines: Side, columns: Stretch, panels: Panels) -> None:
-        """Compute an operand into panels. The rest of them is zeros, since stale memory could be slow or not finite."""
-        emit, lanes, value, across = self.emit, self.lanes, self.dot.operands[operand], Side(columns)
-        ops = self.cone([value])
-        lines = lines.joined(ops)
+    def operand(self, number: int) -> Operand:
+        return Operand(self.dot.operands[number], self.cone([self.dot.operands[number]]), self.scope)
 
-        def put(pointer: Val, spans: Spans) -> None:
-            scope = self.scope.child(**spans)
-            for op in ops:
-                scope.compute(op)
-            vector = scope.values[value].at({})
-            live = next(span.live for span in spans.values() if span.live is not None)
-            if isinstance(live, int):
-                return emit.store(
-                    pointer, pick(emit.splat(vector, lanes) if vector.lanes == 1 else vector, range(live), lanes)
-                )
-            is_live = Position(emit, {}, {}, Lanes("", lanes, live)).live_mask()
-            emit.store(pointer, emit.select(is_live, vector, 0))
+    def copy(self, number: int, side: Side, memory: Val) -> None:
+        """Compute an operand into memory that has room for a vector more, each element at its number."""
+        inside = self.operand(number).interior(side, [], self.lanes)
+        if inside.is_padded:
+            self._fill(memory, side.end, inside.fill)
+        start = self.at(memory, inside.first)
+        inside.side.each(self.lanes, True, lambda at, _, spans: inside.put(self.at(start, at), spans))
 
-        if across.is_along(ops) or not lines.is_along(ops, _NEARLY_CONTIGUOUS):
-            if not lines.is_full or columns.ragged(panels.width) != 0:
-                self._clear(panels.memory, panels.lines * round_up(columns.length, panels.width))
+    def pack(self, number: int, lines: Side, columns: Stretch, panels: Panels, has_gaps: bool = False) -> None:
+        """Compute an operand into panels. Spare columns and gaps are filled, as stale memory may be slow or NaN."""
+        emit, lanes, operand, across = self.emit, self.lanes, self.operand(number), Side(columns)
+        inside = operand.interior(lines, [columns.name], lanes)
+        has_gaps |= inside.is_padded
+
+        if across.is_along(operand.ops) or not inside.side.is_along(operand.ops, _NEARLY_CONTIGUOUS):
+            if has_gaps or panels.width > lanes and columns.ragged(panels.width) != 0:
+                self._fill(panels.memory, panels.lines * round_up(columns.length, panels.width), inside.fill)
 
             def one_line(line: Val, _: Span, outer: Spans) -> None:
-                across.each(lanes, True, lambda column, _, inner: put(panels.at(line, column), outer | inner))
+                line += inside.first
+                across.each(lanes, True, lambda column, _, inner: inside.put(panels.at(line, column), outer | inner))
 
-            return lines.each(1, False, one_line)
+            return inside.side.each(1, False, one_line)
 
-        band, pitch = self._band, round_up(panels.lines, lanes) + lanes
-        turned = self.memory(f"turned{operand}", band * pitch)
+        band, pitch = self._band, self.pitch_for(panels.lines)
+        turned = self.memory(f"turned{number}", band * pitch)
 
         def one_band(first: Val) -> None:
-            def one_column(number: Val) -> None:
-                outer, start = {columns.name: Span(columns.start + first + number)}, self.at(turned, number * pitch)
-                lines.each(lanes, True, lambda line, _, inner: put(self.at(start, line), outer | inner))
+            def one_column(within: Val) -> None:
+                outer = {columns.name: Span(columns.start + first + within)}
+                start = self.at(turned, within * pitch + inside.first)
+                inside.side.each(lanes, True, lambda line, _, inner: inside.put(self.at(start, line), outer | inner))
 
             def turn(line: Val) -> None:
                 corner = panels.at(line, first)
-                for number, vector in enumerate(self._transposed(self.at(turned, line), pitch, band)):
-                    emit.store(self.at(corner, number * panels.width), vector)
+                for within, vector in enumerate(self._transposed(self.at(turned, line), pitch, band)):
+                    emit.store(self.at(corner, within * panels.width), vector)
 
             count = smaller(columns.length - first, band)
-            emit.branch(first.eq(0) | (count < band), lambda: self._clear(turned, band * pitch))
+            emit.branch(first.eq(0) & has_gaps | (count < band), lambda: self._fill(turned, band * pitch, inside.fill))
             emit.loop(0, count, 1, [], one_column)
-            emit.loop(0, panels.lines, band, [], turn)
+            emit.loop(0, panels.lines if has_gaps else lines.end, band, [], turn)
 
         emit.loop(0, round_up(columns.length, panels.width), band, [], one_band)
 
@@ -167,7 +169,7 @@ class Tile:
 
             return rows.each(1, False, one_row)
 
-        band, pitch = self._band, round_up(sums.lines, lanes) + lanes
+        band, pitch = self._band, self.pitch_for(sums.lines)
         turned = self.memory("turned", band * pitch)
 
         def one_column(column: Val, _: Span, outer: Spans) -> None:
@@ -181,9 +183,13 @@ class Tile:
 
         across.each(1, False, one_column)
 
-    def _clear(self, memory: Val, length: int | Val) -> None:
-        (zero,) = self.zeros(1)
-        self.emit.loop(0, length, self.lanes, [], lambda at: self.emit.store(self.at(memory, at), zero))
+    def _fill(self, memory: Val, length: int | Val, vector: Val) -> None:
+        self.emit.loop(0, length, self.lanes, [], lambda at: self.emit.store(self.at(memory, at), vector))
+
+    def pitch_for(self, length: int) -> int:
+        """With room for a vector more, and an odd number of cache lines so that rows do not compete for sets."""
+        line = CACHE_LINE // self.dtype.itemsize
+        return round_up(length, 2 * line) + line
 
     def _transposed(self, corner: Val, pitch: int, side: int) -> list[Val]:
         square = Access(corner, self.dtype, symbol("line") * pitch, ())

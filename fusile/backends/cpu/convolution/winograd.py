@@ -11,13 +11,12 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from fusile.backends.cpu.blocks import Span
 from fusile.backends.cpu.convolution import transforms
+from fusile.backends.cpu.convolution.operands import Footprint
 from fusile.backends.cpu.convolution.sides import Side, Stretch
 from fusile.backends.cpu.convolution.tile import Panels, Tile, multiply_add, round_up
 from fusile.backends.cpu.emit import Val
-from fusile.passes.target import CACHE_LINE
-from fusile.passes.tiling.cpu_indirect import register_tile
+from fusile.passes.tiling.cpu_direct import register_tile
 from fusile.passes.tiling.cpu_winograd import POINTS
 
 Transform = Callable[[Sequence[Val]], list[Val]]
@@ -31,7 +30,7 @@ class WinogradTile(Tile):
     def lower(self) -> None:
         self._channels, *self._taps = (Stretch.of(op, 0, self.scope) for op in self.summed)
         self._parts: tuple[int, ...] = self.dot.attributes["parts"]
-        self._flips: tuple[int, ...] = self.dot.attributes["flips"]
+        self._flips = [int(ratio < 0) for ratio in self.dot.attributes["slides"][2::3]]
         self._sizes = [taps.most for taps in self._taps]
         self._made = [POINTS + 1 - size for size in self._sizes]
         self._allot()
@@ -53,9 +52,8 @@ class WinogradTile(Tile):
         self._halfway = self.memory("halfway", POINTS**2 * lanes)
 
         def planes(name: str, count: int, lines: int, columns: int, width: int) -> tuple[Panels, int]:
-            """A matrix for each point, an odd number of cache lines apart so that they do not compete for sets."""
-            line = CACHE_LINE // self.dtype.itemsize
-            apart = round_up(lines * columns, 2 * line) + line
+            """A matrix for each point, and how far apart they are."""
+            apart = self.pitch_for(lines * columns)
             return Panels(self.memory(name, count * apart), self.dtype, lines, width), apart
 
         columns = round_up(columns, width)
@@ -70,10 +68,8 @@ class WinogradTile(Tile):
             whole, part = self.rows[len(rows)], self._parts[len(rows)]
             self.emit.loop(0, whole.length, part, [], lambda first: self._each_part([*rows, whole.part(first, part)]))
             return
-        # The operand changes only with the sum of a place and a tap, so one tap and more places give all of it.
-        reach = [places.longer(size - 1) for places, size in zip(rows[-2:], self._sizes)]
-        first = {taps.name: Span(flip * (taps.most - 1)) for taps, flip in zip(self._taps, self._flips)}
-        self.pack(0, Side(*rows[:-2], *reach, fixed=first), self._channels, self._data)
+        (*data, _), fixed, _ = Footprint.of([*rows, self._channels, *self._taps], self.dot.attributes["slides"])
+        self.pack(0, Side.spaced(*data, fixed=fixed), self._channels, self._data, has_gaps=True)
         self.emit.location = self.dot.location
         count = self._tabulate(rows)
         whole_strips = round_up(count, self._height)
@@ -81,7 +77,7 @@ class WinogradTile(Tile):
         self._transform_data(whole_strips)
         self.emit.loop(0, POINTS**2, 1, [], partial(self._multiply, count))
         self._transform_products(count)
-        self.finish(Side(*rows), self._sums)
+        self.finish(Side.spaced(*rows), self._sums)
 
     def _tabulate(self, rows: list[Stretch]) -> Val:
         """Note where each patch lies in the data and in the sums, and count them."""

@@ -66,6 +66,10 @@ class Convolution(NamedTuple):
         """How many results share each window: the output channels of a group."""
         return product(self.sizes[label] for label in self.labels[1] if label not in self.labels[0])
 
+    @property
+    def groups(self) -> Size:
+        return product(self.sizes[label] for label in self.labels[2] if all(label in part for part in self.labels))
+
     def _factors(self) -> Iterator[tuple[str, Factor]]:
         return ((label, factor) for label, axis in zip(self.labels[0], self.windows.axes) for factor in axis)
 
