@@ -155,6 +155,10 @@ class _Copier:
         r, own = self._r, body.bind([], values.get)
 
         def fill() -> Values:
+            for x, value in own.items():
+                # A scan's row, such as one layer's keys, is read where it lies.
+                if (row := r.producer(value, "gather")) and not r.type_of(row.operands[1]).shape:
+                    own[x] = FlowBuilder.op(r, "gather", *row.operands, **row.attributes)
             for op in self._liveness.of(body.function, kept).steps:
                 assert isinstance(op, Op)
                 r.location = op.location

@@ -16,13 +16,13 @@ from fusile.dialects.reading import type_of
 from fusile.passes.differentiate.branches import typical_size
 from fusile.passes.differentiate.writer import Writer
 from fusile.passes.idioms.attention.replacing import Survey, Values
-from fusile.passes.idioms.attention.search import Match
-from fusile.passes.idioms.attention.terms import Label, TermWriter
+from fusile.passes.idioms.attention.search import FEWEST, Match, sides
+from fusile.passes.idioms.attention.terms import Label, TermWriter, extent
 
 
 def checkpoint_attention(w: Writer, body: Body) -> Body:
     """A body that computes the same."""
-    survey = Survey(body.function, typical_size, lambda m: m.softmax is not None and not m.softmax.needs_slope_of_peak)
+    survey = Survey(body.function, typical_size, _is_wanted)
     if not survey:
         return body
 
@@ -40,6 +40,13 @@ def checkpoint_attention(w: Writer, body: Body) -> Body:
         return survey.rebuild(w.b, body.bind(parameters, lambda value: value), write)
 
     return w.b.body(list(map(type_of, body.parameters)), fill, body.stem)
+
+
+def _is_wanted(match: Match) -> bool:
+    if match.softmax is None or match.softmax.needs_slope_of_peak:
+        return False
+    _, queries, _ = sides(match.softmax.weighted)
+    return typical_size(extent(queries)) >= FEWEST
 
 
 def pull_product(w: Writer, is_outer: bool, position: int, x: ir.Value, y: ir.Value, subscripts: str) -> ir.Value:

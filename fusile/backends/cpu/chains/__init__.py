@@ -17,6 +17,7 @@ from fusile.backends.cpu.blocks import Scope, Span
 from fusile.backends.cpu.chains.crossed import Crossed
 from fusile.backends.cpu.chains.panels import Axis, Panels, Place
 from fusile.backends.cpu.chains.products import Matrix, multiply, stream
+from fusile.backends.cpu.chains.thin import lower_thin_chain
 from fusile.backends.cpu.chains.tile import Tile
 from fusile.backends.cpu.chains.weights import Weights
 from fusile.backends.cpu.emit import Val
@@ -30,7 +31,10 @@ from fusile.dialects.tile import CHAINED, SPARSE
 
 def lower_chain(kernel: Function, body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan) -> None:
     """`body` starts at the first range that is cut into blocks."""
-    tile = Tile(body, reading.attribute(kernel.operation, CHAINED, Kind.TEXT), scope, scratch)
+    key = reading.attribute(kernel.operation, CHAINED, Kind.TEXT)
+    if key in scope.vector_axes:
+        return lower_thin_chain(body, key, scope, scratch)
+    tile = Tile(body, key, scope, scratch)
     (loop,) = (op for op in body if isinstance(op, Loop))
     _Program(tile, loop, SPARSE in kernel.operation.attributes).lower(Place(scope))
 

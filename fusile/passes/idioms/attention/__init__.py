@@ -10,7 +10,7 @@ from mlir import ir
 from fusile.dialects import reading, sizes
 from fusile.dialects.builder import new_module
 from fusile.dialects.flow import FlowBuilder
-from fusile.passes.idioms.attention.chains import describe, write_chain
+from fusile.passes.idioms.attention.chains import ChainWriter, describe
 from fusile.passes.idioms.attention.replacing import Survey
 from fusile.passes.idioms.finding import Finding
 from fusile.passes.rewrite import main_of
@@ -23,14 +23,14 @@ def chain_attention(module: ir.Module, target: Target) -> ir.Module:
     if not (survey := _survey(module, target)):
         return module
     b = FlowBuilder(new_module(hints))
-    b.finish(survey.rebuild(b, b.arguments_like(main), functools.partial(write_chain, b, hints, target)), main.writes())
+    b.finish(survey.rebuild(b, b.arguments_like(main), ChainWriter(b, hints, target)), main.writes())
     return b.module
 
 
 def find_attention(module: ir.Module, target: Target) -> Iterator[Finding]:
     for survey in _survey(module, target):
         for match in survey.matches:
-            yield Finding("attention", match.last.location, True, describe(match))
+            yield Finding("attention", match.last.location, True, describe(match, reading.symbols(module), target))
         for op, reason in survey.search.near_misses:
             yield Finding("attention", op.location, False, reason)
 

@@ -17,8 +17,8 @@ from fusile.passes.idioms.attention.reader import SEEN_THROUGH, Reader, is_const
 from fusile.passes.idioms.attention.terms import Axes, Labels, Miss, Term, Terms, extent, within
 from fusile.passes.target import ENOUGH_ROWS
 
-_FEWEST_KEYS = 32
-_FEWEST_QUERIES = 16
+FEWEST = 32
+"""Keys, and for a gradient queries too, below which the scores take no more memory than the operands."""
 _WIDEST_HEAD = 256
 _MOST_INNER, _MOST_OUTER = 3, 2
 """Products that one matrix of weights is made from, and that one kernel makes from it."""
@@ -109,18 +109,19 @@ class Search:
         replaced, roots = set(reader.axes), [tail[-1] for tail in tails]
         used = [x for x in reader.axes if x in self._results or not all(_is_in(op, replaced) for op in self._users[x])]
         results = {x: (reader.follow(x), reader.axes[x]) for x in used}
+        has_softmax = any(x.name == "reduce" and x.is_scored for x in within(term for term, _ in results.values()))
         for product in products:
-            self._require_gain(product)
+            self._require_gain(product, has_softmax)
         rows = products[0].operands[0].labels - products[0].summed
         if any(term.labels != rows for x, (term, _) in results.items() if self.producers[x] not in roots):
             raise Miss("its scores or its weights are also used elsewhere, so they must be stored")
 
-        if not any(x.name == "reduce" and x.is_scored for x in within(term for term, _ in results.values())):
+        if not has_softmax:
             matches = self._plain(reader.terms, replaced, results, dict(zip(roots, products)))
         elif len(outers) > 1:
             raise Miss(f"its weights are used in {len(outers)} products")
         else:
-            is_long = min(self._typical(extent(x)) for x in _sides(products[0])[:2]) >= _WORTH_SKIPPING
+            is_long = min(self._typical(extent(x)) for x in sides(products[0])[:2]) >= _WORTH_SKIPPING
             found = softmax.restate(reader.terms, products[0], [term for term, _ in results.values()], is_long)
             results = {x: (term, reader.axes[x]) for x, term in zip(results, found.results)}
             matches = [Match(reader.terms, roots[0], replaced, results, [found.weighted], found)]
@@ -183,17 +184,17 @@ class Search:
         grids = [x for x in read if x not in tails and type_of(x).size == size]
         return [op.result for x in grids for op in self._users[x] if isinstance(op, Op) and op.name == "reduce"]
 
-    def _require_gain(self, product: Term) -> None:
+    def _require_gain(self, product: Term, has_softmax: bool) -> None:
         grid = product.operands[0]
         inner = [x for x in within([grid]) if x.name == "contract"]
         if not product.summed or not all(x.summed for x in inner):
             raise Miss("one of its products sums nothing")
         if any(x.labels != grid.labels or x.operands[0].is_scored for x in inner):
             raise Miss("its scores are repeated along another axis")
-        keys, queries, *widths = (self._typical(extent(x)) for x in (*_sides(product), *(x.summed for x in inner)))
+        keys, queries, *widths = (self._typical(extent(x)) for x in (*sides(product), *(x.summed for x in inner)))
         if max(widths) > _WIDEST_HEAD:
             raise Miss(f"its heads are wider than {_WIDEST_HEAD}, so that two plain products are faster")
-        if keys < _FEWEST_KEYS or queries < _FEWEST_QUERIES:
+        if keys < FEWEST or queries < FEWEST and not has_softmax:
             raise Miss("it has so few queries or keys that storing the scores costs nothing")
 
     def _require_order(self, match: Match) -> None:
@@ -217,7 +218,7 @@ class Search:
         return op is not None and op.name in ("exp", "multiply", "cast", "subtract")
 
 
-def _sides(product: Term) -> tuple[Labels, Labels, Labels]:
+def sides(product: Term) -> tuple[Labels, Labels, Labels]:
     """The labels of the keys, of the queries that share them, and of a value's elements."""
     weights, values = (x.labels for x in product.operands)
     return product.summed, weights - values, values - weights

@@ -23,6 +23,7 @@ Rewrite = Callable[[Term], Term]
 
 class Softmax(NamedTuple):
     scores: Term
+    peak: Term
     shift: Term
     """The peak, or 0 where that is -inf."""
     total: Term
@@ -74,10 +75,8 @@ def restate(t: Terms, product: Term, results: Sequence[Term], skips: bool) -> So
     if skips:
         scores = with_infinite_mask(t, scores, keys)
 
-    peak = t.stop_gradient(t.reduce("maximum", scores, keys))
-    shift = t.op("where", t.op("equal", peak, -np.inf), 0, peak)
-    gated = exponentials = t.op("exp", t.op("subtract", scores, shift))
-    total, dtype = t.reduce("add", exponentials, keys), _working(product.dtype)
+    peak, shift, gated = online(t, scores, keys)
+    total, dtype = t.reduce("add", gated, keys), _working(product.dtype)
     for gate in outer.gates[len(masks) :]:
         is_mask = gate.dtype == BOOL
         gated = t.op("where", gate, gated, 0) if is_mask else t.op("multiply", gated, t.cast(gate, gated.dtype))
@@ -92,7 +91,14 @@ def restate(t: Terms, product: Term, results: Sequence[Term], skips: bool) -> So
         return None if term.is_scored else term
 
     rewrite = t.rewriter(substitute)
-    return Softmax(scores, shift, total, weighted, list(map(rewrite, results)), not ignores_peak(results))
+    return Softmax(scores, peak, shift, total, weighted, list(map(rewrite, results)), not ignores_peak(results))
+
+
+def online(t: Terms, scores: Term, keys: Labels) -> tuple[Term, Term, Term]:
+    """The peak, the shift and the exponentials, in the form that a chain kernel makes in one pass."""
+    peak = t.stop_gradient(t.reduce("maximum", scores, keys))
+    shift = t.op("where", t.op("equal", peak, -np.inf), 0, peak)
+    return peak, shift, t.op("exp", t.op("subtract", scores, shift))
 
 
 def _weights(t: Terms, term: Term, keys: Labels) -> _Weights:

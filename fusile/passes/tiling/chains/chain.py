@@ -152,7 +152,8 @@ def find_chain(nest: Nest) -> Chain | None:
     for node in inner:
         while len(node.bound) > 1:
             fuse_loops(nest, *node.bound[-2:])
-    rows = [name for name in shared if not any(name in node.free for node in streamed)]
+    scored = frozenset().union(*(node.free for node in inner))
+    rows = [name for name in shared if name in scored and not any(name in node.free for node in streamed)]
     rows = [name for name in rows if all(name in node.bound for node in crossed)]
     if crossed and not rows:
         return None

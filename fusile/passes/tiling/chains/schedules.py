@@ -53,6 +53,8 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     dtypes = [node.dtype for node in products]
     size = max(dtype.itemsize for dtype in dtypes)
     rows, keys = trips[chain.row], trips[chain.key]
+    if 2 * rows * size <= target.vector_bytes and (thin := _thin_schedule(chain, nest, target, size)):
+        return thin
     panel = panel_rows(target, dtypes, rows if isinstance(extents[chain.row], int) else max(rows, 16))
     batches = math.prod(trips[name] for name in chain.batch)
     widths = [trips[node.bound[0]] for node in chain.inner] + [trips[name] for name in chain.outer.values()]
@@ -104,6 +106,21 @@ def _cross(chain: Chain, nest: Nest, schedule: Schedule, lanes: int) -> None:
         schedule.flat |= {column}
         schedule.simd |= set(vectors)
     nest.find_free_variables()
+
+
+def _thin_schedule(chain: Chain, nest: Nest, target: CpuTarget, size: int) -> Schedule | None:
+    """The keys lie across the vectors, and one program takes all rows through them."""
+    extents, lanes = nest.variables.extents, target.vector_bytes // size
+    blocks = {name: _whole(extents[name], _WIDEST_HEAD) for name in chain.depths + chain.columns}
+    if len(chain.summed) > 1 or any(block != extents[name] or block == 1 for name, block in blocks.items()):
+        return None
+    width = sum(blocks[node.bound[0]] for node in chain.inner) + sum(blocks[name] for name in chain.outer.values())
+    flat, rows = frozenset(blocks), max(nest.variables.typical(extents[chain.row]), 2)
+    blocks |= {chain.row: rows, chain.key: max(2 * target.l1_bytes // (max(width, 128) * size * lanes), 2) * lanes}
+    grid = (*chain.batch, chain.row)
+    cycles = nest.variables.typical(extents[chain.key]) * (width + 16) / lanes
+    chunks: dict[str, Size] = {name: blocks.get(name, 1) for name in grid}
+    return Schedule(grid, blocks, frozenset([chain.key]), flat, chunks, cycles, is_dot=True)
 
 
 def _whole(extent: Size, most: int) -> int:
