@@ -7,18 +7,11 @@ import re
 import numpy as np
 import pytest
 import scipy.special
+from ml_dtypes import bfloat16, finfo
 
 import fusile as fs
 
 T, S, D, E = 37, 70, 12, 9
-SHAPES = {
-    "q": (2, 4, T, D),
-    "k": (2, 4, S, D),
-    "v": (2, 4, S, E),
-    "bias": (4, T, S),
-    "slopes": (4, 1, 1),
-    "sink": (4, 1, 1),
-}
 
 
 def softmax(s, axis=-1):
@@ -138,17 +131,17 @@ def biased(q, k, v, bias):
     return softmax(q @ k.mT + bias) @ v
 
 
-def alibi_capped_window(q, k, v, slopes):
+def alibi_capped_window(q, k, v, each):
     far = distance(q, k)
-    s = 5 * np.tanh(q @ k.mT / 5) - slopes * far.astype(q.dtype)
+    s = 5 * np.tanh(q @ k.mT / 5) - each * far.astype(q.dtype)
     return softmax(np.where((far >= 0) & (far < 9), s, -np.inf)) @ v
 
 
-def with_sink(q, k, v, sink):
+def with_sink(q, k, v, each):
     s = q @ k.mT
-    top = np.maximum(s.max(-1, keepdims=True), sink)
+    top = np.maximum(s.max(-1, keepdims=True), each)
     e = np.exp(s - top)
-    return e / (e.sum(-1, keepdims=True) + np.exp(sink - top)) @ v
+    return e / (e.sum(-1, keepdims=True) + np.exp(each - top)) @ v
 
 
 def two_products(q, k, v):
@@ -208,9 +201,10 @@ SPELLINGS = [
 
 def arguments_for(function, dtype=np.float32):
     rng = np.random.default_rng(0)
-    named = {name: rng.standard_normal(shape).astype(dtype) for name, shape in SHAPES.items()}
+    shapes = {"q": (2, 4, T, D), "k": (2, 4, S, D), "v": (2, 4, S, E), "bias": (4, T, S), "each": (4, 1, 1)}
+    named = {name: rng.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
     mask = rng.random((2, 1, T, S)) < 0.7
-    mask[0, 0, 5] = False
+    mask[0, 0, T // 7] = False
     named |= {"mask": mask, "scale": 0.4, "length": 61, "key": fs.random.key(1)}
     return [named[name] for name in inspect.signature(function).parameters]
 
@@ -264,8 +258,8 @@ def by_ordinary_rules(monkeypatch):
     return run
 
 
-def mostly_slow(quick):
-    return [pytest.param(f, marks=() if f in quick else pytest.mark.slow, id=f.__name__) for f in SPELLINGS]
+def mostly_slow(quick, functions=SPELLINGS):
+    return [pytest.param(f, marks=() if f in quick else pytest.mark.slow, id=f.__name__) for f in functions]
 
 
 @pytest.mark.parametrize("function", mostly_slow(COMMON))
@@ -275,8 +269,154 @@ def test_a_spelling_gives_numpys_answer(function, target):
     assert_stores_no_scores(jitted.compile(*arguments))
 
 
+@pytest.mark.parametrize("function", mostly_slow([]))
+def test_a_spelling_for_one_query(function, target, monkeypatch):
+    monkeypatch.setitem(globals(), "T", 1)
+    monkeypatch.setattr("fusile.passes.idioms.attention.chains._CPU_PIECE", 32)
+    arguments = arguments_for(function)
+    assert_close(fs.jit(function)(*arguments), with_numpy(function, *arguments))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "queries", "keys", "width", "dtype"),
+    [
+        (3, 1, 1, 2100, 20, np.float32),
+        slow(2, 2, 1, 2100, 72, np.float16),
+        slow(4, 2, 2, 333, 5, np.float64),
+        slow(8, 1, 1, 2500, 16, bfloat16),
+        slow(1, 1, 20, 4100, 130, np.float32),
+    ],
+)
+def test_decoding_reads_only_the_filled_part_of_a_cache(heads, groups, queries, keys, width, dtype, target):
+    def attend(q, k, v, length):
+        return fs.nn.attention(q, k, v, causal=True, length=length)
+
+    rng, jitted = np.random.default_rng(0), fs.jit(attend)
+    q = rng.standard_normal((heads, queries, width)).astype(dtype)
+    k, v = rng.standard_normal((2, groups, keys, width)).astype(dtype)
+    for length in (0, 129, keys - 1):
+        expected = with_numpy(attend, q, k, v, length)
+        assert_close(jitted(q, k, v, length), expected, max(2e-5, 2 * float(finfo(dtype).eps)))
+    k[:, 1024:], v[:, 1024:] = np.nan, np.nan
+    assert np.isfinite(jitted(q, k, v, 300).astype(float)).all()
+    assert ("pieces of the keys" in jitted.compile(q, k, v, 1).explain()) == (keys > 2048)
+
+
+@pytest.mark.parametrize("order", ["C", slow("F"), slow("transposed")])
+def test_few_queries_in_any_layout_and_for_any_number_of_keys(order):
+    jitted, rng = fs.jit(plain, dynamic={"q": {1: "T"}, "k": {1: "S"}, "v": {1: "S"}}), np.random.default_rng(0)
+    for queries, keys in [(3, 300), (1, 1), (9, 77)]:
+        q, k, v = (rng.standard_normal((2, n, 19), np.float32) for n in (queries, keys, keys))
+        k, v = (x.mT.copy().mT if order == "transposed" else x.copy(order) for x in (k, v))
+        assert_close(jitted(q, k, v), plain(q, k, v))
+
+
 @pytest.mark.parametrize("function", mostly_slow([library]))
 def test_a_gradient_stores_no_scores(function, target, by_ordinary_rules):
     arguments, jitted = arguments_for(function), fs.jit(gradient_of(function))
     assert_close(jitted(*arguments), by_ordinary_rules(gradient_of(function), *arguments), 2e-4)
     assert_stores_no_scores(jitted.compile(*arguments))
+
+
+@pytest.mark.parametrize("function", mostly_slow([causal], [causal, plain, no_maximum, library, added_finite]))
+def test_scores_that_are_not_finite_or_are_huge(function, target):
+    q, k, *rest = arguments_for(function)
+    q[0, 0, 30, 0], q[0, 1, 31, 0], q[0, 2, 32], k[1, 0, 0, 0] = np.nan, np.inf, 0, -np.inf
+    q[1, 2, 33] *= 1e12  # No finite mask hides anything from this query.
+    assert_close(fs.jit(function)(q, k, *rest), with_numpy(function, q, k, *rest), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, slow(bfloat16)])
+@pytest.mark.parametrize("function", mostly_slow([], [causal, library, finite_mask, divided_after]))
+def test_halves(function, dtype, target):
+    arguments, tolerance = arguments_for(function, dtype), 30 * float(finfo(dtype).eps)
+    for each in (function, gradient_of(function)):
+        assert_close(fs.jit(each)(*arguments), with_numpy(each, *arguments), tolerance)
+        assert_stores_no_scores(fs.jit(each).compile(*arguments))
+
+
+@pytest.mark.parametrize("function", mostly_slow([], [causal, library, repeated_heads, finite_mask]))
+def test_symbolic_sizes(function, target):
+    q, k, v, *rest = arguments_for(function)
+    dynamic = {0: {0: "B", 2: "T"}, 1: {0: "B", 2: "S"}, 2: {0: "C", 2: "R"}}
+    for each in (function, gradient_of(function)):
+        jitted = fs.jit(each, dynamic=dynamic)
+        for queries in (T, 1, 0):
+            given = q[:, :, :queries], k, v, *(x[:, :, :queries] if np.ndim(x) == 4 else x for x in rest)
+            given = [np.ascontiguousarray(x) if np.ndim(x) else x for x in given]
+            assert_close(jitted(*given), with_numpy(each, *given), 2e-4)
+        assert len(chains(jitted.compile(q, k, v, *rest))) == (1 if each is function else 3)
+
+
+def test_a_zero_cotangent_wins_over_a_row_of_nan(by_ordinary_rules):
+    q, k, v = arguments_for(causal)
+    q[0, 0, 7], k[1, 1, 50] = np.nan, np.inf
+    gradient = gradient_of(causal)
+    found = fs.jit(gradient)(q, k, v)
+    assert all(np.isfinite(x).all() for x in found)
+    assert_close(found, by_ordinary_rules(gradient, q, k, v), 2e-4)
+
+
+def loss(q, k, v, bias=0, scale=0.3):
+    return np.sin(softmax(np.where(distance(q, k) >= 0, q @ k.mT * scale + bias, -np.inf)) @ v).sum()
+
+
+def leaky(q, k, v):
+    s = q @ k.mT
+    e = np.exp(s - s.max(-1, keepdims=True))
+    return np.sin(e / (e.sum(-1, keepdims=True) + 1) @ v).sum()
+
+
+DERIVATIVES = {
+    "bias and scale": lambda q, k, v, bias: fs.grad(loss, (0, 3, 4))(q, k, v, bias, 0.3),
+    "only values": lambda q, k, v: fs.grad(loss, 2)(q, k, v),
+    "reverse twice": lambda q, k, v: fs.grad(lambda k: (fs.grad(loss)(q, k, v) ** 2).sum())(k),
+    "forward over reverse": lambda q, k, v: fs.jvp(lambda q: fs.grad(loss, 1)(q, k, v), (q,), (q,)),
+    "forward": lambda q, k, v: fs.jvp(causal, (q, k, v), (q, k, v)),
+    "mapped": lambda q, k, v: fs.vmap(fs.grad(loss, (0, 1, 2)), in_axes=(0, None, 0))(q, k[0], v),
+    "checkpoint": lambda q, k, v: fs.grad(fs.checkpoint(loss), (0, 1, 2))(q, k, v),
+    "in a branch": lambda q, k, v: fs.grad(lambda q: fs.cond(q[0, 0, 0, 0] < 9, loss, leaky, q, k, v))(q),
+    "through the maximum": lambda q, k, v: fs.grad(leaky, (0, 1))(q, k, v),
+}
+
+
+@pytest.mark.parametrize("name", [name if name == "through the maximum" else slow(name) for name in DERIVATIVES])
+def test_other_derivatives(name, by_ordinary_rules):
+    function = DERIVATIVES[name]
+    arguments = arguments_for(function, np.float64)
+    expected = by_ordinary_rules(function, *arguments)
+    assert_close(fs.jit(function)(*arguments), expected, 1e-10)
+    assert_close(with_numpy(function, *arguments), expected, 1e-10)
+
+
+def weights_too(q, k, v):
+    weights = softmax(q @ k.mT)
+    return weights @ v, weights
+
+
+NEAR_MISSES = {
+    "also used elsewhere": weights_too,
+    "not along the axis of the keys": lambda q, k, v: softmax(q @ k.mT, -2) @ v,
+    "`sqrt` after `exp`": lambda q, k, v: np.sqrt(softmax(q @ k.mT)) @ v,
+    "so few": lambda q, k, v: plain(q, k[:, :, :8], v[:, :, :8]),
+    "wider than": lambda q, k, v: plain(q, k, np.tile(v, 40)),
+}
+
+
+@pytest.mark.parametrize("reason", NEAR_MISSES)
+def test_a_near_miss_is_explained(reason):
+    program = fs.jit(NEAR_MISSES[reason]).compile(*arguments_for(plain), target="cpu")
+    assert not chains(program)
+    assert re.search(rf"not matched as attention at test_attention_idiom.py:\d+: .*{reason}", program.explain())
+
+
+def test_a_classifier_is_no_near_miss():
+    def step(w, u, x, y):
+        return fs.grad(lambda w, u: fs.nn.cross_entropy(fs.nn.silu(x @ w) @ u, y), (0, 1))(w, u)
+
+    x = np.ones((64, 64), np.float32)
+    assert "attention" not in fs.jit(step).compile(x, x, x, np.zeros(64, int)).explain().replace("test_attention", "")
