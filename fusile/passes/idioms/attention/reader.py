@@ -11,9 +11,9 @@ from mlir import ir
 from fusile.dialects.array import split_subscripts
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
-from fusile.dialects.sizes import Size, exact_quotient
+from fusile.dialects.sizes import Size, differ, exact_quotient
 from fusile.dialects.types import Shape
-from fusile.passes.idioms.attention.terms import Axes, Label, Miss, Term, Terms, flat
+from fusile.passes.idioms.attention.terms import Axes, Label, Miss, Term, Terms, extent, flat
 
 SEEN_THROUGH = ("broadcast", "transpose", "reshape", "again", "stop_gradient")
 """The reindexings that only rename axes."""
@@ -104,8 +104,10 @@ class Reader:
             return tuple(axis for n, axis in enumerate(axes) if n not in op.attributes["axes"])
         if op.name == "transpose":
             return tuple(axes[n] for n in op.attributes["permutation"])
-        if op.name == "broadcast" and op.type.size != type_of(op.operands[0]).size:
-            raise Miss("its scores are repeated along another axis")
+        if op.definition.role is Role.MAP:
+            return axes
+        if op.type.size != type_of(op.operands[0]).size:
+            raise Miss("its scores are sliced, or repeated along another axis")
         return _regrouped(axes, op.type.shape)
 
     def _letters_of(self, op: Op, known: Mapping[str, tuple[Label, ...]]) -> dict[str, tuple[Label, ...]]:
@@ -123,6 +125,8 @@ class Reader:
             return t.constant(op.attributes["value"], op.type.dtype)
         if op.name in ("iota", "size"):
             return t.iota(*axes) if op.name == "iota" else t.size(op.attributes["value"])
+        if op.name == "slice" and is_scored:
+            return self.read(op.operands[0], axes)
         if op.name in SEEN_THROUGH:
             return self._reindexed(op, axes)
         if op.definition.role is Role.MAP and (is_scored or self._is_cheap(op)):
@@ -133,6 +137,8 @@ class Reader:
             source = self._axes_after(op.operands[0])
             if tuple(axis for n, axis in enumerate(source) if n not in op.attributes["axes"]) != axes:
                 raise Miss("its softmax is not along the axis of the keys")
+            if not is_whole(op.operands[0], source):
+                raise Miss("its weights are sliced after its softmax")
             over = frozenset(flat(source)) - frozenset(flat(axes))
             return t.reduce(op.attributes["combine"], self.read(op.operands[0], source), over)
         *parts, result = split_subscripts(op.attributes["subscripts"])
@@ -148,6 +154,8 @@ class Reader:
         if op.name == "broadcast":
             return self.read(x, tuple(() if size == 1 else axes[n] for size, n in zip(shape, op.attributes["axes"])))
         try:
+            if not is_whole(op.result, axes):
+                raise Miss("its scores are reshaped and sliced")
             source = _regrouped(axes, shape)
         except (_Split, Miss) as obstacle:
             # `np.repeat` of heads is a reshape of a broadcast. Splitting its axis lets a group share their keys.
@@ -188,6 +196,17 @@ class Reader:
 
     def _bytes(self, value: ir.Value) -> int:
         return self._typical(type_of(value).size) * type_of(value).dtype.itemsize
+
+
+def restates(op: Op) -> bool:
+    """Whether it may only spell its operand's sizes in another way. If it is a true prefix, that is read as well."""
+    if op.name != "slice" or any(op.attributes["starts"]) or set(op.attributes["steps"]) != {1}:
+        return False
+    return not any(map(differ, op.type.shape, type_of(op.operands[0]).shape))
+
+
+def is_whole(value: ir.Value, axes: Axes) -> bool:
+    return tuple(map(extent, axes)) == type_of(value).shape
 
 
 def is_constant(value: ir.Value, producers: Mapping[ir.Value, Op]) -> bool:

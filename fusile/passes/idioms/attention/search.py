@@ -13,7 +13,7 @@ from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.sizes import Size
 from fusile.passes.idioms.attention import softmax
-from fusile.passes.idioms.attention.reader import SEEN_THROUGH, Reader, is_constant
+from fusile.passes.idioms.attention.reader import SEEN_THROUGH, Reader, is_constant, is_whole, restates
 from fusile.passes.idioms.attention.terms import Axes, Labels, Miss, Term, Terms, extent, within
 from fusile.passes.target import ENOUGH_ROWS
 
@@ -113,7 +113,9 @@ class Search:
         for product in products:
             self._require_gain(product, has_softmax)
         rows = products[0].operands[0].labels - products[0].summed
-        if any(term.labels != rows for x, (term, _) in results.items() if self.producers[x] not in roots):
+        if not all(is_whole(x, axes) for x, (_, axes) in results.items()) or any(
+            term.labels != rows for x, (term, _) in results.items() if self.producers[x] not in roots
+        ):
             raise Miss("its scores or its weights are also used elsewhere, so they must be stored")
 
         if not has_softmax:
@@ -229,7 +231,7 @@ def _is_in(step: Step, values: set[ir.Value]) -> bool:
 
 
 def _keeps_axes(op: Op) -> bool:
-    return op.definition.role is Role.MAP or op.name in SEEN_THROUGH
+    return op.definition.role is Role.MAP or op.name in SEEN_THROUGH or restates(op)
 
 
 def _families(steps: Sequence[Step]) -> list[tuple[list[Op], list[Op]]]:

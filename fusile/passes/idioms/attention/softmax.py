@@ -49,10 +49,10 @@ def restate(t: Terms, product: Term, results: Sequence[Term], skips: bool) -> So
     """
     product, *results = map(respeller(t), [product, *results])
     keys, (weights, values) = product.summed, product.operands
-    outer = _weights(t, weights, keys)
     reductions = [x for x in within(results) if x.name == "reduce" and x.is_scored]
     if any(x.summed != keys for x in reductions):
         raise Miss("its softmax is not along the axis of the keys")
+    outer = _weights(t, weights, keys)
     sums = {x: _weights(t, x.operands[0], keys) for x in reductions if x.detail == "add"}
     peaks = [x for x in reductions if x not in sums]
     if any(x.detail != "maximum" for x in peaks):

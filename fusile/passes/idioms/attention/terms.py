@@ -217,7 +217,10 @@ class TermWriter:
         b = self._b
         if term.name == "load":
             array, axes = term.detail
-            return arranged(b, reshaped(b, self._values[array], _shape(flat(axes))), flat(axes), order)
+            x, shape = self._values[array], tuple(map(extent, axes))
+            if b.type_of(x).shape != shape:
+                x = b.op("slice", x, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
+            return arranged(b, reshaped(b, x, _shape(flat(axes))), flat(axes), order)
         if term.name == "iota":
             numbers = b.op("iota", shape=(extent(term.detail),))
             return arranged(b, reshaped(b, numbers, _shape(term.detail)), term.detail, order)
