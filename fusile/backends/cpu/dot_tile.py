@@ -132,8 +132,9 @@ class Tile:
 
     def plain_step(self, side: int) -> Size | None:
         """If an operand is an array as it lies, the distance from one step of the sum to the next."""
-        load, *others = self._prologues[side]
-        return None if others or load.name != "load" or load.attributes["guards"] else _slope(load, self.k)
+        ops = self._prologues[side]
+        is_plain = len(ops) == 1 and ops[0].name == "load" and not ops[0].attributes["guards"]
+        return _slope(ops[0], self.k) if is_plain else None
 
     def is_cheap(self, side: int) -> bool:
         """Whether an operand's code is short enough to repeat."""

@@ -111,8 +111,12 @@ def _cross(chain: Chain, nest: Nest, schedule: Schedule, lanes: int) -> None:
 def _thin_schedule(chain: Chain, nest: Nest, target: CpuTarget, size: int) -> Schedule | None:
     """The keys lie across the vectors, and one program takes all rows through them."""
     extents, lanes = nest.variables.extents, target.vector_bytes // size
-    blocks = {name: _whole(extents[name], _WIDEST_HEAD) for name in chain.depths + chain.columns}
-    if len(chain.summed) > 1 or any(block != extents[name] or block == 1 for name, block in blocks.items()):
+    blocks = {name: _whole(extents[name], WIDEST_HEAD) for name in chain.depths + chain.columns}
+    if (
+        chain.crossed
+        or len(chain.summed) > 1
+        or any(block != extents[name] or block == 1 for name, block in blocks.items())
+    ):
         return None
     width = sum(blocks[node.bound[0]] for node in chain.inner) + sum(blocks[name] for name in chain.outer.values())
     flat, rows = frozenset(blocks), max(nest.variables.typical(extents[chain.row]), 2)
