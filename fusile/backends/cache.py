@@ -45,9 +45,9 @@ def key_of(source: str, target: Target) -> str:
     return hashlib.sha256(_COMPILER + f"{target!r}\n{source}".encode()).hexdigest()
 
 
-def store(name: str, build: Callable[[], bytes]) -> bytes:
+def store(name: str, build: Callable[[], bytes], prunes: bool = True) -> bytes:
     """`fetch`, for an entry whose name says all that it depends on besides this compiler."""
-    return fetch(hashlib.sha256(_COMPILER + name.encode()).hexdigest(), build)
+    return fetch(hashlib.sha256(_COMPILER + name.encode()).hexdigest(), build, prunes)
 
 
 def directory() -> Path:
@@ -56,14 +56,18 @@ def directory() -> Path:
     return Path(root, f"objects-{os.geteuid()}")
 
 
-def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The entry for `key`, which `build` makes if there is no sound one."""
+def fetch(key: str, build: Callable[[], bytes], prunes: bool = True) -> bytes:
+    """The entry for `key`, which `build` makes if there is no sound one.
+
+    Making room lists the folder, which entries that are small and bounded in number may leave to the others.
+    """
     with contextlib.suppress(OSError), _opened() as folder:
         if code := _read(folder, key):
             return code
     code = build()
     with contextlib.suppress(OSError), _opened() as folder:
-        _prune(folder, key[0], MAX_BYTES // 16 - len(code) - _CHECKSUM_BYTES)
+        if prunes:
+            _prune(folder, key[0], MAX_BYTES // 16 - len(code) - _CHECKSUM_BYTES)
         _write(folder, key, code)
     return code
 

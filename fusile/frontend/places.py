@@ -19,10 +19,14 @@ _INSTALLED = ("site-packages", "dist-packages")
 _NUMERIC = ("numpy", "scipy", "ml_dtypes")
 
 
+def is_own_file(file: str) -> bool:
+    return file.startswith(_OWN)
+
+
 @functools.cache
 def is_library_file(file: str) -> bool:
     """Whether `file` belongs to the compiler, NumPy, SciPy or the standard library. Any other is the user's."""
-    if file.startswith(_OWN):
+    if is_own_file(file):
         return PurePath(PurePath(file.removeprefix(_OWN)).parts[0]).stem in _COMPILER
     parts = PurePath(file).parts
     packages = [package for folder, package in zip(parts, parts[1:]) if folder in _INSTALLED]
@@ -48,7 +52,7 @@ def is_library_class(kind: type) -> bool:
 
 @functools.cache
 def _is_hidden(file: str) -> bool:
-    return file.startswith(_OWN) or is_library_file(file)
+    return is_own_file(file) or is_library_file(file)
 
 
 def user_place() -> Place | None:

@@ -10,14 +10,22 @@ has a spare slot beside its callable, for a method's `self`; filling that slot t
 from __future__ import annotations
 
 import functools
+import hashlib
+import marshal
 import sys
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 from bytecode import Bytecode, Instr, Label
+from bytecode import __version__ as bytecode_version
 
+from fusile.backends import cache
 from fusile.errors import Place
+from fusile.frontend.places import is_own_file
 
+_REWRITER = f"{sys.version} {bytecode_version} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
+_HOOK = "\0fusile hook"
 _SPARE_SLOT_FIRST = sys.version_info < (3, 13)
 _EXTRA_STACK = 8
 _CALLS = ("PRECALL", "CALL")
@@ -49,6 +57,37 @@ def rewrite(code: CodeType, hooks: ModuleType) -> CodeType:
 
 @functools.lru_cache(maxsize=4096)
 def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
+    if is_own_file(file):
+        # A training step runs a hundred of our functions, and rewriting them would take as long as tracing it.
+        name = f"{_REWRITER} {marshal.dumps(code, 2).hex()}"  # A later format depends on reference counts.
+        template = marshal.loads(cache.store(name, lambda: marshal.dumps(_template(code)), prunes=False))
+    else:
+        template = _template(code)
+
+    def linked(constant: Any) -> Any:
+        if isinstance(constant, CodeType):
+            return rewrite(constant, hooks)
+        if type(constant) is not tuple or not constant or type(constant[0]) is not str or constant[0] != _HOOK:
+            return constant
+        _, hook, *line = constant
+        return (
+            functools.partial(getattr(hooks, hook), Place(file, line[0], code.co_name))
+            if line
+            else getattr(hooks, hook)
+        )
+
+    return template.replace(co_consts=tuple(map(linked, template.co_consts)))
+
+
+class _Hooks:
+    """Constants that stand for the hooks in a template, which can then be saved. A line may follow the name."""
+
+    def __getattr__(self, name: str) -> tuple[str, str]:
+        return _HOOK, name
+
+
+def _template(code: CodeType) -> CodeType:
+    hooks = _Hooks()
     bytecode = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     items = list(bytecode)
     instructions = [item for item in items if isinstance(item, Instr)]
@@ -66,7 +105,7 @@ def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
         if isinstance(item.arg, Label) and item.arg in passed and item.name != "JUMP_BACKWARD_NO_INTERRUPT":
             head = next(other for other in items[passed[item.arg] :] if isinstance(other, Instr))
             line = min(filter(None, (head.lineno, item.lineno)), default=code.co_firstlineno)
-            turn = functools.partial(hooks.count_iteration, Place(file, line, code.co_name))
+            turn = *hooks.count_iteration, line
             replacement = [_constant(None), *_apply(turn, 1), Instr("POP_TOP"), *replacement]
         for instruction in replacement:
             instruction.location = item.location
@@ -109,14 +148,12 @@ def _span(instruction: Instr) -> _Span:
     return (where.lineno or 0, where.col_offset or 0), (where.end_lineno or 0, where.end_col_offset or 0)
 
 
-def _replace(instruction: Instr, following: Any, hooks: Any, is_printed: bool) -> list[Instr]:
+def _replace(instruction: Instr, following: Any, hooks: _Hooks, is_printed: bool) -> list[Instr]:
     name = instruction.name
     argument: Any = instruction.arg
     following_name = following.name if following else None
     before_callable = [_constant(hooks.call), Instr("SWAP", 2)]
     match name:
-        case "LOAD_CONST" if isinstance(argument, CodeType):
-            return [_constant(rewrite(argument, hooks))]
         case "PUSH_NULL" if following_name == "CALL_FUNCTION_EX":
             return [_constant(None)]
         case "PUSH_NULL":

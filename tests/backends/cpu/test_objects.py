@@ -8,6 +8,7 @@ import pytest
 
 import fusile as fs
 from fusile.backends.cpu import llvm, objects
+from fusile.frontend import rewriting
 from fusile.passes import pipeline, tiling
 
 X = np.linspace(-1, 1, 24 * 40, dtype="f4").reshape(24, 40)
@@ -116,3 +117,12 @@ def test_a_child_that_is_forked_during_code_generation_compiles(monkeypatch):
             os._exit(2)
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_our_own_functions_are_rewritten_once_for_all_processes(monkeypatch):
+    model = fs.nn.MLP([40, 3], key=fs.random.key(0))
+    rewriting._rewrite.cache_clear()
+    expected = fs.jit(model)(X)
+    rewriting._rewrite.cache_clear()
+    monkeypatch.setattr(rewriting, "_template", None)
+    assert np.array_equal(fs.jit(model)(X), expected)
