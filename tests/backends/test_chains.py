@@ -1,5 +1,6 @@
 """Kernels of chained contractions, against NumPy: their tiles' edges, the tiles that they skip, and special values."""
 
+import math
 import re
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import pytest
 import fusile as fs
 from fusile.backends.cpu.elementwise import apply
 from tests.backends.cpu.harness import RUNNABLE, Loop
+from tests.backends.random_ir import fenced
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 slow = pytest.mark.slow
@@ -16,8 +18,11 @@ SYMBOLIC = {"q": {-2: "T"}, "k": {-2: "S"}, "v": {-2: "S"}}
 
 
 def normal(*shapes, dtype=np.float32):
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+    """Each ends at a page that cannot be touched."""
+    rng, arrays = np.random.default_rng(0), [fenced(math.prod(x), np.dtype(dtype), True).reshape(x) for x in shapes]
+    for array in arrays:
+        array[...] = rng.standard_normal(array.shape)
+    return arrays
 
 
 def operands(queries, keys, depth=12, width=9, heads=2, dtype=np.float32):

@@ -16,7 +16,7 @@ from fusile.dialects.array import OVERWRITING
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.reindexing import Index, flatten
-from fusile.dialects.sizes import Size, is_nonnegative, name_of, product, symbols_of
+from fusile.dialects.sizes import Size, is_nonnegative, name_of, product, symbol, symbols_of
 from fusile.dialects.tile import is_atomic
 from fusile.dialects.types import BOOL, FLOAT32, HALVES, INT64, DType, Shape, contiguous_strides
 from fusile.passes import fused
@@ -221,10 +221,21 @@ class NestBuilder:
         require(op.name in SUMS, f"{op.name} can only be the root of a kernel")
         if op.name == "argreduce":
             operands.append(self._node("index", INT64, expressions=(step.accesses[0].at[attributes["axis"]],)))
+        if op.name == "contract" and self.nest.is_chain:
+            left, right = (self._variables.loops_in(access.at) for access in step.accesses)
+            operands = [self._along(x, own.union(step.bound)) for x, own in zip(operands, (left - right, right - left))]
         if op.name == "contract" and dtype in HALVES:
             wide = (self.apply("cast", operand, dtype=FLOAT32) for operand in operands)
             return self.apply("cast", self._node("contract", FLOAT32, *wide, bound=step.bound), dtype=dtype)
         return self._node(op.name, dtype, *operands, detail=attributes.get("combine"), bound=step.bound)
+
+    def _along(self, node: Node, loops: frozenset[str]) -> Node:
+        """A chain tells its loops apart by what changes with them, so even a broadcast operand must seem to."""
+        missing = loops - symbols_of(*(size for x in cone([node]) for size in x.expressions))
+        if not missing:
+            return node
+        always = self._node("inside", BOOL, expressions=tuple(map(symbol, sorted(missing))))
+        return self.apply("where", always, node, self.constant(node.dtype.type(0)))
 
     def _bind(self, step: Step, indices: list[Node]) -> None:
         for name, index in zip(step.indirect, indices):
