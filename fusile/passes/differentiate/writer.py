@@ -84,9 +84,17 @@ class Writer:
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
         result = self.b.op(name, *operands, **attributes)
         if self.masked and not self.masked.isdisjoint(operands):
+            if name in ("add", "subtract") and any(map(self._is_dense, operands)):
+                return result
             if name in _KEEP_ZEROS or self.b.definitions[name].role is Role.REINDEX:
                 self.masked.add(result)
         return result
+
+    def _is_dense(self, x: ir.Value) -> bool:
+        """Whether it is an argument of the program, such as a bias, which fills in the zeros that it is added to."""
+        while (op := self.b.producers.get(x)) is not None and (op.name == "cast" or op.definition.role is Role.REINDEX):
+            (x,) = op.operands
+        return x not in self.masked and isinstance(x, ir.BlockArgument)
 
     def full(self, number: float, like: TensorType) -> ir.Value:
         return self.b.op("constant", value=like.dtype.type(number), shape=like.shape)

@@ -163,6 +163,8 @@ class _Grouping:
             return None
         if group.has_contraction:
             return use if use.loops == group.loops and use.free == names(group.loops) else None
+        if group.reduces_last_axis is not None and self._policy.is_epilogue(op):
+            return None
         if group.is_update and not use.free:
             return None  # Storing a scalar too would cost a copy of each array.
         if is_per_row(use):

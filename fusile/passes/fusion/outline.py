@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 from mlir import ir
@@ -13,6 +14,7 @@ from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.passes.fused import CHAIN, OVERWRITABLE, indices_of, is_chain, kernel_attributes
+from fusile.passes.fusion.bundling import Bundle, bundle
 from fusile.passes.fusion.group import Group
 from fusile.passes.fusion.grouping import group_ops, may_overwrite
 from fusile.passes.fusion.ordering import depth_first, stack_early
@@ -35,15 +37,18 @@ class Outliner:
         builder = self._builder
         steps = depth_first(self._liveness.of(function).steps)
         steps = steps if function.name == "main" else stack_early(steps, function)
-        for step in group_ops(function, steps, written, self._symbols, self._target):
+        groups = group_ops(function, steps, written, self._symbols, self._target)
+        replaced = {function.results[result]: function.arguments[to] for result, to in function.writes().items()}
+        for step in bundle(groups, replaced) if function.name == "main" else groups:
             if isinstance(step, Op):
                 values[step.result] = builder.copy(step, values)
-            elif isinstance(step, Group):
+            elif isinstance(step, Group | Bundle):
+                parts = step.parts if isinstance(step, Bundle) else [step]
+                results = [result for part in parts for result in part.results]
                 name = f"kernel{next(self._numbers)}"
-                inputs = _write_kernel(Builder(self.module, name), step)
-                builder.location = step.root.location
-                types = [type_of(result) for result in step.results]
-                values.update(zip(step.results, builder.call(name, [values[value] for value in inputs], types)))
+                inputs = _write_kernel(Builder(self.module, name), step, parts, results)
+                builder.location, types = parts[0].root.location, list(map(type_of, results))
+                values.update(zip(results, builder.call(name, [values[value] for value in inputs], types)))
             elif isinstance(step, Call) and is_chain(step.body.function):
                 name = f"kernel{next(self._numbers)}"
                 _write_chain(Builder(self.module, name), step.body.function)
@@ -77,23 +82,26 @@ def _write_chain(kernel: Builder, chain: Function) -> None:
     kernel.finish([values[result] for result in chain.results], attributes=attributes)
 
 
-def _write_kernel(kernel: Builder, group: Group) -> list[ir.Value]:
+def _write_kernel(kernel: Builder, step: Group | Bundle, parts: list[Group], results: list[ir.Value]) -> list[ir.Value]:
     """Returns what `main` must pass. The base of an update in place comes first, and again if it is also read."""
+    group = parts[0]
+    is_safe = step.may_overwrite if isinstance(step, Bundle) else functools.partial(may_overwrite, group)
     in_place = group.is_special and group.root.name in IN_PLACE
     inputs = group.root.operands[:1] if in_place else []
     base = [kernel.argument(type_of(value)) for value in inputs]
     values: dict[ir.Value, ir.Value] = {}
-    for op in reversed(group.members):
+    for op in dict.fromkeys(op for part in parts for op in reversed(part.members)):
         is_update = in_place and op is group.root
         operands = op.operands[1:] if is_update else op.operands
         for operand in operands:
             if operand not in values:
-                flags = {OVERWRITABLE: codec.encode(Kind.INT, 1)} if may_overwrite(group, operand) else {}
+                flags = {OVERWRITABLE: codec.encode(Kind.INT, 1)} if is_safe(operand) else {}
                 values[operand] = kernel.argument(type_of(operand), attributes=flags)
                 inputs.append(operand)
         kernel.location = op.location
         arguments = [*(base if is_update else []), *(values[operand] for operand in operands)]
         values[op.result] = kernel.op(op.name, *arguments, **op.attributes)
-    attributes = kernel_attributes(group.anchor, list(group.results.values()), group.reason)
-    kernel.finish([values[result] for result in group.results], attributes=attributes)
+    indices = step.indices() if isinstance(step, Bundle) else list(group.results.values())
+    attributes = kernel_attributes(group.anchor, indices, group.reason)
+    kernel.finish([values[result] for result in results], attributes=attributes)
     return inputs

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlir import ir
 
+from fusile.dialects.array import split_subscripts
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, Step, type_of
-from fusile.dialects.sizes import division_depth, name_of, typical
+from fusile.dialects.reindexing import flatten
+from fusile.dialects.sizes import division_depth, name_of, symbols_of, typical
+from fusile.dialects.types import contiguous_strides
 from fusile.passes.fusion.group import Group, Use, names, trips
 from fusile.passes.idioms.convolution.windows import convolution_of
 from fusile.passes.indexing import REDUCTIONS, step_back
@@ -24,6 +28,10 @@ MOST_WEIGHT = 2400
 """Beyond this LLVM's time stops being linear, and a longer kernel saves no more traffic than two."""
 _TRACKED = 12
 _WIDELY = 16
+_PLAIN = (Role.MAP, Role.SOURCE)
+_MOST_PARTS = 32
+_GUARDED = 8
+"""Choosing between parts of an array, each of which is loaded only where it lies."""
 
 
 class Cone(NamedTuple):
@@ -33,6 +41,8 @@ class Cone(NamedTuple):
     inputs: frozenset[ir.Value]
     origins: frozenset[ir.Value]
     """The inputs, looking through reductions too."""
+    parts: frozenset[tuple[ir.Value, int]] | None = None
+    """While they are few, each op and load with its cost, so that one that is used twice counts once."""
 
 
 class Policy:
@@ -46,6 +56,11 @@ class Policy:
     ) -> None:
         self._hints, self._target, self._written = hints, target, written
         self._producers = {op.result: op for op in steps if isinstance(op, Op)}
+        self._arguments = set(arguments)
+        self._users = Counter(operand for step in steps for operand in set(step.operands))
+        self._factors = {
+            self._source(x) for op in self._producers.values() if op.name == "contract" for x in op.operands
+        }
         self.cones = {argument: self._stored(argument) for argument in arguments}
         for step in steps:
             for result in step.results:
@@ -82,6 +97,8 @@ class Policy:
             sources = (step_back(op, use.access, use.group.variables).accesses[0].at for use in uses)
             if op.name == "reshape" and any(division_depth(i) > 1 for index in sources for i in index):
                 return "it is read through several reshapes, and finding each element would cost more than a copy"
+            if op.name == "reshape" and any(use.is_prologue for use in uses) and self._merges_heads(op):
+                return "a contraction reads it faster once its axes are adjacent"
             return None
         if op.name == "cast" and all(use.is_prologue for use in uses):
             if type_of(op.operands[0]).dtype.itemsize < op.type.dtype.itemsize:
@@ -125,6 +142,17 @@ class Policy:
         plain = not use.access.guarded and not use.group.variables.is_indirect(use.access.at)
         return plain and sizes == op.type.shape and len(set(axes)) == len(axes)
 
+    def is_epilogue(self, op: Op) -> bool:
+        """Whether storing it would spare storing a contraction, which nothing else reads."""
+        pending = [op] if op.definition.role is Role.MAP and self._contractions_before(op) else []
+        while pending:
+            sole = (self._producers.get(x) for x in set(pending.pop().operands) if self._users[x] == 1)
+            for step in filter(None, sole):
+                if step.name == "contract":
+                    return True
+                pending += [step] * (step.definition.role is Role.MAP)
+        return False
+
     def _contractions_before(self, op: Op) -> int:
         producers = (self._producers.get(value) for value in self.cones[op.result].inputs)
         return sum(p is not None and p.name == "contract" and p.type.shape == op.type.shape for p in producers)
@@ -134,7 +162,7 @@ class Policy:
         evaluations, kernels = sum(use.evaluations for use in uses), len({use.group for use in uses})
         if len(uses) == 1 and evaluations <= size or cone.cost <= _NEGLIGIBLE and len(uses) <= 16:
             return None
-        streams = sum(self.size(value) >= size for value in cone.inputs)
+        streams = sum(min(self.size(value), size) for value in cone.inputs) // size
         saved = size * self._target.memory_cost(size * op.type.dtype.itemsize) * (1 + kernels - (kernels - 1) * streams)
         # Each use is another copy of the code, however few elements it covers.
         if (evaluations - size) * cone.cost <= saved + _LAUNCH and (len(uses) - 1) * cone.cost <= 64:
@@ -169,9 +197,25 @@ class Policy:
         results = all(group.variables.loops_in(index) == domain for index in group.results.values())
         # Tiling splits the loops that a reshape merges, and a convolution's tile may have any number of them.
         is_regrouped = trips(group.loops) == self.size(op.result) and convolution_of(op, self._producers.get)
+        is_regrouped = is_regrouped or self._is_reshaped(op, use)
         if not ((is_regrouped or self.is_whole(op, use)) and use.free == domain and results):
             return "it is sliced, reshaped or broadcast before it is read"
         return None
+
+    def _is_reshaped(self, op: Op, use: Use) -> bool:
+        """Whether a contraction is read in its own order, with rows and columns only split or merged among themselves."""
+        group, (left, right, result) = use.group, split_subscripts(op.attributes["subscripts"])
+        if group.is_special or group.root.type.size != op.type.size:
+            return False
+        flat = flatten(group.domain, contiguous_strides(group.root.type.shape))
+        if flatten(use.access.at, contiguous_strides(op.type.shape)) != flat:
+            return False
+        sides = {(name, n in left, n in right) for n, i in zip(result, use.access.at) for name in symbols_of(i)}
+        # Any other reindexing would keep the loops from being joined again, and so narrow the tiles.
+        is_plain = all(
+            member.name in ("reshape", "broadcast") or member.definition.role in _PLAIN for member in group.members
+        )
+        return is_plain and len(sides) == len(group.loops)
 
     def _starves_threads(self, rows: int, work: int) -> str | None:
         if self._target.starves(rows, work):
@@ -180,20 +224,57 @@ class Policy:
 
     def _stored(self, value: ir.Value) -> Cone:
         large = frozenset([value] if self.size(value) > 1 else [])
-        return Cone(1, large, large)
+        return Cone(1, large, large, frozenset([(value, 1)]))
 
     def _cone(self, op: Op) -> Cone:
-        cones = [self.cones[operand] for operand in op.operands]
+        cones = [self._as_read(operand) for operand in dict.fromkeys(op.operands)]
         origins = _union([cone.origins for cone in cones])
         if op.name in REDUCTIONS:
             return self._stored(op.result)._replace(origins=origins)
         if op.name == "contract" or self.needs_own_kernel(op):
             return self._stored(op.result)
         own = 0 if op.name == "constant" else op.definition.cost
-        cost = own + sum(self.cones[operand].cost for operand in set(op.operands))
+        own = _GUARDED if op.name in ("concatenate", "update_slice") and self._joins_arrays(op) else own
+        cost, parts = own + sum(cone.cost for cone in cones), None
+        if all(cone.parts is not None and len(cone.parts) <= _MOST_PARTS for cone in cones):
+            parts = frozenset([(op.result, own)]).union(*(cone.parts or () for cone in cones))
+            cost = sum(each for _, each in parts)
         if op.name == "broadcast" and self.size(op.result) >= _WIDELY * self.size(op.operands[0]):
             cost = min(cost, 1)  # Its operand is hoisted or stored, and not computed for each element.
-        return Cone(min(cost, MOST_WEIGHT), _union([cone.inputs for cone in cones]), origins)
+            parts = frozenset([(op.result, cost)])
+        return Cone(min(cost, MOST_WEIGHT), _union([cone.inputs for cone in cones]), origins, parts)
+
+    def _as_read(self, value: ir.Value) -> Cone:
+        """A contraction's operand that is costly, or another's epilogue, will be in memory for all that read it."""
+        cone, op = self.cones[value], self._producers.get(value)
+        if value in self._factors and op is not None and op.definition.role is Role.MAP:
+            if cone.cost > 4 * _NEGLIGIBLE or self._contractions_before(op):
+                return self._stored(value)._replace(origins=cone.origins | {value})
+        return cone
+
+    def _merges_heads(self, op: Op) -> bool:
+        """Whether a reshape merges the short rows of a computed array, which a transposition has brought together."""
+        moved = self._producers.get(op.operands[0])
+        if moved is None or moved.name != "transpose" or isinstance(self._target, GpuTarget):
+            return False
+        (source,), order = moved.operands, moved.attributes["permutation"]
+        producer = self._producers.get(source)
+        is_computed = source not in self._arguments and (
+            producer is None or producer.definition.role is not Role.REINDEX
+        )
+        is_merged = order[-1] == len(order) - 1 and op.type.shape[-1:] != moved.type.shape[-1:]
+        return is_computed and is_merged and self.size(source) >= WORTH_SHARING
+
+    def _joins_arrays(self, op: Op) -> bool:
+        """Unlike a margin, a part that is a small share of the whole leaves no stretch without guards."""
+        return 2 * self.size(op.operands[1]) <= self.size(op.result) and not all(
+            x in self._producers and self._producers[x].name == "constant" for x in op.operands[1:]
+        )
+
+    def _source(self, value: ir.Value) -> ir.Value:
+        while (op := self._producers.get(value)) is not None and op.name in ("reshape", "transpose"):
+            (value,) = op.operands
+        return value
 
 
 def is_per_row(use: Use) -> bool:

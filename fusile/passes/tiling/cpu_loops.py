@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 
@@ -21,6 +22,7 @@ _MOST_COPIES = 32
 _LONG = 1 << 18
 """Cycles, above which a kernel is worth more code."""
 _MOST_LANES = 64
+_MOST_STARTS = 4
 _TRANSPOSED_SIDE = 256
 """Where arrays run along different axes a program covers a square, so that it reads long runs of each."""
 
@@ -43,6 +45,7 @@ class _Chooser:
         self._scalar = set(self._grid if nest.scratch else nest.serial)
         self._spans = {node.free.union(node.bound) for node in nest.nodes}
         self._lanes = {name: self._register_lanes(name) for name in self._loops}
+        self._cycles = functools.cache(self._count_cycles)
 
     def choose(self) -> Schedule:
         nest, target = self._nest, self._target
@@ -59,9 +62,9 @@ class _Chooser:
 
     def _vectorize(self) -> Schedule:
         candidates = [name for name in self._loops if name not in self._scalar]
-        simd = min(
-            (self._extend(frozenset([name]), candidates) for name in candidates), key=self._cycles, default=frozenset()
-        )
+        starts = sorted((frozenset([name]) for name in candidates), key=self._cycles)[:_MOST_STARTS]
+        starts.sort(key=lambda start: candidates.index(*start))
+        simd = min((self._extend(start, candidates) for start in starts), key=self._cycles, default=frozenset())
         cycles = self._cycles(simd)
         if self._cycles(frozenset()) < cycles:
             simd = frozenset()
@@ -93,7 +96,7 @@ class _Chooser:
                 return simd
             simd = best
 
-    def _cycles(self, simd: frozenset[str]) -> float:
+    def _count_cycles(self, simd: frozenset[str]) -> float:
         steps = {name: -(-trips // self._lanes[name]) if name in simd else trips for name, trips in self._trips.items()}
         total = 0.0
         for node in self._nest.nodes:

@@ -8,7 +8,7 @@ from fusile.passes.tiling.cpu_memory import footprint
 from fusile.passes.tiling.nest import SUMS, Nest, Node, cone
 from fusile.passes.tiling.schedule import Schedule, cost_of
 
-_RUN = 512
+_RUN = 256
 """Bytes that a transposition reads from each row of its source."""
 _SHORTEST_SUM = 8
 _LONGEST_TERM = 12
@@ -32,7 +32,7 @@ def stage_transposed(nest: Nest, grid: tuple[str, ...], target: CpuTarget) -> Sc
     rows, columns = (nest.variables.typical(nest.variables.extents[name]) for name in (row, column))
     if len(loads) > 4 or any(len(load.expressions) > 1 or load.dtype.itemsize < 4 for load in loads):
         return None
-    if min(rows, columns) * size < _RUN // 2 or footprint(nest, loads[0]) < target.l2_bytes:
+    if min(rows, columns) * size < _RUN or footprint(nest, loads[0]) < target.l2_bytes:
         return None
     lanes = target.vector_bytes // size
     others.remove(row)
