@@ -106,7 +106,7 @@ class Scope:
             self.values[op.result] = Block(axes, parts)
 
     def prefetch(self, op: Op) -> None:
-        """Fetch the lines that a prefetch, load or store names, if they are whole vectors or rows of a transposition."""
+        """Fetch the lines that a prefetch, load or store names, for whole vectors or the rows of a transposition."""
         buffer, variables = op.operands[0], op.operands[2 if op.name == "store" else 1 :]
         all_axes = joint_axes(*map(type_of, variables))
         memory = Access(self.values[buffer], type_of(buffer).dtype, op.attributes["offset"], ())

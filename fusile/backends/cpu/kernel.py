@@ -159,9 +159,9 @@ class _Lowering:
         if (edge := self._line_start(loop, start, stop, scope)) is not None:
             # One copy of the code runs up to the start of a line, and then from there.
             def stretch(number: Val) -> None:
-                bounds = (scope.emit.select(number.eq(0), *pair) for pair in ((start, edge), (edge, stop)))
+                low, high = (scope.emit.select(number.eq(0), *pair) for pair in ((start, edge), (edge, stop)))
                 name, block = head.attributes["name"], head.attributes["block"]
-                sweep(scope.emit, *bounds, block, True, None, [], lambda span, _: body(scope.child(**{name: span}), []))
+                sweep(scope.emit, low, high, block, True, None, [], lambda at, _: body(scope.child(**{name: at}), []))
 
             scope.emit.loop(0, 2, 1, [], stretch)
             return

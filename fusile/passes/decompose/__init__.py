@@ -12,7 +12,6 @@ from fusile.passes import simplify
 from fusile.passes.decompose.contractions import pack_before_loop, split_contraction, sum_products, transpose_once
 from fusile.passes.decompose.joins import write_parts
 from fusile.passes.decompose.loops import Loops
-from fusile.passes.decompose.reuse import turn_paired_rows
 from fusile.passes.decompose.scatters import unorder_scatter
 from fusile.passes.decompose.sorts import merge_sorted_runs
 from fusile.passes.decompose.sums import (
@@ -46,7 +45,6 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["scatter"].append(unorder_scatter)
         rules["argsort"].append(partial(merge_sorted_runs, target=target))
     else:
-        rules["reduce"].append(partial(turn_paired_rows, target=target))
         rules["argreduce"].append(search_best_chunk)
         rules["contract"] += [accumulate_in_float32, convolution.split_long_sum]
         of_matrices = [partial(rule, target=target) for rule in (sum_products, split_contraction, pack_before_loop)]

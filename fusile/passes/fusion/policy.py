@@ -197,13 +197,14 @@ class Policy:
         results = all(group.variables.loops_in(index) == domain for index in group.results.values())
         # Tiling splits the loops that a reshape merges, and a convolution's tile may have any number of them.
         is_regrouped = trips(group.loops) == self.size(op.result) and convolution_of(op, self._producers.get)
-        is_regrouped = is_regrouped or self._is_reshaped(op, use)
-        if not ((is_regrouped or self.is_whole(op, use)) and use.free == domain and results):
+        if not (
+            (is_regrouped or self.is_whole(op, use) or self._is_reshaped(op, use)) and use.free == domain and results
+        ):
             return "it is sliced, reshaped or broadcast before it is read"
         return None
 
     def _is_reshaped(self, op: Op, use: Use) -> bool:
-        """Whether a contraction is read in its own order, with rows and columns only split or merged among themselves."""
+        """Whether a contraction is read in its own order, with no loop that merges its rows with its columns."""
         group, (left, right, result) = use.group, split_subscripts(op.attributes["subscripts"])
         if group.is_special or group.root.type.size != op.type.size:
             return False

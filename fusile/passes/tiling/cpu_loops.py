@@ -62,8 +62,8 @@ class _Chooser:
 
     def _vectorize(self) -> Schedule:
         candidates = [name for name in self._loops if name not in self._scalar]
-        starts = sorted((frozenset([name]) for name in candidates), key=self._cycles)[:_MOST_STARTS]
-        starts.sort(key=lambda start: candidates.index(*start))
+        best = sorted(candidates, key=lambda name: self._cycles(frozenset([name])))[:_MOST_STARTS]
+        starts = (frozenset([name]) for name in candidates if name in best)
         simd = min((self._extend(start, candidates) for start in starts), key=self._cycles, default=frozenset())
         cycles = self._cycles(simd)
         if self._cycles(frozenset()) < cycles:
@@ -208,7 +208,7 @@ class _Chooser:
         return min(block, max(2, 1 << (extent - 1).bit_length()))
 
     def _divide(self, schedule: Schedule) -> None:
-        """A program covers whole inner loops for as long as it stays short."""
+        """A program covers whole inner loops for as long as it stays short, and no less than `chunks` has."""
         cycles = max(schedule.cycles, 0.01)
         for name in reversed(schedule.grid):
             block = schedule.blocks.get(name, 1)
@@ -217,7 +217,7 @@ class _Chooser:
                 if schedule.is_tiled and block > 1 and not schedule.sums_pairs
                 else PROGRAM_CYCLES / cycles
             )
-            chunk = math.ceil(wanted / block) * block
+            chunk = math.ceil(max(wanted, self._nest.variables.typical(schedule.chunks.get(name, 1))) / block) * block
             extent = self._nest.variables.extents[name]
             if isinstance(extent, int) and extent <= 1.5 * chunk:
                 chunk = -(-extent // block) * block

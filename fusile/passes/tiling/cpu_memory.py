@@ -32,11 +32,12 @@ def plan_traffic(nest: Nest, schedule: Schedule, around: dict[Node, tuple[str, .
     touched = sum(sizes.values())
     if touched <= 2 * target.l2_bytes or nest.serial or nest.scratch or nest.is_scatter or schedule.sums_pairs:
         return
+    staged = schedule.staging.loads if schedule.staging else []
     bypasses = touched >= target.l3_bytes and target.triple.startswith("x86_64")
     for access, size in sizes.items():
         loops = [name for name in around[access] if name not in schedule.flat]
         along = next((name for name in loops if name in access.free and stride(nest, access, name) == 1), None)
-        if along not in schedule.blocks or not access.free.issuperset(loops) or access in schedule.staged:
+        if along not in schedule.blocks or not access.free.issuperset(loops) or access in staged:
             continue
         if along and 8 * size >= min(touched, 8 * target.l2_bytes):
             if not (bypasses and along == loops[-1] and _bypass(nest, schedule, access, along)):
@@ -70,7 +71,7 @@ def _plan_prefetch(
             later[row] = minimum(symbol(row) + -(-_AHEAD // run), variables.extents[row] - 1)
     elif not rows:
         return
-    elif is_inner and (schedule.is_tiled or schedule.staged):
+    elif is_inner and (schedule.is_tiled or schedule.staging):
         row = schedule.grid[-2]
         later[row] = symbol(row) + max(schedule.blocks.get(row, 1), 2)
     elif is_inner and along in schedule.simd and along not in schedule.grid and rows[-1] in schedule.grid:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from fusile.passes.target import CpuTarget
+import math
+
+from fusile.passes.target import WORTH_SHARING, CpuTarget
 from fusile.passes.tiling.axes import stride
 from fusile.passes.tiling.cpu_memory import footprint
 from fusile.passes.tiling.nest import SUMS, Nest, Node, cone
-from fusile.passes.tiling.schedule import Schedule, cost_of
+from fusile.passes.tiling.schedule import Schedule, Staging, cost_of
 
 _RUN = 256
 """Bytes that a transposition reads from each row of its source."""
 _SHORTEST_SUM = 8
 _LONGEST_TERM = 12
+_FEWEST_ROWS = 16
 
 
 def stage_transposed(nest: Nest, grid: tuple[str, ...], target: CpuTarget) -> Schedule | None:
@@ -38,8 +41,8 @@ def stage_transposed(nest: Nest, grid: tuple[str, ...], target: CpuTarget) -> Sc
     others.remove(row)
     schedule = Schedule((*others, row, column), {column: min(4 * lanes, 64)}, frozenset([column]))
     width = max(target.l2_bytes // 4 // len(loads) // _RUN // 64, 1) * 64
-    schedule.chunks = dict.fromkeys(others, 1) | {row: _RUN // size, column: width}
-    schedule.staged, schedule.side = loads, max(min(lanes, 16), 2)
+    schedule.chunks.update(dict.fromkeys(others, 1) | {row: _RUN // size, column: width})
+    schedule.staging = Staging(loads, row, column, min(lanes, 16), len(others))
     schedule.cycles = 1 + sum(map(cost_of, nest.nodes)) / (2 * lanes)
     return schedule
 
@@ -59,17 +62,25 @@ def tile_pairs(nest: Nest, grid: tuple[str, ...], target: CpuTarget) -> Schedule
         return None
     if any(node.kind == "bind" or len(node.expressions) > 1 for node in terms):
         return None
-    loads, lanes = [node for node in terms if node.kind == "load"], target.vector_bytes // total.dtype.itemsize
+    if math.prod(trips.values()) < WORTH_SHARING:
+        return None
+    lanes = target.vector_bytes // total.dtype.itemsize
+    accesses = [node for node in nest.nodes if node.kind in ("load", "store")]
     for column in sorted(name for name in total.free if trips[name] >= lanes):
-        vectors = [load for load in loads if column in load.free]
+        vectors = [load for load in terms if load.kind == "load" and column in load.free]
         rows = [name for name in grid if name in total.free and all(name not in load.free for load in vectors)]
-        if vectors and rows and trips[rows[-1]] >= 16 and all(_is_contiguous(nest, x, column) for x in nest.nodes):
-            # Each sum has a term in flight beside it.
-            blocks = {rows[-1]: min((target.registers - 4) // 4, 4)}
-            blocks[column] = lanes * (2 if trips[column] >= 2 * lanes else 1)
-            return Schedule(grid, blocks, frozenset([column]), sums_pairs=True)
+        # Vectors run across the rows of one array, so that no sum has to be taken across their lanes.
+        turned = [node for node in accesses if stride(nest, node, column) > 1]
+        if not vectors or not rows or trips[rows[-1]] < _FEWEST_ROWS:
+            continue
+        if not all(x in vectors and x.free == {column, step} and stride(nest, x, step) == 1 for x in turned):
+            continue
+        if column not in grid and sum(footprint(nest, load) for load in turned) > target.l2_bytes:
+            continue
+        # Each sum has a term in flight beside it.
+        blocks = {rows[-1]: min((target.registers - 4) // 4, 4), column: lanes * min(trips[column] // lanes, 2)}
+        schedule = Schedule(grid, blocks, frozenset([column]), sums_pairs=True)
+        schedule.staging = Staging(turned, step, column, min(lanes, 16), 0) if turned else None
+        schedule.chunks = {rows[-1]: _FEWEST_ROWS * blocks[rows[-1]]} if turned else {}
+        return schedule
     return None
-
-
-def _is_contiguous(nest: Nest, node: Node, name: str) -> bool:
-    return node.kind not in ("load", "store") or stride(nest, node, name) <= 1

@@ -10,6 +10,19 @@ from fusile.dialects.sizes import Size, symbol
 from fusile.passes.tiling.nest import SUMS, Nest, Node
 
 
+@dataclass(frozen=True)
+class Staging:
+    """Loads that are contiguous along `row`, whose share a program first transposes into scratch memory."""
+
+    loads: list[Node]
+    row: str
+    column: str
+    side: int
+    """Of the squares in which it does so."""
+    depth: int
+    """How many loops of the grid are around that."""
+
+
 @dataclass
 class Schedule:
     grid: tuple[str, ...]
@@ -40,9 +53,7 @@ class Schedule:
     """The buffers and offsets that the second pass over a row prefetches."""
     uncached: dict[int, bool] = field(default_factory=dict)
     """The buffers whose stores go straight to memory, each with whether its runs start on a cache line."""
-    staged: list[Node] = field(default_factory=list)
-    """The loads that a program first transposes into scratch memory, in squares of `side`."""
-    side: int = 1
+    staging: Staging | None = None
     sums_pairs: bool = False
     """Whether its first sum is a tile in registers, which adds as a contraction does."""
 

@@ -27,7 +27,7 @@ class Variation:
         l1_bytes, l2_bytes = int(target.l1_bytes * self.caches), int(target.l2_bytes * self.caches)
         cores = max(int(target.cores * self.cores), 1)
         schedule = choose(nest, replace(target, l1_bytes=l1_bytes, l2_bytes=l2_bytes, cores=cores))
-        if not schedule.staged and not schedule.is_dot:
+        if not schedule.staging and not schedule.is_dot:
             self._resize(schedule)
         return schedule
 
