@@ -199,7 +199,7 @@ def load_transposed(access: Access, at: Position, count: int) -> list[Val]:
         return [access.decode(pick(whole, range(first, whole.lanes, count), width)) for first in range(count)]
     addresses = _lane_addresses(access, at, at.lanes.live)
     side, starts = _squares(access, width, count)
-    length, vectors = min(side, count), {}
+    length, vectors = min(side, count), dict[int, Val]()
     for start in starts:
         loaded = (emit.load(emit.address(row, start, access.dtype), access.stored, length) for row in addresses)
         rows = [pick(row, range(length), side) for row in loaded]
