@@ -14,7 +14,6 @@ from fusile.passes.tiling.gpu_loops import power_of_two
 from fusile.passes.tiling.nest import Nest, Node, cone
 from fusile.passes.tiling.schedule import Candidate, Schedule, schedule_candidates
 
-BI = BJ = 0
 _TALLEST = 8
 """Rows of a register tile. Each has a pointer of its own."""
 _MOST_PANELS = 8
@@ -79,9 +78,9 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     height = register_rows(target, panel * size, None)
     widest = max(min(trips[name], WIDEST_HEAD) for name in chain.columns)
     step = min(max(target.l1_bytes * 3 // 4 // (widest * size) // height, 6), 16) * height
-    if isinstance(extents[chain.key], int) and not chain.masks:
-        step = math.ceil(keys / math.ceil(keys / (1.5 * step)) / height) * height if keys < 3 * step else step
-    blocks = {chain.row: BI or block, chain.key: BJ or step}
+    if isinstance(extents[chain.key], int) and keys <= 1.5 * step:
+        step = keys
+    blocks = {chain.row: block, chain.key: step}
     blocks |= {name: _whole(extents[name], WIDEST_HEAD) for name in chain.depths + chain.columns}
     flat = frozenset(name for name in chain.depths + chain.columns if blocks[name] == extents[name])
     grid = (*chain.batch, *(name for name in chain.columns if name not in flat), chain.row)
