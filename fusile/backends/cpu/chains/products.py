@@ -19,7 +19,8 @@ from fusile.dialects.reading import Op
 from fusile.dialects.sizes import ceil_divide, coefficient_of, symbols_of
 from fusile.passes.tiling.chains.schedules import crowds_cache, register_rows
 
-_UNROLLED = 2
+_FEW_SUMS = 12
+"""With no more vectors than this in a register tile, the loop's own instructions count, so it takes two steps a turn."""
 
 
 class Matrix(NamedTuple):
@@ -107,7 +108,8 @@ def multiply(
 
     def whole(first: Val) -> None:
         ahead(first)
-        hand_on(first, register_tile(first, range(height), _UNROLLED))
+        is_small = height * width * dtype.itemsize <= _FEW_SUMS * emit.target.vector_bytes
+        hand_on(first, register_tile(first, range(height), 2 if is_small else 1))
 
     def ragged(count: Val) -> None:
         """The tile repeats its last line, and drops those sums."""

@@ -35,9 +35,9 @@ class Tile:
                 name, extent = op.attributes["name"], op.attributes["extent"]
                 scope.names[op.result] = name
                 self.axes[name] = Axis(name, 0, self.size(extent), extent)
-        for op in body:
-            if isinstance(op, Op) and op.name == "range":
-                self._enter(op)
+        for item in body:
+            if isinstance(item, Op) and item.name == "range":
+                self._enter(item)
         rows = next(op.attributes for op in self.formulas.ops if op.attributes.get("simd"))
         dtypes = [op.type.dtype for op in dots]
         self.rows = self.axes[rows["name"]]
@@ -45,7 +45,7 @@ class Tile:
         self.outer = [op for op in dots if op.attributes["axis"] == key]
         self.crossed = [op for op in dots if op.attributes["axis"] == self.rows.name]
         self.block: int = rows["block"]
-        self.width = panel_rows(self.emit.target, dtypes, self.block & -self.block)
+        self.width = panel_rows(self.emit.target, dtypes, self.block)
         self._lanes = self.emit.target.vector_bytes // max(dtype.itemsize for dtype in dtypes)
         self._is_ragged = rows["extent"] % self.width != 0
 

@@ -36,7 +36,7 @@ def share_weights(nest: Nest) -> None:
                     sides.setdefault(weights.free.difference(node.bound), []).append((store, node))
     if len(sides) != 2 or sum(map(len, sides.values())) != len(nest.stores):
         return
-    extents, names = nest.variables.extents, {}
+    extents, names = nest.variables.extents, dict[Node, dict[str, str]]()
     for (own, pairs), other in zip(sides.items(), reversed(sides)):
         for store, node in pairs:
             loops, names[store] = [name for name in extents if name in other - own], {}

@@ -19,11 +19,13 @@ _FAR = 1 << 30
 class _Affine(NamedTuple):
     """An integer as an index expression, plus multiples of values that are the same all over a tile."""
 
-    index: Size
+    position: Size
     scalars: tuple[tuple[Node, int], ...] = ()
 
     def plus(self, other: _Affine, times: int = 1) -> _Affine:
-        return _Affine(self.index + other.index * times, self.scalars + tuple((x, n * times) for x, n in other.scalars))
+        return _Affine(
+            self.position + other.position * times, self.scalars + tuple((x, n * times) for x, n in other.scalars)
+        )
 
 
 def find_masks(nest: Nest, row: str, key: str, hidden: Mapping[Node, float]) -> list[Node]:
@@ -36,9 +38,9 @@ def find_masks(nest: Nest, row: str, key: str, hidden: Mapping[Node, float]) -> 
         if low is None or high is None:
             continue
         margin = high.plus(low, -1).plus(_Affine(-(node.kind == "less")))
-        if not all(isinstance(coefficient_of(margin.index, name), int) for name in (row, key)):
+        if not all(isinstance(coefficient_of(margin.position, name), int) for name in (row, key)):
             continue
-        if margin.scalars and any(calls_in(margin.index)):
+        if margin.scalars and any(calls_in(margin.position)):
             continue
         hiding = [truth for truth in (False, True) if _hides(nest, {node: np.bool_(truth)}, hidden)]
         is_negated = hiding == [True]
@@ -110,13 +112,13 @@ def _guard(nest: Nest, like: Node, margin: _Affine) -> list[Node]:
         return made[-1]
 
     if not margin.scalars:
-        make("inside", expressions=(margin.index,))
+        make("inside", expressions=(margin.position,))
         return made
     # Beyond what the positions can make up for, all values of the scalars are alike. A bound index is not negative.
     extents = nest.variables.extents
     reach = 1 + total(
         abs(times) * product(extents.get(name, symbol(name)) for name in names)
-        for names, times in terms_of(margin.index)
+        for names, times in terms_of(margin.position)
     )
     terms = [x if x.dtype == INT64 else make("cast", x) for x, _ in margin.scalars]
     terms = [
@@ -130,7 +132,7 @@ def _guard(nest: Nest, like: Node, margin: _Affine) -> list[Node]:
     clamped = make("maximum", make("minimum", value, limit), make("index", expressions=(-reach,)))
     name = nest.variables.fresh(2 * reach + 1, "g")
     bound = make("bind", make("add", clamped, limit), detail=name)
-    make("inside", bound, expressions=(margin.index + symbol(name) - reach,))
+    make("inside", bound, expressions=(margin.position + symbol(name) - reach,))
     return made
 
 

@@ -16,16 +16,16 @@ from fusile.passes.tiling.schedule import Candidate, Schedule, schedule_candidat
 
 _TALLEST = 8
 """Rows of a register tile. Each has a pointer of its own."""
-_MOST_PANELS = 8
+_MOST_ROWS = 128
 _HALF_PAGE = 2048
 _LEAST_SIDE = 16
 """Of any block that Triton multiplies."""
 
 
-def panel_rows(target: CpuTarget, dtypes: list[DType], rows: int) -> int:
-    """How many of a tile's `rows` lie across the vectors of one register tile."""
+def panel_rows(target: CpuTarget, dtypes: list[DType], block: int) -> int:
+    """How many of a block's rows lie across the vectors of one register tile: a power of two that divides them."""
     lanes = target.vector_bytes // max(dtype.itemsize for dtype in dtypes)
-    return min(lanes * target.registers // 8, max(lanes, power_of_two(rows)))
+    return min(lanes * target.registers // 8, block & -block)
 
 
 def register_rows(target: CpuTarget, panel_bytes: int, count: int | None) -> int:
@@ -54,7 +54,6 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     rows, keys = trips[chain.row], trips[chain.key]
     if 2 * rows * size <= target.vector_bytes and (thin := _thin_schedule(chain, nest, target, size)):
         return thin
-    panel = panel_rows(target, dtypes, rows if isinstance(extents[chain.row], int) else max(rows, 16))
     batches = math.prod(trips[name] for name in chain.batch)
     widths = [trips[node.bound[0]] for node in chain.inner] + [trips[name] for name in chain.outer.values()]
 
@@ -67,15 +66,20 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     fetching += 3 * sum(map(is_copied, products)) / len(products)
     is_slanted = any(coefficient_of(guard, chain.row) for guard in chain.guards)
 
-    def time(block: int) -> float:
-        programs = batches * math.ceil(rows / block)
-        seen = keys + block if is_slanted else keys
-        idle = 1 + ENOUGH_ROWS / 4 / programs  # Not by the cores: where a block starts decides the order of its sums.
-        return seen * (1 + fetching / min(block, rows)) * idle
+    lanes = target.vector_bytes // size
 
-    block = min((panel * count for count in range(1, _MOST_PANELS + 1)), key=time)
+    def time(block: int) -> float:
+        panel, programs = panel_rows(target, dtypes, block), batches * math.ceil(rows / block)
+        padded = math.ceil(rows / panel) * panel if isinstance(extents[chain.row], int) else rows + panel / 2
+        seen = keys + block if is_slanted else keys
+        # With one vector, each multiply-add waits for a broadcast.
+        pace = 1.5 if panel == lanes else 1 + lanes / panel / 8
+        idle = 1 + ENOUGH_ROWS / 4 / programs  # Not by the cores: where a block starts decides the order of its sums.
+        return padded * seen * pace * (1 + fetching / min(block, rows)) * idle
+
+    block = min(range(lanes, _MOST_ROWS + 1, lanes), key=time)
     # A block of values stays in the first-level cache while it is read by columns.
-    height = register_rows(target, panel * size, None)
+    height = register_rows(target, panel_rows(target, dtypes, block) * size, None)
     widest = max(min(trips[name], WIDEST_HEAD) for name in chain.columns)
     step = min(max(target.l1_bytes * 3 // 4 // (widest * size) // height, 6), 16) * height
     if isinstance(extents[chain.key], int) and keys <= 1.5 * step:
@@ -89,7 +93,7 @@ def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:
     chunks: dict[str, Size] = {name: blocks.get(name, 1) for name in grid}
     schedule = Schedule(grid, blocks, frozenset([chain.row]), flat, chunks, cycles, is_dot=True)
     if chain.crossed:
-        _cross(chain, nest, schedule, 2 * target.vector_bytes // size)
+        _cross(chain, nest, schedule, 2 * lanes)
     return schedule
 
 

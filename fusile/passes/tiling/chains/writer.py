@@ -119,7 +119,7 @@ class ChainWriter(KernelWriter):
 
         def bounds(for_all: bool) -> tuple[Size, Size]:
             starts, stops = key_bounds(chain.guards, chain.row, chain.key, (first, last), for_all)
-            start, stop = functools.reduce(sizes.maximum, starts, 0), functools.reduce(sizes.minimum, stops, keys)
+            start, stop = functools.reduce(sizes.maximum, [0, *starts]), functools.reduce(sizes.minimum, [keys, *stops])
             return sizes.minimum(start, keys), sizes.maximum(stop, 0)
 
         def edge(stem: str, value: Size) -> Size:
