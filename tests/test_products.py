@@ -18,6 +18,7 @@ SHAPES = {
     "inner products with one row": ("nt", 1, 1027, 515),
     "few columns": ("nn", 301, 259, 3),
     "few columns of a transpose": ("tn", 301, 259, 3),
+    "a short sum": ("nn", 71, 19, 53),
     "a long sum": ("tn", 9, 8300, 21),
 }
 OFTEN = ["streamed", "inner products"]
@@ -73,6 +74,18 @@ def test_a_product_serves_any_inner_size(name):
     for sizes in [(depth, columns), (depth + 37, 2), (5, columns + 9), (0, 3), (1, 1)]:
         x, w, bias = operands(layout, rows, *sizes)
         np.testing.assert_array_equal(compiled(x, w, bias), dense(x, w, bias))
+
+
+@pytest.mark.parametrize("rows", [7, 71])
+def test_a_last_strip_updates_each_row_once(rows):
+    def update(c, x, w):
+        c -= x @ w
+
+    x, w, _ = operands("nn", rows, 19, 53)
+    c = sample((rows, 53), np.float32)
+    expected = c - x @ w
+    fs.jit(update)(c, x, w)
+    np.testing.assert_array_equal(c, expected)
 
 
 def test_a_long_sum_with_few_results_is_shared_among_threads():

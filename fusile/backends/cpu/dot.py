@@ -10,6 +10,7 @@ With few rows the panels would not repay their cost, and the right operand is st
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from fusile.backends.cpu import registers
 from fusile.backends.cpu.blocks import Scope, Span
@@ -26,7 +27,9 @@ from fusile.passes.tiling.cpu_contraction import FEW_ROWS
 
 _UNROLL = 4
 """A loop's own instructions cost little alone, but a twelfth of the time when another thread shares the core."""
-_LAG = 64
+_SHALLOW = 128
+"""Steps, up to which passing the sums through memory on their way to the epilogue is a cost that shows."""
+_LAG = 128
 """Elements."""
 _WORTH_UNROLLING = 1 << 23
 """Multiply-adds. Fewer would take thousands of calls to repay the longer compile."""
@@ -53,6 +56,7 @@ class _OuterProducts:
         is_far = not isinstance(size := n.extent * k.extent, int) or size > 8 * self._emit.target.l2_bytes
         is_busy = m.most > 2 or is_far and tile.plain_step(RIGHT) is None
         self._prefetches_stream = is_busy and n.most > self._width and not k.is_whole
+        self._is_shallow = k.is_whole and k.most <= _SHALLOW and isinstance(n.extent, int) and tile.is_cheap()
         self._reuses_sums = k.is_whole and not self._is_by_columns
         self._sums = tile.memory("sums", (1 if self._reuses_sums else self._strips) * tile.height * tile.pitch)
         self._panels = tile.memory("panels", 0 if self._is_streamed else k.block * n.block)
@@ -100,7 +104,8 @@ class _OuterProducts:
             left = strips(row)
             tile.n.each(self._width, True, lambda panel: self._multiply(row, panel, left))
             count = tile.height if m.ragged(tile.height) == 0 else smaller(m.length - row, tile.height)
-            emit.branch(tile.is_last, lambda: tile.finish(row, count, self._sums_of(row)))
+            if not self._is_shallow:
+                emit.branch(tile.is_last, lambda: tile.finish(row, count, self._sums_of(row)))
 
         emit.loop(top, end, tile.height, [], strip)
 
@@ -112,7 +117,8 @@ class _OuterProducts:
             emit.loop(top, end, tile.height, [], lambda row: self._multiply(row, panel, strips(row)))
 
         tile.n.each(self._width, True, columns)
-        emit.branch(tile.is_last, lambda: tile.finish(0, tile.m.length, self._sums))
+        if not self._is_shallow:
+            emit.branch(tile.is_last, lambda: tile.finish(0, tile.m.length, self._sums))
 
     def _sums_of(self, row: Val) -> Val:
         return self._sums if self._reuses_sums else self._tile.at(self._sums, row * self._tile.pitch)
@@ -161,9 +167,28 @@ class _OuterProducts:
             columns = Span(column + number * lanes, lanes, lives[number])
             return tile.operand(RIGHT, k.at(Span(step)) | n.at(columns)).at({})
 
+        emit.location, count = tile.dot.location, len(lives)
+        zeros, unroll = (
+            registers.zeros(emit, tile.dtype, tile.height * count),
+            self._unroll if count == tile.vectors else 1,
+        )
+        sums = registers.accumulate(zeros, count, k.length, left, streamed if self._is_streamed else packed, unroll)
+        if self._is_shallow:
+            return self._finish(row, [Span(column + n * lanes, lanes, live) for n, live in enumerate(lives)], sums)
         corner = tile.at(self._sums_of(row), column)
-        places = [tile.at(corner, r * tile.pitch + v * lanes) for r in range(tile.height) for v in range(len(lives))]
-        emit.location = tile.dot.location
-        unroll = self._unroll if len(lives) == tile.vectors else 1
-        right, zeros = streamed if self._is_streamed else packed, registers.zeros(emit, tile.dtype, len(places))
-        tile.keep(places, registers.accumulate(zeros, len(lives), k.length, left, right, unroll))
+        tile.keep([tile.at(corner, r * tile.pitch + v * lanes) for r in range(tile.height) for v in range(count)], sums)
+
+    def _finish(self, top: Val, columns: Sequence[Span], sums: Sequence[Val]) -> None:
+        """Take a register tile straight through the epilogue."""
+        tile = self._tile
+        ragged = tile.m.ragged(tile.height)
+
+        def row(number: int) -> None:
+            for span, value in zip(columns, sums[number * len(columns) :]):
+                tile.finish_vector(top + number, span, value)
+
+        for number in range(tile.height):
+            if ragged == 0 or number < (ragged or 1):
+                row(number)
+            else:
+                self._emit.branch(top + number < tile.m.length, partial(row, number))

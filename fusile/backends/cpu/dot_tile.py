@@ -136,12 +136,15 @@ class Tile:
         is_plain = len(ops) == 1 and ops[0].name == "load" and not ops[0].attributes["guards"]
         return _slope(ops[0], self.k) if is_plain else None
 
-    def is_cheap(self, side: int) -> bool:
-        """Whether an operand's code is short enough to repeat."""
-        ops = self._prologues[side]
-        is_linear = all(None not in (_slope(op, self.n), _slope(op, self.k)) for op in self.loads(side))
-        has_guards = any(op.attributes["guards"] for op in self.loads(side))
-        return is_linear and not has_guards and sum(op.definition.cost for op in ops) <= _CHEAP
+    def is_cheap(self, side: int | None = None) -> bool:
+        """Whether an operand's code, or else the epilogue's, is short enough to repeat."""
+        ops = self._epilogue if side is None else self._prologues[side]
+        for op in ops:
+            if op.name in ("load", "store"):
+                slopes = _slope(op, self.n), _slope(op, self.k)
+                if op.attributes["guards"] or None in slopes or side is None and slopes[0] not in (0, 1):
+                    return False
+        return sum(op.definition.cost for op in ops) <= _CHEAP
 
     def prefetch(self, side: int, spans: dict[str, Span]) -> None:
         self._prefetch([op for op in self.loads(side) if _slope(op, self.k) != 0], spans)
@@ -167,17 +170,20 @@ class Tile:
 
     def finish(self, top: int | Val, count: int | Val, sums: Val) -> None:
         """Take rows of finished sums through the epilogue."""
-        emit, m, n = self.emit, self.m, self.n
+        emit, n = self.emit, self.n
         block = min(self.lanes * (2 if self.vectors % 2 == 0 else 1), 64)
 
         def piece(row: Val, columns: Span) -> None:
-            scope = self.scope.child(**m.at(Span(top + row)), **n.at(columns))
             value = emit.load(self.at(sums, row * self.pitch + columns.start), self.dtype, columns.size)
-            scope.values[self._loop.results[0]] = Block((), {(): value})
-            for op in self._epilogue:
-                scope.compute(op)
+            self.finish_vector(top + row, columns, value)
 
         emit.loop(0, count, 1, [], lambda row: n.each(block, True, lambda columns: piece(row, columns)))
+
+    def finish_vector(self, row: Val, columns: Span, sums: Val) -> None:
+        scope = self.scope.child(**self.m.at(Span(row)), **self.n.at(columns))
+        scope.values[self._loop.results[0]] = Block((), {(): sums})
+        for op in self._epilogue:
+            scope.compute(op)
 
     def _prefetch(self, ops: Sequence[Op], spans: dict[str, Span]) -> None:
         scope = self.scope.child(**spans)

@@ -25,9 +25,9 @@ _GPU_SIDE, _CPU_SIDE = 64, 128
 """About how long a side of a tile must be."""
 _CPU_PROGRAMS = 64
 """It is fixed, so that no sum's order depends on the number of threads."""
-_WIDE, _WORTH_A_KERNEL = 256, 1 << 28
+_WIDE, _WORTH_A_KERNEL = 256, 1 << 27
 """Columns, and multiply-adds."""
-_LONG_ROW, _LARGE_MATRIX = 256, 1 << 19
+_LONG_ROW, _LARGE_MATRIX = 256, 1 << 17
 _LEAST_SLAB = 1024
 
 
@@ -99,9 +99,9 @@ def transpose_once(r: Rewriter, op: Op) -> ir.Value | None:
     sizes, side = _sizes(r, op), int(result[-1:] in parts[0])
     part, x = parts[side], op.operands[side]
     summed, own = [label for label in part if label not in result], [n for n in part if n not in parts[1 - side]]
-    if len(summed) != 1 or len(own) != 1 or not result or result[-1] in part or _fastest(r, x, part) not in own:
+    if len(own) != 1 or not result or result[-1] in part or _fastest(r, x, part) not in own:
         return None
-    rows, depth, columns = (r.typical(sizes[label]) for label in (*own, *summed, result[-1]))
+    rows, depth, columns = (r.typical(product(map(sizes.__getitem__, axes))) for axes in (own, summed, result[-1]))
     if rows <= FEW_ROWS or columns < _WIDE or rows * depth * columns < _WORTH_A_KERNEL:
         return None
     order = [label for label in part if label not in summed] + summed

@@ -28,10 +28,15 @@ _DEEPEST_STREAM = 256
 """Rows that are short are adjacent in memory, and so may be read many at a time."""
 _STREAMED_ROWS = 16
 """Rows of the right operand that are read side by side when it is not packed."""
+_TYPICAL = 960
+"""Stands for a size that is large or unknown. Most tiles divide it."""
+_MOST_STREAMS = 6
+"""Columns of a tile of inner products. Each needs a register for its address, and perhaps one for its scale."""
 _MOST_STREAMED = 16
 """Rows of the left operand."""
-_ROW_COST, _COLUMN_COST = 3, 16
-"""Reading a tile's row takes as long as multiplying it by so many columns, and packing a column as by so many rows."""
+_IN_PLACE, _PACKED = 3, 16
+"""Reading a row or column of an operand takes as long as multiplying it by so many of the other's."""
+_TILE_CYCLES = 200
 _STREAM_COST = 256
 """Elements that could be read while the hardware notices that a row has begun."""
 _ROUNDS_PLAYED = 8
@@ -54,11 +59,15 @@ class _Limits(NamedTuple):
     columns: int
     """The most that a tile may have."""
     streams: bool
+    row_cost: float
+    column_cost: float
+    """What a tile spends to read each of its rows or columns, as the columns or rows that take as long to multiply."""
 
 
 def inner_product_tile(target: CpuTarget, dtype: DType, rows: Size) -> tuple[int, int]:
     """How many rows and columns to accumulate, with a register for each sum."""
-    return register_tile(target, dtype, rows, 840 * target.vector_bytes)
+    height, width = register_tile(target, dtype, rows, _TYPICAL * target.vector_bytes)
+    return height, min(width, _MOST_STREAMS)
 
 
 def crowds_cache(pitch: float, dtype: DType) -> bool:
@@ -70,8 +79,10 @@ def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) ->
     """How many rows, and how many vectors of columns, to accumulate in registers."""
     lanes = target.vector_bytes // dtype.itemsize
     spare = 1 if target.has_fma and dtype.kind == "f" else 2
-    vectors = -(-(columns if isinstance(columns, int) else 960) // lanes)
-    shapes = [(h, w) for h in range(1, 13) for w in range(1, MOST_VECTORS + 1) if h * w + w + spare <= target.registers]
+    vectors = -(-(columns if isinstance(columns, int) else _TYPICAL) // lanes)
+    shapes = [(h, w) for h in range(1, 13) for w in range(1, MOST_VECTORS + 1)]
+    # A step holds its columns in registers, unless only one row uses them.
+    shapes = [(h, w) for h, w in shapes if h * w + (w if h > 1 else 1) + spare <= target.registers]
     return min(shapes, key=lambda shape: (_cycles(shape, rows, vectors), math.prod(shape)))
 
 
@@ -88,7 +99,7 @@ def _cycles(shape: tuple[int, int], rows: Size, vectors: int) -> float:
     height, width = shape
     full, rest = divmod(vectors, width)
     steps = [max(height * n / 2, (height + n) * 0.55, 4) + 0.1 * (height + 2 * n) if n else 0 for n in (width, rest)]
-    return -(-(rows if isinstance(rows, int) else 960) // height) * (full * steps[0] + steps[1])
+    return -(-(rows if isinstance(rows, int) else _TYPICAL) // height) * (full * steps[0] + steps[1])
 
 
 def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
@@ -109,10 +120,10 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     most_columns = max(width, min(limits.columns, _WIDEST // size) // width * width)
     most_rows = max(1, target.l2_bytes * 2 // (most_columns * size) // height) * height
     # Each tile would stream all of its columns again.
-    unit = -(-rows // height) * height if limits.streams and rows <= FEW_ROWS and columns > width else height
+    unit = -(-rows // height) * height if limits.streams and rows <= FEW_ROWS else height
     most = max(most_rows, unit), most_columns
-    overheads = (_ROW_COST + _STREAM_COST // rows, 0) if limits.streams else (_ROW_COST, _COLUMN_COST)
-    tile_rows, tile_columns = _share(rows, columns, batches, (unit, width), most, overheads, target.cores)
+    costs = limits.row_cost, limits.column_cost, _TILE_CYCLES * 2 * lanes / depth
+    tile_rows, tile_columns = _share(rows, columns, batches, (unit, width), most, costs, target.cores)
     if m and not isinstance(extents[m], int):
         tile_rows = max(tile_rows, 16 * height)
     if not isinstance(extents[n], int):
@@ -170,15 +181,15 @@ def _streamed(nest: Nest, product: _Product, tile: tuple[int, int], target: CpuT
     extents, size = nest.variables.extents, right.dtype.itemsize
     rows, columns, depth = (_trips(nest, name) for name in (m, n, k))
     if right.kind == "load" and stride(nest, right, n) == 1 and stride(nest, right, k) == extents[n] == tile[1]:
-        return _packed(nest, product, tile[1], target)._replace(streams=True)
+        return _packed(nest, product, tile[1], target)._replace(streams=True, column_cost=_IN_PLACE)
     if m and not isinstance(extents[m], int):
         return None
     if not _runs_along(nest, right, n):
         if rows > min(FEW_ROWS // 2, depth // _STEPS_PER_ROW) or not _runs_along(nest, right, k):
             return None
         slab = min(target.l2_bytes // 2 // rows, 4 * _PAGE) // size
-        return _Limits(_even_part(extents[k], slab, CACHE_LINE), _WIDEST // size, True)
-    if rows > _MOST_STREAMED:
+        return _Limits(_even_part(extents[k], slab, CACHE_LINE), _WIDEST // size, True, _PACKED, 0)
+    if rows > (_MOST_STREAMED if columns * depth * size > target.l1_bytes else 2 * tile[0]):
         return None
     loads = [x for x in cone([right]) if x.kind == "load" and {n, k} <= x.free]
     slab = min(6 * rows * max((size // x.dtype.itemsize for x in loads), default=1), _STREAMED_ROWS)
@@ -188,7 +199,7 @@ def _streamed(nest: Nest, product: _Product, tile: tuple[int, int], target: CpuT
             slab = min(slab, _STREAMED_ROWS // 2)
     if isinstance(extents[n], int):
         slab = max(slab, min(target.l1_bytes // 4 // (columns * size), _DEEPEST_STREAM))
-    return _Limits(_even_part(extents[k], slab), target.l1_bytes // (rows * size), True)
+    return _Limits(_even_part(extents[k], slab), target.l1_bytes // (rows * size), True, _STREAM_COST / rows, 0)
 
 
 def _packed(nest: Nest, product: _Product, width: int, target: CpuTarget) -> _Limits:
@@ -206,9 +217,9 @@ def _packed(nest: Nest, product: _Product, width: int, target: CpuTarget) -> _Li
     elif is_plain and rows * depth * size <= 16 * target.l2_bytes:
         slab = room // (2 * width)
     else:
-        slab = room // ((4 if is_plain else 8) * width)
+        slab = room // (min(4 if is_plain else 12, math.ceil(_trips(nest, n) / width) + 1) * width)
     slab = _even_part(nest.variables.extents[k], min(slab, _PAGE // 4), 4)
-    return _Limits(slab, room // min(slab, max(depth, 64)), False)
+    return _Limits(slab, room // min(slab, max(depth, 64)), False, _IN_PLACE if is_plain else _PACKED, _PACKED)
 
 
 def _even_part(extent: Size, most: int, step: int = 1) -> int:
@@ -225,11 +236,11 @@ def _share(
     batches: int,
     unit: tuple[int, int],
     most: tuple[int, int],
-    overheads: tuple[int, int],
+    costs: tuple[float, float, float],
     cores: int,
 ) -> tuple[int, int]:
     """The tile that finishes soonest, counting its packing, and the cores that a last round leaves idle."""
-    per_row, per_column = overheads
+    per_row, per_column, per_tile = costs
 
     def sizes(extent: int, step: int, limit: int) -> set[int]:
         fewest = math.ceil(extent / limit)
@@ -239,8 +250,8 @@ def _share(
     def parts(extent: int, size: int) -> list[int]:
         return [size] * (extent // size) + [extent % size] * bool(extent % size)
 
-    def cost(height: int, width: int) -> int:
-        return -(-height // unit[0]) * unit[0] * (width + per_row) + per_column * width
+    def cost(height: int, width: int) -> float:
+        return -(-height // unit[0]) * unit[0] * (width + per_row) + per_column * width + per_tile
 
     def time(tile: tuple[int, int]) -> float:
         count, largest = (
@@ -249,8 +260,8 @@ def _share(
         )
         if batches * math.prod(count) > _ROUNDS_PLAYED * cores:
             total = rows * (columns + per_row * count[1]) + per_column * columns * count[0]
-            return batches * total / cores + largest / 2
-        ends = [0] * cores
+            return batches * (total + per_tile * math.prod(count)) / cores + largest / 2
+        ends = [0.0] * cores
         for each in [cost(h, w) for h in parts(rows, tile[0]) for w in parts(columns, tile[1])] * batches:
             heapq.heapreplace(ends, ends[0] + each)
         # Cores seldom run at one speed, and the slowest holds up the others for part of a tile.
