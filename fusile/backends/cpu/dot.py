@@ -30,7 +30,7 @@ _UNROLL = 4
 _SHALLOW = 128
 """Steps, up to which passing the sums through memory on their way to the epilogue is a cost that shows."""
 _LAG = 128
-"""Elements."""
+"""Elements by which the prefetch of a streamed operand trails its loads."""
 _WORTH_UNROLLING = 1 << 23
 """Multiply-adds. Fewer would take thousands of calls to repay the longer compile."""
 
@@ -168,10 +168,8 @@ class _OuterProducts:
             return tile.operand(RIGHT, k.at(Span(step)) | n.at(columns)).at({})
 
         emit.location, count = tile.dot.location, len(lives)
-        zeros, unroll = (
-            registers.zeros(emit, tile.dtype, tile.height * count),
-            self._unroll if count == tile.vectors else 1,
-        )
+        zeros = registers.zeros(emit, tile.dtype, tile.height * count)
+        unroll = self._unroll if count == tile.vectors else 1
         sums = registers.accumulate(zeros, count, k.length, left, streamed if self._is_streamed else packed, unroll)
         if self._is_shallow:
             return self._finish(row, [Span(column + n * lanes, lanes, live) for n, live in enumerate(lives)], sums)

@@ -23,6 +23,7 @@ LEFT, RIGHT = 0, 1
 _STEPS_AHEAD = 12
 """How far packing prefetches: its rows are too short and too far apart for the hardware to."""
 _CHEAP = 8
+"""Instructions for an element."""
 
 
 class Axis:

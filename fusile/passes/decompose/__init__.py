@@ -47,6 +47,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
     else:
         rules["argreduce"].append(search_best_chunk)
         rules["contract"] += [accumulate_in_float32, convolution.split_long_sum]
-        of_matrices = [partial(rule, target=target) for rule in (sum_products, split_contraction, pack_before_loop)]
-        rules["contract"] += map(convolution.unless_convolution, [*of_matrices, transpose_once])
+        of_matrices: list[Rule] = [partial(rule, target=target) for rule in (sum_products, split_contraction)]
+        of_matrices += [partial(pack_before_loop, target=target), transpose_once]
+        rules["contract"] += map(convolution.unless_convolution, of_matrices)
     return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts}, scan=loops.index_rows)

@@ -28,6 +28,7 @@ _CPU_PROGRAMS = 64
 _WIDE, _WORTH_A_KERNEL = 256, 1 << 27
 """Columns, and multiply-adds."""
 _LONG_ROW, _LARGE_MATRIX = 256, 1 << 17
+"""Elements."""
 _LEAST_SLAB = 1024
 
 

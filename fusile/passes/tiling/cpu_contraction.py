@@ -24,6 +24,8 @@ _WIDEST = 8192
 """Bytes in one row of a tile."""
 _PAGE = 4096
 _BYTES_PER_CYCLE = 16
+_DEEPEST = 1024
+"""Steps in a slab. More would save little, and the rounding error of a sum grows with them."""
 _DEEPEST_STREAM = 256
 """Rows that are short are adjacent in memory, and so may be read many at a time."""
 _STREAMED_ROWS = 16
@@ -37,9 +39,11 @@ _MOST_STREAMED = 16
 _IN_PLACE, _PACKED = 3, 16
 """Reading a row or column of an operand takes as long as multiplying it by so many of the other's."""
 _TILE_CYCLES = 200
+"""To start one."""
 _STREAM_COST = 256
 """Elements that could be read while the hardware notices that a row has begun."""
-_ROUNDS_PLAYED = 8
+_MOST_DEALT = 32
+"""So few tiles are dealt to the cores one by one, since the narrow ones at the edges then matter."""
 _STEPS_PER_ROW = 16
 """A sum so long, for each row, repays adding up the lanes of each result, or storing it with a stride."""
 
@@ -119,7 +123,7 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     limits = _streamed(nest, product, (height, width), target) or _packed(nest, product, width, target)
     most_columns = max(width, min(limits.columns, _WIDEST // size) // width * width)
     most_rows = max(1, target.l2_bytes * 2 // (most_columns * size) // height) * height
-    # Each tile would stream all of its columns again.
+    # A few rows stay together, since each tile would stream all of its columns again.
     unit = -(-rows // height) * height if limits.streams and rows <= FEW_ROWS else height
     most = max(most_rows, unit), most_columns
     costs = limits.row_cost, limits.column_cost, _TILE_CYCLES * 2 * lanes / depth
@@ -194,9 +198,9 @@ def _streamed(nest: Nest, product: _Product, tile: tuple[int, int], target: CpuT
     loads = [x for x in cone([right]) if x.kind == "load" and {n, k} <= x.free]
     slab = min(6 * rows * max((size // x.dtype.itemsize for x in loads), default=1), _STREAMED_ROWS)
     # A line that takes several loads must stay in cache between them, and few rows gain little from a deep slab.
-    if target.vector_bytes < CACHE_LINE:
-        if rows <= tile[0] or any(crowds_cache(stride(nest, x, k), x.dtype) for x in loads):
-            slab = min(slab, _STREAMED_ROWS // 2)
+    is_crowded = any(crowds_cache(stride(nest, x, k), x.dtype) for x in loads)
+    if target.vector_bytes < CACHE_LINE and (is_crowded or rows <= tile[0]):
+        slab = min(slab, _STREAMED_ROWS // 2)
     if isinstance(extents[n], int):
         slab = max(slab, min(target.l1_bytes // 4 // (columns * size), _DEEPEST_STREAM))
     return _Limits(_even_part(extents[k], slab), target.l1_bytes // (rows * size), True, _STREAM_COST / rows, 0)
@@ -213,12 +217,14 @@ def _packed(nest: Nest, product: _Product, width: int, target: CpuTarget) -> _Li
     room = target.l2_bytes * 3 // 8 // size
     is_plain = left.kind == "load" and stride(nest, left, k) == 1
     if rows <= FEW_ROWS and _runs_along(nest, right, n) and _trips(nest, n) * depth > room:
+        # The next slab is prefetched beside the panels.
         slab, room = max(2 * rows, room // 2 // _trips(nest, n)), room * 2 // 3
     elif is_plain and rows * depth * size <= 16 * target.l2_bytes:
         slab = room // (2 * width)
     else:
         slab = room // (min(4 if is_plain else 12, math.ceil(_trips(nest, n) / width) + 1) * width)
-    slab = _even_part(nest.variables.extents[k], min(slab, _PAGE // 4), 4)
+    extent = nest.variables.extents[k]
+    slab = _even_part(extent, min(slab, _DEEPEST, _DEEPEST if isinstance(extent, int) else max(depth, 256)), 4)
     return _Limits(slab, room // min(slab, max(depth, 64)), False, _IN_PLACE if is_plain else _PACKED, _PACKED)
 
 
@@ -239,13 +245,16 @@ def _share(
     costs: tuple[float, float, float],
     cores: int,
 ) -> tuple[int, int]:
-    """The tile that finishes soonest, counting its packing, and the cores that a last round leaves idle."""
+    """The tile that finishes soonest, counting its packing, and the cores that a last round leaves idle.
+
+    `costs` are for each row, each column and each tile, in results that take as long.
+    """
     per_row, per_column, per_tile = costs
 
     def sizes(extent: int, step: int, limit: int) -> set[int]:
         fewest = math.ceil(extent / limit)
-        more = range(0, 4 * cores, -(-cores // 4))
-        return {math.ceil(extent / (fewest + extra) / step) * step for extra in more}
+        counts = {*range(fewest, fewest + 8), *(n << shift for n in (2, 3) for shift in range(cores.bit_length() + 1))}
+        return {math.ceil(extent / count / step) * step for count in counts if count >= fewest}
 
     def parts(extent: int, size: int) -> list[int]:
         return [size] * (extent // size) + [extent % size] * bool(extent % size)
@@ -254,18 +263,16 @@ def _share(
         return -(-height // unit[0]) * unit[0] * (width + per_row) + per_column * width + per_tile
 
     def time(tile: tuple[int, int]) -> float:
-        count, largest = (
-            (math.ceil(rows / tile[0]), math.ceil(columns / tile[1])),
-            cost(*map(min, tile, (rows, columns))),
-        )
-        if batches * math.prod(count) > _ROUNDS_PLAYED * cores:
-            total = rows * (columns + per_row * count[1]) + per_column * columns * count[0]
-            return batches * (total + per_tile * math.prod(count)) / cores + largest / 2
-        ends = [0.0] * cores
-        for each in [cost(h, w) for h in parts(rows, tile[0]) for w in parts(columns, tile[1])] * batches:
-            heapq.heapreplace(ends, ends[0] + each)
+        down, across = math.ceil(rows / tile[0]), math.ceil(columns / tile[1])
+        if (count := batches * down * across) > _MOST_DEALT:
+            end = math.ceil(count / cores) * cost(math.ceil(rows / down), math.ceil(columns / across))
+        else:
+            ends = [0.0] * cores
+            for each in [cost(h, w) for h in parts(rows, tile[0]) for w in parts(columns, tile[1])] * batches:
+                heapq.heapreplace(ends, ends[0] + each)
+            end = max(ends)
         # Cores seldom run at one speed, and the slowest holds up the others for part of a tile.
-        return max(ends) + largest / 8
+        return end + cost(min(tile[0], rows), min(tile[1], columns)) / 8
 
     tiles = [(h, w) for h in sizes(rows, unit[0], most[0]) for w in sizes(columns, unit[1], most[1])]
     return min(sorted(tiles), key=time)
