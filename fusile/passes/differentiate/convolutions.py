@@ -47,11 +47,42 @@ class _Slide(NamedTuple):
     phases: list[_Phase]
 
 
-def pull_through_windows(
-    w: Writer, op: Op, side: int, g: ir.Value, values: Mapping[ir.Value, ir.Value]
+class _Input(NamedTuple):
+    """The array under a convolution's windows and their padding."""
+
+    found: Convolution
+    value: ir.Value
+    slides: list[_Slide]
+    loops: list[Factor]
+    """Its axes, before those that tile one axis are merged."""
+
+
+def pull_convolution(
+    w: Writer, op: Op, position: int, g: ir.Value, values: Mapping[ir.Value, ir.Value]
 ) -> tuple[ir.Value, ir.Value] | None:
-    """If that operand of the contraction is windows, the array under them and its padding, with its cotangent."""
-    found = convolution_of(op, _producer, side)
+    """For an operand of a convolution: the kernel or the array under the windows, with a term of its cotangent."""
+    x = _input_of(op)
+    if x is None:
+        return None
+    mine, theirs, result = x.found.labels
+    windows, kernel = op.operands[x.found.side], op.operands[1 - x.found.side]
+    if position == x.found.side:
+        return x.value, _convolve(w, x, g, w.harmless(values[kernel], theirs, g, result))
+    if g not in w.masked or not {x.value, windows} <= values.keys():
+        return None
+    # The same views of a cleaner array are still windows, which cleaner windows would not be.
+    clean = {x.value: _harmless(w, x, values[x.value], g)}
+    if (source := x.found.windows.source) != x.value:
+        pad = reading.read(source.owner)
+        clean[source] = w.op("update_slice", values[pad.operands[0]], clean[x.value], **pad.attributes)
+    for view in x.found.windows.ops:
+        clean[view.result] = w.op(view.name, clean[view.operands[0]], **view.attributes)
+    g = w.harmless(g, result, values[windows], mine) if values[windows] in w.masked else g
+    return kernel, w.op("contract", clean[windows], g, subscripts=f"{mine},{result}->{theirs}")
+
+
+def _input_of(op: Op) -> _Input | None:
+    found = convolution_of(op, _producer)
     if not isinstance(found, Convolution) or 0 in found.sizes.values():
         return None
     if op.type.dtype in HALVES or any(view.name == "cast" for view in found.windows.ops):
@@ -70,7 +101,7 @@ def pull_through_windows(
             return None
     if math.prod(len(slide.phases) for slide in slides) > _MOST_PHASES or math.prod(map(_waste, slides)) > _MOST_WASTE:
         return None
-    return x, _convolve(w, found, slides, loops, x, g, values[op.operands[1 - side]])
+    return _Input(found, x, slides, loops)
 
 
 def _producer(value: ir.Value) -> Op | None:
@@ -125,37 +156,76 @@ def _waste(slide: _Slide) -> float:
     return work / least if isinstance(work, int) and isinstance(least, int) else 1
 
 
-def _convolve(
-    w: Writer, found: Convolution, slides: list[_Slide], loops: list[Factor], x: ir.Value, g: ir.Value, kernel: ir.Value
-) -> ir.Value:
-    """`loops` are the axes of the result, before those that tile an axis of `x` are merged."""
+def _spelt_out(x: _Input) -> tuple[list[Factor], list[Factor]]:
+    """The axes of the kernel and of the result, with none merged, and with those of size 1 that slide."""
+    found = x.found
     groups = dict(zip(found.labels[0], found.windows.axes))
     groups |= {label: [Factor(-1, size, 1)] for label, size in found.sizes.items() if label not in groups}
     of_kernel, of_g = ([factor for label in labels for factor in groups[label]] for labels in found.labels[1:])
-    of_kernel += [slide.tap for slide in slides if slide.tap not in of_kernel]
-    of_g += [slide.place for slide in slides if slide.place not in of_g]
-    kernel, g = (w.reshape(v, tuple(f.extent for f in own)) for v, own in ((kernel, of_kernel), (g, of_g)))
+    of_kernel += [slide.tap for slide in x.slides if slide.tap not in of_kernel]
+    return of_kernel, of_g + [slide.place for slide in x.slides if slide.place not in of_g]
+
+
+def _harmless(w: Writer, x: _Input, value: ir.Value, g: ir.Value) -> ir.Value:
+    """`value`, less the infinities and NaNs that only windows with a cotangent of zero have."""
+    _, of_g = _spelt_out(x)
+    g, like = w.reshape(g, _extents(of_g)), w.type_of(value)
+    is_met, kept = w.op("not_equal", g, w.full(0, w.type_of(g))), [factor for factor in x.loops if factor in of_g]
+    if outputs := tuple(axis for axis, factor in enumerate(of_g) if factor not in kept):
+        is_met = w.op("reduce", is_met, combine="bitwise_or", axes=outputs)
+    is_met = w.transpose(is_met, map([factor for factor in of_g if factor in kept].index, kept))
+    lengths = list(_extents(x.loops))
+    for slide in x.slides:
+        axis = kept.index(slide.place)
+        lengths[x.loops.index(slide.place)] = like.shape[slide.axis]
+        is_met = _covered(w, is_met, axis, slide, like.shape[slide.axis])
+    is_met = w.reshape(w.spread(is_met, tuple(lengths), map(x.loops.index, kept)), like.shape)
+    return w.op("where", w.op("bitwise_or", is_met, w.is_finite(value)), value, w.full(0, like))
+
+
+def _covered(w: Writer, flags: ir.Value, axis: int, slide: _Slide, length: Size) -> ir.Value:
+    """Along one axis, from a flag for each window to whether any that has a place is flagged."""
+    shape, rank = w.type_of(flags).shape, len(w.type_of(flags).shape)
+    total, (flags, margins) = w.zeros(replaced(shape, axis, length), flags), _padded(w, flags, {axis: slide.phases})
+    for phase in slide.phases:
+        part = w.op("reduce", _windows(w, flags, axis, margins[axis], phase), combine="bitwise_or", axes=(rank,))
+        starts, steps = replaced((0,) * rank, axis, phase.first), replaced((1,) * rank, axis, slide.stride)
+        total = w.op("update_slice", total, part, starts=starts, steps=steps)
+    return total
+
+
+def _extents(factors: list[Factor]) -> tuple[Size, ...]:
+    return tuple(factor.extent for factor in factors)
+
+
+def _windows(w: Writer, g: ir.Value, axis: int, margin: int, phase: _Phase) -> ir.Value:
+    """For each place of a phase, the results that read it, along a new last axis."""
+    low, last = min(phase.shifts), len(w.type_of(g).shape)
+    windows = w.along(w.op("window", g, axis=axis, length=max(phase.shifts) - low + 1), axis, margin + low, phase.count)
+    return w.along(windows, last, phase.shifts.start - low, len(phase.taps), phase.shifts.step)
+
+
+def _convolve(w: Writer, x: _Input, g: ir.Value, kernel: ir.Value) -> ir.Value:
+    (of_kernel, of_g), slides, loops = _spelt_out(x), x.slides, x.loops
+    kernel, g = w.reshape(kernel, _extents(of_kernel)), w.reshape(g, _extents(of_g))
     letters = dict(zip(dict.fromkeys([*of_g, *of_kernel]), string.ascii_letters))
     parts = [*of_g, *(slide.tap for slide in slides)], of_kernel, loops
     subscripts = "{},{}->{}".format(*("".join(letters[factor] for factor in part) for part in parts))
 
     g, margins = _padded(w, g, {of_g.index(slide.place): slide.phases for slide in slides})
-    like, axes = type_of(x), [slide.axis for slide in slides]
+    like, axes = type_of(x.value), [slide.axis for slide in slides]
     is_covered = all(len(slide.phases) == slide.stride for slide in slides)
     total = w.op("empty", shape=like.shape, dtype=like.dtype) if is_covered else w.full(0, like)
     for phases in itertools.product(*(slide.phases for slide in slides)):
         windows, taps = g, kernel
         shape, starts, steps = like.shape, (0,) * len(like.shape), (1,) * len(like.shape)
         for axis, slide, phase in zip(axes, slides, phases):
-            at, low = of_g.index(slide.place), min(phase.shifts)
-            windows = w.op("window", windows, axis=at, length=max(phase.shifts) - low + 1)
-            windows = w.along(windows, at, margins[at] + low, phase.count)
-            last = len(w.type_of(windows).shape) - 1
-            windows = w.along(windows, last, phase.shifts.start - low, len(phase.taps), phase.shifts.step)
+            at = of_g.index(slide.place)
+            windows = _windows(w, windows, at, margins[at], phase)
             taps = w.along(taps, of_kernel.index(slide.tap), phase.taps.start, len(phase.taps), phase.taps.step)
             shape, starts = replaced(shape, axis, phase.count), replaced(starts, axis, phase.first)
             steps = replaced(steps, axis, slide.stride)
-        part = w.reshape(w.contract(windows, taps, subscripts), shape)
+        part = w.reshape(w.op("contract", windows, taps, subscripts=subscripts), shape)
         if product(steps) == 1:
             return part
         total = w.op("update_slice", total, part, starts=starts, steps=steps)

@@ -15,7 +15,7 @@ from fusile.dialects.reading import Function, Op, Step
 from fusile.passes.differentiate import folds
 from fusile.passes.differentiate.attention import pull_product
 from fusile.passes.differentiate.branches import Key, known_in
-from fusile.passes.differentiate.convolutions import pull_through_windows
+from fusile.passes.differentiate.convolutions import pull_convolution
 from fusile.passes.differentiate.dependence import is_float, sources
 from fusile.passes.differentiate.scans import ReversedScan
 from fusile.passes.differentiate.slopes import SLOPES, times_slope
@@ -112,7 +112,7 @@ class Tape:
             else:
                 left, right, result = split_subscripts(op.attributes["subscripts"])
                 g = w.dense(g, op.result)
-                if pulled := pull_through_windows(w, op, position, g, self.values):
+                if pulled := pull_convolution(w, op, position, g, self.values):
                     sums.add(pulled[:1], pulled[1:])
                     continue
                 factors = [(g, operands[1], f"{result},{right}->{left}"), (operands[0], g, f"{left},{result}->{right}")]

@@ -12,6 +12,7 @@ from fusile.passes.tiling.axes import fuse_loops
 from fusile.passes.tiling.gpu_loops import power_of_two
 from fusile.passes.tiling.nest import Nest, Node
 from fusile.passes.tiling.schedule import Candidate, Schedule, own_loops, schedule_candidates
+from fusile.passes.tiling.slides import find_slides
 
 _LEAST_SIDE = 16
 """Of any block that Triton multiplies."""
@@ -21,6 +22,7 @@ _IN_FLIGHT = 16 << 10
 """Bytes that a processor should ask for at once."""
 _WARPS = 4
 _GROUP = 8
+_LONG_SIDE = 512
 _RIVALS = 2
 _SMALL_TILE = 64 * 64
 _WORTH_TUNING = 1 << 24
@@ -45,6 +47,7 @@ def schedule_contraction(nest: Nest, target: GpuTarget) -> Schedule | None:
     node = nest.contraction
     if node is None:
         return None
+    _fuse_places(nest, node)
     variables, store, operands = nest.variables, nest.stores[0], _narrowest_operands(node)
     trips = {name: variables.typical(variables.extents[name]) for name in (*store.bound, *node.bound)}
     own = own_loops(node, store).values()
@@ -95,6 +98,16 @@ def schedule_contraction(nest: Nest, target: GpuTarget) -> Schedule | None:
     if all(name in schedule.grid and trips[name] > 2 * schedule.blocks[name] for name in (m, n)):
         schedule.group = _GROUP
     return schedule
+
+
+def _fuse_places(nest: Nest, node: Node) -> None:
+    """A convolution's rows of pixels, or of taps, are too short for a tile. Several make one side."""
+    variables = nest.variables
+    own = own_loops(node, nest.stores[0])
+    for operand, loops in own.items():
+        if all(own.values()) and len(loops) > 1 and find_slides(nest, operand, loops, node.bound):
+            while len(loops) > 1 and variables.typical(variables.extents[loops[-1]]) < _LONG_SIDE:
+                fuse_loops(nest, loops.pop(-2), loops[-1])
 
 
 def _narrowest_operands(node: Node) -> tuple[Node, ...]:

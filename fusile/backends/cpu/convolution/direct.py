@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
+from fusile.backends.cpu import registers
 from fusile.backends.cpu.convolution.operands import Footprint
 from fusile.backends.cpu.convolution.sides import Side, Stretch
-from fusile.backends.cpu.convolution.tile import Panels, Table, Tile, multiply_add, round_up
+from fusile.backends.cpu.convolution.tile import Panels, Table, Tile, round_up
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import evaluate, larger
 from fusile.dialects.reading import type_of
@@ -108,12 +109,14 @@ class DirectTile(Tile):
         )
         pointers, panel = [self.at(left, of_rows.get(row + n)) for n in range(self._height)], self._packed.at(0, column)
 
-        def step(number: Val, *sums: Val) -> list[Val]:
-            offset, line = of_steps.get(number), self.at(panel, number * self._packed.width)
-            vectors = [self.vector(line, each * lanes) for each in range(self._vectors)]
-            return multiply_add(sums, [partial(read, pointer, offset) for pointer in pointers], vectors)
-
-        sums = emit.loop(0, steps, 1, self.zeros(self._height * self._vectors), step)
+        offset = cache(of_steps.get)
+        sums = registers.accumulate(
+            registers.zeros(emit, self.dtype, self._height * self._vectors),
+            self._vectors,
+            steps,
+            lambda step, number: read(pointers[number], offset(step)),
+            lambda step, number: self.vector(self.at(panel, step * self._packed.width), number * lanes),
+        )
         corner = self._sums.at(row, column)
 
         def keep(add: bool) -> None:

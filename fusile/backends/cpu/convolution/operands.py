@@ -17,6 +17,18 @@ from fusile.backends.cpu.indices import Lanes, Position, larger, smaller
 from fusile.dialects.reading import Op, read, type_of
 from fusile.dialects.sizes import coefficient_of
 
+_PLANE = 512
+"""Elements, from which a step is taken to leave a plane."""
+
+
+def prefetch_plane(scope: Scope, ops: Sequence[Op], spans: Spans, name: str | None) -> None:
+    """A tile takes a short run from each of many planes, which the hardware does not foresee. `name` counts them."""
+    if name is not None:
+        later = scope.child(**spans | {name: Span(spans[name].start + 1)})
+        for op in ops:
+            if op.name in ("load", "store"):
+                later.prefetch(op)
+
 
 class Footprint(NamedTuple):
     """The elements that a block of windows covers."""
@@ -46,7 +58,11 @@ class Operand:
     def in_memory_order(self, stretches: Sequence[Stretch]) -> list[Stretch]:
         return sorted(stretches, key=lambda stretch: -max(steps_along(self.ops, stretch.name), default=0))
 
-    def interior(self, side: Side, others: Sequence[str], lanes: int) -> Interior:
+    def is_apart(self, stretch: Stretch) -> bool:
+        """Whether its steps are planes, and not rows."""
+        return max(steps_along(self.ops, stretch.name), default=0) >= _PLANE
+
+    def interior(self, side: Side, others: Sequence[str], lanes: int, ahead: str | None) -> Interior:
         """Testing for padding at each element would cost more than all the rest. `others` are its other loops."""
         emit, padding = self._scope.emit, self._padding()
         names = [stretch.name for stretch in side.stretches]
@@ -54,7 +70,7 @@ class Operand:
         slopes = [{name: s for name in (*names, *others) if (s := coefficient_of(g, name)) != 0} for g in guards]
         if not padding or any(list(s.values()) not in ([1], [-1]) or s.keys() & set(others) for s in slopes):
             zero = emit.constant(0, type_of(self._value).dtype, lanes)
-            return Interior(side.joined(self.ops), 0, zero, False, self._putter(self._scope, zero))
+            return Interior(side.joined(self.ops), 0, zero, False, self._putter(self._scope, zero, ahead))
 
         inside, fill_ops = padding
         scope = self._scope.child(**side.fixed, **{stretch.name: Span(stretch.start) for stretch in side.stretches})
@@ -67,7 +83,7 @@ class Operand:
             low, high = emit.constant(0), emit.constant(0) + stretch.length
             for slope, room in bounds:
                 low, high = (larger(low, -room), high) if slope == 1 else (low, smaller(high, room + 1))
-            inner = Stretch(stretch.name, stretch.start + low, larger(high - low, 0), stretch.most, None)
+            inner = stretch._replace(start=stretch.start + low, length=larger(high - low, 0), lengths=None)
             stretches.append(inner if bounds else stretch)
             first += low * pitch
 
@@ -79,7 +95,7 @@ class Operand:
         fill = emit.splat(fill, lanes)
         box = Side(*stretches, pitches=side.pitches, fixed=side.fixed)
         return Interior(
-            box.joined(self.ops), first, fill, True, self._putter(replace(self._scope, assumed=assumed), fill)
+            box.joined(self.ops), first, fill, True, self._putter(replace(self._scope, assumed=assumed), fill, ahead)
         )
 
     def _padding(self) -> tuple[Op, list[Op]] | None:
@@ -95,10 +111,11 @@ class Operand:
         path[0] = read(path[0].operands[2].owner)
         return (tests[0], path) if path[0].name == "constant" else None
 
-    def _putter(self, outer: Scope, fill: Val) -> Callable[[Val, Spans], None]:
+    def _putter(self, outer: Scope, fill: Val, ahead: str | None) -> Callable[[Val, Spans], None]:
         emit, lanes = outer.emit, fill.lanes
 
         def put(pointer: Val, spans: Spans) -> None:
+            prefetch_plane(outer, self.ops, spans, ahead)
             scope = outer.child(**spans)
             for op in self.ops:
                 scope.compute(op)

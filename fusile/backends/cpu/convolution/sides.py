@@ -29,6 +29,8 @@ class Stretch(NamedTuple):
     """The greatest length, or more."""
     lengths: frozenset[int] | None
     """All that the length can be, if that is known."""
+    has_lanes: bool
+    """Whether the ops' types have an axis for it. They have none for a range whose blocks are of one."""
 
     @classmethod
     def of(cls, op: Op, start: int | Val, scope: Scope) -> Stretch:
@@ -36,21 +38,21 @@ class Stretch(NamedTuple):
         name, block, extent = (op.attributes[key] for key in ("name", "block", "extent"))
         emit, is_known = scope.emit, isinstance(extent, int)
         length = extent if is_known else evaluate(emit, extent, scope.symbols)
-        whole = cls(name, emit.constant(0), length, block, frozenset([extent]) if is_known else None)
+        whole = cls(name, emit.constant(0), length, block, frozenset([extent]) if is_known else None, block > 1)
         return whole.part(emit.constant(start) if isinstance(start, int) else start, block)
 
     def part(self, first: Val, most: int) -> Stretch:
         """`first` is a multiple of `most`."""
         lengths = self.lengths and frozenset(n for size in self.lengths for n in (min(size, most), size % most) if n)
         length = min(lengths) if lengths and len(lengths) == 1 else smaller(self.length - first, most)
-        return Stretch(self.name, self.start + first, length, most, lengths)
+        return self._replace(start=self.start + first, length=length, most=most, lengths=lengths)
 
     def swept(self, other: Stretch, ratio: int) -> Stretch:
         """All that `self + ratio*other` takes, from its least."""
         pairs = itertools.product(self.lengths or (), other.lengths or ())
         lengths = frozenset(a + ratio * (b - 1) for a, b in pairs) or None
         length = self.length + (other.length - 1) * ratio
-        return Stretch(self.name, self.start, length, self.most + (other.most - 1) * ratio, lengths)
+        return self._replace(length=length, most=self.most + (other.most - 1) * ratio, lengths=lengths)
 
     def ragged(self, step: int) -> int | None:
         """The length of the last of its pieces of `step`, if there is only one that it can be."""
@@ -87,7 +89,7 @@ class Side:
             if slope is None or coefficient_of(size, last.name) != slope * inner.length:
                 return self
         lengths = last.lengths and frozenset(length * inner.length for length in last.lengths)
-        both = Stretch(inner.name, inner.start, last.length * inner.length, last.most * inner.length, lengths)
+        both = inner._replace(length=last.length * inner.length, most=last.most * inner.length, lengths=lengths)
         fixed = self.fixed | {last.name: Span(last.start)}
         return Side(*outer, both, pitches=[*self.pitches[:-2], 1], fixed=fixed).joined(ops)
 
@@ -97,7 +99,7 @@ class Side:
 
     def each(self, block: int, is_vector: bool, visit: Callable[[Val, Span, Spans], None]) -> None:
         """Visit pieces of the inner stretch, each with the number of its first element."""
-        emit = self.inner.start.emit
+        emit, block = self.inner.start.emit, block if self.inner.has_lanes else 1
 
         def nested(depth: int, number: Val, spans: Spans) -> None:
             stretch, is_inner = self.stretches[depth], depth == len(self.stretches) - 1

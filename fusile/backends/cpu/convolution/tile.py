@@ -5,14 +5,14 @@ Vectors run along the channels, which in memory may be the slowest axis. Both st
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlir import ir
 
 from fusile.backends.cpu.access import Access, load_transposed
 from fusile.backends.cpu.blocks import Block, Scope, Span
-from fusile.backends.cpu.convolution.operands import Operand
+from fusile.backends.cpu.convolution.operands import Operand, prefetch_plane
 from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import Lanes, Position, smaller
@@ -86,11 +86,7 @@ class Tile:
         return self.emit.load(self.at(pointer, offset), self.dtype, self.lanes)
 
     def scalar(self, pointer: Val, offset: int | Val = 0) -> Val:
-        """In every lane."""
-        return self.emit.splat(self.emit.load(self.at(pointer, offset), self.dtype), self.lanes)
-
-    def zeros(self, count: int) -> list[Val]:
-        return [self.emit.constant(0, self.dtype, self.lanes)] * count
+        return self.emit.load(self.at(pointer, offset), self.dtype)
 
     def cone(self, roots: Sequence[ir.Value]) -> list[Op]:
         """The ops that compute `roots`, short of the sum itself."""
@@ -106,7 +102,9 @@ class Tile:
 
     def copy(self, number: int, side: Side, memory: Val) -> None:
         """Compute an operand into memory that has room for a vector more, each element at its number."""
-        inside = self.operand(number).interior(side, [], self.lanes)
+        operand = self.operand(number)
+        planes = [x.name for x in side.stretches[:-1] if x.most > 1 and operand.is_apart(x)]
+        inside = operand.interior(side, [], self.lanes, planes[-1] if planes else None)
         if inside.is_padded:
             self._fill(memory, side.end, inside.fill)
         start = self.at(memory, inside.first)
@@ -115,10 +113,11 @@ class Tile:
     def pack(self, number: int, lines: Side, columns: Stretch, panels: Panels, has_gaps: bool = False) -> None:
         """Compute an operand into panels. Spare columns and gaps are filled, as stale memory may be slow or NaN."""
         emit, lanes, operand, across = self.emit, self.lanes, self.operand(number), Side(columns)
-        inside = operand.interior(lines, [columns.name], lanes)
+        is_turned = lines.is_along(operand.ops, _NEARLY_CONTIGUOUS) and not across.is_along(operand.ops)
+        inside = operand.interior(lines, [columns.name], lanes, columns.name if is_turned else None)
         has_gaps |= inside.is_padded
 
-        if across.is_along(operand.ops) or not inside.side.is_along(operand.ops, _NEARLY_CONTIGUOUS):
+        if not is_turned:
             if has_gaps or panels.width > lanes and columns.ragged(panels.width) != 0:
                 self._fill(panels.memory, panels.lines * round_up(columns.length, panels.width), inside.fill)
 
@@ -179,7 +178,12 @@ class Tile:
 
             emit.branch((column % band).eq(0), lambda: emit.loop(0, rows.end, band, [], turn))
             start = self.at(turned, column % band * pitch)
-            rows.each(lanes, True, lambda row, span, inner: piece(self.at(start, row), span, outer | inner))
+
+            def along(row: Val, span: Span, inner: Spans) -> None:
+                prefetch_plane(self.scope, ops, outer | inner, self.columns.name)
+                piece(self.at(start, row), span, outer | inner)
+
+            rows.each(lanes, True, along)
 
         across.each(1, False, one_column)
 
@@ -212,12 +216,3 @@ class Table(NamedTuple):
     def repeat_last(self, count: int | Val, stop: int | Val) -> None:
         """A register tile that runs past the last row repeats it, and those sums are ignored."""
         self.memory.emit.loop(count, stop, 1, [], lambda number: self.put(number, self.get(count - 1)))
-
-
-def multiply_add(sums: Sequence[Val], factors: Sequence[Callable[[], Val]], vectors: Sequence[Val]) -> list[Val]:
-    """One step of a register tile, which has a row for each factor."""
-    before, after = iter(sums), []
-    for load in factors:
-        factor = load()
-        after += [factor.emit.fma(factor, vector, next(before)) for vector in vectors]
-    return after

@@ -11,10 +11,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from fusile.backends.cpu import registers
 from fusile.backends.cpu.convolution import transforms
 from fusile.backends.cpu.convolution.operands import Footprint
 from fusile.backends.cpu.convolution.sides import Side, Stretch
-from fusile.backends.cpu.convolution.tile import Panels, Tile, multiply_add, round_up
+from fusile.backends.cpu.convolution.tile import Panels, Tile, round_up
 from fusile.backends.cpu.emit import Val
 from fusile.passes.tiling.cpu_direct import register_tile
 from fusile.passes.tiling.cpu_winograd import POINTS
@@ -114,7 +115,7 @@ class WinogradTile(Tile):
             return [total + sum(values[1:], values[0])]
 
         emit.loop(0, shape[1], 1, [], column)
-        return emit.loop(0, len(made), 1, self.zeros(1), row)[0]
+        return emit.loop(0, len(made), 1, registers.zeros(emit, self.dtype, 1), row)[0]
 
     def _taps_at(self, channel: Val, column: Val) -> Grid:
         """In the order in which they meet the data."""
@@ -160,15 +161,15 @@ class WinogradTile(Tile):
             def steps(count: int, first: int | Val, *sums: Val) -> Sequence[Val]:
                 left, right = self.at(strip, first * patches.lines), self.at(panel, first * width)
 
-                def step(number: int | Val, *sums: Val) -> list[Val]:
-                    line, factors = self.at(right, number * width), self.at(left, number)
-                    vectors = [self.vector(line, each * lanes) for each in range(self._vectors)]
-                    loads = [partial(self.scalar, factors, row * lanes) for row in range(self._height)]
-                    return multiply_add(sums, loads, vectors)
+                return registers.accumulate(
+                    sums,
+                    self._vectors,
+                    count,
+                    lambda step, row: self.scalar(self.at(left, step), row * lanes),
+                    lambda step, number: self.vector(self.at(right, step * width), number * lanes),
+                )
 
-                return emit.loop(0, count, 1, sums, step)
-
-            sums: Sequence[Val] = self.zeros(self._height * self._vectors)
+            sums: Sequence[Val] = registers.zeros(emit, self.dtype, self._height * self._vectors)
             sums = emit.loop(0, depth - depth % lanes, lanes, sums, partial(steps, lanes))
             if depth % lanes:
                 sums = steps(depth % lanes, depth - depth % lanes, *sums)
@@ -206,12 +207,14 @@ class WinogradTile(Tile):
                 def tap(at: Val, *sums: Val) -> list[Val]:
                     i, j = at / wide, at % wide
                     data = self._data.at(corner + (y + i) * self._pitch + j, number)
-                    loads = [partial(self.scalar, data, x * lanes) for x in range(len(sums))]
-                    return multiply_add(sums, loads, [self.vector(taps, i * down + j * across)])
+                    factor = self.vector(taps, i * down + j * across)
+                    return [emit.fma(self.scalar(data, x * lanes), factor, total) for x, total in enumerate(sums)]
 
                 return emit.loop(0, high * wide, 1, sums, tap)
 
-            for x, value in enumerate(emit.loop(0, self._channels.length, 1, self.zeros(self._made[1]), channel)):
+            for x, value in enumerate(
+                emit.loop(0, self._channels.length, 1, registers.zeros(emit, self.dtype, self._made[1]), channel)
+            ):
                 emit.store(self.at(target[0], y * target[1] + x * target[2]), value)
 
         emit.loop(0, self._made[0], 1, [], row)

@@ -74,10 +74,10 @@ class Convolution(NamedTuple):
         return ((label, factor) for label, axis in zip(self.labels[0], self.windows.axes) for factor in axis)
 
 
-def convolution_of(op: Op, producer: Producer, side: int | None = None) -> Convolution | str | None:
+def convolution_of(op: Op, producer: Producer) -> Convolution | str | None:
     """For a contraction. A string says why its windows cannot be followed, and None that it has none."""
     *parts, result = split_subscripts(op.attributes["subscripts"])
-    for number in (0, 1) if side is None else (side,):
+    for number in (0, 1):
         if ops := _views_down_to_window(op.operands[number], producer):
             windows = _follow(ops)
             if isinstance(windows, str):
