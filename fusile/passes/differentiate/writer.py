@@ -183,7 +183,10 @@ class Writer:
     def repeat(self, step: Step, values: dict[ir.Value, ir.Value]) -> None:
         """Make a step again, on the counterparts of its operands, and note those of its results."""
         self.b.location, operands = step.location, [values[x] for x in step.operands]
-        if not isinstance(step, Op):
+        if isinstance(step, Call) and step.body.function in self.attentions:
+            # Its mask leaves no zeros in its results, which would cost every later product a search for them.
+            values.update(zip(step.results, self.inline(step.body.moved(values.__getitem__), [])))
+        elif not isinstance(step, Op):
             bodies = [body.moved(values.__getitem__) for body in step.bodies]
             if not self.makes_checks and any(isinstance(x, Op) and x.name == "check" for x in _within(step)):
                 bodies = list(map(self.rebuilt, bodies))

@@ -81,9 +81,9 @@ class _ThinChain:
                 else:
                     self._enter(op)
         rows = self._axes[self._row]
-        self._height = min(
-            power_of_two(rows.length if isinstance(rows.length, int) else rows.most), _TALLEST, self._lanes
-        )
+        count = rows.length if isinstance(rows.length, int) else rows.most
+        assert isinstance(count, int)
+        self._height = min(power_of_two(count), _TALLEST, self._lanes)
         kept = [*(dot.operands[0] for dot in dots), *(dot.result for dot in self._inner), *self._loop.arguments]
         self._memory = {value: self._line(value) for value in kept}
 
@@ -102,7 +102,8 @@ class _ThinChain:
         emit, loop = self._emit, self._loop
         given = [(dot.operands[0], dot.operands[0]) for dot in self._inner] + list(zip(loop.arguments, loop.initial))
         lasting = {value: self._memory[value] for value, _ in given}
-        self._each_row(1, lambda row: [self._fill(row, lasting[value], source) for value, source in given])
+        for value, source in given:
+            self._each_row(1, functools.partial(self._fill, lasting[value], source, None))
         start, stop, step = self._compute(self._scope, loop.bounds)
         self._lines = dict(lasting)
 
@@ -136,7 +137,7 @@ class _ThinChain:
             reduces, weights = [op for op in reduces if op not in now], [x for x in weights if x not in made]
         before = {dot.result: dot.operands[2] for dot in self._outer}
         for argument, value in zip(loop.arguments, loop.yields):
-            self._fill(row, self._lines[argument], before.get(value, value), here)
+            self._fill(self._lines[argument], before.get(value, value), here, row)
 
     def _across_keys(self, here: Scope, row: Spans, reduces: list[Op], made: list[ir.Value]) -> None:
         """One pass over a row's scores, which does `reduces` and keeps what is `made`."""
@@ -287,7 +288,7 @@ class _ThinChain:
         assert isinstance(length, int)
         return -(-length // self._lanes) * self._lanes
 
-    def _fill(self, row: Spans, line: _Line, value: ir.Value, here: Scope | None = None) -> None:
+    def _fill(self, line: _Line, value: ir.Value, here: Scope | None, row: Spans) -> None:
         scope = here or self._at(self._scope, row)
         self._hoist(scope, row, [value])
         self._each_part(row, line.axis, lambda spans: line.store(spans, self._value(scope, value, spans)))
