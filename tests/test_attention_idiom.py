@@ -107,6 +107,18 @@ def multiplied_mask(q, k, v, mask):
     return e / e.sum(-1, keepdims=True) @ v
 
 
+def multiplied_numbers(q, k, v, bias):
+    s = q @ k.mT
+    e = np.exp(s - fs.stop_gradient(s.max(-1, keepdims=True))) * abs(bias)
+    return e / (e.sum(-1, keepdims=True) + 0.5) @ v
+
+
+def one_maximum(q, k, v):
+    s = q @ k.mT
+    e = np.exp(s - s.max())
+    return e / e.sum(-1, keepdims=True) @ v
+
+
 def finite_mask(q, k, v, mask):
     return softmax(np.where(mask, q @ k.mT, float(finfo(q.dtype).min))) @ v
 
@@ -196,6 +208,7 @@ SPELLINGS = [
     *(by_scipys_logsumexp, scaled_after_maximum, guarded, zeroed_after, multiplied_mask, finite_mask, finite_causal),
     *(finite_with_empty_rows, added_infinity, biased, alibi_capped_window, with_sink, two_products, repeated_heads),
     *(regrouped_heads, one_key_head, with_dropout, mapped, scanned, merged_halves),
+    *(multiplied_numbers, one_maximum),
 ]
 
 
@@ -391,6 +404,17 @@ def test_other_derivatives(name, by_ordinary_rules):
     expected = by_ordinary_rules(function, *arguments)
     assert_close(fs.jit(function)(*arguments), expected, 1e-10)
     assert_close(with_numpy(function, *arguments), expected, 1e-10)
+
+
+@pytest.mark.slow
+def test_a_long_sequence_needs_no_array_of_queries_by_keys():
+    def step(layer, x, key):
+        return fs.grad(lambda layer: (fs.nn.apply(layer, x, key=key)[0] ** 2).sum())(layer)
+
+    key, x = fs.random.key(0), np.zeros((1, 16384, 32), np.float32)
+    program = fs.jit(step).compile(fs.nn.MultiHeadAttention(32, 2, causal=True, dropout=0.1, key=key), x, key)
+    shapes = (re.search(r"\[(.*)\]", output)[1] for kernel in program.kernels for output in kernel.outputs)
+    assert max(math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes) <= 3 * x.size
 
 
 def weights_too(q, k, v):

@@ -15,7 +15,7 @@ from fusile.passes import fused
 from fusile.passes.idioms.attention.replacing import Values
 from fusile.passes.idioms.attention.search import Match, sides
 from fusile.passes.idioms.attention.softmax import Softmax, online
-from fusile.passes.idioms.attention.terms import Label, Term, Terms, TermWriter, extent
+from fusile.passes.idioms.attention.terms import Label, Term, Terms, TermWriter, extent, within
 from fusile.passes.indexing import Variables
 from fusile.passes.target import GpuTarget, Target
 
@@ -45,10 +45,14 @@ class ChainWriter:
 
     def __call__(self, match: Match, values: Values, orders: list[list[Label]]) -> Sequence[ir.Value]:
         t, results = match.terms, [term for term, _ in match.results.values()]
-        if match.softmax is None or (count := _pieces(match, self.hints, self.target)) == 1:
+        if (whole := match.softmax) is None:
             return self._kernel(t, results, orders, values)
-        piece = Label(-1, count)
-        parts, merged = _in_pieces(t, match.softmax, piece)
+        parts, merged = [whole.peak, whole.total, whole.weighted], dict[Term, Term]()
+        if (count := _pieces(match, self.hints, self.target)) > 1:
+            parts, merged = _in_pieces(t, whole, Label(-1, count))
+        elif all(x in parts for x in within(results) if x.name == "reduce" and whole.peak in within([x])):
+            return self._kernel(t, results, orders, values)
+        # The rest needs more than one program's sums.
         made = self._kernel(t, parts, [sorted(part.labels) for part in parts], values)
         writer = TermWriter(self.b, values, dict(zip(parts, made)))
         rewrite = t.rewriter(lambda term, _: merged.get(term))
@@ -97,8 +101,12 @@ def _in_pieces(t: Terms, whole: Softmax, piece: Label) -> tuple[list[Term], dict
     offset = t.op("subtract", t.iota((key,)), t.op("multiply", t.iota((piece,)), length))
     inside = t.op("bitwise_and", t.op("less_equal", 0, offset), t.op("less", offset, length))
     peak, _, weights = online(t, t.op("where", inside, whole.scores, -np.inf), keys)
-    old = whole.total.operands[0]
-    parts = [peak, *map(t.rewriter(lambda term, _: weights if term is old else None), (whole.total, whole.weighted))]
+    parts = [
+        peak,
+        *map(
+            t.rewriter(lambda term, _: weights if term is whole.exponentials else None), (whole.total, whole.weighted)
+        ),
+    ]
 
     pieces = frozenset([piece])
     top, _, shares = online(t, peak, pieces)

@@ -210,14 +210,12 @@ class Search:
             raise Miss("its rows' sums or maxima are needed before its product can be")
 
     def _is_like_attention(self, inner: list[Op], outers: list[Op]) -> bool:
-        """A gated activation sums no row, and a classifier's gradient multiplies by the same weights again."""
-        sums = any(self.producers[x].name == "reduce" for x in self._scored(inner) if self._is_exp_of(x))
-        shared = {x for op in inner for x in op.operands} & {x for op in outers for x in op.operands}
-        return sums and not (shared and len(outers) > 1)
-
-    def _is_exp_of(self, value: ir.Value) -> bool:
-        op = self.producers.get(self.producers[value].operands[0])
-        return op is not None and op.name in ("exp", "multiply", "cast", "subtract")
+        """A gated activation sums no row, and a classifier's gradient multiplies by the same operands again."""
+        raised = [op for x in self._scored(inner) if (op := self.producers[x]).name == "exp"]
+        users = [op for exp in raised for op in self._users[exp.result] if isinstance(op, Op)]
+        gated = [op for x in users if x.name in ("multiply", "where", "cast") for op in self._users[x.result]]
+        is_classifier = len(inner) == 1 and not set(inner[0].operands).isdisjoint(x for y in outers for x in y.operands)
+        return any(isinstance(op, Op) and op.name == "reduce" for op in users + gated) and not is_classifier
 
 
 def sides(product: Term) -> tuple[Labels, Labels, Labels]:

@@ -26,6 +26,7 @@ class Softmax(NamedTuple):
     peak: Term
     shift: Term
     """The peak, or 0 where that is -inf."""
+    exponentials: Term
     total: Term
     weighted: Term
     results: list[Term]
@@ -50,7 +51,7 @@ def restate(t: Terms, product: Term, results: Sequence[Term], skips: bool) -> So
     product, *results = map(respeller(t), [product, *results])
     keys, (weights, values) = product.summed, product.operands
     reductions = [x for x in within(results) if x.name == "reduce" and x.is_scored]
-    if any(x.summed != keys for x in reductions):
+    if any(not keys <= x.summed or x.detail == "add" and x.summed != keys for x in reductions):
         raise Miss("its softmax is not along the axis of the keys")
     outer = _weights(t, weights, keys)
     sums = {x: _weights(t, x.operands[0], keys) for x in reductions if x.detail == "add"}
@@ -61,37 +62,36 @@ def restate(t: Terms, product: Term, results: Sequence[Term], skips: bool) -> So
     if len(set(map(_bare, given))) > 1:
         raise Miss("its maximum, its sum and its weights are not of the same scores")
 
-    # A mask that multiplies the weights before they are summed hides keys as one of -inf does.
-    masks = next((x.gates for x in sums.values()), ())
-    if any(x.gates != masks for x in sums.values()) or outer.gates[: len(masks)] != masks:
+    gates = next((x.gates for x in sums.values()), ())
+    if any(x.gates != gates for x in sums.values()) or outer.gates[: len(gates)] != gates:
         raise Miss("its sum and its weights are not scaled alike")
-    if any(mask.dtype != BOOL for mask in masks):
-        raise Miss("its weights are multiplied by numbers, and not by bools, before they are summed")
-    if masks and not ignores_peak(results, exactly=True):
-        raise Miss("its result depends on the scores that its mask hides, through their maximum")
+    # A mask that multiplies the weights before they are summed hides keys as one of -inf does, if no maximum counts.
+    masks = gates if all(x.dtype == BOOL for x in gates) and ignores_peak(results, exactly=True) else ()
     scores = t.cast(outer.scores, _working(outer.scores.dtype))
     for mask in masks:
         scores = t.op("where", mask, scores, -np.inf)
     if skips:
         scores = with_infinite_mask(t, scores, keys)
 
-    peak, shift, gated = online(t, scores, keys)
-    total, dtype = t.reduce("add", gated, keys), _working(product.dtype)
-    for gate in outer.gates[len(masks) :]:
-        is_mask = gate.dtype == BOOL
-        gated = t.op("where", gate, gated, 0) if is_mask else t.op("multiply", gated, t.cast(gate, gated.dtype))
-    weighted = t.contract(t.cast(gated, dtype), t.cast(values, dtype), keys)
+    peak, shift, exponentials = online(t, scores, keys)
+    total, dtype = t.reduce("add", _gated(t, exponentials, gates[len(masks) :]), keys), _working(product.dtype)
+    weighted = t.contract(
+        t.cast(_gated(t, exponentials, outer.gates[len(masks) :]), dtype), t.cast(values, dtype), keys
+    )
 
     def substitute(term: Term, rewrite: Rewrite) -> Term | None:
         if term in peaks:
-            return t.cast(shift if masks else peak, term.dtype)
+            top = shift if masks else peak
+            return t.cast(t.reduce("maximum", top, rows) if (rows := term.summed - keys) else top, term.dtype)
         if term is product or term in sums:
             own, of = (weighted, outer) if term is product else (total, sums[term])
             return t.cast(t.op("multiply", own, t.cast(of.factor(peak, rewrite), own.dtype)), term.dtype)
         return None if term.is_scored else term
 
     rewrite = t.rewriter(substitute)
-    return Softmax(scores, peak, shift, total, weighted, list(map(rewrite, results)), not ignores_peak(results))
+    return Softmax(
+        scores, peak, shift, exponentials, total, weighted, list(map(rewrite, results)), not ignores_peak(results)
+    )
 
 
 def online(t: Terms, scores: Term, keys: Labels) -> tuple[Term, Term, Term]:
@@ -99,6 +99,13 @@ def online(t: Terms, scores: Term, keys: Labels) -> tuple[Term, Term, Term]:
     peak = t.stop_gradient(t.reduce("maximum", scores, keys))
     shift = t.op("where", t.op("equal", peak, -np.inf), 0, peak)
     return peak, shift, t.op("exp", t.op("subtract", scores, shift))
+
+
+def _gated(t: Terms, weights: Term, gates: Sequence[Term]) -> Term:
+    for gate in gates:
+        is_mask = gate.dtype == BOOL
+        weights = t.op("where", gate, weights, 0) if is_mask else t.op("multiply", weights, t.cast(gate, weights.dtype))
+    return weights
 
 
 def _weights(t: Terms, term: Term, keys: Labels) -> _Weights:
