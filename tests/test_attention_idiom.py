@@ -426,6 +426,7 @@ NEAR_MISSES = {
     "also used elsewhere": weights_too,
     "not along the axis of the keys": lambda q, k, v: softmax(q @ k.mT, -2) @ v,
     "`sqrt` after `exp`": lambda q, k, v: np.sqrt(softmax(q @ k.mT)) @ v,
+    "one element": lambda q, k, v: softmax(q @ k.mT) @ v[0, 0, :, 0],
     "so few": lambda q, k, v: plain(q, k[:, :, :8], v[:, :, :8]),
     "wider than": lambda q, k, v: plain(q, k, np.concatenate([v] * 30, -1)),
 }
@@ -436,6 +437,11 @@ def test_a_near_miss_is_explained(reason):
     program = fs.jit(NEAR_MISSES[reason]).compile(*arguments_for(plain), target="cpu")
     assert not chains(program)
     assert re.search(rf"not matched as attention at test_attention_idiom.py:\d+: .*{reason}", program.explain())
+
+
+def test_a_gated_activation_is_no_attention():
+    x = np.ones((64, 64), np.float32)
+    assert not chains(fs.jit(lambda x, w, u: fs.nn.silu(x @ w) @ u).compile(x, x, x))
 
 
 def test_a_classifier_is_no_near_miss():

@@ -12,6 +12,7 @@ from mlir import ir
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.sizes import Size
+from fusile.dialects.types import kind_of
 from fusile.passes.idioms.attention import softmax
 from fusile.passes.idioms.attention.reader import SEEN_THROUGH, Reader, is_constant, is_whole, restates
 from fusile.passes.idioms.attention.terms import Axes, Labels, Miss, Term, Terms, extent, within
@@ -89,11 +90,15 @@ class Search:
             raise Miss("it is empty")
         if len(inner) > _MOST_INNER:
             raise Miss(f"its scores are made of {len(inner)} products")
+        if any(kind_of(op.type.dtype) != "f" for op in inner + outers):
+            raise Miss("one of its products is of integers")
+        if any(op.result in match.replaced for op in inner for match in self.matches):
+            raise Miss("its scores are the result of other attention")
         weights = [x for x in outers[0].operands if x in scored]
-        if any(scored.issuperset(op.operands) for op in outers):
-            raise Miss("both operands of its last product come from its scores")
         tails = [self._epilogue(op, scored) for op in outers]
         scored.update(op.result for tail in tails for op in tail)
+        if any(scored.issuperset(op.operands) for op in outers):
+            raise Miss("both operands of its last product come from its scores")
         reader = Reader(self.producers, scored, {x for match in self.matches for x in match.results}, self._typical)
 
         def read() -> list[Term]:
@@ -127,6 +132,8 @@ class Search:
             found = softmax.restate(reader.terms, products[0], [term for term, _ in results.values()], is_long)
             results = {x: (term, reader.axes[x]) for x, term in zip(results, found.results)}
             matches = [Match(reader.terms, roots[0], replaced, results, [found.weighted], found)]
+        if any(not replaced.isdisjoint(match.replaced) for match in self.matches):
+            raise Miss("it shares its rows' sums with other attention")
         for match in matches:
             self._require_order(match)
         return matches
@@ -189,8 +196,10 @@ class Search:
     def _require_gain(self, product: Term, has_softmax: bool) -> None:
         grid = product.operands[0]
         inner = [x for x in within([grid]) if x.name == "contract"]
-        if not product.summed or not all(x.summed for x in inner):
-            raise Miss("one of its products sums nothing")
+        if not product.summed or not sides(product)[2] or not all(x.summed for x in inner):
+            raise Miss("its keys or its values have one element")
+        if not has_softmax and not any(map(_is_shifted_exp, within([grid]))):
+            raise Miss("it has no softmax")
         if any(x.labels != grid.labels or x.operands[0].is_scored for x in inner):
             raise Miss("its scores are repeated along another axis")
         keys, queries, *widths = (self._typical(extent(x)) for x in (*sides(product), *(x.summed for x in inner)))
@@ -222,6 +231,14 @@ def sides(product: Term) -> tuple[Labels, Labels, Labels]:
     """The labels of the keys, of the queries that share them, and of a value's elements."""
     weights, values = (x.labels for x in product.operands)
     return product.summed, weights - values, values - weights
+
+
+def _is_shifted_exp(term: Term) -> bool:
+    """Whether it is exp(scores - shift), for a shift of each row that is already known, as in a gradient."""
+    match term:
+        case Term("exp", (Term("subtract", (scores, shift)),)):
+            return scores.is_scored and not shift.is_scored and frozenset() < shift.labels < scores.labels
+    return False
 
 
 def _is_in(step: Step, values: set[ir.Value]) -> bool:
