@@ -219,12 +219,16 @@ class Search:
             raise Miss("its rows' sums or maxima are needed before its product can be")
 
     def _is_like_attention(self, inner: list[Op], outers: list[Op]) -> bool:
-        """A gated activation sums no row, and a classifier's gradient multiplies by the same operands again."""
+        """A gated activation sums no row, and a classifier's gradient multiplies by the same operands again.
+
+        In a stack of layers, the last product of one is the first of the next.
+        """
         raised = [op for x in self._scored(inner) if (op := self.producers[x]).name == "exp"]
         users = [op for exp in raised for op in self._users[exp.result] if isinstance(op, Op)]
         gated = [op for x in users if x.name in ("multiply", "where", "cast") for op in self._users[x.result]]
         is_classifier = len(inner) == 1 and not set(inner[0].operands).isdisjoint(x for y in outers for x in y.operands)
-        return any(isinstance(op, Op) and op.name == "reduce" for op in users + gated) and not is_classifier
+        is_summed = any(isinstance(op, Op) and op.name == "reduce" for op in users + gated)
+        return is_summed and not is_classifier and set(inner).isdisjoint(outers)
 
 
 def sides(product: Term) -> tuple[Labels, Labels, Labels]:
