@@ -87,11 +87,6 @@ class Case:
     def is_forward_attention(self) -> bool:
         return self.workload.function.endswith("attention") and not self.is_thin
 
-    @property
-    def wants_tensor_cores(self) -> bool:
-        """Attention's gradient multiplies operands that are float32 whatever its inputs are."""
-        return bool(self.dtype) and not self.is_thin and self.workload.function != "attention_gradient"
-
     def arguments(self) -> list[np.ndarray]:
         return [array.astype(self.dtype or array.dtype, copy=False) for array in self.workload.arguments(1)]
 
@@ -106,7 +101,7 @@ CASES = [
         Case(workload, dtype)
         for dtype in ("float16", "bfloat16")
         for workload in WORKLOADS.values()
-        if workload.group in ("matmul", "attention") and workload.name != "matmul/float64"
+        if workload.group in ("matmul", "attention") and workload.name not in ("matmul/float64", "attention_gradient")
     ),
 ]
 
@@ -147,7 +142,7 @@ class Row:
             yield f"it has {len(self.binaries)} kernels, and the CPU has {self.cpu_kernels}"
         if self.case.is_forward_attention and len(self.binaries) > 1:
             yield "it is not one kernel"
-        needed = _TARGETS.get(self.target) if self.case.wants_tensor_cores else None
+        needed = _TARGETS.get(self.target) if self.case.dtype and not self.case.is_thin else None
         if needed and matrix_instruction(self.main) != needed:
             yield f"it does not use {needed}"
 
@@ -183,8 +178,11 @@ def inspect(case: Case, targets: Sequence[str]) -> Iterator[Row]:
 
 def _sums(program: fs.Program, target: str) -> int:
     with workspace():
-        module = pipeline.PASSES["decompose"](verify.parse(program.stages["optimized"]), resolve_target(target))
-        return sum(op.name in ("reduce", "argreduce", "contract") for op in reading.functions(module)["main"].ops())
+        module = verify.parse(program.stages["optimized"])
+        for name in ("chain-attention", "decompose"):
+            module = pipeline.PASSES[name](module, resolve_target(target))
+        ops = (op for function in reading.functions(module).values() for op in reading.walk(function.block))
+        return sum(op.name in ("reduce", "argreduce", "contract") for op in ops)
 
 
 def write_bundles(cases: Sequence[Case], target: str, folder: Path) -> None:
