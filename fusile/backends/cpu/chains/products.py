@@ -20,7 +20,7 @@ from fusile.dialects.sizes import ceil_divide, coefficient_of, symbols_of
 from fusile.passes.tiling.chains.schedules import crowds_cache, register_rows
 
 _FEW_SUMS = 12
-"""With no more vectors than this in a register tile, the loop's own instructions count, so it takes two steps a turn."""
+"""With no more vectors than this in a register tile, the loop costs enough to take two steps a turn."""
 
 
 class Matrix(NamedTuple):
