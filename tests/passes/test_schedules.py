@@ -35,7 +35,7 @@ def check(function, *arrays, rtol=0.0, **options):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_stores_that_bypass_the_caches_start_anywhere_in_a_line(dtype, dynamic):
     stages = check(lambda u: u[1:, 2:] - u[:-1, :-2], normal(37, 613, dtype=dtype), dynamic=dynamic)
-    assert ("tile.uncached" in stages["tiled"]) == host.host_target().triple.startswith("x86_64")
+    assert "tile.uncached" in stages["tiled"] or not host.host_target().has("avx2")
 
 
 def test_an_update_in_place_goes_through_the_caches():

@@ -86,13 +86,14 @@ def _either(takes_first: Callable[[Term, Term], Term]) -> tuple[Callable[..., Te
 
 
 SLOPES: dict[str, Sequence[Any]] = {
-    # For each operand: 1, -1, or a formula of the operands and the result.
+    # For each operand: 1, -1, or a formula of the operands and the result, which may give two factors.
     "add": (1, 1),
     "subtract": (1, -1),
     "negative": (-1,),
     "multiply": (lambda x, y, out: y, lambda x, y, out: x),
     "scale": (lambda x, y, out: y, lambda x, y, out: x),
-    "divide": (lambda x, y, out: 1 / y, lambda x, y, out: -out / y),
+    # Both start with the same product, and a row's divisor has one reciprocal.
+    "divide": (lambda x, y, out: 1 / y, lambda x, y, out: (1 / y, -out)),
     "remainder": (1, lambda x, y, out: -f.floor_divide(x, y)),
     "fmod": (1, lambda x, y, out: f.rint((out - x) / y)),
     "power": (
@@ -145,4 +146,7 @@ def times_slope(
     if w.type_of(result).dtype in HALVES:
         operands = [w.cast(x, FLOAT32) for x in operands]
         result = w.op(name, *operands)
-    return w.scaled(derivative, slope(*(Term(w, x) for x in (*operands, result))).value)
+    found = slope(*(Term(w, x) for x in (*operands, result)))
+    factors = [factor.value for factor in (found if isinstance(found, tuple) else [found])]
+    wide = derivative if len(factors) == 1 else w.cast(derivative, w.type_of(factors[0]).dtype)
+    return w.cast(functools.reduce(w.scaled, factors, wide), w.type_of(derivative).dtype)

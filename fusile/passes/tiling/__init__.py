@@ -132,6 +132,7 @@ class _Tiler:
         starts = _rebase(nest, len(values), self._target)
         places = [self._places[values[number]] for number in starts]
         nest.in_place = frozenset(number for number, place in enumerate(places) if places.count(place) > 1)
+        nest.temporaries = frozenset(number for number, place in enumerate(places) if place in self._temporaries)
         key = _signature(nest)
         if key not in self._written:
             self._written[key] = kernel.name

@@ -40,7 +40,8 @@ def plan_traffic(nest: Nest, schedule: Schedule, around: dict[Node, tuple[str, .
         if along not in schedule.blocks or not access.free.issuperset(loops) or access in staged:
             continue
         if along and 8 * size >= min(touched, 8 * target.l2_bytes):
-            if not (bypasses and along == loops[-1] and _bypass(nest, schedule, access, along)):
+            is_soon_read = access.detail in nest.temporaries and 2 * size < target.l3_bytes
+            if not (bypasses and not is_soon_read and along == loops[-1] and _bypass(nest, schedule, access, along)):
                 _plan_prefetch(nest, schedule, access, loops, along, target)
 
 

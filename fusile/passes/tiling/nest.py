@@ -63,6 +63,8 @@ class Nest:
     is_chain: bool = False
     in_place: frozenset[int] = frozenset()
     """The buffers that share their memory with another."""
+    temporaries: frozenset[int] = frozenset()
+    """Those that a later kernel reads."""
 
     @property
     def is_scatter(self) -> bool:
