@@ -30,6 +30,7 @@ from fusile.passes.tiling import (
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.nest import Nest, Node, build_nest
 from fusile.passes.tiling.schedule import Schedule
+from fusile.passes.tiling.staging import StagingWriter
 from fusile.passes.tiling.variations import VARIATIONS
 from fusile.passes.tiling.writer import KernelWriter
 
@@ -152,7 +153,11 @@ class _Tiler:
         builder = Builder(self.module, name, "tile")
         builder.location = nest.stores[0].location
         parts = builder, nest, schedule, [builder.argument(BufferType(dtype)) for dtype in dtypes]
-        writer = chains.ChainWriter(*parts, chain) if chain else KernelWriter(*parts)
+        writer = (
+            chains.ChainWriter(*parts, chain)
+            if chain
+            else (StagingWriter if schedule.staging else KernelWriter)(*parts)
+        )
         writer.write()
         attributes = {GRID: codec.encode(Kind.SIZES, tuple(writer.grid))}
         if schedule.configs:

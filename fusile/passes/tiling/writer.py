@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from mlir import ir
@@ -12,15 +11,12 @@ from mlir import ir
 from fusile.dialects.builder import Builder
 from fusile.dialects.elementwise import neutral
 from fusile.dialects.reindexing import flatten
-from fusile.dialects.sizes import Size, ceil_divide, minimum, product, substitute, symbol, symbols_of
+from fusile.dialects.sizes import Size, ceil_divide, minimum, product, symbol, symbols_of
 from fusile.dialects.types import contiguous_strides
-from fusile.passes.target import CACHE_LINE
 from fusile.passes.tiling.accumulators import Accumulator, accumulator_for
 from fusile.passes.tiling.nest import SUMS, Nest, Node, cone
-from fusile.passes.tiling.schedule import Schedule, Staging, cost_of, inner_loops
+from fusile.passes.tiling.schedule import Schedule, cost_of, inner_loops
 
-_LINE = CACHE_LINE // 4
-"""Elements that fill at least a cache line."""
 _WORTH_KEEPING = 10
 """A value that two passes over a row both need is kept in scratch memory if it costs more than this."""
 
@@ -52,29 +48,10 @@ class KernelWriter:
                 self._starts[name] = symbol(program) * schedule.chunks[name]
         for name in sorted(schedule.flat):
             self._range(name, self._scalar(0))
-        if staging := schedule.staging:
-            self._nested(schedule.grid[: staging.depth], self._nest.stores, [], lambda: self._stage(staging))
-        else:
-            self._nested(schedule.grid, self._nest.stores, [], self._statements)
+        self._program()
 
-    def _stage(self, staging: Staging) -> None:
-        schedule, op, (row, column) = self.schedule, self.builder.op, (staging.row, staging.column)
-        height, width = (schedule.chunks.get(name, self._extents[name]) for name in (row, column))
-        # A line more than the tile is wide, so that its rows fall in different sets of the cache.
-        pitch = (ceil_divide(width, _LINE) + 1) * _LINE
-        offset = (symbol(row) - self._starts.get(row, 0)) * pitch + symbol(column) - self._starts.get(column, 0)
-        tiles = {load: op("scratch", dtype=load.dtype, length=height * pitch) for load in staging.loads}
-        self.schedule = replace(schedule, blocks={row: staging.side, column: staging.side})
-        with contextlib.ExitStack() as stack:
-            for name in (column, row):
-                stack.enter_context(self._loop(name, self._starts.get(name, 0), schedule.chunks.get(name), []))
-            for load, tile in tiles.items():
-                op("store", tile, self._make(load), *self._named(offset), offset=offset, guards=())
-                later = substitute(load.expressions[0], {column: symbol(column) + staging.side})
-                op("prefetch", self._buffers[load.detail], *self._named(later), offset=later)
-        self.schedule = schedule
-        self._kept |= {load: (tile, offset) for load, tile in tiles.items()}
-        self._nested(schedule.grid[staging.depth :], self._nest.stores, [], self._statements)
+    def _program(self) -> None:
+        self._nested(self.schedule.grid, self._nest.stores, [], self._statements)
 
     def axes(self, names: Iterable[str]) -> tuple[tuple[str, int], ...]:
         return tuple((name, self.schedule.blocks[name]) for name in sorted(names) if name in self.schedule.blocks)
