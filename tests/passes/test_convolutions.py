@@ -144,6 +144,15 @@ def test_a_masked_result_hides_the_nans_in_its_window(name):
     assert "found convolution" in gradient.compile(w, x).explain()
 
 
+def test_the_gradient_of_windows_that_abut_is_a_reshape():
+    x, g = normal(2, 3, 7, 6), normal(2, 3, 3, 3, 2, 2)
+    pull = fs.jit(lambda x, g: fs.vjp(lambda x: windows(x, (2, 2), stride=2, pad=0), x)[1](g)[0])
+    expected = np.zeros_like(x)
+    expected[:, :, :6] = g.swapaxes(3, 4).reshape(2, 3, 6, 6)
+    assert_same(pull(x, g), expected)
+    assert len(pull.compile(x, g).kernels) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "depthwise", "im2col", "channels last"])
 def test_symbolic_sizes(name):

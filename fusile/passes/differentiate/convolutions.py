@@ -20,7 +20,7 @@ from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import Size, ceil_divide, maximum, product
 from fusile.dialects.types import HALVES
 from fusile.passes.differentiate.writer import Writer, replaced
-from fusile.passes.idioms.convolution.windows import Convolution, Factor, convolution_of
+from fusile.passes.idioms.convolution.windows import Convolution, Factor, Windows, convolution_of, windows_of
 
 _MOST_PHASES = 16
 """Each is a kernel."""
@@ -79,6 +79,24 @@ def pull_convolution(
         clean[view.result] = w.op(view.name, clean[view.operands[0]], **view.attributes)
     g = w.harmless(g, result, values[windows], mine) if values[windows] in w.masked else g
     return kernel, w.op("contract", clean[windows], g, subscripts=f"{mine},{result}->{theirs}")
+
+
+def pull_pooling(w: Writer, op: Op, g: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    """For a slice that leaves windows which abut: the array under them, and `g` laid out as that is."""
+    windows = windows_of(op.result, _producer) if any(step > 1 for step in op.attributes["steps"]) else None
+    if not isinstance(windows, Windows) or any(windows.starts) or any(view.name == "cast" for view in windows.ops):
+        return None
+    shape, factors = type_of(windows.source).shape, [factor for axis in windows.axes for factor in axis]
+    along = [[factor for factor in factors if factor.axis == axis] for axis in range(len(shape))]
+    covered, loops = tuple(product(_extents(own)) for own in along), []
+    for own, size in zip(along, covered):
+        if (tiling := _tiling(own, size)) is None:
+            return None
+        loops += tiling
+    g = w.reshape(w.transpose(w.reshape(g, _extents(factors)), map(factors.index, loops)), covered)
+    if covered != shape:
+        g = w.op("update_slice", w.zeros(shape, g), g, starts=(0,) * len(shape), steps=(1,) * len(shape))
+    return windows.source, g
 
 
 def _input_of(op: Op) -> _Input | None:

@@ -15,7 +15,7 @@ from fusile.dialects.reading import Function, Op, Step
 from fusile.passes.differentiate import folds
 from fusile.passes.differentiate.attention import pull_product
 from fusile.passes.differentiate.branches import Key, known_in
-from fusile.passes.differentiate.convolutions import pull_convolution
+from fusile.passes.differentiate.convolutions import pull_convolution, pull_pooling
 from fusile.passes.differentiate.dependence import is_float, sources
 from fusile.passes.differentiate.scans import ReversedScan
 from fusile.passes.differentiate.slopes import SLOPES, times_slope
@@ -95,6 +95,9 @@ class Tape:
         if op.name == "scatter" and not is_linear(op):
             tape = Tape.of(w.recomputing(), folds.as_scan(w, op), operands, self._flags(op.operands))
             sums.add(op.operands, tape.pull([g]))
+            return
+        if op.name == "slice" and (pulled := pull_pooling(w, op, g)):
+            sums.add(pulled[:1], pulled[1:])
             return
         # An update is read from `g` before its place in `g` is cleared.
         for position in reversed(sources(op)):

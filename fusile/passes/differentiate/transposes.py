@@ -56,7 +56,7 @@ def _where(w: Writer, use: Use, g: ir.Value) -> ir.Value:
 
 def _broadcast(w: Writer, use: Use, g: ir.Value, shape: Shape, axes: tuple[int, ...]) -> ir.Value:
     kept = [axis for axis, size in zip(axes, use.type.shape) if size == shape[axis]]
-    summed = tuple(axis for axis in range(len(shape)) if axis not in kept)
+    summed = tuple(axis for axis in range(len(shape)) if axis not in kept and shape[axis] != 1)
     return w.reshape(w.op("reduce", g, combine="add", axes=summed) if summed else g, use.type.shape)
 
 

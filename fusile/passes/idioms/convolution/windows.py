@@ -78,8 +78,7 @@ def convolution_of(op: Op, producer: Producer) -> Convolution | str | None:
     """For a contraction. A string says why its windows cannot be followed, and None that it has none."""
     *parts, result = split_subscripts(op.attributes["subscripts"])
     for number in (0, 1):
-        if ops := _views_down_to_window(op.operands[number], producer):
-            windows = _follow(ops)
+        if windows := windows_of(op.operands[number], producer):
             if isinstance(windows, str):
                 return windows
             sizes = {label: size for x, part in zip(op.operands, parts) for label, size in zip(part, type_of(x).shape)}
@@ -87,14 +86,14 @@ def convolution_of(op: Op, producer: Producer) -> Convolution | str | None:
     return None
 
 
-def _views_down_to_window(value: ir.Value, producer: Producer) -> list[Op]:
+def windows_of(value: ir.Value, producer: Producer) -> Windows | str | None:
     ops = []
     while (op := producer(value)) is not None and op.name in _VIEWS:
         ops.append(op)
         (value,) = op.operands
     while ops and ops[-1].name != "window":
         ops.pop()
-    return ops[::-1]
+    return _follow(ops[::-1]) if ops else None
 
 
 def _follow(ops: list[Op]) -> Windows | str:
