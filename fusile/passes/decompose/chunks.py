@@ -27,14 +27,14 @@ def even_chunk(length: Size, least: int, step: int = 1) -> int:
     return next((size for size in sizes if length % size == 0), least)
 
 
-def whole_chunks(r: Rewriter, x: ir.Value, axis: int, size: int) -> ir.Value:
+def whole_chunks(r: Rewriter, x: ir.Value, axis: int, size: Size) -> ir.Value:
     """`x` without its remainder, and with `axis` as two: which chunk, and where in it."""
     shape = r.type_of(x).shape
     count = shape[axis] // size
     return r.op("reshape", span(r, x, axis, 0, count * size), shape=(*shape[:axis], count, size, *shape[axis + 1 :]))
 
 
-def remainder(r: Rewriter, x: ir.Value, axis: int, size: int) -> ir.Value:
+def remainder(r: Rewriter, x: ir.Value, axis: int, size: Size) -> ir.Value:
     length = r.type_of(x).shape[axis]
     return span(r, x, axis, length // size * size, length % size)
 

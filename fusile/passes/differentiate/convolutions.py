@@ -32,7 +32,7 @@ class _Phase(NamedTuple):
     """Input place `first + stride*q` takes tap `taps[t]` from result `q + shifts[t]`."""
 
     first: int
-    count: Size
+    length: Size
     taps: range
     shifts: range
 
@@ -170,7 +170,7 @@ def _slide(found: Convolution, factors: list[Factor], axis: int, size: Size, sta
 
 
 def _waste(slide: _Slide) -> float:
-    work, least = sum(phase.count * len(phase.taps) for phase in slide.phases), slide.place.extent * slide.tap.extent
+    work, least = sum(phase.length * len(phase.taps) for phase in slide.phases), slide.place.extent * slide.tap.extent
     return work / least if isinstance(work, int) and isinstance(least, int) else 1
 
 
@@ -219,7 +219,9 @@ def _extents(factors: list[Factor]) -> tuple[Size, ...]:
 def _windows(w: Writer, g: ir.Value, axis: int, margin: int, phase: _Phase) -> ir.Value:
     """For each place of a phase, the results that read it, along a new last axis."""
     low, last = min(phase.shifts), len(w.type_of(g).shape)
-    windows = w.along(w.op("window", g, axis=axis, length=max(phase.shifts) - low + 1), axis, margin + low, phase.count)
+    windows = w.along(
+        w.op("window", g, axis=axis, length=max(phase.shifts) - low + 1), axis, margin + low, phase.length
+    )
     return w.along(windows, last, phase.shifts.start - low, len(phase.taps), phase.shifts.step)
 
 
@@ -241,7 +243,7 @@ def _convolve(w: Writer, x: _Input, g: ir.Value, kernel: ir.Value) -> ir.Value:
             at = of_g.index(slide.place)
             windows = _windows(w, windows, at, margins[at], phase)
             taps = w.along(taps, of_kernel.index(slide.tap), phase.taps.start, len(phase.taps), phase.taps.step)
-            shape, starts = replaced(shape, axis, phase.count), replaced(starts, axis, phase.first)
+            shape, starts = replaced(shape, axis, phase.length), replaced(starts, axis, phase.first)
             steps = replaced(steps, axis, slide.stride)
         part = w.reshape(w.op("contract", windows, taps, subscripts=subscripts), shape)
         if product(steps) == 1:
@@ -257,7 +259,7 @@ def _padded(w: Writer, g: ir.Value, phases: dict[int, list[_Phase]]) -> tuple[ir
     for axis, along in phases.items():
         before, end = max(0, -min(min(phase.shifts) for phase in along)), shape[axis]
         for phase in along:
-            end = maximum(end, maximum(phase.count, 1) + max(phase.shifts))
+            end = maximum(end, maximum(phase.length, 1) + max(phase.shifts))
         shape, margins = replaced(shape, axis, before + end), replaced(margins, axis, before)
     if shape != w.type_of(g).shape:
         g = w.op("update_slice", w.zeros(shape, g), g, starts=margins, steps=(1,) * len(shape))

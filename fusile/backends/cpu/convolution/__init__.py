@@ -11,7 +11,7 @@ from fusile.backends.cpu.convolution.winograd import WinogradTile
 from fusile.backends.cpu.loops import Loop, ScratchPlan
 from fusile.dialects.reading import Op
 
-_TILES = {"direct_dot": DirectTile, "winograd_dot": WinogradTile}
+_TILES: dict[str, type[DirectTile | WinogradTile]] = {"direct_dot": DirectTile, "winograd_dot": WinogradTile}
 
 
 def find_convolution(body: Sequence[Op | Loop]) -> Op | None:

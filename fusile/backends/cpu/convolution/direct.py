@@ -52,11 +52,12 @@ class DirectTile(Tile):
         k = Side(*(Stretch.of(op, start, self.scope) for op, start in zip(self.summed, starts)))
         emit.branch(emit.constant(0) < k.end, lambda: self._prepare(k))
         accumulate = partial(self._accumulate, k.end, sum(starts[1:], starts[0]).eq(0))
-        rows, columns = (0, self._m.end, self._height, []), (0, self.columns.length, self._packed.width, [])
+        rows = partial(emit.loop, 0, self._m.end, self._height, ())
+        columns = partial(emit.loop, 0, self.columns.length, self._packed.width, ())
         if self._is_depthwise:
-            emit.loop(*columns, lambda column: emit.loop(*rows, lambda row: accumulate(row, column)))
+            columns(lambda column: rows(lambda row: accumulate(row, column)))
         else:
-            emit.loop(*rows, lambda row: emit.loop(*columns, partial(accumulate, row)))
+            rows(lambda row: columns(partial(accumulate, row)))
 
     def _prepare(self, k: Side) -> None:
         self.pack(1, k, self.columns, self._packed)
@@ -72,7 +73,7 @@ class DirectTile(Tile):
         else:
             self.copy(0, side, self._data().memory)
 
-        steps = {stretch.name: pitch * self._data().width for stretch, pitch in zip(stretches, side.pitches)}
+        steps = {stretch.name: pitch * self._data().width for stretch, pitch in zip(stretches, pitches[1:])}
         steps |= {name: steps[runner] * ratio for name, (runner, ratio) in follows.items()}
         of_rows, of_steps = self._tables()
         self._tabulate(of_rows, self.rows, steps)

@@ -99,7 +99,8 @@ class WinogradTile(Tile):
 
     def _both_ways(self, source: Grid, shape: Sequence[int], down: Transform, across: Transform, target: Grid) -> Val:
         """Transform the columns of a grid of vectors and then its rows. Returns the sum of the outcome."""
-        emit, lanes, made = self.emit, self.lanes, []
+        emit, lanes = self.emit, self.lanes
+        made: list[Val] = []
 
         def column(x: Val) -> None:
             first, halfway = self.at(source[0], x * source[2]), self.at(self._halfway, x * lanes)
