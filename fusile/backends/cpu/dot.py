@@ -16,7 +16,7 @@ from fusile.backends.cpu import registers
 from fusile.backends.cpu.blocks import Scope, Span
 from fusile.backends.cpu.dot_inner import InnerProducts
 from fusile.backends.cpu.dot_left import Strips, each_band
-from fusile.backends.cpu.dot_tile import RIGHT, Tile
+from fusile.backends.cpu.dot_tile import LEFT, RIGHT, Axis, Tile
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import smaller
 from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
@@ -31,6 +31,10 @@ _SHALLOW = 128
 """Steps, up to which passing the sums through memory on their way to the epilogue is a cost that shows."""
 _LAG = 128
 """Elements by which the prefetch of a streamed operand trails its loads."""
+_FAR = 5
+"""Elements of an operand for each byte of the second-level cache, above which it may come from memory."""
+_BURST = 256
+"""Bytes of each row to prefetch at once."""
 _WORTH_UNROLLING = 1 << 23
 """Multiply-adds. Fewer would take thousands of calls to repay the longer compile."""
 
@@ -53,8 +57,7 @@ class _OuterProducts:
         self._unroll = unroll if tile.is_cheap(RIGHT) or not self._is_streamed else 1
         self._is_by_columns = self._is_streamed and n.most > self._width and self._strips > 1
         # The hardware keeps up with a loop that does little but load, and with one that reads from a cache.
-        is_far = not isinstance(size := n.extent * k.extent, int) or size > 8 * self._emit.target.l2_bytes
-        is_busy = m.most > 2 or is_far and tile.plain_step(RIGHT) is None
+        is_busy = m.most > 2 or self._is_far(n) and tile.plain_step(RIGHT) is None
         self._prefetches_stream = is_busy and n.most > self._width and not k.is_whole
         self._is_shallow = k.is_whole and k.most <= _SHALLOW and isinstance(n.extent, int) and tile.is_cheap()
         self._reuses_sums = k.is_whole and not self._is_by_columns
@@ -129,6 +132,8 @@ class _OuterProducts:
         assert live is not None
         if not self._is_streamed:
             self._emit.branch(tile.is_last, lambda: tile.prefetch_epilogue(row, panel))
+            if tile.plain_step(LEFT) == 1 and self._is_far(tile.m):
+                self._prefetch_next_strip(row, panel)
             if not tile.k.is_whole and tile.m.most <= FEW_ROWS:
                 self._prefetch_next_slab(row, panel)
         if isinstance(live, int):
@@ -136,6 +141,19 @@ class _OuterProducts:
         self._emit.loop(
             0, live, lanes, [], lambda at: self._accumulate(row, panel.start, at, [smaller(live - at, lanes)], left)
         )
+
+    def _is_far(self, axis: Axis) -> bool:
+        """Whether the operand with this axis may be too large for the caches."""
+        size = axis.extent * self._tile.k.extent
+        return not isinstance(size, int) or size >= _FAR * self._emit.target.l2_bytes
+
+    def _prefetch_next_strip(self, row: Val, panel: Span) -> None:
+        """Each panel fetches a share of every row. Rows that are longer than a burst allows, the hardware follows."""
+        tile, emit = self._tile, self._emit
+        share = min(-(-tile.k.most * self._width // max(tile.n.most, self._width)), _BURST // tile.dtype.itemsize)
+        first, top = emit.unify(panel.start, row)[0] / self._width * share, row + tile.height
+        steps = tile.k.at(Span(first, share, share))
+        emit.loop(0, tile.height, 1, [], lambda number: tile.prefetch(LEFT, steps | tile.m.at(Span(top + number))))
 
     def _prefetch_next_slab(self, row: Val, panel: Span) -> None:
         """Each strip fetches a share, so that memory works behind the arithmetic and packing does not wait for it."""

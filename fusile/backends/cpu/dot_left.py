@@ -57,6 +57,9 @@ def _in_place(tile: Tile, distance: int) -> Strips:
 
     def strip(row: Val) -> Factor:
         rows = [start_of(each) for each in tile.m.clamped(row, tile.height)]
+        if tile.m.ragged(tile.height) != 0:
+            # Otherwise LLVM works out each clamped address again, in a register of its own, for every unrolled step.
+            rows = [tile.emit.op("llvm.freeze", start.dtype, 1, start) for start in rows]
         return lambda step, number: tile.emit.load(tile.at(rows[number], step * distance), tile.dtype)
 
     return strip

@@ -21,7 +21,7 @@ FEW_ROWS = 64
 _TOO_SMALL = 512
 """Multiply-adds in one product, below which packing costs more than it saves."""
 _WIDEST = 8192
-"""Bytes in one row of a tile."""
+"""Bytes in one row of a tile, unless its rows are streamed."""
 _PAGE = 4096
 _BYTES_PER_CYCLE = 16
 _DEEPEST = 1024
@@ -121,7 +121,7 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     batches = math.prod(_trips(nest, name) for name in batch)
 
     limits = _streamed(nest, product, (height, width), target) or _packed(nest, product, width, target)
-    most_columns = max(width, min(limits.columns, _WIDEST // size) // width * width)
+    most_columns = max(width, limits.columns // width * width)
     most_rows = max(1, target.l2_bytes * 2 // (most_columns * size) // height) * height
     # A few rows stay together, since each tile would stream all of its columns again.
     unit = -(-rows // height) * height if limits.streams and rows <= FEW_ROWS else height
@@ -209,8 +209,8 @@ def _streamed(nest: Nest, product: _Product, tile: tuple[int, int], target: CpuT
 def _packed(nest: Nest, product: _Product, width: int, target: CpuTarget) -> _Limits:
     """The panels get less than half of the second-level cache, since pages fall unevenly on its sets.
 
-    Deep slabs load and store the sums least often. Wide ones compute the left operand least often, and read the right
-    in longer runs.
+    Deep slabs load and store the sums least often. Wide ones compute or fetch the left operand least often, and
+    read the right in longer runs.
     """
     left, right, m, n, k = product
     size, rows, depth = left.dtype.itemsize, _trips(nest, m), _trips(nest, k)
@@ -222,10 +222,11 @@ def _packed(nest: Nest, product: _Product, width: int, target: CpuTarget) -> _Li
     elif is_plain and rows * depth * size <= 16 * target.l2_bytes:
         slab = room // (2 * width)
     else:
-        slab = room // (min(4 if is_plain else 12, math.ceil(_trips(nest, n) / width) + 1) * width)
+        slab = room // (min(8 if is_plain else 12, math.ceil(_trips(nest, n) / width) + 1) * width)
     extent = nest.variables.extents[k]
     slab = _even_part(extent, min(slab, _DEEPEST, _DEEPEST if isinstance(extent, int) else max(depth, 256)), 4)
-    return _Limits(slab, room // min(slab, max(depth, 64)), False, _IN_PLACE if is_plain else _PACKED, _PACKED)
+    columns = min(room // min(slab, max(depth, 64)), _WIDEST // size)
+    return _Limits(slab, columns, False, _IN_PLACE if is_plain else _PACKED, _PACKED)
 
 
 def _even_part(extent: Size, most: int, step: int = 1) -> int:
