@@ -13,7 +13,7 @@ from mlir import ir
 from fusile.backends.cpu.access import Access, load_transposed
 from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.convolution.operands import Operand, prefetch_plane
-from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch
+from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch, steps_along
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import Lanes, Position, smaller
 from fusile.backends.cpu.loops import Loop, ScratchPlan
@@ -113,7 +113,9 @@ class Tile:
     def pack(self, number: int, lines: Side, columns: Stretch, panels: Panels, has_gaps: bool = False) -> None:
         """Compute an operand into panels. Spare columns and gaps are filled, as stale memory may be slow or NaN."""
         emit, lanes, operand, across = self.emit, self.lanes, self.operand(number), Side(columns)
-        is_turned = lines.is_along(operand.ops, _NEARLY_CONTIGUOUS) and not across.is_along(operand.ops)
+        # A bias is contiguous along the columns too, but is as cheap to load either way.
+        large = [op for op in operand.ops if any(steps_along([op], lines.inner.name))]
+        is_turned = lines.is_along(large, _NEARLY_CONTIGUOUS) and not across.is_along(large)
         inside = operand.interior(lines, [columns.name], lanes, columns.name if is_turned else None)
         has_gaps |= inside.is_padded
 
