@@ -196,9 +196,10 @@ def _streamed(nest: Nest, product: _Product, tile: tuple[int, int], target: CpuT
     if rows > (_MOST_STREAMED if columns * depth * size > target.l1_bytes else 2 * tile[0]):
         return None
     loads = [x for x in cone([right]) if x.kind == "load" and {n, k} <= x.free]
-    slab = min(6 * rows * max((size // x.dtype.itemsize for x in loads), default=1), _STREAMED_ROWS)
-    # A line that takes several loads must stay in cache between them, and few rows gain little from a deep slab.
     is_crowded = any(crowds_cache(stride(nest, x, k), x.dtype) for x in loads)
+    uses = rows * max((size // x.dtype.itemsize for x in loads), default=1)
+    slab = min((6 if is_crowded else 8) * uses, _STREAMED_ROWS)
+    # A line that takes several loads must stay in cache between them, and few rows gain little from a deep slab.
     if target.vector_bytes < CACHE_LINE and (is_crowded or rows <= tile[0]):
         slab = min(slab, _STREAMED_ROWS // 2)
     if isinstance(extents[n], int):
