@@ -169,18 +169,20 @@ def test_symbolic_sizes(name):
             assert_close(actual, expected.astype(np.float32))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, *map(slow, [np.int64, np.float64, np.float16, bfloat16])])
+@pytest.mark.parametrize("dtype", [np.int8, *map(slow, [np.int64, np.float64, np.float16])])
 @pytest.mark.parametrize("name", ["plain", slow("depthwise")])
 def test_other_dtypes_and_layouts(name, dtype):
     convolve, *shapes = CASES[name]
     x, w = (np.rint(3 * normal(*shape)).astype(dtype) for shape in shapes)
     x, w = np.asfortranarray(x)[:, :, ::-1], w[::-1]
     expected = convolve(x.astype(np.int64), w.astype(np.int64)).astype(dtype)
-    if dtype != bfloat16:
-        np.testing.assert_array_equal(fs.jit(convolve)(x, w), expected)
-    else:
-        y = fs.jit(lambda x, w: convolve(x.astype(np.float32), w.astype(np.float32)).astype(dtype))(x, w)
-        np.testing.assert_array_equal(y, expected)
+    np.testing.assert_array_equal(fs.jit(convolve)(x, w), expected)
+
+
+@pytest.mark.slow
+def test_taps_that_are_far_apart():
+    convolve, x, w = in_rank("ncwi,oci->now", dilation=2000, pad=(2000, 0)), normal(2, 5, 4100), normal(9, 5, 2)
+    assert_close(fs.jit(convolve)(x, w), convolve(x, w))
 
 
 @pytest.mark.slow

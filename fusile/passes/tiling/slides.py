@@ -9,6 +9,9 @@ from typing import NamedTuple
 from fusile.dialects.sizes import coefficient_of, exact_quotient
 from fusile.passes.tiling.nest import Nest, Node, cone
 
+_FARTHEST = 1024
+"""Taps that are farther apart share no element within a tile, which would copy all that lies between them."""
+
 
 class Slide(NamedTuple):
     """Two loops with which the operand changes only through `runner + ratio*follower`."""
@@ -30,7 +33,7 @@ def find_slides(nest: Nest, operand: Node, rows: Sequence[str], steps: Sequence[
     for runner, follower in (*itertools.product(rows, steps), *itertools.product(steps, rows)):
         pairs = [(a, b) for a, b in zip(slopes[runner], slopes[follower]) if (a, b) != (0, 0)]
         ratios = {None if a is None or b is None else exact_quotient(b, a) for a, b in pairs}
-        if len(ratios) == 1 and isinstance(ratio := ratios.pop(), int) and ratio:
+        if len(ratios) == 1 and isinstance(ratio := ratios.pop(), int) and 0 < abs(ratio) <= _FARTHEST:
             if abs(ratio) < nest.variables.typical(nest.variables.extents[runner]) + (runner in padded):
                 found.append(Slide(runner, follower, ratio))
     slides: list[Slide] = []
