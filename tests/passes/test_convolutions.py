@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 from numpy.lib.stride_tricks import sliding_window_view
 
 import fusile as fs

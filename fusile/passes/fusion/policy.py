@@ -15,6 +15,7 @@ from fusile.dialects.reindexing import flatten
 from fusile.dialects.sizes import division_depth, name_of, symbols_of, typical
 from fusile.dialects.types import contiguous_strides
 from fusile.passes.fusion.group import Group, Use, names, trips
+from fusile.passes.idioms.convolution.rules import staged_array
 from fusile.passes.idioms.convolution.windows import convolution_of
 from fusile.passes.indexing import REDUCTIONS, step_back
 from fusile.passes.target import WORTH_SHARING, GpuTarget, Target
@@ -61,6 +62,8 @@ class Policy:
         self._factors = {
             self._source(x) for op in self._producers.values() if op.name == "contract" for x in op.operands
         }
+        contractions = (op for op in self._producers.values() if op.name == "contract")
+        self._staged = {staged_array(op, self._producers.get, hints, target) for op in contractions}
         self.cones = {argument: self._stored(argument) for argument in arguments}
         for step in steps:
             for result in step.results:
@@ -100,6 +103,8 @@ class Policy:
             if op.name == "reshape" and any(use.is_prologue for use in uses) and self._merges_heads(op):
                 return "a contraction reads it faster once its axes are adjacent"
             return None
+        if op.name == "update_slice" and op.result in self._staged and all(use.is_prologue for use in uses):
+            return None  # A convolution pads each element once, and not once for each window.
         if op.name == "cast" and all(use.is_prologue for use in uses):
             if type_of(op.operands[0]).dtype.itemsize < op.type.dtype.itemsize:
                 return None  # The narrow value is less to store, and is what tensor cores take.

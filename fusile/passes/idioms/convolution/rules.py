@@ -9,9 +9,9 @@ from mlir import ir
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import product, typical
 from fusile.passes.decompose.chunks import even_chunk, remainder, whole_chunks
-from fusile.passes.idioms.convolution.windows import Convolution, convolution_of
+from fusile.passes.idioms.convolution.windows import Convolution, Producer, convolution_of
 from fusile.passes.rewrite import Rewriter, Rule
-from fusile.passes.target import ENOUGH_ROWS
+from fusile.passes.target import ENOUGH_ROWS, CpuTarget, Target
 from fusile.passes.tiling.cpu_direct import FEWEST_CHANNELS
 
 _FEW_RESULTS, _FEW_OUTPUTS = 1 << 15, 128
@@ -25,6 +25,12 @@ _LEAST_CHUNK = 1024
 def has_channels(found: Convolution, hints: Mapping[str, int]) -> bool:
     """Whether a CPU's tiles suit it: their vectors run along the output channels, or else along the groups."""
     return bool(found.slides) and (typical(found.outputs, hints) > 1 or typical(found.groups, hints) >= FEWEST_CHANNELS)
+
+
+def staged_array(op: Op, producer: Producer, hints: Mapping[str, int], target: Target) -> ir.Value | None:
+    """The array under a contraction's windows, if its kernel computes that into cache."""
+    found = convolution_of(op, producer) if isinstance(target, CpuTarget) else None
+    return found.windows.source if isinstance(found, Convolution) and has_channels(found, hints) else None
 
 
 def unless_convolution(rule: Rule) -> Rule:
