@@ -84,6 +84,19 @@ def test_a_variance_in_one_pass_does_not_cancel(shape, axis):
     assert np.isnan(variance(x)).sum() == 1
 
 
+@pytest.mark.parametrize("centre", [np.max, lambda x: x[:8].mean()])
+def test_an_infinity_is_infinitely_far_from_any_other_centre(centre):
+    x = normal(1 << 17)
+    x[70_000] = -np.inf
+    assert fs.jit(lambda x: ((x - centre(x)) ** 2).sum())(x) == np.inf
+
+
+def test_a_variance_in_one_pass_overflows_and_underflows_as_a_plain_one():
+    squares = fs.jit(lambda x: ((x - x.mean()) ** 2).sum())
+    assert squares(np.full(1 << 17, 1e35, "f4")) == np.inf
+    assert all(squares(np.full(1 << 17, value, "f4")) >= 0 for value in np.geomspace(1e-17, 1e-15, 50))
+
+
 def test_column_mean_and_deviation_read_the_array_once():
     program = fs.jit(lambda x: (x.mean(axis=0), x.std(axis=0))).compile(normal(2048, 64))
     assert sum("2048" in "".join(kernel.inputs) for kernel in program.kernels) == 1

@@ -61,27 +61,26 @@ def split_reduction(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
 
 
 def _deviation(r: Rewriter, square: ir.Value, axes: tuple[int, ...]) -> tuple[ir.Value, ir.Value] | None:
-    """The array and its centre, if `square` is that of their difference and the centre is fixed along `axes`."""
+    """The array and its mean along `axes`, if `square` is that of their difference."""
     product = r.producer(square, "multiply")
     if product is None or len(set(product.operands)) > 1 or product.type.dtype not in (FLOAT32, FLOAT64):
         return None
     difference = r.producer(product.operands[0], "subtract")
     centre = difference and r.producer(difference.operands[1], "broadcast")
-    if not difference or not centre or not _is_mean_of(r, centre.operands[0], difference.operands[0]):
+    if not difference or not centre:
         return None
-    sizes = dict(zip(centre.attributes["axes"], r.type_of(centre.operands[0]).shape))
-    return None if any(sizes.get(axis, 1) != 1 for axis in axes) else (difference.operands[0], centre.result)
+    x, sizes = difference.operands[0], dict(zip(centre.attributes["axes"], r.type_of(centre.operands[0]).shape))
+    is_fixed = all(sizes.get(axis, 1) == 1 for axis in axes)
+    return (x, centre.result) if is_fixed and _is_mean_of(r, centre.operands[0], x, axes) else None
 
 
-def _is_mean_of(r: Rewriter, centre: ir.Value, x: ir.Value) -> bool:
-    """Roughly: it only decides whether a rule pays."""
-    while (op := r.producers.get(centre)) is not None and op.operands:
-        if op.operands[0] == x:
-            return True
-        if op.name not in ("reshape", "slice", "cast", "multiply", "divide", "add", "reduce"):
-            return False
-        centre = op.operands[0]
-    return False
+def _is_mean_of(r: Rewriter, centre: ir.Value, x: ir.Value, axes: tuple[int, ...]) -> bool:
+    """An infinity in `x` gives NaN about its chunk's mean, as about the whole's. About other centres it does not."""
+    steps = [centre]
+    while (op := r.producers.get(steps[-1])) is not None and op.name in ("reshape", "cast", "multiply", "divide"):
+        steps.append(op.operands[0])
+    # Equal ops are merged, so asking for the sum again finds it, however it was split.
+    return op is not None and op.name in ("reduce", "add") and r.op("reduce", x, combine="add", axes=axes) in steps
 
 
 def _squares_about_own_means(
@@ -105,9 +104,13 @@ def _squares_about_own_means(
     centres = whole_chunks(r, centre, axis, rows)
     for a in within:
         centres = span(r, centres, a, 0, 1)
-    d = r.op("subtract", means, r.op("reshape", centres, shape=like.shape))
+    centres = r.op("reshape", centres, shape=like.shape)
+    d = r.op("subtract", means, centres)
     slope = r.op("add", r.op("add", first, first), r.op("multiply", count, d))
-    return r.op("add", second, r.op("multiply", d, slope))
+    # Underflow must not take the total below zero, nor overflow make it NaN.
+    moved = r.op("maximum", r.op("multiply", d, slope), r.op("negative", second))
+    overflows = r.op("equal", second, r.op("constant", value=dtype.type("inf"), shape=like.shape))
+    return r.op("add", second, r.op("where", overflows, r.op("absolute", centres), moved))
 
 
 def _rows_for_threads(r: Rewriter, x: TensorType, axes: tuple[int, ...], axis: int, target: CpuTarget) -> int | None:
