@@ -366,9 +366,8 @@ class Outside:
         captured = self.objects[id(owner)]
         names = list(trees.attributes_of(captured.original))
         expression = captured.source.expression
-        is_plain = type(getattr(captured.original, "__dict__", None)) is dict and not trees.slots_of(
-            type(captured.original)
-        )
+        has_slots = trees.slots_of(type(captured.original))
+        is_plain = not has_slots and type(getattr(captured.original, "__dict__", None)) is dict
         listed = f"[*{expression}.__dict__]" if is_plain else f"[*{self.script.call(trees.attributes_of, expression)}]"
         assumption = f"`{captured.source.path}` has the same attributes"
         self.script.require(f"{listed} == {self.script.constant(names)}", assumption)

@@ -69,12 +69,8 @@ def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
             return rewrite(constant, hooks)
         if type(constant) is not tuple or not constant or type(constant[0]) is not str or constant[0] != _HOOK:
             return constant
-        _, hook, *line = constant
-        return (
-            functools.partial(getattr(hooks, hook), Place(file, line[0], code.co_name))
-            if line
-            else getattr(hooks, hook)
-        )
+        hook, line = getattr(hooks, constant[1]), constant[2:]
+        return functools.partial(hook, Place(file, line[0], code.co_name)) if line else hook
 
     return template.replace(co_consts=tuple(map(linked, template.co_consts)))
 

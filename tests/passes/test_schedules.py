@@ -79,7 +79,8 @@ def test_distances_between_all_pairs_are_summed_in_tiles(rows, others, width, dt
 def test_a_variance_in_one_pass_does_not_cancel(shape, axis):
     x = normal(*shape) + np.float32(10_000)
     variance = fs.jit(lambda x: x.var(axis=axis))
-    np.testing.assert_allclose(variance(x), x.astype(np.float64).var(axis=axis), rtol=2e-6)
+    mean = fs.jit(lambda x: x.mean(axis=axis, keepdims=True))(x)  # Its rounding alone can add 2e-6.
+    np.testing.assert_allclose(variance(x), np.square(x.astype(np.float64) - mean).mean(axis=axis), rtol=1e-6)
     x.flat[7] = np.inf
     assert np.isnan(variance(x)).sum() == 1
 

@@ -12,7 +12,7 @@ from fusile.backends.cpu.indices import smaller
 from fusile.backends.cpu.loops import sweep
 from fusile.backends.cpu.registers import Factor
 from fusile.passes.target import CACHE_LINE
-from fusile.passes.tiling.cpu_contraction import crowds_cache
+from fusile.passes.tiling.schedule import crowds_cache
 
 Strips = Callable[[Val], Factor]
 """From the first row of a strip, to its elements."""

@@ -13,7 +13,7 @@ from fusile.backends.cpu.access import pick
 from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
-from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
+from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened, sweep
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, coefficient_of
 from fusile.dialects.types import BOOL
@@ -65,9 +65,7 @@ class Tile:
     def __init__(self, body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan) -> None:
         self.scope, self.emit, self._scratch = scope, scope.emit, scratch
         (self._loop,) = (op for op in body if isinstance(op, Loop))
-        self._ops = [
-            op for item in body for op in (item.body if isinstance(item, Loop) else [item]) if isinstance(op, Op)
-        ]
+        self._ops = list(flattened(body))
         for op in self._ops:
             if op.name == "range":
                 scope.names[op.result] = op.attributes["name"]
@@ -193,12 +191,7 @@ class Tile:
 
     def _cone(self, roots: Sequence[ir.Value]) -> list[Op]:
         """The ops that compute `roots`, short of the dot itself."""
-        needed, ops = set(roots), []
-        for op in reversed(self._ops):
-            if op.result in needed and op.name not in ("range", "scalar", "dot"):
-                needed.update(op.operands)
-                ops.append(op)
-        return ops[::-1]
+        return cone(self._ops, roots, lambda op: op.name in ("range", "scalar", "dot"))
 
 
 def _slope(access: Op, axis: Axis) -> Size | None:

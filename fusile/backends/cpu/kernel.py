@@ -6,7 +6,7 @@ The result is `void kernel(ptr arguments, i64 begin, i64 end, ptr scratch)`, whi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mlir import ir
@@ -19,7 +19,7 @@ from fusile.backends.cpu.dot import lower_dot
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
 from fusile.backends.cpu.interior import find_interior
-from fusile.backends.cpu.loops import Loop, ScratchPlan, read_body, sweep
+from fusile.backends.cpu.loops import Loop, ScratchPlan, flattened, read_body, sweep
 from fusile.dialects import reading
 from fusile.dialects.opdef import Kind
 from fusile.dialects.reading import Function, Op, type_of
@@ -43,7 +43,7 @@ class Needs:
 
 def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target: CpuTarget, entry: str) -> Needs:
     grid, body = reading.attribute(kernel.operation, GRID, Kind.SIZES), read_body(kernel.block)
-    symbols = sorted(symbols_of(*grid).union(*(op.symbols for op in _walk(body))) & declared)
+    symbols = sorted(symbols_of(*grid).union(*(op.symbols for op in flattened(body))) & declared)
     emit = Emitter(module, target, entry, [(POINTER, 1), (INT64, 1), (INT64, 1), (POINTER, 1)])
     arguments, begin, end, scratch = emit.parameters
     count = len(kernel.arguments)
@@ -53,8 +53,8 @@ def lower_kernel(module: ir.Module, kernel: Function, declared: set[str], target
     for number, argument in enumerate(kernel.arguments):
         scope.values[argument] = emit.load(emit.address(arguments, number, INT64), POINTER)
     plan = ScratchPlan(scratch)
-    scope.vector_axes.update(op.attributes["name"] for op in _walk(body) if op.attributes.get("simd"))
-    extents = {op.attributes["name"]: op.attributes["extent"] for op in _walk(body) if op.name == "range"}
+    scope.vector_axes.update(op.attributes["name"] for op in flattened(body) if op.attributes.get("simd"))
+    extents = {op.attributes["name"]: op.attributes["extent"] for op in flattened(body) if op.name == "range"}
 
     def program(number: Val) -> None:
         ids = []
@@ -107,7 +107,7 @@ class _Lowering:
                 scope.compute(op)
 
     def _is_chain(self, body: Sequence[Op | Loop]) -> bool:
-        return CHAINED in self._kernel.operation.attributes and any(op.name == "dot" for op in _walk(body))
+        return CHAINED in self._kernel.operation.attributes and any(op.name == "dot" for op in flattened(body))
 
     def _range(self, op: Op, rest: Sequence[Op | Loop], scope: Scope) -> None:
         """A range with no loop of its own: one block, which may be the ragged last."""
@@ -215,8 +215,3 @@ class _Lowering:
 
 def _has_dot(body: Sequence[Op | Loop]) -> bool:
     return any(isinstance(op, Loop) and op.dot is not None for op in body)
-
-
-def _walk(body: Sequence[Op | Loop]) -> Iterator[Op]:
-    for op in body:
-        yield from _walk(op.body) if isinstance(op, Loop) else [op]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mlir import ir
@@ -35,6 +35,21 @@ def read_body(block: ir.Block) -> list[Op | Loop]:
     return [
         _read_loop(operation) if operation.operation.name == "scf.for" else read(operation) for operation in operations
     ]
+
+
+def flattened(body: Sequence[Op | Loop]) -> Iterator[Op]:
+    for op in body:
+        yield from flattened(op.body) if isinstance(op, Loop) else [op]
+
+
+def cone(ops: Sequence[Op], roots: Iterable[ir.Value], is_given: Callable[[Op], bool]) -> list[Op]:
+    """Those of `ops` that compute `roots` from the ones that are given, operands first."""
+    needed, found = set(roots), []
+    for op in reversed(ops):
+        if op.result in needed and not is_given(op):
+            needed.update(op.operands)
+            found.append(op)
+    return found[::-1]
 
 
 def _read_loop(operation: ir.OpView) -> Loop:

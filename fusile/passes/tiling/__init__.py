@@ -28,6 +28,7 @@ from fusile.passes.tiling import (
     gpu_loops,
 )
 from fusile.passes.tiling.axes import tidy_axes
+from fusile.passes.tiling.cumulating import CumulateWriter
 from fusile.passes.tiling.nest import Nest, Node, build_nest
 from fusile.passes.tiling.schedule import Schedule
 from fusile.passes.tiling.staging import StagingWriter
@@ -153,11 +154,7 @@ class _Tiler:
         builder = Builder(self.module, name, "tile")
         builder.location = nest.stores[0].location
         parts = builder, nest, schedule, [builder.argument(BufferType(dtype)) for dtype in dtypes]
-        writer = (
-            chains.ChainWriter(*parts, chain)
-            if chain
-            else (StagingWriter if schedule.staging else KernelWriter)(*parts)
-        )
+        writer = chains.ChainWriter(*parts, chain) if chain else _writer_for(nest, schedule)(*parts)
         writer.write()
         attributes = {GRID: codec.encode(Kind.SIZES, tuple(writer.grid))}
         if schedule.configs:
@@ -173,6 +170,12 @@ class _Tiler:
         if schedule.group > 1:
             attributes[GROUP] = codec.encode(Kind.INT, schedule.group)
         builder.finish(attributes=attributes)
+
+
+def _writer_for(nest: Nest, schedule: Schedule) -> type[KernelWriter]:
+    if not nest.scratch and nest.stores[0].operands[0].kind == "cumulate":
+        return CumulateWriter
+    return StagingWriter if schedule.staging else KernelWriter
 
 
 def _for_cpu(nest: Nest, target: CpuTarget) -> Schedule:

@@ -12,7 +12,7 @@ from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import fuse_loops, stride
 from fusile.passes.tiling.cpu_loops import PROGRAM_CYCLES
 from fusile.passes.tiling.nest import Nest, Node, cone
-from fusile.passes.tiling.schedule import Schedule, own_loops
+from fusile.passes.tiling.schedule import Schedule, crowds_cache, own_loops
 
 MOST_VECTORS = 8
 """In a row of a register tile."""
@@ -72,11 +72,6 @@ def inner_product_tile(target: CpuTarget, dtype: DType, rows: Size) -> tuple[int
     """How many rows and columns to accumulate, with a register for each sum."""
     height, width = register_tile(target, dtype, rows, _TYPICAL * target.vector_bytes)
     return height, min(width, _MOST_STREAMS)
-
-
-def crowds_cache(pitch: float, dtype: DType) -> bool:
-    """Whether rows so many elements apart fall in one or two sets of the first-level cache."""
-    return pitch != 0 and pitch * dtype.itemsize % (_PAGE // 2) == 0
 
 
 def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:

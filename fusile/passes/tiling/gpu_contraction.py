@@ -9,9 +9,8 @@ from fusile.dialects.tile import WIDER_SUMS
 from fusile.dialects.types import FLOAT32, DType, kind_of
 from fusile.passes.target import WIDEST_LOAD, GpuTarget
 from fusile.passes.tiling.axes import fuse_loops
-from fusile.passes.tiling.gpu_loops import power_of_two
 from fusile.passes.tiling.nest import Nest, Node
-from fusile.passes.tiling.schedule import Candidate, Schedule, own_loops, schedule_candidates
+from fusile.passes.tiling.schedule import Candidate, Schedule, own_loops, power_of_two, schedule_candidates
 from fusile.passes.tiling.slides import find_slides
 
 _LEAST_SIDE = 16

@@ -13,7 +13,7 @@ from fusile.dialects.tile import can_scan
 from fusile.passes.target import WIDEST_LOAD, GpuTarget
 from fusile.passes.tiling.axes import stride
 from fusile.passes.tiling.nest import SUMS, Nest, Node
-from fusile.passes.tiling.schedule import Candidate, Schedule, cost_of, grid_loops, schedule_candidates
+from fusile.passes.tiling.schedule import Candidate, Schedule, cost_of, grid_loops, power_of_two, schedule_candidates
 
 _WARPS = 4
 _MOST_THREADS = 512
@@ -27,10 +27,6 @@ _LIGHT = 120
 _WORTH_TUNING = 1 << 20
 """Elements, below which any config takes about as long as a launch."""
 _LONGEST_SORT_BLOCK = 1024
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def schedule_loops(nest: Nest, target: GpuTarget) -> Schedule:

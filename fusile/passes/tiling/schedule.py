@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusile.dialects import tile
-from fusile.dialects.sizes import Size, symbol
+from fusile.dialects.sizes import Expr, Size, symbol
+from fusile.dialects.types import DType
 from fusile.passes.tiling.nest import SUMS, Nest, Node
+
+_HALF_PAGE = 2048
 
 
 @dataclass(frozen=True)
@@ -130,3 +133,12 @@ def own_loops(contraction: Node, store: Node) -> dict[Node, list[str]]:
     """For each operand, the loops over the result that only it changes with."""
     sides = contraction.operands
     return {x: [name for name in store.bound if name in x.free - y.free] for x, y in (sides, sides[::-1])}
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def crowds_cache(pitch: Size | float, dtype: DType) -> bool:
+    """Whether rows so many elements apart fall in one or two sets of the first-level cache, and so evict each other."""
+    return not isinstance(pitch, Expr) and pitch != 0 and pitch * dtype.itemsize % _HALF_PAGE == 0

@@ -9,7 +9,6 @@ from typing import Any
 from mlir import ir
 
 from fusile.dialects.builder import Builder
-from fusile.dialects.elementwise import neutral
 from fusile.dialects.reindexing import flatten
 from fusile.dialects.sizes import Size, ceil_divide, minimum, product, symbol, symbols_of
 from fusile.dialects.types import contiguous_strides
@@ -39,16 +38,20 @@ class KernelWriter:
         self._buffers += [self.builder.op("scratch", dtype=dtype, length=n) for dtype, n in self._nest.scratch]
         for number, is_aligned in schedule.uncached.items():
             self._buffers[number] = self.builder.op("uncached", self._buffers[number], aligned=int(is_aligned))
-        for name in schedule.grid:
-            count = ceil_divide(self._extents[name], schedule.chunks[name])
-            if count != 1:
-                program = self._nest.variables.fresh(count, "p")
-                self._variables[program] = self.builder.op("program_id", name=program, axis=len(self.grid))
-                self.grid.append(count)
-                self._starts[name] = symbol(program) * schedule.chunks[name]
+        self._divide_grid()
         for name in sorted(schedule.flat):
             self._range(name, self._scalar(0))
         self._program()
+
+    def _divide_grid(self, backward: str | None = None) -> None:
+        """Find where this program's share of each loop starts. The first programs take the end of loop `backward`."""
+        for name in self.schedule.grid:
+            chunk = self.schedule.chunks[name]
+            if (count := ceil_divide(self._extents[name], chunk)) != 1:
+                program = self._nest.variables.fresh(count, "p")
+                self._variables[program] = self.builder.op("program_id", name=program, axis=len(self.grid))
+                self.grid.append(count)
+                self._starts[name] = (count - 1 - symbol(program) if name == backward else symbol(program)) * chunk
 
     def _program(self) -> None:
         self._nested(self.schedule.grid, self._nest.stores, [], self._statements)
@@ -68,9 +71,6 @@ class KernelWriter:
             self._stores(loops[stores[0]], stores[:1])
             self.builder.op("argsort", *self._buffers[-2:], length=nest.scratch[0][1] // 2)
             self._stores(loops[stores[1]], stores[1:])
-        elif stores[0].operands[0].kind == "cumulate":
-            is_blocked = bool(self.axes(nest.serial))
-            (self._scan if is_blocked else self._cumulate)(stores[0], loops[stores[0]])
         else:
             for shared in dict.fromkeys(sorted(loops.values(), key=len)):
                 self._stores(shared, [store for store in stores if loops[store] == shared])
@@ -84,47 +84,6 @@ class KernelWriter:
             self._evaluate(stores)
 
         self._nested(loops, stores, [], body)
-
-    def _cumulate(self, store: Node, loops: tuple[str, ...]) -> None:
-        node, op = store.operands[0], self.builder.op
-        carried = [op("constant", value=node.dtype.type(0), axes=self.axes(node.free))]
-
-        def body() -> None:
-            (value,) = self._evaluate(node.operands[:1])
-            self.builder.location = node.location
-            position = node.expressions[0]
-            is_first = op("inside", *self._named(position), guards=(-position,))
-            carried[0] = self._values[node] = op("where", is_first, value, op(node.detail, carried[0], value))
-            self._evaluate([store])
-
-        self._nested(loops, node.operands, carried, body)
-
-    def _scan(self, store: Node, loops: tuple[str, ...]) -> None:
-        """A cumulate by blocks, each of which hands its last lane on to the next."""
-        node, op, (name,) = store.operands[0], self.builder.op, self._nest.serial
-        combine, nothing = node.detail, neutral(node.detail, node.dtype)
-
-        def scanned() -> ir.Value:
-            (value,) = self._evaluate(node.operands[:1])
-            self.builder.location = node.location
-            if name not in node.operands[0].free:
-                value = op(combine, op("constant", value=nothing, axes=self.axes([name])), value)
-            return op("scan", value, combine=combine, axis=name)
-
-        if not loops:
-            self._values[node] = scanned()
-            self._evaluate([store])
-            return
-        self._hoist(node.operands, loops)
-        carried = [op("constant", value=nothing, axes=self.axes(node.free - {name}))]
-        step = self.schedule.step(name)
-        with self._runs(name, step, carried) as start, self._loop(name, start, step, []):
-            total = self._values[node] = op(combine, carried[0], scanned())
-            self._evaluate([store])
-            beyond = symbol(name) - start - step + 1
-            is_last = op("inside", *self._named(beyond), guards=(beyond,))
-            last = op("where", is_last, total, op("constant", value=nothing, axes=()))
-            carried[0] = op("reduce", last, combine=combine, axis=name)
 
     def _real(self, loops: Iterable[str]) -> tuple[str, ...]:
         return tuple(name for name in loops if name not in self.schedule.flat)
@@ -309,9 +268,8 @@ class KernelWriter:
 
     def _prefetch_in_pass(self, loops: Sequence[str], number: int) -> None:
         for buffer, offset in self.schedule.second_pass if loops and number == 2 else ():
-            if loops[-1] in symbols_of(offset) and symbols_of(offset).intersection(self._extents) <= set(
-                self._variables
-            ):
+            names = symbols_of(offset).intersection(self._extents)
+            if loops[-1] in names and names.issubset(self._variables):
                 self.builder.op("prefetch", self._buffers[buffer], *self._named(offset), offset=offset)
 
     def _sweep(

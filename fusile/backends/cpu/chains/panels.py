@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from mlir import ir
@@ -10,7 +10,7 @@ from mlir import ir
 from fusile.backends.cpu.access import BYTE, pick
 from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.emit import Val
-from fusile.backends.cpu.loops import Loop
+from fusile.backends.cpu.loops import Loop, cone, flattened
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, DType
@@ -91,17 +91,12 @@ class Formulas:
     """The ops of a kernel, and which of their values are in scratch memory."""
 
     def __init__(self, body: Sequence[Op | Loop]) -> None:
-        self.ops = list(_walk(body))
+        self.ops = list(flattened(body))
         self.held: dict[ir.Value, Panels] = {}
 
     def cone(self, roots: Iterable[ir.Value], is_known: Callable[[ir.Value], bool] = lambda _: False) -> list[Op]:
         """The ops that compute `roots` from what is held or known, operands first."""
-        needed, ops = set(roots), []
-        for op in reversed(self.ops):
-            if op.result in needed and op.name != "range" and op.result not in self.held and not is_known(op.result):
-                needed.update(op.operands)
-                ops.append(op)
-        return ops[::-1]
+        return cone(self.ops, roots, lambda op: op.name == "range" or op.result in self.held or is_known(op.result))
 
     def compute(self, at: Place, roots: Sequence[ir.Value]) -> list[Block]:
         values = at.scope.values
@@ -121,8 +116,3 @@ class Formulas:
         fixed = [op.result for op in ops if axis not in dict(op.type.axes)]
         held = [x for op in ops for x in op.operands if x in self.held and self.held[x].axis is None]
         self.compute(at, fixed + held)
-
-
-def _walk(body: Sequence[Op | Loop]) -> Iterator[Op]:
-    for op in body:
-        yield from _walk(op.body) if isinstance(op, Loop) else [op]

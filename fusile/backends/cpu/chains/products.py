@@ -17,7 +17,8 @@ from fusile.backends.cpu.indices import smaller
 from fusile.backends.cpu.loops import sweep
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import ceil_divide, coefficient_of, symbols_of
-from fusile.passes.tiling.chains.schedules import crowds_cache, register_rows
+from fusile.passes.tiling.chains.schedules import register_rows
+from fusile.passes.tiling.schedule import crowds_cache
 
 _FEW_SUMS = 12
 """With no more vectors than this in a register tile, the loop costs enough to take two steps a turn."""

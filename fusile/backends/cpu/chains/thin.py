@@ -25,7 +25,7 @@ from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import ceil_divide, coefficient_of
 from fusile.dialects.types import DType
 from fusile.passes.target import CACHE_LINE
-from fusile.passes.tiling.gpu_loops import power_of_two
+from fusile.passes.tiling.schedule import power_of_two
 
 Spans = Mapping[str, Span]
 """Each starts from the corner of the tile."""

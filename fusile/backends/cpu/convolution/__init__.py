@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from fusile.backends.cpu.blocks import Scope
 from fusile.backends.cpu.convolution.direct import DirectTile
-from fusile.backends.cpu.convolution.tile import flattened
 from fusile.backends.cpu.convolution.winograd import WinogradTile
-from fusile.backends.cpu.loops import Loop, ScratchPlan
+from fusile.backends.cpu.loops import Loop, ScratchPlan, flattened
 from fusile.dialects.reading import Op
 
 _TILES: dict[str, type[DirectTile | WinogradTile]] = {"direct_dot": DirectTile, "winograd_dot": WinogradTile}

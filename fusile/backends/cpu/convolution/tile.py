@@ -5,7 +5,7 @@ Vectors run along the channels, which in memory may be the slowest axis. Both st
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mlir import ir
@@ -16,7 +16,7 @@ from fusile.backends.cpu.convolution.operands import Operand, prefetch_plane
 from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch, steps_along
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import Lanes, Position, smaller
-from fusile.backends.cpu.loops import Loop, ScratchPlan
+from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import symbol
 from fusile.dialects.types import INT64, DType
@@ -25,11 +25,6 @@ from fusile.passes.target import CACHE_LINE
 _BAND = 8
 """Columns that are transposed together."""
 _NEARLY_CONTIGUOUS = 4
-
-
-def flattened(body: Sequence[Op | Loop]) -> Iterator[Op]:
-    for op in body:
-        yield from flattened(op.body) if isinstance(op, Loop) else [op]
 
 
 def round_up(size: Any, unit: int) -> Any:
@@ -90,12 +85,7 @@ class Tile:
 
     def cone(self, roots: Sequence[ir.Value]) -> list[Op]:
         """The ops that compute `roots`, short of the sum itself."""
-        needed, ops = set(roots), []
-        for op in reversed(self._ops):
-            if op.result in needed and op.name not in ("range", "scalar"):
-                needed.update(op.operands)
-                ops.append(op)
-        return ops[::-1]
+        return cone(self._ops, roots, lambda op: op.name in ("range", "scalar"))
 
     def operand(self, number: int) -> Operand:
         return Operand(self.dot.operands[number], self.cone([self.dot.operands[number]]), self.scope)

@@ -10,14 +10,12 @@ from fusile.dialects.types import BFLOAT16, FLOAT32, HALVES, DType
 from fusile.passes.target import ENOUGH_ROWS, CpuTarget, GpuTarget
 from fusile.passes.tiling.chains.chain import WIDEST_HEAD, Chain
 from fusile.passes.tiling.chains.crossing import sum_in_scratch
-from fusile.passes.tiling.gpu_loops import power_of_two
 from fusile.passes.tiling.nest import Nest, Node, cone
-from fusile.passes.tiling.schedule import Candidate, Schedule, schedule_candidates
+from fusile.passes.tiling.schedule import Candidate, Schedule, crowds_cache, power_of_two, schedule_candidates
 
 _TALLEST = 8
 """Rows of a register tile. Each has a pointer of its own."""
 _MOST_ROWS = 128
-_HALF_PAGE = 2048
 _LEAST_SIDE = 16
 """Of any block that Triton multiplies."""
 
@@ -39,11 +37,6 @@ def register_rows(target: CpuTarget, panel_bytes: int, count: int | None) -> int
         return sum(max(each * vectors, 8) + 1 for each in [height] * whole + [rest] * (rest > 0))
 
     return min(range(most, 0, -1), key=cycles)
-
-
-def crowds_cache(stride: Size, dtype: DType) -> bool:
-    """Whether elements this far apart fall in one or two sets of the first-level cache, and so evict each other."""
-    return isinstance(stride, int) and stride != 0 and stride * dtype.itemsize % _HALF_PAGE == 0
 
 
 def schedule_for_cpu(chain: Chain, nest: Nest, target: CpuTarget) -> Schedule:

@@ -34,15 +34,8 @@ class ChainWriter(KernelWriter):
 
     def write(self) -> None:
         chain, schedule = self._chain, self.schedule
-        for name in schedule.grid:
-            if (count := ceil_divide(self._extents[name], schedule.chunks[name])) != 1:
-                program = self._nest.variables.fresh(count, "p")
-                self._variables[program] = self.builder.op("program_id", name=program, axis=len(self.grid))
-                self.grid.append(count)
-                # Under a causal mask the last rows take longest, so a GPU starts them first. Threads steal them.
-                is_reversed = name == chain.row and chain.is_causal and schedule.configs
-                number = count - 1 - symbol(program) if is_reversed else symbol(program)
-                self._starts[name] = number * schedule.chunks[name]
+        # Under a causal mask the last rows take longest, so a GPU starts them first. Threads steal them.
+        self._divide_grid(backward=chain.row if chain.is_causal and schedule.configs else None)
         if chain.masks and chain.row in self._starts:
             self._starts[chain.row] = self._name("first", self._starts[chain.row], self._extents[chain.row])
         for name in schedule.grid:
