@@ -406,6 +406,28 @@ def test_other_derivatives(name, by_ordinary_rules):
     assert_close(with_numpy(function, *arguments), expected, 1e-10)
 
 
+CHOICES = {
+    "sum": lambda a, total, top: a / np.where(total > 4, 2, total),
+    "least sum": lambda a, total, top: a / total * np.maximum(total, 3),
+    "maximum": lambda a, total, top: a / total + (np.maximum(top, 7) - top),
+    "either": lambda a, total, top: np.where(top > 7, a / total, -a / total),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_choice_that_depends_on_the_maximum_is_no_guard(name, by_ordinary_rules):
+    def function(q, k, v):
+        s = q @ k.mT
+        top = s.max(-1, keepdims=True)
+        e = np.exp(s - top) * (distance(q, k) >= -40)
+        return CHOICES[name](e @ v, e.sum(-1, keepdims=True), top)
+
+    arguments = arguments_for(function, np.float64)
+    for each in (function, gradient_of(function)):
+        assert_close(with_numpy(each, *arguments), by_ordinary_rules(each, *arguments), 1e-10)
+    assert_close(fs.jit(function)(*arguments), function(*arguments), 1e-10)
+
+
 @pytest.mark.slow
 def test_a_long_sequence_needs_no_array_of_queries_by_keys():
     def step(layer, x, key):

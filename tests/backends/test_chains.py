@@ -114,6 +114,20 @@ def test_a_window_may_lie_anywhere(target):
         assert_close(program(q, k, poisoned, np.array(end), np.array(5)), answer)
 
 
+def test_a_window_without_limit_may_start_before_the_keys(target):
+    check(window, *operands(40, 35, heads=1), np.array(35), np.array(2**63 - 1))
+
+
+@pytest.mark.parametrize(
+    "hashed", [lambda i, j: j * 2**26 - i, lambda i, j: j - i + (2**31 - 9)], ids=["times", "plus"]
+)
+def test_a_mask_wraps_in_int32(hashed):
+    def scrambled(q, k, v):
+        return masked(q, k, v, hashed(*(x.astype(np.int32) for x in positions(q, k))) > 0)
+
+    check(scrambled, *operands(8, 70, heads=1))
+
+
 def test_special_values(target):
     q, k, v = operands(37, 230, heads=1)
     mask = np.ones((37, 230), bool)

@@ -9,11 +9,14 @@ import numpy as np
 
 from fusile.dialects.elementwise import ELEMENTWISE
 from fusile.dialects.sizes import Size, calls_in, coefficient_of, product, substitute, symbol, terms_of, total
-from fusile.dialects.types import BOOL, INT32, INT64, kind_of
+from fusile.dialects.types import BOOL, FLOAT64, INT32, INT64, DType, kind_of
 from fusile.passes.tiling.nest import Nest, Node
 
 _FAR = 1 << 30
 """A constant beyond this is clamped as a run-time value is, so that no guard overflows."""
+_STEEP = {INT32: 1 << 8, INT64: _FAR}
+"""A product with a greater factor may wrap, as a hash does."""
+_WRAPPING = 2.0**62
 
 
 class _Affine(NamedTuple):
@@ -88,6 +91,8 @@ def _affine(node: Node, tile: set[str]) -> _Affine | None:
         return _Affine(node.expressions[0])
     if node.kind == "constant" and abs(int(node.detail)) < _FAR:
         return _Affine(int(node.detail))
+    if node.kind == "constant" and node.dtype == INT32:
+        return None  # A sum with it may wrap.
     parts = [
         _affine(x, tile) for x in node.operands if node.kind in ("add", "subtract", "negative", "multiply", "cast")
     ]
@@ -98,7 +103,9 @@ def _affine(node: Node, tile: set[str]) -> _Affine | None:
             return _Affine(0).plus(x, -1)
         case "add" | "subtract", [_Affine() as x, _Affine() as y]:
             return x.plus(y, 1 if node.kind == "add" else -1)
-        case "multiply", [_Affine(int(n), ()), _Affine() as x] | [_Affine() as x, _Affine(int(n), ())]:
+        case "multiply", [_Affine(int(n), ()), _Affine() as x] | [_Affine() as x, _Affine(int(n), ())] if (
+            abs(n) < _STEEP[node.dtype]
+        ):
             return _Affine(0).plus(x, n)
     return _Affine(0, ((node, 1),)) if node.free.isdisjoint(tile) else None
 
@@ -107,12 +114,24 @@ def _guard(nest: Nest, like: Node, margin: _Affine) -> list[Node]:
     """Nodes that end in the `inside` of `margin >= 0`."""
     made: list[Node] = []
 
-    def make(kind: str, *operands: Node, **fields: Any) -> Node:
-        made.append(Node(kind, BOOL if kind == "inside" else INT64, operands, like.location, **fields))
+    def make(kind: str, *operands: Node, dtype: DType = INT64, **fields: Any) -> Node:
+        made.append(Node(kind, dtype, operands, like.location, **fields))
         return made[-1]
 
+    def constant(value: float, dtype: DType) -> Node:
+        return make("constant", dtype=dtype, detail=dtype.type(value))
+
+    def sum_in(dtype: DType) -> Node:
+        value = None
+        for x, times in margin.scalars:
+            term = x if x.dtype == dtype else make("cast", x, dtype=dtype)
+            term = term if times == 1 else make("multiply", term, constant(times, dtype), dtype=dtype)
+            value = term if value is None else make("add", value, term, dtype=dtype)
+        assert value is not None
+        return value
+
     if not margin.scalars:
-        make("inside", expressions=(margin.position,))
+        make("inside", dtype=BOOL, expressions=(margin.position,))
         return made
     # Beyond what the positions can make up for, all values of the scalars are alike. A bound index is not negative.
     extents = nest.variables.extents
@@ -120,19 +139,16 @@ def _guard(nest: Nest, like: Node, margin: _Affine) -> list[Node]:
         abs(times) * product(extents.get(name, symbol(name)) for name in names)
         for names, times in terms_of(margin.position)
     )
-    terms = [x if x.dtype == INT64 else make("cast", x) for x, _ in margin.scalars]
-    terms = [
-        x if n == 1 else make("multiply", x, make("constant", detail=INT64.type(n)))
-        for x, (_, n) in zip(terms, margin.scalars)
-    ]
-    value = terms[0]
-    for term in terms[1:]:
-        value = make("add", value, term)
-    limit = make("index", expressions=(reach,))
-    clamped = make("maximum", make("minimum", value, limit), make("index", expressions=(-reach,)))
+    limit, least = make("index", expressions=(reach,)), make("index", expressions=(-reach,))
+    value = sum_in(INT64)
+    # The scalars come from both sides of the comparison, so their sum may wrap where neither side does.
+    rough = sum_in(FLOAT64)
+    value = make("where", make("less", constant(_WRAPPING, FLOAT64), rough, dtype=BOOL), limit, value)
+    value = make("where", make("less", rough, constant(-_WRAPPING, FLOAT64), dtype=BOOL), least, value)
+    clamped = make("maximum", make("minimum", value, limit), least)
     name = nest.variables.fresh(2 * reach + 1, "g")
     bound = make("bind", make("add", clamped, limit), detail=name)
-    make("inside", bound, expressions=(margin.position + symbol(name) - reach,))
+    make("inside", bound, dtype=BOOL, expressions=(margin.position + symbol(name) - reach,))
     return made
 
 
