@@ -15,7 +15,7 @@ from fusile.passes.decompose.sums import accumulate_in_float32, longest_likely
 from fusile.passes.layout import memory_order
 from fusile.passes.rewrite import Rewriter
 from fusile.passes.target import ENOUGH_ROWS, CpuTarget, GpuTarget, Target
-from fusile.passes.tiling.cpu_contraction import FEW_ROWS, panel_width
+from fusile.passes.tiling.cpu.contraction import FEW_ROWS, panel_width
 
 _SHORT = 4
 _MANY_ROWS = 256

@@ -18,15 +18,7 @@ from fusile.dialects.tile import ARENA, CHAINED, CONFIGS, CYCLES, GRID, GROUP, S
 from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
 from fusile.passes import fused
 from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
-from fusile.passes.tiling import (
-    chains,
-    cpu_contraction,
-    cpu_direct,
-    cpu_loops,
-    cpu_winograd,
-    gpu_contraction,
-    gpu_loops,
-)
+from fusile.passes.tiling import chains, cpu, gpu
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.cumulating import CumulateWriter
 from fusile.passes.tiling.nest import Nest, Node, build_nest
@@ -145,12 +137,12 @@ class _Tiler:
         target, chain = self._target, chains.find_chain(nest)
         if isinstance(target, CpuTarget):
             varied = dict(target.variations).get(name)
-            choose = functools.partial(chains.schedule_for_cpu, chain) if chain else _for_cpu
+            choose = functools.partial(chains.schedule_for_cpu, chain) if chain else cpu.schedule_kernel
             schedule = VARIATIONS[varied].apply(choose, nest, target) if varied else choose(nest, target)
         elif chain:
             schedule = chains.schedule_for_gpu(chain, nest, target)
         else:
-            schedule = gpu_contraction.schedule_contraction(nest, target) or gpu_loops.schedule_loops(nest, target)
+            schedule = gpu.schedule_kernel(nest, target)
         builder = Builder(self.module, name, "tile")
         builder.location = nest.stores[0].location
         parts = builder, nest, schedule, [builder.argument(BufferType(dtype)) for dtype in dtypes]
@@ -176,12 +168,6 @@ def _writer_for(nest: Nest, schedule: Schedule) -> type[KernelWriter]:
     if not nest.scratch and nest.stores[0].operands[0].kind == "cumulate":
         return CumulateWriter
     return StagingWriter if schedule.staging else KernelWriter
-
-
-def _for_cpu(nest: Nest, target: CpuTarget) -> Schedule:
-    if schedule := cpu_winograd.schedule_winograd(nest, target) or cpu_direct.schedule_direct(nest, target):
-        return schedule
-    return cpu_contraction.schedule_contraction(nest, target) or cpu_loops.schedule_loops(nest, target)
 
 
 def _rebase(nest: Nest, count: int, target: Target) -> dict[int, Size]:

@@ -19,7 +19,7 @@ from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import evaluate, larger
 from fusile.dialects.reading import type_of
 from fusile.passes.target import CACHE_LINE
-from fusile.passes.tiling.cpu_direct import register_tile
+from fusile.passes.tiling.cpu.direct import register_tile
 
 _CROWDED = 8 * CACHE_LINE
 """Elements that are a multiple of this many bytes apart compete for a few sets of the cache."""

@@ -17,8 +17,8 @@ from fusile.backends.cpu.convolution.operands import Footprint
 from fusile.backends.cpu.convolution.sides import Side, Stretch
 from fusile.backends.cpu.convolution.tile import Panels, Tile, round_up
 from fusile.backends.cpu.emit import Val
-from fusile.passes.tiling.cpu_direct import register_tile
-from fusile.passes.tiling.cpu_winograd import POINTS
+from fusile.passes.tiling.cpu.direct import register_tile
+from fusile.passes.tiling.cpu.winograd import POINTS
 
 Transform = Callable[[Sequence[Val]], list[Val]]
 Grid = tuple[Val, int, int]

@@ -15,7 +15,7 @@ from fusile.passes.idioms.convolution.rules import has_channels
 from fusile.passes.idioms.convolution.windows import Convolution, Producer, convolution_of
 from fusile.passes.idioms.finding import Finding
 from fusile.passes.target import CpuTarget, Target
-from fusile.passes.tiling.cpu_winograd import POINTS, pays
+from fusile.passes.tiling.cpu.winograd import POINTS, pays
 
 _DEEPEST = 6
 

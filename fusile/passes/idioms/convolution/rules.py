@@ -12,7 +12,7 @@ from fusile.passes.decompose.chunks import even_chunk, remainder, whole_chunks
 from fusile.passes.idioms.convolution.windows import Convolution, Producer, convolution_of
 from fusile.passes.rewrite import Rewriter, Rule
 from fusile.passes.target import ENOUGH_ROWS, CpuTarget, Target
-from fusile.passes.tiling.cpu_direct import FEWEST_CHANNELS
+from fusile.passes.tiling.cpu.direct import FEWEST_CHANNELS
 
 _FEW_RESULTS, _FEW_OUTPUTS = 1 << 15, 128
 """Fewer make too few tiles to share among threads."""

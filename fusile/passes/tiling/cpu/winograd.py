@@ -10,7 +10,7 @@ from fusile.dialects.sizes import Size
 from fusile.dialects.types import FLOAT32, DType
 from fusile.passes.target import CpuTarget
 from fusile.passes.tiling.axes import fuse_loops
-from fusile.passes.tiling.cpu_direct import even_blocks, even_parts, register_tile
+from fusile.passes.tiling.cpu.direct import even_blocks, even_parts, register_tile
 from fusile.passes.tiling.nest import SUMS, Nest
 from fusile.passes.tiling.schedule import Schedule, own_loops
 from fusile.passes.tiling.slides import encode, find_slides
@@ -31,7 +31,7 @@ _FACTOR_CACHES = 8
 
 
 def pays(dtype: DType, images: int, places: Sequence[int], taps: Sequence[Size], channels: Size, outputs: int) -> bool:
-    """Whether it is clearly faster than the direct method. Only the shape decides, so all machines round alike."""
+    """Whether it is clearly faster than the direct method. Only the shape decides, so all machines choose alike."""
     if dtype != FLOAT32 or not isinstance(channels, int) or not 1 < channels <= _MOST_CHANNELS:
         return False
     sizes = [size for size in taps if isinstance(size, int) and 1 < size < POINTS]

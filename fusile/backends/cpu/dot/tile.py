@@ -17,7 +17,7 @@ from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened, sweep
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, coefficient_of
 from fusile.dialects.types import BOOL
-from fusile.passes.tiling.cpu_contraction import MOST_VECTORS, register_tile
+from fusile.passes.tiling.cpu.contraction import MOST_VECTORS, register_tile
 
 LEFT, RIGHT = 0, 1
 _STEPS_AHEAD = 12

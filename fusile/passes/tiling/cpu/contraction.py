@@ -10,7 +10,7 @@ from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
 from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import fuse_loops, stride
-from fusile.passes.tiling.cpu_loops import PROGRAM_CYCLES
+from fusile.passes.tiling.cpu.loops import PROGRAM_CYCLES
 from fusile.passes.tiling.nest import Nest, Node, cone
 from fusile.passes.tiling.schedule import Schedule, crowds_cache, own_loops
 

@@ -13,7 +13,7 @@ from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
 from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import stride
-from fusile.passes.tiling.cpu_loops import PROGRAM_CYCLES
+from fusile.passes.tiling.cpu.loops import PROGRAM_CYCLES
 from fusile.passes.tiling.nest import SUMS, Nest, cone
 from fusile.passes.tiling.schedule import Schedule, own_loops
 from fusile.passes.tiling.slides import Slide, encode, find_slides

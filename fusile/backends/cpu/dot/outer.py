@@ -1,4 +1,4 @@
-"""Lowers a contraction's tile, with its prologues and epilogue.
+"""Lowers a tile as outer products: a column of the left operand by a row of the right, for each step of the sum.
 
 For each slab of the inner axis, the right operand is computed once into panels that stay in the second-level cache.
 Strips of a few rows of the left operand then sweep over the panels with their sums in registers. After the last slab a
@@ -13,20 +13,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from fusile.backends.cpu import registers
-from fusile.backends.cpu.blocks import Scope, Span
-from fusile.backends.cpu.dot_inner import InnerProducts
-from fusile.backends.cpu.dot_left import Strips, each_band
-from fusile.backends.cpu.dot_tile import LEFT, RIGHT, Axis, Tile
+from fusile.backends.cpu.blocks import Span
+from fusile.backends.cpu.dot.left import Strips, each_band
+from fusile.backends.cpu.dot.tile import LEFT, RIGHT, Axis, Tile
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import smaller
-from fusile.backends.cpu.loops import Loop, ScratchPlan, sweep
+from fusile.backends.cpu.loops import sweep
 from fusile.backends.cpu.registers import Factor
-from fusile.dialects.reading import Op
-from fusile.dialects.sizes import Size
-from fusile.passes.tiling.cpu_contraction import FEW_ROWS
+from fusile.passes.tiling.cpu.contraction import FEW_ROWS
 
-_UNROLL = 4
-"""A loop's own instructions cost little alone, but a twelfth of the time when another thread shares the core."""
 _SHALLOW = 128
 """Steps, up to which passing the sums through memory on their way to the epilogue is a cost that shows."""
 _LAG = 128
@@ -35,20 +30,9 @@ _FAR = 5
 """Elements of an operand for each byte of the second-level cache, above which it may come from memory."""
 _BURST = 256
 """Bytes of each row to prefetch at once."""
-_WORTH_UNROLLING = 1 << 23
-"""Multiply-adds. Fewer would take thousands of calls to repay the longer compile."""
 
 
-def lower_dot(body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan, work: Size) -> None:
-    """`body` starts at the range of the tile's first axis. `work` counts the whole kernel's multiply-adds."""
-    tile = Tile(body, scope, scratch)
-    if tile.dot.attributes["streams"] and not tile.runs_along(RIGHT, tile.n):
-        InnerProducts(tile).lower()
-    else:
-        _OuterProducts(tile, 1 if isinstance(work, int) and work < _WORTH_UNROLLING else _UNROLL).lower()
-
-
-class _OuterProducts:
+class OuterProducts:
     def __init__(self, tile: Tile, unroll: int) -> None:
         self._tile, self._emit = tile, tile.emit
         m, n, k = tile.m, tile.n, tile.k

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fusile.backends.cpu.access import pick
 from fusile.backends.cpu.blocks import Span
-from fusile.backends.cpu.dot_tile import LEFT, Tile
+from fusile.backends.cpu.dot.tile import LEFT, Tile
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import smaller
 from fusile.backends.cpu.loops import sweep

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from fusile.backends.cpu import registers
 from fusile.backends.cpu.blocks import Span
-from fusile.backends.cpu.dot_tile import LEFT, RIGHT, Tile
+from fusile.backends.cpu.dot.tile import LEFT, RIGHT, Tile
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import Lanes, Position, smaller
-from fusile.passes.tiling.cpu_contraction import inner_product_tile
+from fusile.passes.tiling.cpu.contraction import inner_product_tile
 
 
 class InnerProducts:

@@ -6,7 +6,7 @@ import math
 
 from fusile.passes.target import WORTH_SHARING, CpuTarget
 from fusile.passes.tiling.axes import stride
-from fusile.passes.tiling.cpu_memory import footprint
+from fusile.passes.tiling.cpu.memory import footprint
 from fusile.passes.tiling.nest import SUMS, Nest, cone
 from fusile.passes.tiling.schedule import Schedule, Staging, cost_of
 

@@ -9,8 +9,8 @@ from collections import Counter
 from fusile.passes.indexing import ALWAYS_UNROLLED
 from fusile.passes.target import CpuTarget
 from fusile.passes.tiling.axes import stride
-from fusile.passes.tiling.cpu_memory import plan_traffic
-from fusile.passes.tiling.cpu_tiles import stage_transposed, tile_pairs
+from fusile.passes.tiling.cpu.memory import plan_traffic
+from fusile.passes.tiling.cpu.tiles import stage_transposed, tile_pairs
 from fusile.passes.tiling.nest import SUMS, Nest, Node
 from fusile.passes.tiling.schedule import Schedule, cost_of, grid_loops, inner_loops
 
