@@ -84,8 +84,6 @@ class Writer:
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
         result = self.b.op(name, *operands, **attributes)
         if self.masked and not self.masked.isdisjoint(operands):
-            if name in ("add", "subtract") and any(map(self._is_dense, operands)):
-                return result
             if name in _KEEP_ZEROS or self.b.definitions[name].role is Role.REINDEX:
                 self.masked.add(result)
         return result
@@ -198,6 +196,9 @@ class Writer:
             values[step.result] = self.op(step.name, *operands, **step.attributes)
             if chooses(step) and any(map(self._is_zero, operands[1:])):
                 self.masked.add(values[step.result])
+            elif self.masked and step.name in ("add", "subtract") and any(map(self._is_dense, operands)):
+                # Only the function's own sums: a tangent or a cotangent that is passed in is often zero.
+                self.masked.discard(values[step.result])
         elif self.makes_checks:
             self.op(step.name, *operands, **step.attributes)
 

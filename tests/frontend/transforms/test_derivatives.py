@@ -133,6 +133,19 @@ def test_a_branch_that_is_not_taken_does_not_spoil_a_product():
     close(fs.grad(function)(np.ones((3, 2)), X), np.ones((3, 2)))
 
 
+def test_a_zero_derivative_that_is_passed_in_keeps_a_branch_hidden():
+    ones, zeros, shown, matrix = np.ones(2), np.zeros(2), np.array([True, False]), np.array([[1, 1], [np.inf, np.nan]])
+
+    def forward(x, bias):
+        return (np.where(shown, x, 0) + bias) @ matrix
+
+    def both(w):
+        return (y := matrix @ w), np.where(shown, y, 0)
+
+    assert fs.jit(lambda *t: fs.jvp(forward, (ones, ones), t)[1])(ones, zeros).tolist() == [1, 1]
+    assert fs.jit(lambda *g: fs.vjp(both, ones)[1](g)[0])(zeros, ones).tolist() == [1, 1]
+
+
 def test_a_product_with_no_where_pays_nothing_for_that():
     step = fs.jit(fs.grad(lambda w, x: (np.maximum(x @ w, 0) @ w).sum()))
     assert step.compile(np.ones((4, 4)), np.ones((2, 4))).stages["traced"].count("fusile.reduce") == 1
