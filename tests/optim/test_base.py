@@ -149,12 +149,13 @@ def test_a_new_rate_compiles_nothing(build, way):
     assert len(traces) == 1
 
 
-def test_each_parameter_is_one_kernel_that_writes_in_place():
-    model, grads = draws(2, np.float32, **{f"w{n}": (40, 50) for n in range(6)})
+@pytest.mark.parametrize(("rows", "arrays_written"), [(4000, [3] * 6), (40, [18])])
+def test_an_update_is_in_place_in_one_kernel_that_small_parameters_share(rows, arrays_written):
+    model, grads = draws(2, np.float32, **{f"w{n}": (rows, 50) for n in range(6)})
     optimizer = optim.AdamW(optim.cosine_schedule(0.1, 10))
     text = fs.jit(optimizer.update, donate=("model", "state")).compile(model, grads, optimizer.init(model)).explain()
-    writes = [line for line in text.splitlines() if line.startswith("  writes") and "[40,50]" in line]
-    assert [line.count("float32[40,50] in argument") for line in writes] == [3] * 6
+    writes = [line for line in text.splitlines() if line.startswith("  writes") and f"[{rows},50]" in line]
+    assert [line.count(f"float32[{rows},50] in argument") for line in writes] == arrays_written
 
 
 def test_the_same_ir_as_by_hand():

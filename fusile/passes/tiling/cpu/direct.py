@@ -76,9 +76,10 @@ def schedule_direct(nest: Nest, target: CpuTarget) -> Schedule | None:
     shared = [name for name in store.bound if name in lhs.free & rhs.free]
     outputs, channels = (max((trips[name] for name in names), default=1) for names in (own[rhs], shared))
     is_depthwise = channels >= FEWEST_CHANNELS and (outputs == 1 or 4 * outputs <= min(channels, lanes))
+    fills_lanes = outputs > 1 and 2 * outputs >= lanes
     if slides and (is_depthwise or outputs > 1):
         n = max(shared if is_depthwise else own[rhs], key=trips.__getitem__)
-    elif (len(node.bound) > 1 or len(rows) > 2) and 2 * outputs >= lanes and math.prod(trips[x] for x in rows) > lanes:
+    elif (len(node.bound) > 1 or len(rows) > 2) and fills_lanes and math.prod(trips[x] for x in rows) > lanes:
         n, is_depthwise = max(own[rhs], key=trips.__getitem__), False
     else:
         return None
