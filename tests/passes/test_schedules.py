@@ -76,7 +76,7 @@ def test_distances_between_all_pairs_are_summed_in_tiles(rows, others, width, dt
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2003, 37), 0), ((70_001,), None), ((1200, 5, 13), (0, 2))])
-def test_a_variance_in_one_pass_does_not_cancel(shape, axis):
+def test_a_variance_in_one_pass_does_not_cancel(shape, axis, target):
     x = normal(*shape) + np.float32(10_000)
     variance = fs.jit(lambda x: x.var(axis=axis))
     mean = fs.jit(lambda x: x.mean(axis=axis, keepdims=True))(x)  # Its rounding alone can add 2e-6.
@@ -98,6 +98,6 @@ def test_a_variance_in_one_pass_overflows_and_underflows_as_a_plain_one():
     assert all(squares(np.full(1 << 17, value, "f4")) >= 0 for value in np.geomspace(1e-17, 1e-15, 50))
 
 
-def test_column_mean_and_deviation_read_the_array_once():
+def test_column_mean_and_deviation_read_the_array_once(target):
     program = fs.jit(lambda x: (x.mean(axis=0), x.std(axis=0))).compile(normal(2048, 64))
     assert sum("2048" in "".join(kernel.inputs) for kernel in program.kernels) == 1

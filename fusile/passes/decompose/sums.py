@@ -50,7 +50,7 @@ def split_reduction(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
 
     within = tuple(sorted((axis + 1, *others)))
     is_deep = rows * r.typical(product(shape[a] for a in axes if a != axis)) >= 2 * _FEWEST_CHUNK_ROWS
-    if isinstance(target, CpuTarget) and combine == "add" and is_deep and (deviation := _deviation(r, x, axes)):
+    if combine == "add" and is_deep and (deviation := _deviation(r, x, axes)):
         partials = _squares_about_own_means(r, *deviation, axis, rows, within)
     else:
         partials = r.op("reduce", whole_chunks(r, x, axis, rows), combine=combine, axes=within)
