@@ -69,3 +69,13 @@ def test_a_bias_ends_the_guards_of_a_where():
 
     program = fs.jit(fs.grad(loss)).compile(normal(20, 9), normal(33, 20), normal(20))
     assert "bitwise_or" not in program.stages["optimized"]
+
+
+def test_a_row_is_not_summed_again_for_each_element_inside_a_short_sum():
+    def mix(x, y):
+        return ((x * x.sum(-1, keepdims=True))[..., None] * y[..., None, :]).sum(-3)
+
+    arrays = [normal(3, 4, n).astype(np.float64) for n in (41, 4)]
+    program = fs.jit(mix).compile(*arrays)
+    assert len(program.kernels) == 2
+    assert_close(program(*arrays), mix(*arrays))

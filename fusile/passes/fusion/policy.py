@@ -17,7 +17,7 @@ from fusile.dialects.types import contiguous_strides
 from fusile.passes.fusion.group import Group, Use, names, trips
 from fusile.passes.idioms.convolution.rules import staged_array
 from fusile.passes.idioms.convolution.windows import convolution_of
-from fusile.passes.indexing import REDUCTIONS, step_back
+from fusile.passes.indexing import ALWAYS_UNROLLED, REDUCTIONS, step_back
 from fusile.passes.target import WORTH_SHARING, GpuTarget, Target
 
 # Costs are in instructions for one element, as in the op table.
@@ -188,7 +188,7 @@ class Policy:
             return "its columns are reduced a band of rows at a time, so that memory is read in order"
         if is_per_row(use):
             return self.splits_rows_badly(use, work)
-        if use.free != names(use.enclosing):
+        if use.free != names(use.enclosing) or _is_held_by_a_sum(use):
             return "it would be computed again for each element that reads it"
         if isinstance(self._target, GpuTarget) and division_depth(op.type.size) and not use.free <= names(group.loops):
             return "it reduces chunks of an axis that may be long, which programs share"
@@ -287,6 +287,13 @@ def is_per_row(use: Use) -> bool:
     """Whether the value changes with only some of the loops over the kernel's results."""
     domain = names(use.group.loops)
     return use.free < domain or use.group.rows is not None and not use.group.rows <= use.free
+
+
+def _is_held_by_a_sum(use: Use) -> bool:
+    """Whether it changes with a sum that runs inside a loop that it lacks. Even a short sum may stay a loop."""
+    summed = use.free - names(use.group.loops)
+    depth = max((depth for depth, (name, _) in enumerate(use.loops) if name in summed), default=0)
+    return any(name not in use.free and count > ALWAYS_UNROLLED for name, count in use.loops[:depth])
 
 
 def reduces_last_axis(op: Op) -> bool:
