@@ -20,15 +20,19 @@ def few_rounds(monkeypatch):
     monkeypatch.setattr(autotuning, "_SECONDS", 0)
 
 
+def varied(compiled, variation):
+    everywhere = tuple((kernel.name, variation) for kernel in compiled.kernels)
+    return compiled._retargeted(dataclasses.replace(compiled.target, variations=everywhere))
+
+
 @pytest.mark.parametrize("variation", VARIATIONS)
 def test_every_variation_gives_the_answer_by_another_schedule(variation):
     a, b = sample((131, 1100), np.float32), sample((1100, 301), np.float32, 1)
-    default = fs.jit(several).compile(a, b)._compiled
-    everywhere = tuple((kernel.name, variation) for kernel in default.kernels)
-    varied = default._retargeted(dataclasses.replace(default.target, variations=everywhere))
-    for got, want in zip(varied.launch(a, b), several(a, b), strict=True):
+    launch = varied(fs.jit(several).compile(a, b)._compiled, variation).launch
+    for got, want in zip(launch(a, b), several(a, b), strict=True):
         np.testing.assert_array_equal(got, want)
-    assert [kernel._schedule for kernel in varied.kernels] != [kernel._schedule for kernel in default.kernels]
+    named = fs.jit(several).compile(a, b, target="cpu:avx2")._compiled  # A host's own tiles may be at their limit.
+    assert [k._schedule for k in varied(named, variation).kernels] != [k._schedule for k in named.kernels]
 
 
 def test_each_kernel_gets_its_own_winner_if_that_is_clear():
