@@ -59,7 +59,7 @@ def rewrite(code: CodeType, hooks: ModuleType) -> CodeType:
 def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
     if is_own_file(file):
         # A training step runs a hundred of our functions, and rewriting them would take as long as tracing it.
-        name = f"{_REWRITER} {marshal.dumps(code, 2).hex()}"  # A later format depends on reference counts.
+        name = f"{_REWRITER} {_described(code)}"
         template = marshal.loads(cache.store(name, lambda: marshal.dumps(_template(code)), prunes=False))
     else:
         template = _template(code)
@@ -73,6 +73,12 @@ def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
         return functools.partial(hook, Place(file, line[0], code.co_name)) if line else hook
 
     return template.replace(co_consts=tuple(map(linked, template.co_consts)))
+
+
+def _described(code: CodeType) -> str:
+    """Marshal's later formats depend on reference counts, and this one lacks slices, which are constants from 3.14."""
+    constants = [_described(each) if isinstance(each, CodeType) else each for each in code.co_consts]
+    return f"{marshal.dumps(code.replace(co_consts=()), 2).hex()} {constants!r}"
 
 
 class _Hooks:
