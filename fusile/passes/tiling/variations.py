@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fusile.passes.target import CpuTarget
+from fusile.passes.tiling.cpu.loops import MOST_LANES
 from fusile.passes.tiling.nest import Nest
 from fusile.passes.tiling.schedule import Schedule
-
-_MOST_LANES = 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Variation:
         # Any other block is the side of a transposition in registers, which must match the vectors.
         if blocks.keys() <= schedule.simd:
             for name in schedule.simd - schedule.flat:
-                blocks[name] = max(2, min(int(blocks[name] * self.vectors), _MOST_LANES))
+                blocks[name] = max(2, min(int(blocks[name] * self.vectors), MOST_LANES))
         for name in schedule.grid:
             if isinstance(chunk := chunks[name], int):
                 block, wanted = blocks.get(name, 1), chunk * (self.chunk if name == schedule.grid[0] else 1)

@@ -21,7 +21,7 @@ _MOST_UNROLLED = 1000
 _MOST_COPIES = 32
 _LONG = 1 << 18
 """Cycles, above which a kernel is worth more code."""
-_MOST_LANES = 64
+MOST_LANES = 64
 _MOST_STARTS = 4
 _TRANSPOSED_SIDE = 256
 """Where arrays run along different axes a program covers a square, so that it reads long runs of each."""
@@ -195,7 +195,7 @@ class _Chooser:
             registers = 4 if is_long else 2
         if any(node.kind == "argreduce" for node in self._nest.nodes):
             registers = min(registers, 2)
-        block, extent = min(lanes * registers, _MOST_LANES), self._nest.variables.extents[name]
+        block, extent = min(lanes * registers, MOST_LANES), self._nest.variables.extents[name]
         if not isinstance(extent, int):
             return min(block, max(lanes, 1 << (self._trips[name] - 1).bit_length()))
         # The last block of a sum is computed whole, whereas that of any other loop is narrowed.
