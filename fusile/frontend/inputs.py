@@ -65,6 +65,8 @@ class Inputs:
         """The symbols that were made because their subjects keep changing."""
         self.operand_strides: dict[int, Shape] = {}
         """By position, for operands that are not in C order."""
+        self.captured: list[Input] = []
+        """Those that are no part of an argument."""
         self.donated: list[Input] = []
         self.static_arrays: list[str] = []
         """The variables of the arguments that are arrays, but constants of the program."""

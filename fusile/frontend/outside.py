@@ -130,6 +130,7 @@ class Outside:
         for held in (self.objects, self.containers, self.cells, self.namespaces, self.functions, self._values):
             held.clear()
         self.inputs.arrays.clear()
+        self.inputs.captured.clear()
 
     def find(self, value: object) -> Captured | None:
         return self.objects.get(id(value))
@@ -271,6 +272,8 @@ class Outside:
             tracer.writeable = False
             return tracer
         tracer = self.inputs.add(value, source.expression, self._unique(source.path), source.axes)
+        if not source.eager:
+            self.inputs.captured.append(self.inputs.arrays[-1])
         return self.register(value, source, tracer)
 
     def items(self, values: list[Any], expression: str, suffixes: list[str], source: Source) -> list[Any]:

@@ -20,7 +20,7 @@ from fusile.dialects.reading import Op
 from fusile.dialects.types import TensorType, contiguous_strides
 from fusile.dialects.verify import parse
 from fusile.errors import CheckFailed, Error, Place, TraceError
-from fusile.frontend import calls, donation
+from fusile.frontend import calls, donation, frozen
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.trace import Trace, active, fail, fill_in
@@ -62,7 +62,7 @@ class Program(calls.Inlined):
         writes = {len(results) + number: array.position for number, array in enumerate(stored)}
         trace.builder.finish([*results, *stored.values()], writes)
         declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols})
-        self._compiled = self._compiler(trace.module, target, name)
+        self._compiled = self._compiler(frozen.pack_frozen(trace, target), target, name)
         self._donors, self._on_device = {gift.donor.position: gift.order for gift in ending.gifts}, inputs.on_device
         self._launch = self._with_gifts(self._compiled.launch)
         self._run = trace.script.function([*_launch_lines(trace, symbols, ending), *ending.lines])

@@ -9,9 +9,10 @@ from mlir import ir
 from fusile.dialects.array import OPS
 from fusile.dialects.opdef import Role
 from fusile.passes import simplify
-from fusile.passes.decompose.contractions import pack_before_loop, split_contraction, sum_products, transpose_once
+from fusile.passes.decompose.contractions import split_contraction, sum_products, transpose_once
 from fusile.passes.decompose.joins import write_parts
 from fusile.passes.decompose.loops import Loops
+from fusile.passes.decompose.panels import pack_before_loop
 from fusile.passes.decompose.scatters import unorder_scatter
 from fusile.passes.decompose.sorts import merge_sorted_runs
 from fusile.passes.decompose.sums import (

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import string
 from typing import Any
 
 from mlir import ir
 
+from fusile.dialects.array import split_subscripts
+from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import Shape
 from fusile.passes.rewrite import Rewriter
@@ -43,3 +46,12 @@ def padded(r: Rewriter, x: ir.Value, axis: int, length: Size, value: Any) -> ir.
     shape = r.type_of(x).shape
     padding = r.op("constant", value=value, shape=replaced(shape, axis, length - shape[axis]))
     return r.op("concatenate", x, padding, axis=axis)
+
+
+def unused_label(sizes: dict[str, Size]) -> str | None:
+    return next((letter for letter in string.ascii_letters if letter not in sizes), None)
+
+
+def label_sizes(r: Rewriter, op: Op) -> dict[str, Size]:
+    parts = split_subscripts(op.attributes["subscripts"])
+    return {label: size for x, part in zip(op.operands, parts) for label, size in zip(part, r.type_of(x).shape)}

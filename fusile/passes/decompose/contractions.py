@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import string
-
 from mlir import ir
 
 from fusile.dialects.array import split_subscripts
 from fusile.dialects.reading import Op
-from fusile.dialects.sizes import Size, product
+from fusile.dialects.sizes import product
 from fusile.dialects.types import HALVES
-from fusile.passes.decompose.chunks import even_chunk, padded, remainder, span, whole_chunks
+from fusile.passes.decompose.chunks import even_chunk, label_sizes, remainder, unused_label, whole_chunks
 from fusile.passes.decompose.sums import accumulate_in_float32, longest_likely
 from fusile.passes.layout import memory_order
 from fusile.passes.rewrite import Rewriter
-from fusile.passes.target import ENOUGH_ROWS, CpuTarget, GpuTarget, Target
-from fusile.passes.tiling.cpu.contraction import FEW_ROWS, panel_width
+from fusile.passes.target import ENOUGH_ROWS, GpuTarget, Target
+from fusile.passes.tiling.cpu.contraction import FEW_ROWS
 
 _SHORT = 4
-_MANY_ROWS = 256
-"""So many share the cost of packing that a fused epilogue is worth more."""
-_SMALL_MATRIX = 1 << 13
 _GPU_SIDE, _CPU_SIDE = 64, 128
 """About how long a side of a tile must be."""
 _CPU_PROGRAMS = 64
@@ -35,7 +30,7 @@ _LEAST_SLAB = 1024
 def sum_products(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
     """A contraction that uses each element of its large operand once gains nothing from tiles."""
     left, right, result = split_subscripts(op.attributes["subscripts"])
-    sizes = _sizes(r, op)
+    sizes = label_sizes(r, op)
     summed = [label for label in left if label not in result]
     depth = product(sizes[label] for label in summed)
     matrices = [
@@ -68,36 +63,10 @@ def sum_products(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
     return r.op("reduce", products, combine="add", axes=tuple(range(len(result), len(labels)))) if summed else products
 
 
-def pack_before_loop(r: Rewriter, op: Op, target: CpuTarget) -> ir.Value | None:
-    """Cut a matrix that a loop only reads into panels once, and not again on each turn."""
-    *parts, result = split_subscripts(op.attributes["subscripts"])
-    sizes, label = _sizes(r, op), result[-1:]
-    side = int(label in parts[1])
-    matrix, panel = op.operands[side], _unused_label(sizes)
-    if not label or not panel or label in parts[1 - side] or not isinstance(columns := sizes[label], int):
-        return None
-    if len(parts[side]) != 2 or parts[side].replace(label, "") in result or r.producer(matrix, "stored"):
-        return None
-    if r.frame_for("contract", [matrix]) is r.frame_for("contract", op.operands):
-        return None
-    rows = product(sizes[other] for other in result[:-1])
-    if not 1 < r.typical(rows) <= _MANY_ROWS or r.typical(r.type_of(matrix).size) < _SMALL_MATRIX:
-        return None
-
-    inner, width = parts[side].replace(label, ""), panel_width(target, op.type.dtype, rows, columns)
-    count = -(-columns // width)
-    upright = r.op("transpose", matrix, permutation=(parts[side].index(inner), parts[side].index(label)))
-    panels = whole_chunks(r, padded(r, upright, 1, count * width, op.type.dtype.type(0)), 1, width)
-    panels = r.op("stored", r.op("transpose", panels, permutation=(1, 0, 2)))
-    subscripts = f"{parts[1 - side]},{panel}{inner}{label}->{result[:-1]}{panel}{label}"
-    products = r.op("contract", op.operands[1 - side], panels, subscripts=subscripts)
-    return span(r, r.op("reshape", products, shape=(*op.type.shape[:-1], count * width)), len(result) - 1, 0, columns)
-
-
 def transpose_once(r: Rewriter, op: Op) -> ir.Value | None:
     """A CPU broadcasts the left operand along its rows. If they lie across memory, every tile would transpose them."""
     *parts, result = split_subscripts(op.attributes["subscripts"])
-    sizes, side = _sizes(r, op), int(result[-1:] in parts[0])
+    sizes, side = label_sizes(r, op), int(result[-1:] in parts[0])
     part, x = parts[side], op.operands[side]
     summed, own = [label for label in part if label not in result], [n for n in part if n not in parts[1 - side]]
     if len(own) != 1 or not result or result[-1] in part or _fastest(r, x, part) not in own:
@@ -115,9 +84,9 @@ def transpose_once(r: Rewriter, op: Op) -> ir.Value | None:
 def split_contraction(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
     """Where a few tiles each have a long sum, multiply slabs of the inner axis side by side, and add the products."""
     left, right, result = split_subscripts(op.attributes["subscripts"])
-    sizes = _sizes(r, op)
+    sizes = label_sizes(r, op)
     label = max((label for label in left if label not in result), key=lambda n: r.typical(sizes[n]), default=None)
-    slab_label = _unused_label(sizes)
+    slab_label = unused_label(sizes)
     if label is None or slab_label is None:
         return None
     tiles = r.typical(product(sizes[n] for n in result if n in left and n in right))
@@ -161,12 +130,3 @@ def _is_only_read(r: Rewriter, x: ir.Value) -> bool:
             return False
         (x,) = whole
     return True
-
-
-def _unused_label(sizes: dict[str, Size]) -> str | None:
-    return next((letter for letter in string.ascii_letters if letter not in sizes), None)
-
-
-def _sizes(r: Rewriter, op: Op) -> dict[str, Size]:
-    parts = split_subscripts(op.attributes["subscripts"])
-    return {label: size for x, part in zip(op.operands, parts) for label, size in zip(part, r.type_of(x).shape)}
