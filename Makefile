@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-slow test-install lint bench gpu-report fuzz
+.PHONY: help demo test test-slow test-install lint docs bench gpu-report fuzz
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -25,6 +25,9 @@ lint: $(VENV)/has-dev  ## Check style, formatting, types and the direction of im
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/has-dev  ## Rewrite the table of supported functions from the code
+	$(BIN)/python -m scripts.list_functions
 
 bench: $(VENV)/has-bench  ## Time every workload beside NumPy, PyTorch and JAX; ARGS=--help lists the options
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -228,7 +228,7 @@ def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         if type(value) is Tracer:
             contents = known_value(value)
             if contents is None:
-                fix = "write it with the NumPy functions in docs/numpy.md, or call it outside the compiled function."
+                fix = "write it with the functions in docs/functions.md, or call it outside the compiled function."
                 if name.startswith("math.") and hasattr(np, function.__name__):
                     fix = f"use np.{function.__name__}."
                 raise fail(

@@ -78,7 +78,7 @@ def implements(*functions: Any, method: str | None = None, attribute: str | None
 
 
 def unsupported(what: str, fix: str | None = None) -> Error:
-    fix = fix or "write it with the functions listed in docs/numpy.md, or do it outside the compiled function."
+    fix = fix or "write it with the functions listed in docs/functions.md, or do it outside the compiled function."
     return fail(f"{what} is not supported in a compiled function.", fix)
 
 

@@ -1,41 +1,13 @@
-"""docs/numpy.md lists exactly what is implemented."""
+"""docs/functions.md lists exactly what is implemented."""
 
-import functools
-import re
-from pathlib import Path
-
-import numpy as np
-import scipy.special
-
-from fusile.frontend.arrays.dispatch import ATTRIBUTES, FUNCTIONS, METHODS
-from fusile.frontend.numpy import lookup
-
-PAGE = (Path(__file__).parents[3] / "docs" / "numpy.md").read_text()
+from fusile.frontend.arrays.dispatch import FUNCTIONS
+from scripts.list_functions import MODULES, PAGE, REFUSED, page, supported
 
 
-def listed(heading):
-    section = PAGE.split(f"## {heading}\n")[1].split("\n## ")[0]
-    rows = [row.split("|")[2] for row in section.splitlines() if row.startswith("|")]
-    return set(re.findall(r"`([\w.]+)`", " ".join(rows)))
+def test_the_page_is_up_to_date():
+    assert PAGE.read_text("utf-8") == page(), "run `make docs`"
 
 
-def resolved(name):
-    member = functools.reduce(getattr, name.split("."), np)
-    return member if callable(member) else type(member).__getitem__
-
-
-def test_functions_and_ufuncs():
-    ufuncs = {f for f in vars(np).values() if isinstance(f, np.ufunc) and lookup(f)}
-    assert set(map(resolved, listed("Functions"))) == (set(FUNCTIONS) | ufuncs) - {
-        np.shares_memory,
-        np.may_share_memory,
-    }
-
-
-def test_methods_and_attributes():
-    registered = {name for name in [*METHODS, *ATTRIBUTES] if not name.startswith("_")}
-    assert listed("Arrays") == registered | {"shape", "ndim", "size", "dtype"}
-
-
-def test_scipy():
-    assert listed("SciPy") == {name for name in scipy.special.__all__ if lookup(getattr(scipy.special, name))}
+def test_no_registered_function_is_outside_the_listed_modules():
+    listed = {entry for module in MODULES for entry in supported(module).values()}
+    assert set(FUNCTIONS) - listed == set(REFUSED)
