@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import chart, measure, report
 from benchmarks.contenders import CONTENDERS
+from benchmarks.scientific.cases import CASES
 from benchmarks.workloads import GROUPS, WORKLOADS
 from fusile.tools.tables import duration
 
@@ -24,13 +25,15 @@ _EXTRAS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        "python -m benchmarks", description=__doc__, epilog=f"Workloads: {', '.join(WORKLOADS)}."
+        "python -m benchmarks",
+        description=__doc__,
+        epilog=f"Workloads: {', '.join(WORKLOADS)}. Scientific programs, which have one size: {', '.join(CASES)}.",
     )
     parser.add_argument(
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"a group ({', '.join(GROUPS)}), a workload, a pattern such as 'softmax*', or "
+        help=f"a group ({', '.join(GROUPS)}, scientific), a workload, a pattern such as 'softmax*', or "
         + ", ".join(f"{name!r} for {subject}" for name, subject in _EXTRAS.items())
         + " (default: all)",
     )
@@ -47,14 +50,17 @@ def main() -> int:
     if not 0 < options.scale < math.inf:
         parser.error("--scale must be above 0")
     chosen: list[str] = []
-    for name in options.names or [*GROUPS, *_EXTRAS]:
+    for name in options.names or [*GROUPS, "scientific", *_EXTRAS]:
         members = [workload.name for workload in WORKLOADS.values() if workload.group == name]
-        chosen += members or fnmatch.filter([*WORKLOADS, *_EXTRAS], name) or parser.error(f"nothing is named {name!r}")
+        members = list(CASES) if name == "scientific" else members
+        members = members or fnmatch.filter([*WORKLOADS, *CASES, *_EXTRAS], name)
+        chosen += members or parser.error(f"nothing is named {name!r}")
 
     with measure.running([name for name in CONTENDERS if name in options.only], options.scale) as run:
         for workload in (workload for workload in WORKLOADS.values() if workload.name in chosen):
-            times = [f"{name} {duration(seconds)}" for name, seconds in run.measure(workload).seconds.items()]
-            print(f"{workload.name}: {', '.join(times)}", file=sys.stderr)
+            _note(workload.name, run.measure(workload).seconds)
+        for name in (name for name in CASES if name in chosen):
+            _note(name, run.measure_program(name))
         if "compile" in chosen and "fusile" in run.start_up:
             run.measure_compile_time()
         if "transforms" in chosen and "fusile" in run.start_up:
@@ -69,6 +75,10 @@ def main() -> int:
     if options.chart:
         chart.draw(run.rows, options.chart)
     return 1 if run.failures else 0
+
+
+def _note(subject: str, times: dict[str, float]) -> None:
+    print(f"{subject}: {', '.join(f'{name} {duration(seconds)}' for name, seconds in times.items())}", file=sys.stderr)
 
 
 if __name__ == "__main__":

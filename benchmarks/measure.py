@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks import limits, overheads, scaling, training, transforms, worker
 from benchmarks.process import Process
+from benchmarks.scientific import timing
 from benchmarks.workloads import Workload
 
 ROUNDS = 3
@@ -60,6 +61,8 @@ class Run:
         self.autotuned_seconds: dict[str, tuple[float, float, float]] = {}
         self.epochs: dict[str, dict[str, training.Epochs]] = {}
         self.resident_bytes: list[int] | None = None
+        self.programs: dict[str, dict[str, float]] = {}
+        """For each scientific program: the seconds of each contender, and of fusile's `first call`."""
         self.failures: list[str] = []
         self.other_work = [limits.other_work()]
 
@@ -87,6 +90,16 @@ class Run:
         self.other_work.append(limits.other_work())
         self.rows.append(row)
         return row
+
+    def measure_program(self, name: str) -> dict[str, float]:
+        first = {who: self._ask(who, name, timing.load, name) for who in timing.CONTENDERS if who in self.start_up}
+        found = self.programs[name] = {"first call": first["fusile"]} if first.get("fusile") else {}
+        for _ in range(ROUNDS):
+            for contender in filter(first.get, first):
+                if seconds := self._ask(contender, name, timing.time_round, name):
+                    found[contender] = min(seconds, found.get(contender, seconds))
+        self.other_work.append(limits.other_work())
+        return found
 
     def measure_compile_time(self) -> None:
         for name in overheads.PROGRAMS:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.measure import OP_COUNTS, ROUNDS, Row, Run
 from benchmarks.scaling import LENGTHS
+from benchmarks.scientific import cases
 from benchmarks.training import CASES, LOOPS, MEMORY_STEPS
 from benchmarks.transforms import STEP_COUNTS
 from benchmarks.workloads import GROUPS
@@ -22,7 +23,7 @@ _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 def show(run: Run, markdown: bool) -> None:
-    sections = _machine, _groups, _overall, _first_calls, _compile_times, _transforms, _scaling, _training
+    sections = _machine, _groups, _overall, _programs, _first_calls, _compile_times, _transforms, _scaling, _training
     for part in (part for section in sections for part in section(run)):
         print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
     for failure in run.failures:
@@ -66,6 +67,21 @@ def _overall(run: Run) -> Iterator[str]:
         worst = min(scores, key=scores.__getitem__)
         mean = statistics.geometric_mean(scores.values())
         yield f"All {len(scores)} workloads: geometric mean {mean:.2f}, worst {scores[worst]:.2f} ({worst})."
+
+
+def _programs(run: Run) -> Iterator[_Table | str]:
+    times, columns = run.programs, ("numpy", "fusile", "first call")
+    gains = {name: found["numpy"] / found["fusile"] for name, found in times.items() if len(found) == len(columns)}
+    rows = [
+        [name, "×".join(map(str, cases.CASES[name].sizes)), *(_duration(found.get(column)) for column in columns)]
+        + [f"{gains[name]:.1f}" if name in gains else "-"]
+        for name, found in times.items()
+    ]
+    if rows:
+        yield (["scientific", "sizes", *columns, "speed-up"], rows)
+    if gains:
+        mean, worst = statistics.geometric_mean(gains.values()), min(gains, key=gains.__getitem__)
+        yield f"{len(gains)} programs against NumPy: geometric mean {mean:.2f}, worst {gains[worst]:.2f} ({worst})."
 
 
 def _cells(row: Row, run: Run) -> list[str]:

@@ -1,0 +1,1 @@
+"""Programs in the style of working scientific NumPy. None imports fusile, or was written to suit it."""
