@@ -63,20 +63,20 @@ def _array_ufunc(_: Tracer, ufunc: np.ufunc, method: str, *inputs: Any, **keywor
     name = f"The ufunc `{ufunc.__name__}{'' if method == '__call__' else '.' + method}`"
     if method == "at":
         raise unsupported(name)
-    return _on_known_values(name, getattr(ufunc, method), inputs, keywords)
+    return on_known_values(name, getattr(ufunc, method), inputs, keywords)
 
 
 @implements(method="__array_function__")
 def _array_function(_: Tracer, function: Any, types: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     if implementation := FUNCTIONS.get(function):
         return implementation(*arguments, **keywords)
-    return _on_known_values(f"`{function.__module__}.{function.__name__}`", function, arguments, keywords)
+    return on_known_values(f"`{function.__module__}.{function.__name__}`", function, arguments, keywords)
 
 
 _VALUE_DEPENDENT = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.trim_zeros)
 
 
-def _on_known_values(name: str, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def on_known_values(name: str, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """NumPy itself can run any function of arrays that were made inside the traced one. The result is a constant."""
     if "out" in keywords or not all(known.is_known(x.load()) for x in _tracers([arguments, list(keywords.values())])):
         raise value_dependent(f"the result of {name}") if function in _VALUE_DEPENDENT else unsupported(name)
