@@ -16,6 +16,7 @@ import fusile as fs
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.dtype(dtype) for dtype in (np.float16, bfloat16, np.float32, np.float64)]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+COMPLEX = [np.dtype(np.complex64), np.dtype(np.complex128)]
 DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
 
 TOLERANCES = dict(zip(FLOATS, (2e-3, 1.6e-2, 2e-6, 1e-14)))
@@ -36,6 +37,8 @@ _EXCEPTIONS = (
 def sample(shape, dtype=np.float64, seed=0):
     """Small values of both signs, in quarters so that their sums and products are exact."""
     rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind == "c":
+        return np.asarray(sample(shape, seed=seed) + 1j * sample(shape, seed=seed + 1000), dtype)
     whole = rng.integers(0 if dtype.kind in "bu" else -9, 2 if dtype.kind == "b" else 10, shape)
     return np.asarray(whole / 4 if dtype in FLOATS else whole).astype(dtype)
 
@@ -44,6 +47,9 @@ def edge_values(dtype):
     dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return np.array([False, True])
+    if dtype.kind == "c":
+        parts = edge_values(np.finfo(dtype).dtype)
+        return np.stack(np.meshgrid(parts, parts), -1).view(dtype).ravel()
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         whole = [0, 1, 2, 3, 7, 12, 64, 100, limits.max - 1, limits.max]
@@ -86,17 +92,29 @@ def assert_same(actual, expected, scale=0.0, label=""):
         assert len(actual) == len(expected), label
         for key in expected if isinstance(expected, dict) else range(len(expected)):
             assert_same(actual[key], expected[key], scale, f"{label} [{key}]")
-    elif not isinstance(expected, np.ndarray | np.generic | float):
+    elif not isinstance(expected, np.ndarray | np.generic | float | complex):
         assert actual == expected, label
     else:
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
+        if expected.dtype in COMPLEX:
+            return _assert_same_parts(actual, expected, scale, label)
         if expected.dtype not in FLOATS:
             return np.testing.assert_array_equal(actual, expected, label)
         tolerance, smallest = TOLERANCES[expected.dtype], float(ml_dtypes.finfo(expected.dtype).smallest_subnormal)
         with np.errstate(all="ignore"):
             wide = actual.astype(np.float64), expected.astype(np.float64)
             np.testing.assert_allclose(*wide, tolerance, tolerance * scale + 2 * smallest, err_msg=label)
+
+
+def _assert_same_parts(actual, expected, scale, label):
+    """A part may differ by its tolerance of the larger finite part. Infinities and NaNs must be in the same parts."""
+    limits = np.finfo(expected.dtype)
+    ours, theirs = (np.stack([z.real, z.imag]).astype(np.float64) for z in (actual, expected))
+    with np.errstate(all="ignore"):
+        size = np.abs(theirs).max(0, initial=0, where=np.isfinite(theirs))
+        allowed = TOLERANCES[limits.dtype] * (size + scale) + 2 * float(limits.smallest_subnormal)
+        np.testing.assert_array_equal(np.where(np.abs(ours - theirs) <= allowed, theirs, ours), theirs, label)
 
 
 @dataclass

@@ -69,7 +69,7 @@ def convert(number: object, dtype: DType) -> np.generic | None:
             real = float(number)  # type: ignore[arg-type]
             rounded = dtype.type(real)
             return rounded if math.isfinite(rounded) == math.isfinite(real) else None
-    elif type(number) is int or type(number) is bool:
+    elif dtype.kind != "c" and (type(number) is int or type(number) is bool):
         least, greatest = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return dtype.type(number) if least <= number <= greatest else None
     return None

@@ -16,7 +16,7 @@ from fusile.dialects import reindexing
 from fusile.dialects.elementwise import ELEMENTWISE, REDUCIBLE, Elementwise, check_combine, identity
 from fusile.dialects.opdef import Kind, OpDef, Role, require
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, Shape, TensorType, kind_of
+from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, Shape, TensorType, complex_dtype, kind_of, part_dtype
 
 OVERWRITING = ("replace", "any")
 """A scatter's ways to ignore the old value. Of updates to one place the last stays, or any one of them does."""
@@ -34,7 +34,31 @@ def _elementwise(row: Elementwise) -> OpDef:
 
 
 def check_bitcast(source: DType, target: DType) -> None:
-    require(source.itemsize == target.itemsize and BOOL not in (source, target), f"{source} has no bitcast to {target}")
+    have_bits = source.kind not in "bc" and target.kind not in "bc"
+    require(source.itemsize == target.itemsize and have_bits, f"{source} has no bitcast to {target}")
+
+
+def _cast_type(x: TensorType, dtype: DType) -> TensorType:
+    if (x.dtype.kind == "c") != (dtype.kind == "c"):
+        require(False, f"{x.dtype} has no cast to {dtype}: use complex or real")
+    return TensorType(x.shape, dtype)
+
+
+def _complex_type(real: TensorType, imag: TensorType) -> TensorType:
+    dtype = complex_dtype(real.dtype)
+    require(real == imag and real.dtype == part_dtype(dtype), f"{real} and {imag} are not the parts of a complex array")
+    return TensorType(real.shape, dtype)
+
+
+def _complex(real: Any, imag: Any) -> Any:
+    result = real.astype(complex_dtype(real.dtype))
+    result.imag = imag
+    return result
+
+
+def _part_type(z: TensorType) -> TensorType:
+    require(z.dtype.kind == "c", f"it is not defined for {z.dtype}")
+    return TensorType(z.shape, part_dtype(z.dtype))
 
 
 def _bitcast_type(x: TensorType, dtype: DType) -> TensorType:
@@ -217,19 +241,15 @@ _SOURCES = [
 ]
 
 _CASTS = [
-    OpDef(
-        "cast",
-        ("x",),
-        lambda x, dtype: TensorType(x.shape, dtype),
-        {"dtype": Kind.DTYPE},
-        lambda x, dtype: x.astype(dtype),
-        role=Role.MAP,
-    ),
+    OpDef("cast", ("x",), _cast_type, {"dtype": Kind.DTYPE}, lambda x, dtype: x.astype(dtype), role=Role.MAP),
     OpDef("bitcast", ("x",), _bitcast_type, {"dtype": Kind.DTYPE}, lambda x, dtype: x.view(dtype), role=Role.MAP),
+    OpDef("complex", ("real", "imag"), _complex_type, evaluate=_complex, role=Role.MAP),
+    OpDef("real", ("z",), _part_type, evaluate=np.real, role=Role.MAP),
+    OpDef("imag", ("z",), _part_type, evaluate=np.imag, role=Role.MAP),
 ]
 
 # The product that derivatives use, in which a zero wins over infinity and NaN. Tiling spells it out.
-_SCALE = Elementwise("scale", 2, "f", 4, lambda x, y: np.where((x == 0) | (y == 0), x.dtype.type(0), x * y))
+_SCALE = Elementwise("scale", 2, "fc", 4, lambda x, y: np.where((x == 0) | (y == 0), x.dtype.type(0), x * y))
 
 _ALONG_AXIS = {"combine": Kind.TEXT, "axis": Kind.INT}
 

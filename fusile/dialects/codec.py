@@ -13,7 +13,7 @@ from fusile.dialects.context import per_context
 from fusile.dialects.opdef import Kind
 from fusile.dialects.types import (
     BOOL,
-    ELEMENT_NAMES,
+    DTYPES,
     INDEX,
     MOST_BYTES,
     TRUTH,
@@ -24,11 +24,13 @@ from fusile.dialects.types import (
     TensorType,
     Type,
     VariableType,
+    complex_dtype,
     kind_of,
+    part_dtype,
 )
 from fusile.errors import IRError
 
-_DTYPES = {name: dtype for dtype, name in ELEMENT_NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 
 @per_context
@@ -49,10 +51,10 @@ def _encode_type(_: type, type_: Type) -> ir.Type:
         case VariableType():
             return parse_type("!tile.variable")
         case BufferType(dtype):
-            return parse_type(f"memref<?x{ELEMENT_NAMES[dtype]}>")
+            return parse_type(f"memref<?x{DTYPES[dtype]}>")
         case BlockType(axes, dtype):
             names = ir.StringAttr.get(" ".join(name for name, _ in axes))
-            return ir.RankedTensorType.get([size for _, size in axes], parse_type(ELEMENT_NAMES[dtype]), names)
+            return ir.RankedTensorType.get([size for _, size in axes], parse_type(DTYPES[dtype]), names)
         case TensorType(shape, dtype):
             known = [size for size in shape if isinstance(size, int)]
             if min(known, default=0) < 0 or math.prod(filter(None, known)) * dtype.itemsize > MOST_BYTES:
@@ -60,7 +62,7 @@ def _encode_type(_: type, type_: Type) -> ir.Type:
             symbolic = tuple(size for size in shape if not isinstance(size, int))
             dims = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in shape]
             encoding = encode(Kind.SIZES, symbolic) if symbolic else None
-            return ir.RankedTensorType.get(dims, parse_type(ELEMENT_NAMES[dtype]), encoding)
+            return ir.RankedTensorType.get(dims, parse_type(DTYPES[dtype]), encoding)
 
 
 @per_context
@@ -117,9 +119,12 @@ def _encode(kind: Kind, value: Any) -> ir.Attribute:
 def _encode_scalar(dtype: DType, data: bytes) -> ir.Attribute:
     if dtype == BOOL:
         return ir.BoolAttr.get(data != b"\0")
+    if dtype.kind == "c":
+        halves = data[: len(data) // 2], data[len(data) // 2 :]
+        return ir.ArrayAttr.get([_encode_scalar(part_dtype(dtype), half) for half in halves])
     # A hexadecimal float literal is its bit pattern, so every NaN survives.
     bits = np.frombuffer(data, dtype if kind_of(dtype) != "f" else f"u{dtype.itemsize}")[0]
-    return ir.Attribute.parse(f"{hex(bits) if kind_of(dtype) == 'f' else bits} : {ELEMENT_NAMES[dtype]}")
+    return ir.Attribute.parse(f"{hex(bits) if kind_of(dtype) == 'f' else bits} : {DTYPES[dtype]}")
 
 
 @per_context
@@ -130,6 +135,10 @@ def decode(kind: Kind, attribute: ir.Attribute) -> Any:
         return attribute.value
     if kind in (Kind.TEXT, Kind.SIZE) and isinstance(attribute, ir.StringAttr):
         return attribute.value if kind is Kind.TEXT else sizes.parse(attribute.value)
+    if kind is Kind.SCALAR and isinstance(attribute, ir.ArrayAttr) and len(attribute) == 2:
+        parts = np.array([decode(kind, part) for part in attribute])
+        if parts.dtype == part_dtype(complex_dtype(parts.dtype)):
+            return parts.view(complex_dtype(parts.dtype))[0]
     if kind is Kind.SCALAR and isinstance(attribute, ir.BoolAttr):
         return np.bool_(attribute.value)
     if kind is Kind.SCALAR and isinstance(attribute, ir.IntegerAttr | ir.FloatAttr):

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from fusile.dialects.opdef import require
-from fusile.dialects.types import BOOL, FLOAT32, DType, kind_of
+from fusile.dialects.types import BOOL, FLOAT32, DType, is_inexact, kind_of
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Elementwise:
     name: str
     arity: int
     kinds: str
-    """The kinds of dtype that it takes: b(ool), i(nt), u(nsigned), f(loat)."""
+    """The kinds of dtype that it takes: b(ool), i(nt), u(nsigned), f(loat), c(omplex)."""
     cost: int
     function: Callable[..., Any]
     is_predicate: bool = False
@@ -60,22 +60,26 @@ def _power(x: Any, y: Any) -> Any:
 ELEMENTWISE = {
     row.name: row
     for row in [
-        *_rows("add subtract multiply negative absolute", "iuf", 1),
-        *_rows("maximum minimum fmax fmin", "iuf", 2),
-        *_rows("equal not_equal less less_equal", "biuf", 1, is_predicate=True),
+        *_rows("add subtract multiply negative", "iufc", 1),
+        *_rows("absolute", "iuf", 1),
+        *_rows("maximum minimum fmax fmin", "iufc", 2),
+        *_rows("equal not_equal less less_equal", "biufc", 1, is_predicate=True),
         *_rows("bitwise_and bitwise_or bitwise_xor invert", "biu", 1),
         *_rows("left_shift right_shift", "iu", 2),
         *_rows("floor_divide remainder fmod", "iuf", 40),
         *_rows("gcd", "iu", 200),
         *_rows("floor ceil trunc rint copysign", "f", 1),
-        *_rows("divide sqrt", "f", 8),
-        *_rows("exp exp2 expm1 log log2 log10 log1p tanh hypot", "f", 20),
-        *_rows("sin cos tan arcsin arccos arctan sinh cosh cbrt", "f", 30),
-        *_rows("arctan2 arcsinh arccosh arctanh logaddexp logaddexp2", "f", 45),
-        Elementwise("power", 2, "iuf", 80, _power),
+        *_rows("divide sqrt", "fc", 8),
+        *_rows("exp exp2 expm1 log log2 log10 log1p tanh", "fc", 20),
+        *_rows("hypot", "f", 20),
+        *_rows("sin cos tan arcsin arccos arctan sinh cosh", "fc", 30),
+        *_rows("cbrt", "f", 30),
+        *_rows("arcsinh arccosh arctanh", "fc", 45),
+        *_rows("arctan2 logaddexp logaddexp2", "f", 45),
+        Elementwise("power", 2, "iufc", 80, _power),
         Elementwise("erf", 1, "f", 30, _from_math(math.erf)),
         Elementwise("erfc", 1, "f", 45, _from_math(math.erfc)),
-        Elementwise("where", 3, "biuf", 1, np.where),
+        Elementwise("where", 3, "biufc", 1, np.where),
     ]
 }
 
@@ -94,8 +98,9 @@ def identity(combine: str, dtype: DType) -> Any:
     """The value that a reduction starts from, and gives for no elements."""
     if combine in ("maximum", "minimum", "fmax", "fmin"):
         rising = combine in ("maximum", "fmax")
-        if kind_of(dtype) == "f":
-            return dtype.type(np.nan if combine in ("fmax", "fmin") else -np.inf if rising else np.inf)
+        if is_inexact(dtype):
+            limit = np.nan if combine in ("fmax", "fmin") else -np.inf if rising else np.inf
+            return dtype.type(complex(limit, limit) if dtype.kind == "c" else limit)
         limits = ml_dtypes.iinfo(dtype)
         return dtype.type(limits.min if rising else limits.max)
     if combine == "bitwise_and":
@@ -105,4 +110,6 @@ def identity(combine: str, dtype: DType) -> Any:
 
 def neutral(combine: str, dtype: DType) -> Any:
     """The value that changes no other. Adding the identity would turn -0.0 into 0.0."""
-    return dtype.type(-0.0) if combine == "add" else identity(combine, dtype)
+    if combine != "add":
+        return identity(combine, dtype)
+    return dtype.type(complex(-0.0, -0.0) if dtype.kind == "c" else -0.0)

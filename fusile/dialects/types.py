@@ -16,6 +16,7 @@ BOOL = np.dtype(np.bool_)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
 HALVES = (FLOAT16, BFLOAT16)
 """The floats that compute as float32."""
 
@@ -34,12 +35,29 @@ ELEMENT_NAMES: dict[DType, str] = {
     FLOAT32: "f32",
     FLOAT64: "f64",
 }
-"""Every supported dtype, with its name in MLIR."""
+"""Each dtype that kernels compute with, and its name in MLIR."""
+
+DTYPES: dict[DType, str] = {**ELEMENT_NAMES, COMPLEX64: "complex<f32>", COMPLEX128: "complex<f64>"}
+"""Each that an array may have. The complex ones last only until the pass `split-complex`."""
 
 
 def kind_of(dtype: DType) -> str:
-    """One of `b`, `i`, `u` and `f`. NumPy itself gives bfloat16 the kind `V`."""
+    """One of `b`, `i`, `u`, `f` and `c`. NumPy itself gives bfloat16 the kind `V`."""
     return "f" if dtype == BFLOAT16 else dtype.kind
+
+
+def is_inexact(dtype: DType) -> bool:
+    return kind_of(dtype) in "fc"
+
+
+def part_dtype(dtype: DType) -> DType:
+    """The dtype of `x.real`."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def complex_dtype(part: DType) -> DType:
+    """The narrowest complex dtype that holds a float."""
+    return COMPLEX128 if part == FLOAT64 else COMPLEX64
 
 
 class TensorType(NamedTuple):
@@ -54,6 +72,11 @@ class TensorType(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+
+
+def interleaved_type(type_: TensorType) -> TensorType:
+    """The real array that lies in memory as a complex one does."""
+    return TensorType((*type_.shape, 2), part_dtype(type_.dtype))
 
 
 class BlockType(NamedTuple):

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import ELEMENT_NAMES
+from fusile.dialects.types import DTYPES
 from fusile.errors import Error, make_error
 from fusile.frontend import attributes, containers, operands, repeatable, replacements, trees
 from fusile.frontend.arrays import Tracer, known_value, weak, wrap_known
@@ -167,7 +167,7 @@ def _is_contextlib_class(function: Any) -> bool:
 
 def _is_arithmetic(function: Any, package: str) -> bool:
     owner = getattr(function, "__objclass__", function)
-    return package == "math" or any(owner is other for other in (*NUMBERS, min, max, pow))
+    return package in ("math", "cmath") or any(owner is other for other in (*NUMBERS, min, max, pow))
 
 
 def _for_numpy(value: Any) -> Any:
@@ -292,7 +292,7 @@ def adopt(value: Any, is_new: bool = False) -> Any:
     state = outside()
     if known := state.find(value):
         return known.stand_in if value is known.original else value
-    if type(value) is np.ndarray and value.dtype in ELEMENT_NAMES:
+    if type(value) is np.ndarray and value.dtype in DTYPES:
         if id(value) not in state.adopted:
             tracer = wrap_known(value)
             tracer.writeable = value.flags.writeable

@@ -14,7 +14,7 @@ from fusile.backends.operands import PLAIN_ARRAYS
 from fusile.backends.triton import arrays, dlpack
 from fusile.backends.triton.arrays import DeviceArray, DeviceScalar
 from fusile.backends.triton.runtime.device import Device, open_device
-from fusile.dialects.types import ELEMENT_NAMES
+from fusile.dialects.types import DTYPES
 from fusile.errors import TraceError
 from fusile.frontend import reach
 from fusile.frontend.spec import SUPPORTED_DTYPES
@@ -66,7 +66,7 @@ def _any_device() -> Device:
 
 def _is_array(value: Any) -> bool:
     if isinstance(value, np.generic):
-        return value.dtype in ELEMENT_NAMES
+        return value.dtype in DTYPES
     return hasattr(type(value), "__dlpack__") or hasattr(type(value), "__array__")
 
 
@@ -83,7 +83,7 @@ def _on_host(array: Any) -> np.ndarray | np.generic:
 
 
 def _is_supported(array: np.ndarray | np.generic) -> bool:
-    return (array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")) in ELEMENT_NAMES
+    return (array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")) in DTYPES
 
 
 def call_on_host(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -32,7 +32,7 @@ def pack_frozen(trace: Trace, target: Target) -> ir.Module:
         array.position: array
         for array in inputs.captured
         if is_frozen(array.example) and array.example.ndim == 2 and array.example.size >= SMALL_MATRIX
-        if not array.staged
+        if not array.staged and array.example.dtype.kind != "c"
     }
     if not matrices or not isinstance(target, CpuTarget):
         return trace.module

@@ -21,7 +21,7 @@ from fusile.backends.operands import PLAIN_ARRAYS
 from fusile.backends.triton.arrays import DeviceArray, DeviceScalar, are_apart, outline
 from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import ELEMENT_NAMES, Shape, TensorType, contiguous_strides
+from fusile.dialects.types import DTYPES, Shape, TensorType, contiguous_strides
 from fusile.frontend.arrays import Tracer, wrap_input
 from fusile.frontend.history import History
 from fusile.frontend.script import tuple_expression
@@ -48,8 +48,6 @@ class Input:
     variable: str
     staged: str | None
     """The variable of its copy, if kernels cannot address the array itself."""
-    unit: int
-    """The bytes in one step of the tracer's strides."""
     position: int
     value: ir.Value
     tracer: Tracer
@@ -101,8 +99,8 @@ class Inputs:
         value = trace.argument(TensorType(shape, dtype), staged or variable, None if staged else strides)
         if not staged and strides != contiguous_strides(shape):
             self.operand_strides[position] = strides
-        tracer = wrap_input(value, strides, writeable=is_spec or example.flags.writeable, is_scalar=is_scalar)
-        self.arrays.append(Input(path, example, variable, staged, unit, position, value, tracer))
+        tracer = wrap_input(value, strides, unit, writeable=is_spec or example.flags.writeable, is_scalar=is_scalar)
+        self.arrays.append(Input(path, example, variable, staged, position, value, tracer))
         return tracer
 
     def _shape(self, example: Any, variable: str, path: str, axes: Mapping[int, str]) -> Shape:
@@ -228,7 +226,7 @@ def _supported_dtype(example: Any, path: str) -> np.dtype:
         cause = f"`{path}` is a {type(example).__name__}, whose operations are not those of a plain array."
         raise fail(cause, "convert it with np.asarray, or with .filled() if it is masked.", TypeError)
     dtype = example.dtype if example.dtype.isnative else example.dtype.newbyteorder("=")
-    for supported in ELEMENT_NAMES:
+    for supported in DTYPES:
         if dtype == supported:
             return supported
     raise fail(f"`{path}` has the dtype {dtype}, which is not supported.", f"use one of {SUPPORTED_DTYPES}.", TypeError)

@@ -26,7 +26,7 @@ from fusile.frontend.scalars import Scalar, in_example, only_counts
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.trace import fail
 
-_SHOWN_TRACER = re.compile(r"traced (bool|u?int\d+|b?float\d+)\[[^]]*\]")
+_SHOWN_TRACER = re.compile(r"traced (bool|u?int\d+|b?float\d+|complex\d+)\[[^]]*\]")
 
 
 class Ending:
@@ -216,10 +216,10 @@ class Ending:
         return items if type(value) in (list, dict) else self._script.call(type(value), items)
 
     def _array(self, result: Export) -> str:
-        script, unit = self._script, result.dtype.itemsize
+        script = self._script
         if result.is_argument:
             source = self._inputs[result.value]
-            base, unit = source.variable, source.unit
+            base = source.variable
             if source.tracer.is_scalar:
                 return base
             self.aliases_inputs = True
@@ -232,8 +232,8 @@ class Ending:
         if not result.is_whole:
             size = self._outside.trace.expression
             shape = tuple_expression(map(size, result.shape))
-            strides = tuple_expression(size(stride * unit) for stride in result.strides)
-            layout = shape, script.constant(dtype), size(result.offset * unit), strides
+            strides = tuple_expression(map(size, result.strides))
+            layout = shape, script.constant(dtype), size(result.offset), strides
             base = script.call(_view, base, *layout, repr(bool(result.writeable)))
         if not result.is_scalar:
             return base

@@ -1,4 +1,4 @@
-"""Python's bools, ints and floats as run-time values. Python itself replays their arithmetic on each call."""
+"""Python's numbers as run-time values. Python itself replays their arithmetic on each call."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from mlir import ir
 
 from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, TensorType, kind_of
+from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, TensorType, kind_of, part_dtype
 from fusile.errors import TraceError
 from fusile.frontend.trace import Trace, active, current, escaped, fail
 
-NUMBERS = (bool, int, float)
+NUMBERS = (bool, int, float, complex)
 
 _SIZE_RULES: dict[Callable[..., Any], Callable[..., Size]] = {
     **{rule: rule for rule in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)},
@@ -70,6 +70,10 @@ class Scalar:
         if dtype not in self._operands:
             if self._size is not None and dtype == INT64:
                 self._operands[dtype] = trace.op("size", value=self._size)
+            elif dtype.kind == "c":
+                number = replay(complex, self)
+                parts = (part.operand(part_dtype(dtype)) for part in (number.real, number.imag))
+                self._operands[dtype] = trace.op("complex", *parts)
             else:
                 self._operands[dtype] = trace.argument(TensorType((), dtype), self._converted(dtype))
         return self._operands[dtype]
@@ -108,8 +112,9 @@ class Scalar:
         return truth
 
     def __index__(self) -> int:
-        if self.python_type is float:
-            raise fail("'float' object cannot be interpreted as an integer", "convert it with int().", TypeError)
+        if self.python_type in (float, complex):
+            cause = f"{self.python_type.__name__!r} object cannot be interpreted as an integer"
+            raise fail(cause, "convert it with int().", TypeError)
         return int(self.specialize())
 
     def __int__(self) -> int:
@@ -117,6 +122,9 @@ class Scalar:
 
     def __float__(self) -> float:
         return float(self.specialize())
+
+    def __complex__(self) -> complex:
+        return complex(self.specialize())
 
     def __hash__(self) -> int:
         return hash(self.specialize())
@@ -171,6 +179,8 @@ def _rounded(number: float, dtype: DType) -> Any:
 
 def same_number(variable: str, value: Any) -> str:
     """A condition that a number of the same type is `value`. It tells the zeros apart, and matches NaN."""
+    if type(value) is complex:
+        return f"{same_number(f'{variable}.real', value.real)} and {same_number(f'{variable}.imag', value.imag)}"
     if type(value) is not float:
         return f"{variable} == {hex(value)}"
     if value == 0 or not math.isfinite(value):
@@ -180,7 +190,7 @@ def same_number(variable: str, value: Any) -> str:
 
 def replay(function: Callable[..., Any], *arguments: Any, spelling: str | None = None) -> Any:
     """`function(*arguments)`, computed anew on each call. The function must be pure."""
-    if function in NUMBERS and type(arguments[0]) is Scalar and arguments[0].python_type is function:
+    if len(arguments) == 1 and type(arguments[0]) is Scalar and arguments[0].python_type is function:
         return arguments[0]
     trace = current()
     trace.count_op()
@@ -222,8 +232,6 @@ def _unary(function: Callable[[Any], Any], spelling: str | None) -> Callable[[Sc
 
 def _binary(function: Callable[[Any, Any], Any], spelling: str, reflected: bool) -> Callable[[Scalar, Any], Any]:
     def method(self: Scalar, other: Any) -> Any:
-        if type(other) is complex:
-            return function(other, self.specialize()) if reflected else function(self.specialize(), other)
         if type(other) is not Scalar and (not isinstance(other, NUMBERS) or isinstance(other, np.generic)):
             return NotImplemented
         return replay(function, *((other, self) if reflected else (self, other)), spelling=spelling)

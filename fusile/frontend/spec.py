@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import ELEMENT_NAMES, DType
+from fusile.dialects.types import DTYPES, DType
 from fusile.frontend.trace import fail
 
-SUPPORTED_DTYPES = ", ".join(dtype.name for dtype in ELEMENT_NAMES)
+SUPPORTED_DTYPES = ", ".join(dtype.name for dtype in DTYPES)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -30,7 +30,7 @@ class Spec:
             parsed = np.dtype(dtype)
         except TypeError:
             raise fail(f"{dtype!r} is not a dtype.", f"use one of {SUPPORTED_DTYPES}.", TypeError) from None
-        if parsed not in ELEMENT_NAMES:
+        if parsed not in DTYPES:
             raise fail(f"The dtype {parsed} is not supported.", f"use one of {SUPPORTED_DTYPES}.", TypeError)
         object.__setattr__(self, "dtype", parsed)
 

@@ -14,10 +14,16 @@ from fusile.passes.rewrite import Rewriter
 
 def memory_order(r: Rewriter, value: ir.Value) -> list[int]:
     """The axes of `value`, from the slowest to the fastest."""
-    axes = list(range(len(r.type_of(value).shape)))
+    rank = len(r.type_of(value).shape)
+    return [axis for axis in _order_in_source(r, value, list(range(rank))) if axis < rank]
+
+
+def _order_in_source(r: Rewriter, value: ir.Value, axes: list[int]) -> list[int]:
     while (op := r.producers.get(value)) is not None:
         if op.name == "transpose":
             axes = [axes[op.attributes["permutation"].index(axis)] for axis in range(len(axes))]
+        elif op.name == "reshape" and r.type_of(op.operands[0]).shape == (*op.type.shape, 1):
+            axes.append(len(axes))  # A part of an interleaved complex array.
         elif op.name not in ("slice", "again"):
             return axes
         (value,) = op.operands

@@ -9,6 +9,7 @@ from mlir import ir
 
 from fusile.passes.batch import batch_main
 from fusile.passes.cleanup import cse, dce
+from fusile.passes.complex import split_complex
 from fusile.passes.decompose import decompose
 from fusile.passes.differentiate import jvp, vjp
 from fusile.passes.fusion import fuse
@@ -22,7 +23,7 @@ Pass = Callable[[ir.Module, Target], ir.Module]
 
 PASSES: dict[str, Pass] = {
     run.__name__.replace("_", "-"): run
-    for run in (simplify, cse, dce, chain_attention, decompose, fuse, plan_memory, tile, jvp, vjp)
+    for run in (split_complex, simplify, cse, dce, chain_attention, decompose, fuse, plan_memory, tile, jvp, vjp)
 } | {"batch": batch_main}
 
 
@@ -32,7 +33,7 @@ def _sequence(*passes: Pass) -> Pass:
 
 # Simplification merges equal ops as it goes, so it needs no separate CSE.
 STAGES: dict[str, Pass] = {
-    "optimized": _sequence(simplify, dce),
+    "optimized": _sequence(split_complex, simplify, dce),
     "fused": _sequence(chain_attention, decompose, fuse, plan_memory),
     "tiled": tile,
 }

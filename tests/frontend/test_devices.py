@@ -209,7 +209,7 @@ def test_where_they_cannot_go(jit):
     assert "static" in refusal(jit(increment, static="x"), d, kind=TypeError)
     refusal(jit(lambda x: fs.to_device(x)), d, line="to_device")
     refusal(fs.to_device, X, "cpu", kind=ValueError)
-    for other in (X.astype(complex), np.ma.array(X), type("Frame", (), {"__array__": None})()):
+    for other in (X.astype(object), np.ma.array(X), type("Frame", (), {"__array__": None})()):
         refusal(fs.to_device, [other], kind=TypeError)
 
 

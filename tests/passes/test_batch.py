@@ -82,6 +82,8 @@ CASES = {
     **{name: [map_case(name)] for name in (*ELEMENTWISE, "scale")},
     "cast": [([ints(3)], {"dtype": FLOAT64})],
     "bitcast": [([floats(3)], {"dtype": INT64})],
+    "complex": [([GRID, GRID], {})],
+    **{part: [([TensorType((3,), np.dtype(complex))], {})] for part in ("real", "imag")},
     "stop_gradient": [([GRID], {})],
     "again": [([GRID], {"number": 1})],
     "stored": [([GRID], {})],

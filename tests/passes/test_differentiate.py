@@ -123,8 +123,8 @@ CASES = {
         case(X, WITH_ZEROS.reshape(2, 2, 3), REPEATED, axes=(1,), combine="multiply"),
     ],
 }
-NOT_BY_DIFFERENCES = {"stop_gradient", "bitcast", "check"}
-"""tests/frontend/transforms/test_derivatives.py has these."""
+NOT_BY_DIFFERENCES = {"stop_gradient", "bitcast", "check", "complex", "real", "imag"}
+"""test_derivatives.py and test_complex.py, in tests/frontend/transforms, have these."""
 
 
 def takes_floats(name):

@@ -18,7 +18,7 @@ from fusile.backends.operands import INT64_MAX, Launch, convert, out_of_memory, 
 from fusile.dialects import reading, sizes
 from fusile.dialects.context import DEFINITIONS
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, DType, Shape, TensorType, kind_of
+from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, DType, Shape, TensorType, is_inexact
 from fusile.errors import CheckFailed
 
 _WRITEABLE = 0x400  # NumPy's flag.
@@ -116,7 +116,7 @@ def _describe_operands(signature: Signature) -> tuple[list[int], list[Size]]:
 @functools.cache
 def _conversion(dtype: DType) -> tuple[int, int, int]:
     """The last three fields of an `%Operand`."""
-    if kind_of(dtype) == "f":
+    if is_inexact(dtype):
         return dtype.itemsize if dtype in (FLOAT32, FLOAT64) else 0, 0, 0
     return (1, 0, 1) if dtype == BOOL else (1, np.iinfo(dtype).min, min(np.iinfo(dtype).max, INT64_MAX))
 

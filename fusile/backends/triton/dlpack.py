@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusile.backends.triton.runtime.plan import storage_dtype
-from fusile.dialects.types import BFLOAT16, ELEMENT_NAMES, DType, contiguous_strides
+from fusile.dialects.types import BFLOAT16, DTYPES, DType, contiguous_strides
 from fusile.errors import make_error
 
 HOST = 1
@@ -23,7 +23,7 @@ _HOST_TYPES = (HOST, 3, 11)
 _VERSION = 1, 0
 _NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 _READ_ONLY, _IS_COPIED = 1, 2
-_CODES = {dtype: 4 if dtype == BFLOAT16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind] for dtype in ELEMENT_NAMES}
+_CODES = {dtype: 4 if dtype == BFLOAT16 else {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}[dtype.kind] for dtype in DTYPES}
 _DTYPES = {(code, dtype.itemsize * 8, 1): dtype for dtype, code in _CODES.items()}
 
 
@@ -151,7 +151,7 @@ class Loan:
         self._managed, tensor = managed, managed.tensor
         if (tensor.code, tensor.bits, tensor.lanes) not in _DTYPES:
             cause = f"The dtype of this {type(producer).__name__}, {getattr(producer, 'dtype', '?')}, is not supported."
-            raise make_error(cause, f"use one of {', '.join(dtype.name for dtype in ELEMENT_NAMES)}.", TypeError)
+            raise make_error(cause, f"use one of {', '.join(dtype.name for dtype in DTYPES)}.", TypeError)
         self.dtype: DType = _DTYPES[tensor.code, tensor.bits, tensor.lanes]
         self.shape: tuple[int, ...] = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
         steps = tensor.strides[: tensor.ndim] if tensor.strides else contiguous_strides(self.shape)

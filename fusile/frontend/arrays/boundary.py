@@ -13,10 +13,12 @@ from fusile.frontend.arrays.tracer import Buffer, Tracer
 from fusile.frontend.trace import current
 
 
-def wrap_input(value: ir.Value, strides: Shape, *, writeable: bool, is_scalar: bool) -> Tracer:
-    """The tracer for an argument or captured array. `strides` are in elements; `is_scalar` marks a NumPy scalar."""
+def wrap_input(value: ir.Value, strides: Shape, unit: int, *, writeable: bool, is_scalar: bool) -> Tracer:
+    """The tracer for an array from outside, with `strides` of `unit` bytes. `is_scalar` marks a NumPy scalar."""
     trace = current()
-    return Tracer(Buffer(trace, trace.main, value, tuple(strides), value), writeable=writeable, is_scalar=is_scalar)
+    tracer = Tracer(Buffer(trace, trace.main, value, tuple(strides), value), writeable=writeable, is_scalar=is_scalar)
+    tracer.unit = unit
+    return tracer
 
 
 def final_value(argument: Tracer) -> ir.Value | None:
@@ -41,9 +43,9 @@ class Export:
     is_whole: bool
     is_scalar: bool
     dtype: DType
-    """The view's dtype. It has the item size of the array's."""
+    """The view's."""
     offset: Size
-    """From the array's first element to the view's. Like `strides`, it is in elements."""
+    """From the array's first element to the view's. Like `strides`, it is in bytes."""
     shape: Shape
     strides: Shape
     writeable: bool
@@ -75,6 +77,6 @@ def export(tracer: Tracer) -> Export:
         # An empty slice may start outside its array.
         tracer.offset * minimum(1, product(tracer.sizes)),
         tracer.sizes,
-        tracer.spacing,
+        tracer.strides_in_bytes,
         writeable,
     )

@@ -11,15 +11,15 @@ from mlir import ir
 
 from fusile.backends.operands import PLAIN_ARRAYS
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import ELEMENT_NAMES, INT64, DType, Shape
+from fusile.dialects.types import DTYPES, INT64, DType, Shape
 from fusile.errors import Error
 from fusile.frontend.arrays import known, layout, values
 from fusile.frontend.arrays.tracer import Tracer
-from fusile.frontend.scalars import Scalar, as_size
+from fusile.frontend.scalars import NUMBERS, Scalar, as_size
 from fusile.frontend.trace import current, fail
 
-_PYTHON_TYPES = {"b": bool, "i": int, "f": float}
-_CANONICAL = {dtype: dtype for dtype in ELEMENT_NAMES}
+_PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+_CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 
 def as_dtype(specification: Any) -> DType:
@@ -28,14 +28,14 @@ def as_dtype(specification: Any) -> DType:
     dtype = np.dtype(specification)
     supported = _CANONICAL.get(dtype)
     if supported is None:
-        names = ", ".join(dtype.name for dtype in ELEMENT_NAMES)
+        names = ", ".join(dtype.name for dtype in DTYPES)
         raise fail(f"The dtype {dtype} is not supported in a compiled function.", f"use one of {names}.", TypeError)
     return supported
 
 
 def weak_type(item: Any) -> type | None:
-    """`bool`, `int` or `float` for one of Python's own numbers, whether constant or known at run time."""
-    if type(item) in (bool, int, float):
+    """The type of one of Python's own numbers, whether constant or known at run time."""
+    if type(item) in NUMBERS:
         return type(item)
     if type(item) is Tracer:
         return _PYTHON_TYPES[item.dtype.kind] if item.is_weak else None
@@ -93,7 +93,9 @@ def _settled(number: Tracer, dtype: DType) -> Tracer:
 
 def as_value(item: Any, dtype: DType, shape: Shape | None = None) -> ir.Value:
     """`item` cast to `dtype` and broadcast to `shape`. A Python int that does not fit is an OverflowError."""
-    if type(item) in (bool, int, float):
+    if weak_type(item) is complex and dtype.kind not in "bc":
+        raise TypeError(f"a Python complex number cannot be converted to {dtype}")
+    if type(item) in NUMBERS:
         return values.constant(np.asarray(item, dtype)[()] if dtype.kind in "iu" else item, dtype, shape or ())
     value = values.cast(as_tracer(item, dtype).load(), dtype)
     return value if shape is None else values.broadcast(value, shape)

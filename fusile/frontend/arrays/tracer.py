@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from fusile.dialects.sizes import Size, product
+from fusile.dialects.sizes import Size, exact_quotient, product
 from fusile.dialects.types import DType, Shape, TensorType, kind_of
 from fusile.errors import Error
 from fusile.frontend.arrays import known, layout, views
@@ -61,6 +61,10 @@ def _forward(name: str) -> Callable[..., Any]:
     return lambda self, *arguments, **keywords: METHODS[name](self, *arguments, **keywords)
 
 
+def _settable(name: str) -> Any:
+    return property(lambda self: ATTRIBUTES[name](self), _forward(f"__set_{name}__"))
+
+
 def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
     return lambda self: ufunc(self)
 
@@ -95,13 +99,14 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
 
 
 class Tracer:
-    """A view of a buffer. `sizes`, `spacing` and `offset` are NumPy's shape, strides and offset, in elements.
+    """A view of a buffer. `sizes` is NumPy's shape, and `spacing` its strides, in steps of `unit` bytes.
 
-    The offset is None for a view that was chosen by an index known only at run time.
+    That is an element, unless the strides are not whole elements.
+    `offset` is in bytes, and is None for a view that was chosen by an index known only at run time.
     """
 
     __slots__ = (
-        *("buffer", "steps", "sizes", "dtype", "spacing", "offset", "writeable", "is_scalar", "is_weak"),
+        *("buffer", "steps", "sizes", "dtype", "spacing", "unit", "offset", "writeable", "is_scalar", "is_weak"),
         *("_loaded", "__weakref__"),
     )
     __array_priority__ = 100
@@ -114,6 +119,7 @@ class Tracer:
         self.sizes: Shape = type_.shape
         self.dtype: DType = type_.dtype
         self.spacing: Shape = buffer.strides
+        self.unit = type_.dtype.itemsize
         self.offset: Size | None = 0
         self.writeable, self.is_scalar = writeable and not is_scalar, is_scalar
         self.is_weak = False
@@ -134,8 +140,19 @@ class Tracer:
             return Tracer.new(self.load()).derive(step, shape, strides, moved)
         view = Tracer(self.buffer, writeable=self.writeable)
         view.steps, view._loaded = views.extend(self.steps, step), (None, None)
-        view.sizes, view.dtype, view.spacing = shape, self.dtype, strides
-        view.offset = None if self.offset is None or moved is None else self.offset + moved
+        view.sizes, view.dtype, view.spacing, view.unit = shape, self.dtype, strides, self.unit
+        view.offset = None if self.offset is None or moved is None else self.offset + moved * self.unit
+        return view
+
+    @property
+    def strides_in_bytes(self) -> Shape:
+        return tuple(stride * self.unit for stride in self.spacing)
+
+    def reinterpreted(self, step: views.Step, dtype: DType, shape: Shape, strides: Shape, moved: int = 0) -> Tracer:
+        """A view with another item size. `strides` and `moved` are in bytes."""
+        unit = 1 if any(exact_quotient(stride, dtype.itemsize) is None for stride in strides) else dtype.itemsize
+        view = self.derive(step, shape, tuple(stride // unit for stride in strides))
+        view.dtype, view.unit, view.offset = dtype, unit, None if view.offset is None else view.offset + moved
         return view
 
     def region(self, region: views.Region) -> Tracer:
@@ -220,6 +237,8 @@ class Tracer:
             raise fail("Incompatible shape for in-place modification.", "use `x.reshape(...)`.", AttributeError)
         self.steps, self.sizes, self.spacing, self._loaded = view.steps, view.sizes, view.spacing, view._loaded
 
+    real, imag = _settable("real"), _settable("imag")
+
     @property
     def ndim(self) -> int:
         return len(self.sizes)
@@ -287,7 +306,7 @@ class Tracer:
 
     def _number(self, convert: Callable[[Any], Any], user: str, fix: str) -> Any:
         try:
-            return convert((self.contents if convert is float else self._discrete)(user, fix))
+            return convert((self.contents if convert in (float, complex) else self._discrete)(user, fix))
         except (TypeError, ValueError, OverflowError) as error:
             raise error if isinstance(error, Error) else misuse(type(error), str(error)) from None
 
@@ -303,6 +322,9 @@ class Tracer:
 
     def __float__(self) -> float:
         return self._number(float, "float()", "keep it a NumPy value, and use NumPy's functions on it, not `math`'s.")
+
+    def __complex__(self) -> complex:
+        return self._number(complex, "complex()", "keep it a NumPy value: write `x + 1j * y` for `complex(x, y)`.")
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None:

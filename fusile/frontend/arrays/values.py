@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from mlir import ir
 
 from fusile.dialects.sizes import Size, calls_in, is_nonnegative
-from fusile.dialects.types import FLOAT32, FLOAT64, INT64, DType, Shape
+from fusile.dialects.types import BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT64, DType, Shape, part_dtype
+from fusile.frontend.places import user_place
 from fusile.frontend.trace import current, fail
 
 
@@ -45,10 +47,23 @@ def cast(value: ir.Value, dtype: DType) -> ir.Value:
     source = dtype_of(value)
     if source == dtype:
         return value
+    if source.kind == "c" and dtype == BOOL:
+        return op("not_equal", value, constant(0, source, shape_of(value)))
+    if source.kind == "c" != dtype.kind:
+        _warn_of_lost_parts()
+        return cast(op("real", value), dtype)
     # A constant stays one, so that an exponent is recognised whatever its type.
-    if dtype in (FLOAT32, FLOAT64) and (number := splat_of(value)) is not None:
+    if dtype in (FLOAT32, FLOAT64, COMPLEX64, COMPLEX128) and (number := splat_of(value)) is not None:
         return constant(number, dtype, shape_of(value))
+    if dtype.kind == "c" != source.kind:
+        return op("complex", cast(value, part_dtype(dtype)), constant(0, part_dtype(dtype), shape_of(value)))
     return op("cast", value, dtype=dtype)
+
+
+def _warn_of_lost_parts() -> None:
+    place = user_place()
+    message = "Casting complex values to real discards the imaginary part"
+    warnings.warn_explicit(message, np.exceptions.ComplexWarning, *(place[:2] if place else ("<unknown>", 0)))
 
 
 def transpose(value: ir.Value, permutation: Iterable[int]) -> ir.Value:

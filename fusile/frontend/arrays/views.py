@@ -8,7 +8,7 @@ from typing import Protocol
 from mlir import ir
 
 from fusile.dialects.sizes import Size, total
-from fusile.dialects.types import DType, Shape
+from fusile.dialects.types import BOOL, DType, Shape
 from fusile.frontend.arrays import values
 from fusile.frontend.arrays.values import op, shape_of
 
@@ -117,6 +117,45 @@ def _reinterpret(value: ir.Value, dtype: DType) -> ir.Value:
 
 
 @dataclass(frozen=True)
+class Part:
+    """The `real` or the `imag` parts of complex numbers."""
+
+    name: str
+
+    def read(self, source: ir.Value) -> ir.Value:
+        return op(self.name, source)
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        return op("complex", *(update if name == self.name else op(name, source) for name in ("real", "imag")))
+
+
+@dataclass(frozen=True)
+class Interleaving:
+    """Complex numbers as real ones, twice as many along the last axis; or the reverse."""
+
+    def read(self, source: ir.Value) -> ir.Value:
+        *outer, length = shape_of(source)
+        if values.dtype_of(source).kind == "c":
+            return self._apart(source, (*outer, 2 * length))
+        return self._together(source, (*outer, length // 2))
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        return (self._together if values.dtype_of(source).kind == "c" else self._apart)(update, shape_of(source))
+
+    @staticmethod
+    def _apart(z: ir.Value, shape: Shape) -> ir.Value:
+        paired, axes = (*shape_of(z), 2), tuple(range(len(shape)))
+        is_imag = values.cast(values.positions(paired, len(shape)), BOOL)
+        parts = (values.spread(op(name, z), paired, axes) for name in ("imag", "real"))
+        return values.reshape(op("where", is_imag, *parts), shape)
+
+    @staticmethod
+    def _together(x: ir.Value, shape: Shape) -> ir.Value:
+        zeros, ones = (0,) * (len(shape) - 1), (1,) * (len(shape) - 1)
+        return op("complex", *(op("slice", x, starts=(*zeros, n), steps=(*ones, 2), shape=shape) for n in range(2)))
+
+
+@dataclass(frozen=True)
 class Window:
     axis: int
     length: Size
@@ -175,6 +214,9 @@ def extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
         return (*steps[:-1], last.then(step))
     if isinstance(last, Reshape) and isinstance(step, Reshape):
         return (*steps[:-1], step)
+    if isinstance(last, Part) and isinstance(step, Region | Reshape):
+        # A write then touches only the numbers in the region, and not the parts of all.
+        return (*extend(steps[:-1], step), last)
     return (*steps, step)
 
 

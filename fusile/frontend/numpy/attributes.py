@@ -9,24 +9,23 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.sizes import product
+from fusile.dialects.types import part_dtype
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_sequence, to_shape, weak_type
 from fusile.frontend.arrays.dispatch import implements, unsupported
-from fusile.frontend.arrays.views import Bitcast
-from fusile.frontend.numpy.common import axis_tuple, is_c, is_fortran, np_, order_for, stand_in
+from fusile.frontend.arrays.views import Bitcast, Interleaving
+from fusile.frontend.numpy.common import axis_tuple, is_c, is_fortran, np_, stand_in
 from fusile.frontend.scalars import from_size
+from fusile.frontend.trace import current
 
 implements(attribute="itemsize")(lambda x: x.dtype.itemsize)
 implements(attribute="nbytes")(lambda x: from_size(product(x.sizes) * x.dtype.itemsize))
-implements(attribute="strides")(lambda x: tuple(from_size(stride * x.dtype.itemsize) for stride in x.spacing))
+implements(attribute="strides")(lambda x: tuple(map(from_size, x.strides_in_bytes)))
 implements(attribute="device")(lambda x: "cpu")
 implements(np.shape)(lambda a: () if weak_type(a) else as_tracer(a).shape)
 implements(np.ndim)(lambda a: 0 if weak_type(a) else as_tracer(a).ndim)
 implements(np.isscalar)(lambda element: bool(weak_type(element)) or np.isscalar(element))
 implements(np.iterable)(lambda y: y.ndim > 0 if isinstance(y, Tracer) else np.iterable(y))
-implements(np.real, attribute="real")(lambda val: val if weak_type(val) else as_tracer(val))
-implements(method="conj")(lambda x: x)
-implements(method="conjugate")(lambda x: x)
 implements(method="nonzero")(np.nonzero)
 
 
@@ -39,14 +38,6 @@ def size(a: Any, axis: Any = None) -> Any:
 @implements(np.broadcast_shapes)
 def broadcast_shapes(*shapes: Any) -> tuple[Any, ...]:
     return tuple(map(from_size, values.common_shape(*map(to_shape, shapes))))
-
-
-@implements(np.imag, attribute="imag")
-def imag(val: Any) -> Tracer:
-    x = as_tracer(val)
-    zeros = Tracer.new(values.constant(0, x.dtype, x.sizes), order_for("A", x.ndim, [x]), scalar=x.is_scalar)
-    zeros.writeable = False
-    return zeros
 
 
 def _ask_of_stand_ins(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -86,11 +77,32 @@ def view(x: Tracer, dtype: Any = None, type: Any = None) -> Tracer:
     if type not in (None, np.ndarray):
         raise unsupported(f"A view as a {type.__name__}")
     dtype = x.dtype if dtype is None or dtype is np.ndarray else as_dtype(dtype)
+    if dtype != x.dtype and "c" in (dtype.kind, x.kind):
+        return _through_parts(x, dtype)
     if dtype.itemsize != x.dtype.itemsize:
         raise unsupported("A view with another item size", "take the bytes apart with shifts and masks.")
     result = x[...] if dtype == x.dtype else x.derive(Bitcast(dtype), x.sizes, x.spacing)
     result.dtype = dtype
     return result[()] if x.is_scalar else result
+
+
+def _through_parts(x: Tracer, dtype: np.dtype) -> Tracer:
+    """A view between complex numbers and their parts."""
+    if part_dtype(dtype).itemsize != part_dtype(x.dtype).itemsize:
+        raise unsupported(f"A view of {x.dtype} as {dtype}", "take `x.real` and `x.imag`, or build `a + 1j * b`.")
+    if not x.ndim:
+        raise ValueError("Changing the dtype of a 0d array is only supported if the itemsize is unchanged")
+    (*outer, length), (*steps, step), equal = x.sizes, x.strides_in_bytes, current().equal
+    if step != x.dtype.itemsize and not equal(length, 1) and 0 not in x.sizes:
+        raise ValueError("To change to a dtype of a different size, the last axis must be contiguous")
+    if x.kind == "c":
+        part = part_dtype(x.dtype)
+        return view(x.reinterpreted(Interleaving(), part, (*outer, 2 * length), (*steps, part.itemsize)), dtype)
+    if not equal(length % 2, 0):
+        raise ValueError("When changing to a larger dtype, its size must divide that of the last axis, in bytes.")
+    return view(x, part_dtype(dtype)).reinterpreted(
+        Interleaving(), dtype, (*outer, length // 2), (*steps, dtype.itemsize)
+    )
 
 
 @implements(attribute="flags")

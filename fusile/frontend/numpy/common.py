@@ -57,6 +57,12 @@ def converted(x: Any, dtype: DType) -> Tracer:
     return x if x.dtype == dtype else Tracer.new(values.cast(x.load(), dtype), x.order, scalar=x.is_scalar)
 
 
+def from_parts(real: Tracer, imag: Tracer) -> Tracer:
+    """The complex array with these parts, which have one shape and are both float32 or both float64."""
+    value = values.op("complex", real.load(), values.restate(imag.load(), real.sizes))
+    return Tracer.new(value, real.order, scalar=real.is_scalar)
+
+
 def without_derivative(x: Tracer) -> Tracer:
     return Tracer.new(values.op("stop_gradient", x.load()), x.order, scalar=x.is_scalar)
 

@@ -162,7 +162,7 @@ def _astype_function(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = 
 
 def scalar(type_: type, item: Any = 0, /) -> Any:
     """A call of a scalar type, as in `np.float32(x)`."""
-    if type(item) in (bool, int, float, str, bytes) or issubclass(type(item), np.generic):
+    if type(item) in (bool, int, float, complex, str, bytes) or issubclass(type(item), np.generic):
         with np.errstate(all="ignore"):
             return type_(item)
     x = asarray(item, type_)

@@ -24,7 +24,7 @@ _LARGEST_PRODUCT = 4
 def settled(base: Any, exponent: Any) -> Any:
     """A run-time Python exponent of an array, as a constant if it is among the few that have a cheaper form."""
     if weak_type(exponent) and not isinstance(exponent, Tracer) and isinstance(base, Tracer) and not base.is_scalar:
-        if abs(exponent) <= _LARGEST_PRODUCT and exponent * 2 % 1 == 0:
+        if weak_type(exponent) is not complex and abs(exponent) <= _LARGEST_PRODUCT and exponent * 2 % 1 == 0:
             return concrete(exponent)
     return exponent
 
@@ -37,6 +37,8 @@ def _operator(x: Tracer, exponent: Any) -> Any:
     exponent = settled(x, exponent)
     if type(exponent) is int and exponent == 2 and not x.is_scalar:
         return np_.square(x)
+    if x.kind == "c" and not x.is_scalar and (type(exponent), exponent) in ((int, -1), (float, 0.5)):
+        return np_.reciprocal(x) if exponent == -1 else np_.sqrt(x)
     if type(exponent) is float and exponent == 0.5 and x.dtype.kind == "f":
         return np_.sqrt(_unsigned_limits(x)[()] if x.is_scalar else x)
     return x.__array_ufunc__(np.power, "__call__", x, exponent)
@@ -45,12 +47,12 @@ def _operator(x: Tracer, exponent: Any) -> Any:
 def power(x: ir.Value, y: ir.Value) -> ir.Value:
     dtype, exponent = values.dtype_of(x), values.splat_of(y)
     base = Tracer.new(x)
-    if base.kind != "f":
+    if base.kind in "iu":
         if exponent is not None and exponent >= 0:
             return _by_squaring(base, int(exponent)).load()
         if base.kind == "i":
             require_natural(values.cast(y, INT64))
-    elif exponent is not None:
+    elif exponent is not None and base.kind == "f":
         shortcut = _float_power(converted(base, working(dtype)), float(exponent), dtype.itemsize > 2)
         if shortcut is not None:
             return values.cast(shortcut.load(), dtype)

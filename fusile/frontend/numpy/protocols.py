@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import ELEMENT_NAMES
+from fusile.dialects.types import DTYPES
 from fusile.frontend.arrays import Tracer, known, wrap_known
 from fusile.frontend.arrays.dispatch import (
     FUNCTIONS,
@@ -29,7 +29,7 @@ _UFUNC_METHODS: dict[str, Implementation] = {
     "outer": ufunc_methods.outer,
     "at": ufunc_methods.at,
 }
-_SCALAR_TYPES = {dtype.type for dtype in ELEMENT_NAMES} | {np.longlong, np.ulonglong}
+_SCALAR_TYPES = {dtype.type for dtype in DTYPES} | {np.longlong, np.ulonglong}
 
 
 def lookup(function: Any) -> Callable[..., Any] | None:

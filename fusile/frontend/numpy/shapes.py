@@ -266,10 +266,11 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = Fal
     is_dense = layout.is_dense(whole.sizes, whole.spacing, whole.order)
     if x.offset is None or len(spacing) < len(steps) or not is_dense or whole.dtype != x.dtype:
         raise unsupported("`as_strided` with these strides", "use sliding_window_view, and slice its result.")
-    low, high, index = x.offset, x.offset, Tracer.new(values.filled(x.offset, sizes))
+    low = high = start = x.offset // x.unit
+    index = Tracer.new(values.filled(start, sizes))
     for axis, (size, step) in enumerate(zip(sizes, spacing)):
         low, high = (low, high + step * (size - 1)) if trace.holds(step) else (low + step * (size - 1), high)
         index = index + positions(sizes, axis) * size_scalar(step)
     if 0 not in sizes and not (trace.holds(low) and trace.holds(product(whole.sizes) - 1 - high)):
         raise IndexError("`as_strided` asks for memory outside the array")
-    return _permuted(whole, whole.order).ravel().derive(Pick((0,), (index.load(),)), sizes, spacing, x.offset)
+    return _permuted(whole, whole.order).ravel().derive(Pick((0,), (index.load(),)), sizes, spacing, start)

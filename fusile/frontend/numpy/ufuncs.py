@@ -15,10 +15,11 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, weak_type
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.arrays.values import op
-from fusile.frontend.numpy import powers, special
+from fusile.frontend.numpy import complex_numbers, powers, special
 from fusile.frontend.numpy.common import NO_VALUE, check_cast, destination, operand, order_for, shape_of, working
 from fusile.frontend.numpy.formulas import FORMULAS, UNWIDENED, primitive
 from fusile.frontend.numpy.masks import Selection, apply_to_selections
+from fusile.frontend.scalars import NUMBERS
 
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", *_MIRRORED)
@@ -92,7 +93,8 @@ def apply(name: str, operands: Sequence[ir.Value], dtypes: Sequence[DType]) -> l
         return [powers.power(*operands) if direct == "power" else op(direct, *operands)]
     if name not in UNWIDENED:
         operands = [values.cast(value, working(values.dtype_of(value))) for value in operands]
-    results = FORMULAS[name](*map(Tracer.new, operands))
+    formulas = FORMULAS | complex_numbers.FORMULAS if dtype.kind == "c" else FORMULAS
+    results = formulas[name](*map(Tracer.new, operands))
     return [values.cast(x.load(), dtype) for x, dtype in zip(results if len(dtypes) > 1 else [results], dtypes)]
 
 
@@ -117,7 +119,7 @@ def as_mask(where: Any) -> Tracer:
 
 
 def _is_constant(item: Any) -> bool:
-    return type(item) in (bool, int, float) or issubclass(type(item), np.generic)
+    return type(item) in NUMBERS or issubclass(type(item), np.generic)
 
 
 def _outputs(ufunc: np.ufunc, arguments: tuple[Any, ...], out: Any) -> tuple[Any, ...]:

@@ -63,7 +63,7 @@ class Split:
     scalars: list[bool]
     """Which leaves are scalars, and not arrays."""
     weak: list[bool]
-    """Which leaves are Python's ints and floats."""
+    """Which leaves are Python's numbers."""
     name: str = "tree"
 
     def rebuild(self, values: Sequence[ir.Value], keep_weak: bool = False) -> Any:
@@ -93,7 +93,7 @@ def split(tree: Any, path: str) -> Split:
 
 def is_weak(leaf: Any) -> bool:
     """A bool becomes NumPy's, which promotes alike, and for which `~done` means `not done`."""
-    return weak_type(leaf) in (int, float)
+    return weak_type(leaf) in (int, float, complex)
 
 
 def require_array(leaf: Any, path: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlir import ir
 
-from fusile.dialects.types import TensorType, kind_of
+from fusile.dialects.types import TensorType, is_inexact
 from fusile.frontend import containers, pytrees
 from fusile.frontend.arrays import values
 from fusile.frontend.arrays.convert import weak_type
@@ -86,7 +86,7 @@ def dense(derivative: ir.Value | None, like: TensorType) -> ir.Value:
 
 def require_floats(name: str, tree: Split, fix: str) -> None:
     for path, type_ in zip(tree.paths, tree.types):
-        if kind_of(type_.dtype) != "f":
+        if not is_inexact(type_.dtype):
             raise fail(f"`{path}` is {type_}, but {name} differentiates only floats.", fix, TypeError)
 
 
@@ -96,7 +96,7 @@ def fitted(tree: Any, path: str, like: Split, other: str) -> list[ir.Value | Non
     pytrees.require_same(given.structure, like.structure, path, other, TypeError)
     found: list[ir.Value | None] = []
     for n, (value, own, wanted) in enumerate(zip(given.values, given.types, like.types)):
-        is_float, same_shape = kind_of(wanted.dtype) == "f", values.same_shape(own.shape, wanted.shape)
+        is_float, same_shape = is_inexact(wanted.dtype), values.same_shape(own.shape, wanted.shape)
         if not same_shape or is_float and own.dtype != wanted.dtype and not given.weak[n]:
             cause = f"`{given.paths[n]}` is {own}, but it goes with `{like.paths[n]}`, which is {wanted}."
             raise fail(cause, "give both one shape and dtype.", TypeError if same_shape else ValueError)

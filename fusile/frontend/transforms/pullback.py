@@ -9,7 +9,7 @@ from typing import Any
 from mlir import ir
 
 from fusile.dialects import sizes
-from fusile.dialects.types import TensorType, kind_of
+from fusile.dialects.types import TensorType, is_inexact
 from fusile.frontend import calls, containers, pytrees
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.scalars import from_size
@@ -94,4 +94,4 @@ def _outline(tree: Split) -> Any:
 
 
 def _is_float(type_: TensorType) -> bool:
-    return kind_of(type_.dtype) == "f"
+    return is_inexact(type_.dtype)

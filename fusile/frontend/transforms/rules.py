@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from mlir import ir
 
 from fusile.dialects.control import Body, Rule
-from fusile.dialects.types import TensorType, kind_of
+from fusile.dialects.types import TensorType, is_inexact
 from fusile.errors import Place, TraceError, make_error
 from fusile.frontend import attributes, containers, pytrees
 from fusile.frontend.arrays import Tracer, values
@@ -141,7 +141,7 @@ class RuledCall:
         pytrees.require_same(structure, model.structure, name, model.name, TypeError)
         leaves = []
         for (keys, leaf), path, type_, is_weak in zip(found, model.paths, model.types, model.weak):
-            if leaf is _ZERO or is_derivative and kind_of(type_.dtype) != "f":
+            if leaf is _ZERO or is_derivative and not is_inexact(type_.dtype):
                 leaves.append(_zeros(type_))
             else:
                 leaves.append(self._leaf(leaf, pytrees.spell(name, keys), type_, path, is_weak))
@@ -152,7 +152,7 @@ class RuledCall:
         require_array(leaf, name)
         value = as_tracer(leaf).load()
         found = current().type_of(value)
-        converts = kind_of(type_.dtype) == "f" and (weak_type(leaf) or is_weak and kind_of(found.dtype) == "f")
+        converts = is_inexact(type_.dtype) and (weak_type(leaf) or is_weak and is_inexact(found.dtype))
         fits = len(found.shape) == len(type_.shape) and all(map(current().equal, found.shape, type_.shape))
         if not fits or found.dtype != type_.dtype and not converts:
             cause = f"In the rule of `{self._name}`, `{name}` is a {found}, but `{path}` is a {type_}."

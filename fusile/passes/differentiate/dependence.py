@@ -10,7 +10,7 @@ from mlir import ir
 
 from fusile.dialects.control import Call, Control, If, Scan, While
 from fusile.dialects.reading import Function, Op, Step, type_of
-from fusile.dialects.types import BOOL, kind_of
+from fusile.dialects.types import BOOL, is_inexact
 
 FLAT = ("floor", "ceil", "trunc", "rint", "floor_divide", "stop_gradient", "argreduce", "argsort")
 """The ops whose slope is 0 wherever they have one."""
@@ -19,7 +19,8 @@ _DATA = {"where": slice(1, 3), "gather": slice(1), "scatter": slice(2), "copysig
 
 
 def is_float(value: ir.Value) -> bool:
-    return kind_of(type_of(value).dtype) == "f"
+    """Real or complex."""
+    return is_inexact(type_of(value).dtype)
 
 
 def sources(op: Op) -> range:

@@ -11,40 +11,8 @@ from mlir import ir
 
 from fusile.dialects.types import FLOAT32, HALVES
 from fusile.passes.differentiate.writer import Writer
+from fusile.passes.terms import Term, f
 
-
-def _operator(name: str, swaps: bool = False) -> Callable[[Term, Any], Term]:
-    return lambda x, y: _apply(name, y, x) if swaps else _apply(name, x, y)
-
-
-class Term:
-    """A value in a formula. A Python number beside it takes its type."""
-
-    def __init__(self, w: Writer, value: ir.Value) -> None:
-        self.w, self.value = w, value
-
-    __add__ = __radd__ = _operator("add")
-    __mul__ = __rmul__ = _operator("multiply")
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swaps=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swaps=True)
-    __le__, __or__, __and__ = _operator("less_equal"), _operator("bitwise_or"), _operator("bitwise_and")
-
-    def __neg__(self) -> Term:
-        return _apply("negative", self)
-
-
-def _apply(name: str, *operands: Term | float) -> Term:
-    last = [x for x in operands if isinstance(x, Term)][-1]
-    w, like = last.w, last.w.type_of(last.value)
-    return Term(w, w.op(name, *(x.value if isinstance(x, Term) else w.full(x, like) for x in operands)))
-
-
-class _Ops:
-    def __getattr__(self, name: str) -> Callable[..., Term]:
-        return functools.partial(_apply, name)
-
-
-f = _Ops()
 _LN2, _LN10, _ERF = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 
 
@@ -129,7 +97,7 @@ SLOPES: dict[str, Sequence[Any]] = {
     "cosh": (lambda x, out: f.sinh(x),),
     # 1 - out*out would cancel: in float32 it has no digit left at x = 9.
     "tanh": (lambda x, out: _square(1 / f.cosh(x)),),
-    "arcsinh": (lambda x, out: 1 / f.hypot(x, 1),),
+    "arcsinh": (lambda x, out: 1 / (f.sqrt(1 + x * x) if x.dtype.kind == "c" else f.hypot(x, 1)),),
     "arccosh": (lambda x, out: 1 / f.sqrt(x - 1) / f.sqrt(x + 1),),
     "arctanh": (lambda x, out: 1 / ((1 - x) * (1 + x)),),
     "erf": (lambda x, out: _ERF * f.exp(-x * x),),

@@ -142,6 +142,10 @@ TRANSPOSES: dict[str, Callable[[Writer, Use, ir.Value, ir.Value | None], ir.Valu
     "cast": _added(lambda w, use, g, dtype: w.cast(g, use.type.dtype)),
     "reshape": _added(lambda w, use, g, shape: w.reshape(g, use.type.shape)),
     "transpose": _added(lambda w, use, g, permutation: w.untranspose(g, permutation)),
+    # As in JAX, the cotangent of x + iy is dx - i*dy. A holomorphic op then multiplies it by its plain slope.
+    "complex": _added(lambda w, use, g: w.op("negative", w.op("imag", g)) if use.position else w.op("real", g)),
+    "real": _added(lambda w, use, g: w.op("complex", g, w.zeros(use.type.shape, g))),
+    "imag": _added(lambda w, use, g: w.op("complex", w.zeros(use.type.shape, g), w.op("negative", g))),
     "where": _added(_where),
     "broadcast": _added(_broadcast),
     "reduce": _added(_reduce),

@@ -27,7 +27,7 @@ A half's cotangent is float32 from where many terms may be added to it, until an
 
 _KEEP_ZEROS = frozenset(
     "add subtract negative multiply scale divide cast where concatenate update_slice reduce cumulate contract gather "
-    "scatter".split()
+    "scatter complex real imag".split()
 )
 
 
@@ -176,6 +176,8 @@ class Writer:
         return self.op("where", self.op("bitwise_or", is_met, self.is_finite(x)), x, self.full(0, like))
 
     def is_finite(self, x: ir.Value) -> ir.Value:
+        if self.type_of(x).dtype.kind == "c":
+            return self.op("bitwise_and", *(self.is_finite(self.op(part, x)) for part in ("real", "imag")))
         return self.op("less", self.op("absolute", x), self.full(float("inf"), self.type_of(x)))
 
     def repeat(self, step: Step, values: dict[ir.Value, ir.Value]) -> None:

@@ -223,8 +223,8 @@ def test_the_array_namespace_is_numpy():
 
 def test_refusals():
     table = """
-        x * 1j -> complex128 is not supported
-        x.astype(np.complex64) -> complex64 is not supported
+        x * np.longdouble(1) -> is not supported
+        x.astype(object) -> object is not supported
         x.astype(str) -> is not supported
         np.add.reduceat(x, [0, 1]) -> reduceat
         np.lcm.reduce(k) -> lcm
