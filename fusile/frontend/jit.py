@@ -23,6 +23,7 @@ from fusile.frontend.history import History
 from fusile.frontend.outside import Outside
 from fusile.frontend.places import user_place
 from fusile.frontend.program import OPERANDS_DIFFER, Program
+from fusile.frontend.recompiles import Recompiles
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.signature import Signature
@@ -153,7 +154,7 @@ class Jitted(calls.Inlined):
         """The same, in the order in which a call tries them."""
         self._entries: tuple[tuple[Callable[..., Any], Launch], ...] = ()
         """The script and the launch of each."""
-        self._history = History()
+        self._history, self._recompiles = History(), Recompiles(self._signature.name)
         self._misses: Counter[object] = Counter()
         self._made_in = weakref.ref(thread_state.trace) if thread_state.trace else None
         self._locks: dict[int, threading.RLock] = {}
@@ -176,7 +177,9 @@ class Jitted(calls.Inlined):
         for program in self._programs if resolved == self._target else ():
             if not program._is_symbolic and program._operands(args, kwargs) is not None:
                 return program
+        reason = self._why_again(args, kwargs) if resolved == self._target else None
         program = self._trace(args, kwargs, resolved, History(), accepts_specs=True)
+        program._recompiles = self._recompiles
         if self._autotune:
             if program._operands(args, kwargs) is None:
                 cause = "autotune=True times the kernels on the arguments, but these cannot be run, as a Spec cannot."
@@ -185,8 +188,16 @@ class Jitted(calls.Inlined):
             program._autotune(args, kwargs)
         if resolved == self._target and not _is_always_eager():
             with self._lock():
-                self._keep(program)
+                self._keep(program, reason)
         return program
+
+    def explain(self) -> str:
+        """Why it has recompiled, if it has, and what its latest program's `explain` says of the kernels."""
+        if not self._recent:
+            return f"`{self._signature.name}` has not been compiled: call it first, or use its compile method."
+        latest = self._recent[0]
+        history = str(self._recompiles) or f"`{self._signature.name}` has had no reason to compile again."
+        return f"{history}\n\nIts latest program is {latest!r}, with {latest._compiled.explain()}"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else Method(self, instance)
@@ -245,11 +256,13 @@ class Jitted(calls.Inlined):
             for program in self._programs:
                 if program._operands(args, kwargs) is not None:
                     return program
+            reason = self._why_again(args, kwargs)
             program = self._trace(args, kwargs, self._own_target(), self._history, accepts_specs=False)
+            program._recompiles = self._recompiles
             if self._autotune:
                 program._autotune(args, kwargs)
             previous = self._recent[:1]
-            self._keep(program)
+            self._keep(program, reason)
         for stale in previous:
             self._count_miss(stale._run(args, kwargs, lambda *operands: None))
         return program
@@ -258,8 +271,18 @@ class Jitted(calls.Inlined):
         """A forked child gets its own, since a thread that it lacks may hold the parent's."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def _keep(self, program: Program) -> None:
+    def _why_again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """Why the latest program does not serve a call. None if there is no program yet, or if one does serve it."""
+        for kept in self._recent[1:]:
+            if kept._is_symbolic and kept._gather(args, kwargs) and not kept._why_unfit(args, kwargs):
+                return None  # `compile` passes over it, to make a program for fixed sizes.
+        return self._recent[0]._why_unfit(args, kwargs) if self._recent else None
+
+    def _keep(self, program: Program, reason: str | None) -> None:
         """Programs for fixed sizes are faster, so they are tried first."""
+        if reason:
+            generalizes = program._unnamed and not self._recent[0]._unnamed
+            self._recompiles.add(reason + ". What keeps changing is now a symbolic size" * bool(generalizes))
         self._recent = (program, *self._recent[: _MOST_PROGRAMS - 1])
         self._programs = tuple(sorted(self._recent, key=lambda kept: kept._is_symbolic))
         self._entries = tuple((kept._run, kept._launch) for kept in self._programs)
@@ -369,3 +392,6 @@ class Method(functools.partial[Any]):
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func.compile(*self.args, *args, **kwargs)._bound(*self.args)  # type: ignore[attr-defined]
+
+    def explain(self) -> str:
+        return self.func.explain()  # type: ignore[attr-defined]

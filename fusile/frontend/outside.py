@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PurePath
-from types import BuiltinMethodType, CellType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CellType, CodeType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from fusile.frontend.history import History
 from fusile.frontend.inputs import Inputs
 from fusile.frontend.numpy import lookup
 from fusile.frontend.places import is_library_class
+from fusile.frontend.recompiles import Reads
 from fusile.frontend.scalars import NUMBERS, Scalar, same_number
 from fusile.frontend.spec import Spec
 from fusile.frontend.trace import Trace, escaped, fail
@@ -97,7 +98,7 @@ class Captured:
 class Outside:
     def __init__(self, trace: Trace, history: History, target: Target, accepts_specs: bool) -> None:
         self.trace, self.script, self.history = trace, trace.script, history
-        self.inputs = Inputs(trace, history, target)
+        self.inputs, self.reads = Inputs(trace, history, target), Reads(trace.script)
         self.objects: dict[int, Captured] = {}
         """By the id of the original, and of the stand-in."""
         self.containers: list[containers.Proxy] = []
@@ -154,10 +155,11 @@ class Outside:
             return False
         return self.history.varies(subject, repr(value), 2)
 
-    def capture(self, value: Any, source: Source) -> Any:
+    def capture(self, value: Any, source: Source, reader: CodeType | None = None) -> Any:
         """The stand-in for `value`, guarded so that on a later call `source` holds something that it fits as well."""
         variable = self.script.let(source.expression)
         if variable not in self._values:
+            self.reads.note(variable, source.path, value, source.role is Role.STATIC, reader)
             self._values[variable] = self._stand_in(value, source.part(variable, ""))
         return self._values[variable]
 
@@ -377,14 +379,14 @@ class Outside:
         present = {**dict.fromkeys(names), **captured.stores}
         return {name: self.attribute(owner, name) for name, stored in present.items() if stored is not DELETED}
 
-    def cell(self, cell: CellType, name: str) -> CellType:
+    def cell(self, cell: CellType, name: str, reader: CodeType) -> CellType:
         """The private copy of a closure's cell, which all the functions that share the cell share."""
         if id(cell) not in self.cells:
             copy, first = CellType(), DELETED
             with contextlib.suppress(ValueError):  # The variable is not bound yet.
                 first = cell.cell_contents
             if first is not DELETED:
-                first = self.capture(first, Source(f"{self.script.constant(cell)}.cell_contents", name))
+                first = self.capture(first, Source(f"{self.script.constant(cell)}.cell_contents", name), reader)
                 copy.cell_contents = first
             self.cells[id(cell)], self.cell_names[id(cell)] = (cell, copy, first), name
         return self.cells[id(cell)][1]

@@ -69,7 +69,7 @@ def private_copy(outside: Outside, function: FunctionType, hooks: ModuleType) ->
         script, code = outside.script, function.__code__
         name, assumption = script.constant(function), f"`{function.__name__}` has the same code and defaults"
         script.require(f"{name}.__code__ is {script.constant(code)}", assumption)
-        cells = tuple(map(outside.cell, function.__closure__ or (), code.co_freevars))
+        cells = tuple(outside.cell(*each, code) for each in zip(function.__closure__ or (), code.co_freevars))
         copy = FunctionType(rewrite(code, hooks), namespace(outside, function.__globals__), None, None, cells)
         if function.__defaults__:
             script.require(f"{name}.__defaults__ is {script.constant(function.__defaults__)}", assumption)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -21,8 +21,10 @@ from fusile.dialects.types import TensorType, contiguous_strides
 from fusile.dialects.verify import parse
 from fusile.errors import CheckFailed, Error, Place, TraceError
 from fusile.frontend import calls, donation, frozen
+from fusile.frontend.recompiles import Recompiles, summary
 from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
+from fusile.frontend.spec import Spec
 from fusile.frontend.trace import Trace, active, fail, fill_in
 from fusile.passes.target import Target
 
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 OPERANDS_DIFFER = Miss("each array has the same dtype, shape and layout", subject="arrays")
 
 _LEAST_TYPICAL_AXIS = 256
+_MOST_CHANGES = 3
 
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
@@ -48,7 +51,10 @@ class Program(calls.Inlined):
     def __init__(self, trace: Trace, ending: Ending, target: Target, function: Any, name: str) -> None:
         self._function, self._name = function, name
         inputs, symbols = trace.outside.inputs, sorted(trace.hints)
-        self._symbols = symbols
+        self._symbols, self._hints = symbols, trace.hints
+        self._reads, self._expressions = trace.outside.reads, trace.operands
+        self._unnamed = {symbol: trace.variables[symbol] for symbol in trace.unnamed()}
+        self._recompiles: Recompiles | None = None
         self._is_symbolic = bool(symbols)
         self._kinds = (*PLAIN_ARRAYS, *DEVICE_ARRAYS) if inputs.on_device else PLAIN_ARRAYS
         self._written = {array.position for array in ending.written}
@@ -87,8 +93,8 @@ class Program(calls.Inlined):
         return self._compiled.kernels
 
     def explain(self) -> str:
-        """What fused, what did not, and why."""
-        return self._compiled.explain()
+        """What fused, what did not, and why; and why the function has recompiled, if it has."""
+        return f"{self._compiled.explain()}\n\n{self._recompiles or ''}".rstrip()
 
     def __repr__(self) -> str:
         return f"<Program {self._name}({', '.join(f'{path}: {type_}' for _, path, type_, _ in self._expected)})>"
@@ -181,13 +187,11 @@ class Program(calls.Inlined):
     def _mismatch(self, operands: _Arguments) -> tuple[str, type[Exception]] | None:
         """Why the launch refuses these operands, if it does, and the class of error that suits that."""
         values = self._sizes(operands)
-        for position, path, type_, strides in self._expected:
-            array = operands[position]
-            if type(array) not in self._kinds and not isinstance(array, np.generic):
-                return f"`{path}` is a {type(array).__name__}, not a {type_}", TypeError
-            layout = Layout.of(type_, strides or contiguous_strides(type_.shape), position in self._written, values)
-            match layout.fault(array):
-                case "dtype" | "shape" as fault:
+        for fault, path, array, type_, layout in self._faults(operands):
+            match fault:
+                case "kind":
+                    return f"`{path}` is a {type(array).__name__}, not a {type_}", TypeError
+                case "dtype" | "shape":
                     bound = "".join(f", {name} = {values[name]}" for name in sorted(sizes.symbols_of(*type_.shape)))
                     kind = TypeError if fault == "dtype" else ValueError
                     return f"`{path}` is a {TensorType(array.shape, array.dtype)}, not a {type_}{bound}", kind
@@ -196,6 +200,39 @@ class Program(calls.Inlined):
                 case "writeable":
                     return f"`{path}`, which the function writes, is read-only", ValueError
         return None
+
+    def _faults(self, operands: _Arguments) -> Iterator[tuple[str, str, Any, TensorType, Layout]]:
+        """For each array that does not fit: in what, its path, the array, and what it should be."""
+        values = self._sizes(operands)
+        for position, path, type_, strides in self._expected:
+            array = operands[position]
+            layout = Layout.of(type_, strides or contiguous_strides(type_.shape), position in self._written, values)
+            is_array = type(array) in self._kinds or isinstance(array, np.generic)
+            if fault := layout.fault(array) if is_array else "kind":
+                yield fault, path, array, type_, layout
+
+    def _why_unfit(self, args: _Arguments, kwargs: _Keywords) -> str | None:
+        """What has changed since this program was traced, if that keeps it from serving a call."""
+        if (operands := self._gather(args, kwargs)) is None:
+            return self._reads.failure(args, kwargs, self._unnamed)
+        if not all(isinstance(size, int) for size in self._sizes(operands).values()):
+            return None  # A Spec has left a size open.
+        changes = []
+        for fault, path, array, type_, layout in self._faults(operands):
+            old = TensorType(layout.shape, layout.dtype)
+            if fault == "strides":
+                changes.append(f"the layout of `{path}` had the strides {layout.strides}, and now has {array.strides}")
+            elif fault == "writeable":
+                changes.append(f"`{path}`, which the function writes, was writeable, and is now read-only")
+            elif fault == "kind" and type(array) is not Spec:
+                changes.append(f"`{path}` was an array of {type_}, and is now {summary(array)}")
+            elif aspects := [name for name in ("dtype", "shape") if getattr(array, name) != getattr(old, name)]:
+                was = type_ if type_ == old else f"{type_}, which here means {old}"
+                changes.append(
+                    f"`{path}` has another {' and '.join(aspects)}: it was {was}, and is now {summary(array)}"
+                )
+        others = len(changes) - _MOST_CHANGES
+        return "; ".join(changes[:_MOST_CHANGES] + [f"and {others} more have changed"] * (others > 0)) or None
 
     def _refusal(self, miss: Miss, args: _Arguments, kwargs: _Keywords) -> Error:
         fix = "call the jitted function, which compiles again when it needs to, or compile one more program."

@@ -18,8 +18,10 @@ from fusile.dialects.sizes import Call, Size, terms_of
 class Miss:
     """What a script returns when an assumption of its trace does not hold."""
 
-    def __init__(self, assumption: str, subject: object = None, kind: type[Exception] = ValueError) -> None:
-        self.assumption, self.kind = assumption, kind
+    def __init__(
+        self, assumption: str, subject: object = None, kind: type[Exception] = ValueError, condition: str = ""
+    ) -> None:
+        self.assumption, self.kind, self.condition = assumption, kind, condition
         self.subject = subject
         """Set if the trace was specialised on a value that could change without end: equal for each such value."""
 
@@ -63,13 +65,18 @@ class Script:
     def variable_of(self, expression: str) -> str | None:
         return self._variables.get(expression)
 
+    def definitions(self) -> dict[str, str]:
+        """The expression that each variable from `let` holds."""
+        return {variable: expression for expression, variable in self._variables.items()}
+
     def require(
         self, condition: str, assumption: str, subject: object = None, kind: type[Exception] = ValueError
     ) -> None:
         """Add a guard. `assumption` says in the user's words what it checks."""
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.lines.append(f"if not ({condition}): return {self.constant(Miss(assumption, subject, kind))}")
+            miss = self.constant(Miss(assumption, subject, kind, condition))
+            self.lines.append(f"if not ({condition}): return {miss}")
 
     def require_call(self, condition: str, otherwise: str, assumption: str) -> None:
         """Unless `condition` holds, go on with the `args` and `kwargs` that `otherwise` gives, or miss on None."""
@@ -96,6 +103,11 @@ class Script:
         namespace = dict(self.namespace)
         exec(compile(source, "<frozen fusile call>", "exec"), namespace)
         return namespace.pop("run")
+
+    def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Miss | None, dict[str, Any]]:
+        """Run the lines so far. It gives the miss, if there is one, and the value of each variable that was reached."""
+        values: dict[str, Any] = {}
+        return self.function(["finally: launch(locals())"])(args, kwargs, values.update), values
 
 
 def _miss_for(error: Exception) -> Miss:
