@@ -16,6 +16,7 @@ from mlir import ir
 
 from fusile.backends import cache
 from fusile.backends.cpu import autotuning, host, objects
+from fusile.backends.cpu.footprint import Footprint
 from fusile.backends.cpu.launcher import Launcher, Signature
 from fusile.backends.operands import Launch
 from fusile.backends.stages import Stages, dump, run_passes
@@ -85,8 +86,8 @@ class Compiled:
             self.plan: Plan = pickle.loads(cache.fetch(key, lambda: pickle.dumps(_plan(module, target))))
             launcher = gpu_launcher.Launcher(self.plan, target, cache.store)
         elif host.can_run(target):
-            code = pickle.loads(cache.fetch(key, lambda: pickle.dumps(_objects(module, target))))
-            launcher = Launcher(code, Signature.of(module))
+            code, footprint = pickle.loads(cache.fetch(key, lambda: pickle.dumps(_objects(module, target))))
+            launcher = Launcher(code, Signature.of(module), footprint)
         else:
             launcher = _Foreign(target)
         self.launch: Launch = launcher.launch
@@ -165,8 +166,10 @@ class _Foreign:
     profile = launch
 
 
-def _objects(traced: ir.Module, target: CpuTarget) -> list[bytes]:
-    return objects.generate(dict(run_passes(traced, target))["tiled"], target)
+def _objects(traced: ir.Module, target: CpuTarget) -> tuple[list[bytes], Footprint]:
+    modules = dict(run_passes(traced, target))
+    code, footprint = objects.generate(modules["tiled"], target)
+    return code, footprint.with_values(modules["optimized"])
 
 
 def _plan(traced: ir.Module, target: GpuTarget) -> Plan:

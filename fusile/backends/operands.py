@@ -80,9 +80,9 @@ def wrong_operands(arguments: Iterable[TensorType], symbols: Iterable[str]) -> E
     return make_error(f"These are not the operands that the program was compiled for: {expected}.", kind=TypeError)
 
 
-def out_of_memory() -> Error:
+def out_of_memory(detail: str = "") -> Error:
     return make_error(
-        "There is not enough memory for this function's results and intermediate arrays.",
+        f"There is not enough memory for this function's results and intermediate arrays. {detail}".rstrip(),
         "call it on smaller arrays, or on one part of them at a time.",
         MemoryError,
     )

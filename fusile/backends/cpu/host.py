@@ -12,6 +12,8 @@ from pathlib import Path
 
 import llvmlite.binding as binding
 
+from fusile.backends.cpu.llvm import exclusive
+from fusile.dialects.types import MOST_BYTES
 from fusile.errors import Error
 from fusile.passes.target import NAMED_TARGETS, CpuTarget
 
@@ -22,6 +24,8 @@ _AVX2 = _SSE4.union("avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave".split())
 _AVX512 = _AVX2.union("avx512bw avx512cd avx512dq avx512f avx512vl".split())
 _LEVELS = {"cpu:avx512": _AVX512, "cpu:avx2": _AVX2, "cpu:sse4": _SSE4, "cpu:neon": frozenset({"neon"})}
 """All that each named instruction set takes for granted, widest first."""
+_UNRECLAIMABLE = {"Active(anon)": "active_anon", "Inactive(anon)": "inactive_anon", "Unevictable": "unevictable"}
+"""Memory that no file backs, as the system and a cgroup name it."""
 
 
 def host_target() -> CpuTarget:
@@ -30,6 +34,7 @@ def host_target() -> CpuTarget:
 
 
 @functools.cache
+@exclusive
 def can_run(target: CpuTarget) -> bool:
     ours, theirs = (binding.get_triple_parts(triple) for triple in (binding.get_process_triple(), target.triple))
     needed = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
@@ -57,7 +62,26 @@ def usable_cpus(root: Path = Path("/")) -> int:
     return max(1, min([allowed, *map(math.ceil, _quotas(root))]))
 
 
+def total_memory(root: Path = Path("/")) -> int:
+    """The bytes of physical memory that the cgroup limits leave this process."""
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_memory_limits(root).values()])
+
+
+def spare_memory(root: Path = Path("/")) -> int:
+    """The most bytes that this process could gain, were every cached file dropped and all swap space used."""
+    system = {name: 1024 * count for name, count in _counts(root / "proc/meminfo").items()}
+    if "MemTotal:" not in system:
+        return MOST_BYTES
+    spare = [system["MemTotal:"] - sum(system.get(f"{name}:", 0) for name in _UNRECLAIMABLE)]
+    for folder, limit in _memory_limits(root).items():
+        used = _counts(folder / "memory.stat")
+        # In the first version of cgroups, only the totals include the groups below.
+        spare.append(limit - sum(used.get(f"total_{name}", used.get(name, 0)) for name in _UNRECLAIMABLE.values()))
+    return max(0, min(spare) + system.get("SwapFree:", 0))
+
+
 @functools.cache
+@exclusive
 def _host_target(chosen: str) -> CpuTarget:
     features = _features()
     supported = [name for name, level in _LEVELS.items() if all(map(features.get, level))]
@@ -101,19 +125,33 @@ def _cache_sizes() -> dict[int, int]:
     return sizes
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limit of this process's cgroup and of each one above it, in either version of cgroups."""
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, int]]:
+    """The folder of this process's cgroup and of each one above it, with its version of cgroups."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        path = Path(group.lstrip("/"))
-        for level in (path, *path.parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match " ".join(_read(folder / name) for name in files).split():
-                case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
-                    yield int(quota) / int(period)
+        if not controllers or controller in controllers.split(","):
+            mount, path = root / "sys/fs/cgroup" / (controller if controllers else ""), Path(group.lstrip("/"))
+            yield from ((mount / level, 1 if controllers else 2) for level in (path, *path.parents))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    for folder, version in _cgroups(root, "cpu"):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
+        match " ".join(_read(folder / name) for name in files).split():
+            case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
+                yield int(quota) / int(period)
+
+
+def _memory_limits(root: Path) -> dict[Path, int]:
+    files = {1: "memory.limit_in_bytes", 2: "memory.max"}
+    limits = {folder: _read(folder / files[version]) for folder, version in _cgroups(root, "memory")}
+    return {folder: int(limit) for folder, limit in limits.items() if limit.isdigit() and int(limit) < MOST_BYTES}
+
+
+def _counts(path: Path) -> dict[str, int]:
+    """A file with a name and a number on each line."""
+    rows = map(str.split, _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
 def _read(path: Path) -> str:

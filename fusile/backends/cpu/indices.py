@@ -11,7 +11,7 @@ import numpy as np
 
 from fusile.backends.cpu.emit import Emitter, Val
 from fusile.dialects.sizes import Call, Size, coefficient_of, constant_term, substitute, symbol, symbols_of, terms_of
-from fusile.dialects.types import BOOL, FLOAT64, INT32, MOST_BYTES
+from fusile.dialects.types import BOOL, INT32
 
 
 @dataclass(frozen=True)
@@ -144,25 +144,3 @@ def evaluate(emit: Emitter, size: Size, values: dict[str, Val]) -> Val:
     if constant or not terms:
         terms.append(emit.constant(constant))
     return functools.reduce(operator.add, terms)
-
-
-def evaluate_bytes(emit: Emitter, size: Size, values: dict[str, Val]) -> Val:
-    """The size of an allocation. Where 64 bits would wrap around, it is one that must fail instead."""
-    if isinstance(size, int):
-        return emit.constant(min(size, MOST_BYTES))
-
-    def estimate(size: Size) -> Val:
-        result = emit.constant(0, FLOAT64)
-        for atoms, coefficient in terms_of(size):
-            result += functools.reduce(operator.mul, map(atom, atoms), emit.constant(coefficient, FLOAT64))
-        return result
-
-    def atom(name: str) -> Val:
-        if not isinstance(name, Call):
-            return emit.op("arith.sitofp", FLOAT64, 1, values[name])
-        a, b = estimate(name.left), estimate(name.right)
-        if name.function == "//":
-            return a / emit.select(b > 1, b, 1)
-        return emit.select(a < b if name.function == "min" else a > b, a, b)
-
-    return emit.select(estimate(size) < MOST_BYTES, evaluate(emit, size, values), MOST_BYTES)

@@ -14,6 +14,7 @@ import numpy as np
 from mlir import ir
 
 from fusile.backends.cpu import llvm, runtime
+from fusile.backends.cpu.footprint import Footprint, require_room
 from fusile.backends.operands import INT64_MAX, Launch, convert, out_of_memory, symbol_values, wrong_operands
 from fusile.dialects import reading, sizes
 from fusile.dialects.context import DEFINITIONS
@@ -58,11 +59,12 @@ class Signature:
 class Launcher:
     """A program's object code, loaded. It stays loaded for as long as this object or its `launch` lives."""
 
-    def __init__(self, code: llvm.Code, signature: Signature) -> None:
+    def __init__(self, code: llvm.Code, signature: Signature, footprint: Footprint | None = None) -> None:
         self._library = runtime.link(code, ["main"])
         self._signature = signature
         self._rows, layout = _describe_operands(signature)
-        evaluate = _size_evaluator(signature.symbols, layout)
+        self._footprint_place = len(layout)
+        evaluate = _size_evaluator(signature, layout, footprint or Footprint())
         self._sizes = evaluate if signature.symbols else evaluate()
         self.launch = self._builtin(log=0)
 
@@ -80,10 +82,10 @@ class Launcher:
     def _builtin(self, log: int) -> Launch:
         signature = self._signature
         counts = len(signature.arguments), len(signature.results), len(signature.symbols)
-        helpers = _raise, _convert, _allocator()
+        helpers = _raise, _convert, _allocator(), require_room
         header = self._library["main"], *counts, id(self._sizes), signature.is_tiny, log, *map(id, helpers)
         # The table refers to the rest by address, so the function has to own them.
-        owned = _pack([*header, *self._rows]), self._library, self._sizes, signature, helpers
+        owned = _pack([*header, self._footprint_place, *self._rows]), self._library, self._sizes, signature, helpers
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         return new(("PyCFunction_NewEx", ctypes.pythonapi))(runtime.address("fusile_method"), owned, None)
 
@@ -121,17 +123,23 @@ def _conversion(dtype: DType) -> tuple[int, int, int]:
     return (1, 0, 1) if dtype == BOOL else (1, np.iinfo(dtype).min, min(np.iinfo(dtype).max, INT64_MAX))
 
 
-def _size_evaluator(symbols: Sequence[str], layout: Sequence[Size]) -> Callable[..., bytes | None]:
-    """A function from the symbols' values to `layout` in machine words, or to None if those are not sizes."""
+def _size_evaluator(signature: Signature, layout: Sequence[Size], footprint: Footprint) -> Callable[..., bytes | None]:
+    """A function from the symbols' values to machine words, or to None if those are not sizes.
+
+    The words are `layout`, and then the bytes that the call takes.
+    """
+    results = sizes.total(result.size * result.dtype.itemsize for result in signature.results)
     distinct = {size: place for place, size in enumerate(dict.fromkeys(layout))}
-    places = [distinct[size] for size in layout]
+    places = [*(distinct[size] for size in layout), -1]
 
     @functools.lru_cache(maxsize=256, typed=True)
     def evaluate(*given: Any) -> bytes | None:
-        if (values := symbol_values(symbols, given)) is None:
+        if (values := symbol_values(signature.symbols, given)) is None:
             return None
+        numbers = [sizes.evaluate(size, values) for size in distinct]
+        numbers.append(sizes.evaluate(results, values) + footprint.evaluate(values))
         # A size that overflows stays too large to match an argument, or to be allocated.
-        numbers = [max(-INT64_MAX, min(sizes.evaluate(size, values), INT64_MAX)) for size in distinct]
+        numbers = [max(-INT64_MAX, min(number, INT64_MAX)) for number in numbers]
         return _pack([numbers[place] for place in places])
 
     return evaluate

@@ -9,8 +9,8 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
@@ -34,23 +34,47 @@ _LOWERING = """builtin.module(cse, convert-scf-to-cf{allow-pattern-rollback=0},
 
 # llvmlite takes this lock around each call into LLVM. Code generation needs none, given a context and a machine of its
 # own, so it calls the bare function, and holds a lock in `_generating` instead.
-lock = ffi.lib._lock
+_lock = ffi.lib._lock._lock
 _emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 _generating: set[threading.Lock] = set()
 
 _idle_machines: defaultdict[tuple[str, str, str, int], list[binding.TargetMachine]] = defaultdict(list)
 _library_numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 64
+"""A linker keeps 9 KiB for each library that it has unloaded, so it is replaced, and dies with its last library."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def exclusive(function: _Function) -> _Function:
+    """Run `function` under llvmlite's lock. Whatever calls llvmlite needs this.
+
+    llvmlite takes and releases the lock in Python, where Ctrl-C can leave it taken, and other threads waiting for ever.
+    """
+
+    @functools.wraps(function)
+    def locked(*arguments: Any, **keywords: Any) -> Any:
+        if _lock._is_owned():
+            return function(*arguments, **keywords)
+        try:
+            with _lock:
+                return function(*arguments, **keywords)
+        finally:
+            while _lock._is_owned():
+                _lock.release()
+
+    return cast(_Function, locked)
 
 
 def _before_fork() -> None:
     """Wait until no thread is inside LLVM, so that the child inherits none of its locks taken."""
-    lock.__enter__()
+    _lock.acquire()
     for busy in list(_generating):
         with busy:
             pass
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=lock.__exit__, after_in_child=lock.__exit__)
+os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def to_llvm_dialect(module: ir.Module) -> None:
@@ -88,35 +112,38 @@ def to_assembly(llvm_ir: str, target: CpuTarget) -> str:
 
 
 class Job:
-    """A parsed module. Any thread may `run` it, once. That is one long call, which holds neither the GIL nor `lock`."""
+    """A parsed module. Any thread may `run` it, once. That is one long call, which holds no lock, nor the GIL."""
 
+    @exclusive
     def __init__(self, llvm_ir: str, target: CpuTarget, level: int = 2) -> None:
         self._kind = target.triple, target.cpu, target.features, level
-        with lock:
-            idle = _idle_machines[self._kind]
-            self._machine = idle.pop() if idle else _new_machine(*self._kind)
-            # A context never frees its types and constants, so each module has its own.
-            context = binding.create_context()
-            module = self._module = binding.parse_assembly(llvm_ir, context)
-            # If it never runs, the garbage collector might free the context before the module, which would crash.
-            self._close = weakref.finalize(self, lambda: (module.close(), context.close()))
-            self._close.atexit = False
-            module.triple, module.data_layout = target.triple, str(self._machine.target_data)
-            module.verify()
+        idle = _idle_machines[self._kind]
+        self._machine = idle.pop() if idle else _new_machine(*self._kind)
+        # A context never frees its types and constants, so each module has its own, which frees the module too.
+        context = binding.create_context()
+        self._close = _free_with(self, context)
+        module = self._module = binding.parse_assembly(llvm_ir, context)
+        module._owned = True
+        module.triple, module.data_layout = target.triple, str(self._machine.target_data)
+        module.verify()
 
     def run(self, as_text: bool = False) -> bytes:
-        with ffi.OutputString() as error:
-            with (busy := threading.Lock()):
-                try:
-                    with lock:
-                        _generating.add(busy)
-                    buffer = _emit(self._machine, self._module, int(not as_text), error)
-                finally:
-                    _generating.discard(busy)
-            if not buffer:
-                raise RuntimeError(str(error))
-            code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
-            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        error = ctypes.c_char_p()
+        with (busy := threading.Lock()):
+            try:
+                with _lock:
+                    _generating.add(busy)
+                buffer = _emit(self._machine, self._module, int(not as_text), ctypes.byref(error))
+            finally:
+                _generating.discard(busy)
+        if not buffer:
+            raise RuntimeError((error.value or b"").decode())
+        return self._finish(buffer)
+
+    @exclusive
+    def _finish(self, buffer: Any) -> bytes:
+        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
         self._close()
         _idle_machines[self._kind].append(self._machine)
         return code
@@ -128,6 +155,7 @@ class Library:
     It may call what is in `imports` and the C library. `library[name]` is the address of one of the `exports`.
     """
 
+    @exclusive
     def __init__(self, code: Code, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
         builder = binding.JITLibraryBuilder().add_current_process()
         for part in objects_of(code):
@@ -136,8 +164,10 @@ class Library:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
-        with lock:
-            self._tracker = builder.link(_linker(), f"fusile{next(_library_numbers)}")
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_PER_LINKER)
+        self._tracker = builder.link(linker.jit, f"fusile{number}")
+        _free_with(self, self._tracker, linker)
 
     def __getitem__(self, name: str) -> int:
         return self._tracker[name]
@@ -159,13 +189,34 @@ def _new_machine(triple: str, cpu: str, features: str, level: int) -> binding.Ta
     return binding.Target.from_triple(triple).create_target_machine(cpu, features, level, "pic", "small")
 
 
-@functools.cache
-def _linker() -> binding.LLJIT:
-    _initialize()
-    # JITLink keeps an object's sections together, which the small code model needs.
-    linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    linker._owned = True  # Never disposed of: worker threads and arrays use its code until the process ends.
-    return linker
+class _Linker:
+    def __init__(self) -> None:
+        _initialize()
+        # JITLink keeps an object's sections together, which the small code model needs.
+        self.jit = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        _free_with(self, self.jit)
+
+
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> _Linker:
+    return _Linker()
+
+
+def _free_with(owner: object, handle: ffi.ObjectRef, parent: object = None) -> Callable[[], object]:
+    """Free `handle` once, before `parent`: when `owner` dies, or when the result is called.
+
+    Left to llvmlite, the garbage collector would choose the order. Nothing is freed at exit, when worker threads and
+    arrays may still use the code.
+    """
+    handle._owned = True
+    free = weakref.finalize(owner, _free, handle, parent)
+    free.atexit = False
+    return free
+
+
+@exclusive
+def _free(handle: ffi.ObjectRef, parent: object) -> None:
+    handle._dispose()
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from mlir import ir
 
 from fusile.backends.cpu.access import BYTE
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
-from fusile.backends.cpu.indices import evaluate, evaluate_bytes
+from fusile.backends.cpu.indices import evaluate
 from fusile.backends.cpu.kernel import Needs, lower_kernel
 from fusile.dialects import reading
 from fusile.dialects.builder import new_module
@@ -24,7 +24,7 @@ from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op
 from fusile.dialects.sizes import Size, symbol, symbols_of
 from fusile.dialects.tile import ARENA
-from fusile.dialects.types import INT64, DType
+from fusile.dialects.types import INT64, MOST_BYTES, DType
 from fusile.passes.target import CpuTarget
 
 _OUT_OF_MEMORY = -1
@@ -74,7 +74,7 @@ class _Plan:
         size = reading.attribute(self._plan.operation, ARENA, Kind.SIZE)
         status, arena = emit.constant(0), emit.parameters[0]
         if size != 0:
-            (arena,) = emit.call("fusile_acquire", [evaluate_bytes(emit, size, self._values(size))], [(POINTER, 1)])
+            (arena,) = emit.call("fusile_acquire", [self._bytes(size)], [(POINTER, 1)])
             status = emit.select(emit.op("llvm.ptrtoint", INT64, 1, arena).eq(0), emit.constant(_OUT_OF_MEMORY), 0)
         acquired = status
         status = self._run(parts, [*emit.parameters, arena], status)
@@ -173,7 +173,7 @@ class _Plan:
         words = [*map(self._pointer, call.operands), *(self._size(symbol(each)) for each in needs.symbols)]
         for number, word in enumerate(words):
             emit.store(emit.address(self._frame, number, INT64), word)
-        scratch = evaluate_bytes(emit, needs.scratch, self._values(needs.scratch))
+        scratch = self._bytes(needs.scratch)
         sizes = [self._size(needs.programs), self._size(needs.cycles), scratch, emit.constant(position)]
         return emit.call(
             "fusile_launch", [emit.parameters[0], self._address_of(needs.entry), self._frame, *sizes], [(INT64, 1)]
@@ -204,6 +204,10 @@ class _Plan:
 
     def _size(self, size: Size) -> Val:
         return evaluate(self._emit, size, self._values(size))
+
+    def _bytes(self, size: Size) -> Val:
+        """A call whose sizes would not fit in 64 bits is refused before it starts."""
+        return self._size(min(size, MOST_BYTES) if isinstance(size, int) else size)
 
     def _values(self, size: Size) -> dict[str, Val]:
         return {

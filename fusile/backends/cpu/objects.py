@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from mlir import ir
 
 from fusile.backends.cpu import host, llvm, lower, runtime
+from fusile.backends.cpu.footprint import Footprint
 from fusile.backends.cpu.kernel import Needs, lower_kernel
 from fusile.dialects import reading
 from fusile.dialects.builder import new_module
@@ -29,8 +30,8 @@ _kept: OrderedDict[str, tuple[Needs, bytes]] = OrderedDict()
 """The kernels that were last used, by the name of their entry point."""
 
 
-def generate(tiled: ir.Module, target: CpuTarget) -> list[bytes]:
-    """Object files that, linked together, define `main`."""
+def generate(tiled: ir.Module, target: CpuTarget) -> tuple[list[bytes], Footprint]:
+    """Object files that, linked together, define `main`, and the memory that it takes."""
     (plan, kernels), symbols = lower.plan_and_kernels(tiled), list(reading.symbols(tiled))
     setting = f"{dataclasses.replace(target, variations=())} {symbols}"
     entries = {name: _entry_of(kernel, setting) for name, kernel in kernels.items()}
@@ -53,7 +54,7 @@ def generate(tiled: ir.Module, target: CpuTarget) -> list[bytes]:
     for entry, code in codes.items():
         objects.append(code if isinstance(code, bytes) else code.result())
         _keep(entry, needs[entry], objects[-1])
-    return objects
+    return objects, Footprint.of(plan, needs.values())
 
 
 def _entry_of(kernel: Function, setting: str) -> str:
@@ -66,12 +67,12 @@ def _job(module: ir.Module, target: CpuTarget, level: int = 2) -> llvm.Job:
     return llvm.Job(llvm.to_llvm_ir(module), target, level)
 
 
+@llvm.exclusive
 def _keep(entry: str, needs: Needs, code: bytes) -> None:
-    with llvm.lock:
-        _kept[entry] = needs, code
-        _kept.move_to_end(entry)
-        if len(_kept) > _MOST_KEPT:
-            _kept.popitem(last=False)
+    _kept[entry] = needs, code
+    _kept.move_to_end(entry)
+    if len(_kept) > _MOST_KEPT:
+        _kept.popitem(last=False)
 
 
 class _Threads:

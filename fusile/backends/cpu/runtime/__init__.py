@@ -20,6 +20,7 @@ from fusile.passes.target import CpuTarget
 _CALLED_BY_PROGRAMS = ("fusile_launch", "fusile_acquire", "fusile_release", "fusile_poll")
 _USED_FROM_PYTHON = (
     "fusile_reset_threads",
+    "fusile_evict",
     "fusile_retain_limit",
     "fusile_retained",
     "fusile_main_thread",
@@ -39,24 +40,35 @@ def link(code: llvm.Code, exports: Iterable[str]) -> llvm.Library:
     return llvm.Library(code, exports, imports)
 
 
+@llvm.exclusive
 def start() -> None:
     """Load the part that every program needs."""
-    with llvm.lock:
-        _core()
+    _core()
 
 
+@llvm.exclusive
 def address(name: str) -> int:
     """Where a function or a global of the runtime is."""
-    with llvm.lock:
-        return (_sort(_SORTS[name]) if name in _SORTS else _core())[name]
+    return (_sort(_SORTS[name]) if name in _SORTS else _core())[name]
+
+
+@functools.cache
+def thread_count() -> int:
+    """The size of the thread pool, which is fixed once it is asked for."""
+    return host.thread_count()
+
+
+def empty_pool() -> None:
+    """Give the free blocks that the memory pool keeps back to the system."""
+    ctypes.CFUNCTYPE(None, ctypes.c_int64)(address("fusile_evict"))(0)
 
 
 def core_source(target: CpuTarget) -> str:
-    """The thread pool and the memory pool, which need nothing but the C library."""
+    """The thread pool and the memory pool, which need nothing of Python but its signal handling."""
     machine = target.triple.partition("-")[0].replace("arm64", "aarch64")
     if machine not in ("x86_64", "aarch64"):
         raise Error(f"fusile runs on x86-64 and 64-bit Arm processors, and this one is {machine}.")
-    return _read("libc", machine, "memory", "threads")
+    return _read("libc", machine, "memory", "threads", "signals")
 
 
 def sort_source(bits: int) -> str:
@@ -67,12 +79,11 @@ def sort_source(bits: int) -> str:
 def _core() -> llvm.Library:
     if object.__basicsize__ != 16:
         raise Error("fusile does not run on free-threaded or debugging builds of Python.\nFix: use a standard build.")
-    threads, target = host.thread_count(), host.host_target()
-    source = core_source(target) + _read("numpy_allocator", "python", "signals")
+    threads, target = thread_count(), host.host_target()
+    source = core_source(target) + _read("numpy_allocator", "python")
     # Optimising would add 50 ms to the first call, and save a call about 10 ns an operand.
     library = _load(source, target, 0, (*_CALLED_BY_PROGRAMS, *_USED_FROM_PYTHON), _numpy_symbols())
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    ctypes.c_int64.from_address(library["fusile_retain_limit"]).value = min(1 << 30, memory // 8)
+    ctypes.c_int64.from_address(library["fusile_retain_limit"]).value = min(1 << 30, host.total_memory() // 8)
     reset_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library["fusile_reset_threads"])
 
     def reset() -> None:

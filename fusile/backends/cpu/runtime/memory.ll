@@ -56,7 +56,7 @@ made:
   ret ptr %fresh
 
 retry:
-  call void @evict(i64 0)
+  call void @fusile_evict(i64 0)
   %second = call ptr @make_block(i64 %capacity, i64 %class)
   ret ptr %second
 
@@ -80,7 +80,7 @@ measure:
   br i1 %too_large, label %discard, label %make_room
 
 make_room:
-  call void @evict(i64 %room)
+  call void @fusile_evict(i64 %room)
   br label %search
 
 search:
@@ -135,7 +135,7 @@ none:
 }
 
 ; Free blocks until at most `goal` bytes are kept. The hand goes round the shelves, so sizes that fell out of use leave.
-define internal void @evict(i64 %goal) nounwind {
+define void @fusile_evict(i64 %goal) nounwind {
 entry:
   br label %test
 

@@ -16,7 +16,9 @@
   ptr,  ; 7: a function of a status and a detail, which raises
   ptr,  ; 8: a function of a number and a dtype, which returns the converted number as eight `bytes`, or None
   ptr,  ; 9: the capsule that holds @fusile_numpy_allocator
-  [0 x %Operand]  ; 10: the arguments, and then the results
+  ptr,  ; 10: a function of a count of bytes, which raises if the machine cannot spare them
+  i64,  ; 11: where that count is among the sizes
+  [0 x %Operand]  ; 12: the arguments, and then the results
 }
 %Operand = type {
   ptr,  ; 0: dtype
@@ -41,8 +43,6 @@ declare void @Py_DecRef(ptr)
 declare ptr @PyBytes_AsString(ptr)
 declare void @PyErr_Clear()
 declare ptr @PyErr_Occurred()
-declare ptr @PyEval_SaveThread()
-declare void @PyEval_RestoreThread(ptr)
 declare i64 @PyLong_AsLongLongAndOverflow(ptr, ptr)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
@@ -54,6 +54,7 @@ declare ptr @PyArray_NewFromDescr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
 declare ptr @PyDataMem_SetHandler(ptr)
 declare float @llvm.fabs.f32(float)
 
+@one_integer = internal constant [2 x i8] c"L\00"
 @two_integers = internal constant [3 x i8] c"LL\00"
 @two_objects = internal constant [3 x i8] c"OO\00"
 @launch_name = internal constant [7 x i8] c"launch\00"
@@ -119,10 +120,10 @@ entry:
 next_argument:
   %a = phi i64 [ 0, %entry ], [ %next_a, %accept ]
   %more_arguments = icmp ult i64 %a, %argument_count
-  br i1 %more_arguments, label %accept, label %accepted
+  br i1 %more_arguments, label %accept, label %weigh
 
 accept:
-  %argument = getelementptr %Table, ptr %table, i64 0, i32 10, i64 %a
+  %argument = getelementptr %Table, ptr %table, i64 0, i32 12, i64 %a
   %operand_place = getelementptr ptr, ptr %operands, i64 %a
   %operand = load ptr, ptr %operand_place
   %cell = getelementptr i64, ptr %cells, i64 %a
@@ -132,6 +133,24 @@ accept:
   %next_a = add i64 %a, 1
   %unfit = icmp eq ptr %data, null
   br i1 %unfit, label %decline, label %next_argument
+
+weigh:
+  ; Asking the system takes a while, so a call that the pool could serve from what it keeps does not ask.
+  %footprint_field = getelementptr %Table, ptr %table, i64 0, i32 11
+  %footprint_position = load i64, ptr %footprint_field
+  %footprint_place = getelementptr i64, ptr %sizes, i64 %footprint_position
+  %footprint = load i64, ptr %footprint_place
+  %modest = load i64, ptr @fusile_retain_limit
+  %is_modest = icmp sle i64 %footprint, %modest
+  br i1 %is_modest, label %accepted, label %ask_for_room
+
+ask_for_room:
+  %require_field = getelementptr %Table, ptr %table, i64 0, i32 10
+  %require = load ptr, ptr %require_field
+  %answer = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %require, ptr @one_integer, i64 %footprint)
+  call void @Py_DecRef(ptr %answer)
+  %refused = icmp eq ptr %answer, null
+  br i1 %refused, label %pass_on, label %accepted
 
 accepted:
   %results = call ptr @PyTuple_New(i64 %result_count)
@@ -145,7 +164,7 @@ next_result:
 
 allocate:
   %number = add i64 %argument_count, %r
-  %result = getelementptr %Table, ptr %table, i64 0, i32 10, i64 %number
+  %result = getelementptr %Table, ptr %table, i64 0, i32 12, i64 %number
   %array = call ptr @new_array(ptr %table, ptr %result, ptr %sizes)
   %no_array = icmp eq ptr %array, null
   br i1 %no_array, label %no_memory, label %keep

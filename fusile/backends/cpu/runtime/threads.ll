@@ -26,6 +26,7 @@
 @job_kernel = internal global ptr null, align 64
 @job_arguments = internal global ptr null
 @job_programs = internal global i64 0
+@job_piece = internal global i64 0
 @job_units = internal global i64 0
 @job_team = internal global i64 1
 @job_scratch_bytes = internal global i64 0
@@ -58,7 +59,7 @@ done:
 }
 
 ; Run `kernel(arguments, begin, end, scratch)` over [0, programs), which takes about `work` cycles in all.
-; A log gains the time at `position`. Returns 0, or -1 for no memory.
+; A log gains the time at `position`. Returns 0, -1 for no memory, or -2 if a signal's handler raised.
 define i64 @fusile_launch(ptr %call, ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes,
                           i64 %position) nounwind {
 entry:
@@ -83,12 +84,12 @@ direct:
   ret i64 0
 
 arranged:
-  %status = tail call i64 @launch(ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes)
+  %status = tail call i64 @launch(ptr %call, ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes)
   ret i64 %status
 
 timed:
   %start = call i64 @now()
-  %timed_status = call i64 @launch(ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes)
+  %timed_status = call i64 @launch(ptr %call, ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes)
   %stop = call i64 @now()
   %capacity = load i64, ptr %log
   %count_field = getelementptr %Log, ptr %log, i64 0, i32 1
@@ -112,14 +113,32 @@ done:
   ret i64 %timed_status
 }
 
-define internal i64 @launch(ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes) nounwind {
+define internal i64 @launch(ptr %call, ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes) nounwind {
 entry:
   %scratch = alloca %Scratch
+  %own_status = alloca i64
   store %Scratch zeroinitializer, ptr %scratch
   %empty = icmp sle i64 %programs, 0
-  br i1 %empty, label %done, label %prepare
+  br i1 %empty, label %done, label %count_cycles
+
+count_cycles:
+  ; They include this launch's, so a long launch polls, and so does one of many short ones.
+  %cycles_field = getelementptr %Call, ptr %call, i64 0, i32 2
+  %cycles = load i64, ptr %cycles_field
+  %is_due = icmp uge i64 %cycles, 1048576
+  br i1 %is_due, label %check_thread, label %prepare
+
+check_thread:
+  %polls = call i1 @may_poll(ptr %call)
+  br i1 %polls, label %cut, label %prepare
+
+cut:
+  %short_piece = call i64 @piece_of(i64 %programs, i64 %work)
+  br label %prepare
 
 prepare:
+  %poller = phi ptr [ null, %count_cycles ], [ null, %check_thread ], [ %call, %cut ]
+  %piece = phi i64 [ %programs, %count_cycles ], [ %programs, %check_thread ], [ %short_piece, %cut ]
   %ready = call i1 @reserve(ptr %scratch, i64 %scratch_bytes)
   br i1 %ready, label %size_team, label %done
 
@@ -146,21 +165,25 @@ together:
   store ptr %kernel, ptr @job_kernel
   store ptr %arguments, ptr @job_arguments
   store i64 %programs, ptr @job_programs
+  store i64 %piece, ptr @job_piece
   store i64 %scratch_bytes, ptr @job_scratch_bytes
   store i64 0, ptr @job_status
   call void @save_float_mode(ptr @job_float_mode)
-  call void @lead(i64 %team, ptr %scratch)
+  call void @lead(ptr %poller, i64 %team, ptr %scratch)
   %team_status = load i64, ptr @job_status
   store atomic i64 0, ptr @pool_taken release, align 8
   br label %done
 
 alone:
   %own = load ptr, ptr %scratch
-  call void %kernel(ptr %arguments, i64 0, i64 %programs, ptr %own)
+  store i64 0, ptr %own_status
+  call void @run_pieces(ptr %poller, ptr %own_status, i64 %piece, ptr %kernel, ptr %arguments, i64 0, i64 %programs,
+                        ptr %own)
+  %lone_status = load i64, ptr %own_status
   br label %done
 
 done:
-  %status = phi i64 [ 0, %entry ], [ -1, %prepare ], [ %team_status, %together ], [ 0, %alone ]
+  %status = phi i64 [ 0, %entry ], [ -1, %prepare ], [ %team_status, %together ], [ %lone_status, %alone ]
   %block = load ptr, ptr %scratch
   call void @fusile_release(ptr %block)
   ret i64 %status
@@ -193,7 +216,7 @@ yes:
 }
 
 ; The caller's part: deal out the shares, work, and wait for the units that others still hold.
-define internal void @lead(i64 %wanted, ptr %scratch) nounwind {
+define internal void @lead(ptr %poller, i64 %wanted, ptr %scratch) nounwind {
 entry:
   %team = call i64 @start_threads(i64 %wanted)
   %programs = load i64, ptr @job_programs
@@ -220,7 +243,7 @@ deal:
 
 work:
   fence seq_cst  ; Either a worker that is falling asleep sees its share, or its waker sees it asleep.
-  call void @take_part(i64 0, ptr %scratch)
+  call void @take_part(ptr %poller, i64 0, ptr %scratch)
   br label %wait
 
 wait:
@@ -237,14 +260,15 @@ spin:
 
 yield:
   call i32 @sched_yield()  ; The worker may be waiting for this very core.
+  call i1 @goes_on(ptr %poller, ptr @job_status)
   br label %wait
 
 done:
   ret void
 }
 
-; Claim and run units until every share is empty.
-define internal void @take_part(i64 %me, ptr %scratch) nounwind {
+; Claim and run units until every share is empty. `poller` is the %Call, if this thread is to look for signals.
+define internal void @take_part(ptr %poller, i64 %me, ptr %scratch) nounwind {
 entry:
   %team = load atomic i64, ptr @job_team monotonic, align 8
   %threads = load ptr, ptr @threads
@@ -288,7 +312,7 @@ claim:
 run:
   %skipped = select i1 %own, i64 0, i64 %kept
   %first = add i64 %begin, %skipped
-  call void @run_units(i64 %first, i64 %count, ptr %scratch)
+  call void @run_units(ptr %poller, i64 %first, i64 %count, ptr %scratch)
   %ran_after = add i64 %ran, %count
   br label %look
 
@@ -302,7 +326,7 @@ report:
   ret void
 }
 
-define internal void @run_units(i64 %first, i64 %count, ptr %scratch) nounwind {
+define internal void @run_units(ptr %poller, i64 %first, i64 %count, ptr %scratch) nounwind {
 entry:
   %bytes = load i64, ptr @job_scratch_bytes
   %ready = call i1 @reserve(ptr %scratch, i64 %bytes)
@@ -318,11 +342,13 @@ run:
   %kernel = load ptr, ptr @job_kernel
   %arguments = load ptr, ptr @job_arguments
   %block = load ptr, ptr %scratch
-  call void %kernel(ptr %arguments, i64 %begin, i64 %end, ptr %block)
+  %piece = load i64, ptr @job_piece
+  call void @run_pieces(ptr %poller, ptr @job_status, i64 %piece, ptr %kernel, ptr %arguments, i64 %begin, i64 %end,
+                        ptr %block)
   ret void
 
 fail:
-  store atomic i64 -1, ptr @job_status monotonic, align 8
+  cmpxchg ptr @job_status, i64 0, i64 -1 monotonic monotonic  ; A handler's exception is pending, if it is not 0.
   ret void
 }
 
@@ -346,7 +372,7 @@ look:
   br i1 %dealt, label %work, label %spin
 
 work:
-  call void @take_part(i64 %me, ptr %scratch)
+  call void @take_part(ptr null, i64 %me, ptr %scratch)
   br label %idle
 
 spin:
