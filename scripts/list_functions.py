@@ -15,7 +15,15 @@ from fusile.frontend.arrays.dispatch import ATTRIBUTES, METHODS
 from fusile.frontend.numpy import lookup
 
 PAGE = Path(__file__).parents[1] / "docs" / "functions.md"
-MODULES = ("numpy", "numpy.fft", "numpy.lib.stride_tricks", "numpy.linalg", "scipy.special")
+SERIES = ("polynomial", "chebyshev", "hermite", "hermite_e", "laguerre", "legendre")
+MODULES = (
+    "numpy",
+    "numpy.fft",
+    "numpy.lib.stride_tricks",
+    "numpy.linalg",
+    *(f"numpy.polynomial.{name}" for name in SERIES),
+    "scipy.special",
+)
 REFUSED = (np.shares_memory, np.may_share_memory)
 """Registered only so as to say why not."""
 

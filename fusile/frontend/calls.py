@@ -171,7 +171,12 @@ def _is_arithmetic(function: Any, package: str) -> bool:
 
 
 def _for_numpy(value: Any) -> Any:
-    return functools.partial(call, value) if is_users(value) or repeatable.is_draw(value) else operands.listed(value)
+    if is_users(value) or repeatable.is_draw(value):
+        return functools.partial(call, value)
+    value = operands.listed(value)
+    if type(value) in (list, tuple) and any(map(callable, value)):  # The pieces of `np.piecewise`.
+        return [functools.partial(call, item) if callable(item) else item for item in value]
+    return value
 
 
 def instantiate(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -55,7 +55,7 @@ def interval(value: ir.Value, depth: int = 8) -> Interval:
     return _ANY if may_wrap else ends
 
 
-def _within(ends: Interval, low: Size, high: Size | None) -> bool:
+def is_within(ends: Interval, low: Size, high: Size | None) -> bool:
     return is_nonnegative(ends[0] - low) and (high is None or is_nonnegative(high - ends[1]))
 
 
@@ -67,12 +67,12 @@ def require_within(
     Nothing is required if the number of `uses` is 0.
     """
     ends, shape = interval(value), values.shape_of(value)
-    if 0 in shape or uses == 0 or _within(ends, low, high):
+    if 0 in shape or uses == 0 or is_within(ends, low, high):
         return ends
     if known.is_fixed(value):
         contents = known.compute(value)
         ends = int(contents.min()), int(contents.max())
-        if _within(ends, low, high):
+        if is_within(ends, low, high):
             return ends
         if isinstance(low, int) and isinstance(high, int | None) and isinstance(uses, int):
             raise misuse(kind, message(ends[0] if ends[0] < low else ends[1]))

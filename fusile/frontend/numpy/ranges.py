@@ -13,7 +13,9 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, to_shape, to_size, weak_type
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.arrays.lengths import count_within
+from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import converted, np_, operand, positions, result_dtype, stand_in, working
+from fusile.frontend.numpy.constants import implements_or_folds
 from fusile.frontend.numpy.creation import check_placement
 from fusile.frontend.scalars import concrete, from_size
 from fusile.frontend.trace import current
@@ -101,6 +103,19 @@ def logspace(
         start, stop, base = np_.broadcast_arrays(start, stop, base)
     result = np_.moveaxis(np_.power(base, linspace(start, stop, num, endpoint)), 0, axis)
     return result if dtype is None else result.astype(dtype)
+
+
+@implements_or_folds(np.geomspace)
+def geomspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: Any = 0) -> Tracer:
+    ends = as_tracer(start), as_tracer(stop)
+    own = as_dtype(np.result_type(*(end.dtype for end in ends), np.dtype(dtype), 1.0))
+    start, stop = np_.broadcast_arrays(*(converted(end, own) for end in ends))
+    bounds.require(((start == 0) | (stop == 0)).any(), ValueError, lambda _: "Geometric sequence cannot include zero")
+    sign = np_.sign(start)
+    result = logspace(np_.log10(start / sign), np_.log10(stop / sign), num, endpoint) * sign
+    index = positions(result.sizes, 0)
+    result = np_.where(index == num - 1, stop, result) if endpoint else result
+    return converted(np_.moveaxis(np_.where(index == 0, start, result), 0, axis), as_dtype(dtype or own))
 
 
 @implements(np.meshgrid)

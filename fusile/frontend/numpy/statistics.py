@@ -112,17 +112,23 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
         mean = x.mean(axes, keepdims=keepdims)
         scale = as_tracer(from_size(product(x.sizes[axis] for axis in axes)))
     else:
-        weights = as_tracer(weights)
-        if not values.same_shape(weights.sizes, x.sizes):
-            if axis is None:
-                raise TypeError("Axis must be specified when shapes of a and weights differ.")
-            if not values.same_shape(weights.sizes, tuple(x.sizes[axis] for axis in axes)):
-                raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
-            others = tuple(axis for axis in range(x.ndim) if axis not in axes)
-            weights = np_.expand_dims(weights.transpose(values.inverse(axes)), others)
+        weights = weights_along(x, weights, axis)
         dtype = result_dtype(lambda x, weights: np.average(x.ravel(), weights=weights.ravel()), x, weights)
         weights = converted(weights, working(dtype))
         scale = weights.sum(axes, keepdims=keepdims)
         bounds.require((scale == 0).any(), ZeroDivisionError, lambda _: "Weights sum to zero, can't be normalized")
         mean = converted((converted(x, working(dtype)) * weights).sum(axes, keepdims=keepdims) / scale, dtype)
     return (mean, Tracer.new(as_value(scale, mean.dtype, mean.sizes), scalar=True)) if returned else mean
+
+
+def weights_along(x: Tracer, item: Any, axis: Any) -> Tracer:
+    """Weights with the shape of `x` or of its `axis`, as an array that broadcasts to `x`."""
+    weights, axes = as_tracer(item), axis_tuple(axis, x.ndim)
+    if values.same_shape(weights.sizes, x.sizes):
+        return weights
+    if axis is None:
+        raise TypeError("Axis must be specified when shapes of a and weights differ.")
+    if not values.same_shape(weights.sizes, tuple(x.sizes[axis] for axis in axes)):
+        raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
+    others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+    return np_.expand_dims(weights.transpose(values.inverse(axes)), others)

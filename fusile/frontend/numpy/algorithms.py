@@ -1,0 +1,92 @@
+"""What an iterative method is written with: compiled loops, indexing with no checks, and closed-form derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+
+from fusile.dialects.control import Body, Rule
+from fusile.dialects.sizes import Size
+from fusile.dialects.types import INT64, Shape, TensorType
+from fusile.frontend.arrays import Tracer, values
+from fusile.frontend.numpy.common import without_derivative
+from fusile.frontend.trace import current
+
+_Arrays = Sequence[Tracer]
+
+
+def scan(count: Size, step: Callable[..., _Arrays], *carries: Tracer) -> list[Tracer]:
+    """For each `k` below `count`, `step(k, *carries)` gives the next carries and then any rows to stack."""
+    body = _body(lambda *given: step(given[-1], *given[:-1]), [*_types(carries), TensorType((), INT64)], "step")
+    turns = values.op("iota", shape=(count,))
+    return _arrays(current().builder.scan(count, _values(carries), [turns], body))
+
+
+def iterate(goes_on: Callable[..., Tracer], step: Callable[..., _Arrays], *carries: Tracer) -> list[Tracer]:
+    """`carries = step(*carries)` for as long as `goes_on(*carries)`."""
+    test = _body(lambda *given: [goes_on(*given)], _types(carries), "test")
+    return _arrays(current().builder.while_(_values(carries), test, _body(step, _types(carries), "step")))
+
+
+def with_slope(
+    results: _Arrays, inputs: _Arrays, slope: Callable[[_Arrays, _Arrays, _Arrays], _Arrays]
+) -> list[Tracer]:
+    """`results`, with `slope(results, inputs, tangents of the inputs)` for their tangents.
+
+    Make them from copies of the inputs that have no derivative. `slope` is traced only when a derivative needs it, in
+    another scope, so it must close over no array. Higher derivatives differentiate it in turn.
+    """
+    builder, count = current().builder, len(results)
+    arguments = [*map(without_derivative, results), *inputs]
+    types = _types(arguments)
+
+    def push(*given: Tracer) -> _Arrays:
+        inputs, tangents = given[count : len(types)], given[len(types) + count :]
+        results = with_slope(given[:count], inputs, slope)
+        return [*results, *slope(results, inputs, tangents)]
+
+    builder.rules.append(Rule("jvp", lambda: [_body(push, types * 2, "jvp", repeats=False)]))
+    same = _body(lambda *given: given[:count], types, "custom", repeats=False)
+    return _arrays(builder.apply(_values(arguments), same, rule=len(builder.rules) - 1))
+
+
+def pick(x: Tracer, axis: int, index: Tracer) -> Tracer:
+    """`x.take(index, axis)`, with an index out of range clamped to it."""
+    found, rank = values.op("gather", x.load(), index.load(), axes=(axis,)), index.ndim
+    order = (*range(rank, rank + axis), *range(rank), *range(rank + axis, rank + x.ndim - 1))
+    return Tracer.new(values.transpose(found, order), scalar=True)
+
+
+def placed(x: Tracer, axis: int, index: Tracer, update: Tracer, combine: str = "any") -> Tracer:
+    """`x` with `update` where `pick` reads. Indices may repeat only if `combine` names an op."""
+    rank = index.ndim
+    order = (*range(axis, axis + rank), *range(axis), *range(axis + rank, update.ndim))
+    moved = values.transpose(update.load(), order)
+    return Tracer.new(values.op("scatter", x.load(), moved, index.load(), axes=(axis,), combine=combine))
+
+
+def filled(number: complex, like: Tracer, shape: Shape) -> Tracer:
+    return Tracer.new(values.constant(number, like.dtype, shape))
+
+
+def _body(function: Callable[..., _Arrays], types: Sequence[TensorType], stem: str, repeats: bool = True) -> Body:
+    trace = current()
+
+    def fill(*parameters: ir.Value) -> list[ir.Value]:
+        with trace.entered():
+            return _values(function(*_arrays(parameters)))
+
+    return trace.builder.body(types, fill, stem, repeats)
+
+
+def _types(arrays: _Arrays) -> list[TensorType]:
+    return [TensorType(x.sizes, x.dtype) for x in arrays]
+
+
+def _values(arrays: _Arrays) -> list[ir.Value]:
+    return [x.load() for x in arrays]
+
+
+def _arrays(results: Sequence[ir.Value]) -> list[Tracer]:
+    return [Tracer.new(value, scalar=True) for value in results]
