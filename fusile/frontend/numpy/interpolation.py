@@ -23,7 +23,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         raise ValueError("Data points must be 1-D sequences")
     if not values.same_shape(xp.sizes, fp.sizes):
         raise ValueError("fp and xp are not of the same length.")
-    if current().equal(xp.sizes[0], 0) and not current().equal(x.ravel().sizes[0], 0):
+    if current().equal(xp.sizes[0], 0):
         raise ValueError("array of sample points is empty")
     if period is not None:
         period, left, right = abs(_real(period)), None, None

@@ -35,7 +35,7 @@ def test_common_calls(target):
 def test_other_spellings():
     table = """
         np.interp(odd, t[:1], v[:1]), np.interp(t, t[:2], i[0, :2], right=9), np.interp(u, [0, 2, 2, 5], v[:4])
-        np.interp(v[:0], t[:0], t[:0]), np.interp(t, odd[[4, 2, 0]], v[:3])
+        np.interp(t, odd[[4, 2, 0]], v[:3])
         np.gradient(f, h), np.gradient(i, 2, t[:3]), np.gradient(u, edge_order=2), np.gradient(odd, np.arange(5))
         np.gradient(f, np.float64(3), axis=-1, edge_order=2), np.gradient(v[:2], t[:2]), np.gradient(v[0])
         np.ediff1d(i), np.ediff1d(v[:0], to_begin=h)
