@@ -11,13 +11,14 @@ import numpy as np
 
 from fusile.frontend import calls, containers, trees
 from fusile.frontend.arrays import Tracer
+from fusile.frontend.numpy.masks.selection import Selection
 from fusile.frontend.outside import DELETED, Outside
 from fusile.frontend.places import is_library_class, is_library_module
 from fusile.frontend.private import is_users, namespace
 from fusile.frontend.scalars import Scalar
 from fusile.frontend.trace import active, fail
 
-_STATELESS = frozenset({Tracer, list, dict, tuple, str, int, float, slice, np.ufunc})
+_STATELESS = frozenset({Tracer, Selection, list, dict, tuple, str, int, float, slice, np.ufunc})
 _ABSENT = object()
 
 
@@ -29,7 +30,7 @@ def type_of(value: Any) -> type:
     """`type(value)`, as it is when the function is not traced."""
     if type(value) is Scalar:
         return value.python_type
-    if type(value) is Tracer or type(value) is containers.Proxy:
+    if issubclass(type(value), Tracer) or type(value) is containers.Proxy:
         return value.__class__
     known = (trace := active()) and trace.outside.find(value)
     return type(known.original if known else value)

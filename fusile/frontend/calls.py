@@ -96,7 +96,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if getattr(function, "__objclass__", None) is np.ndarray and args and type(args[0]) is Tracer:
+    if getattr(function, "__objclass__", None) is np.ndarray and args and issubclass(type(args[0]), Tracer):
         return getattr(args[0], function.__name__)(*args[1:], **kwargs)
     package = _package_of(function)
     repeatable.require(outside(), function, args, kwargs)
@@ -120,7 +120,7 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             return replay(function, *args)
     if package in _TRANSPARENT:
         return _call_transparent(function, package, args, kwargs)
-    if isinstance(function, _DISPATCHERS) and Tracer in map(type, args):
+    if isinstance(function, _DISPATCHERS) and any(issubclass(type(argument), Tracer) for argument in args):
         return function(*map(containers.opened, args), **kwargs)
     return _call_now(function, args, kwargs)
 
@@ -230,7 +230,7 @@ def _call_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     def reveal(value: Any) -> Any:
         value = containers.opened(value)
-        if type(value) is Tracer:
+        if issubclass(type(value), Tracer):
             contents = known_value(value)
             if contents is None:
                 fix = "write it with the functions in docs/functions.md, or call it outside the compiled function."

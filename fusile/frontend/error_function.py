@@ -11,6 +11,7 @@ from fusile.dialects.types import ELEMENT_NAMES, FLOAT64, kind_of
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.calls import call
 from fusile.frontend.numpy.common import order_for
+from fusile.frontend.numpy.masks.selection import Selection
 from fusile.frontend.trace import fail
 
 
@@ -21,6 +22,8 @@ def erf(x: Any) -> Any:
     if dtype not in ELEMENT_NAMES:
         raise fail(f"erf is not defined for the dtype {dtype}.", "pass real numbers.", TypeError)
     x = x.astype(dtype if kind_of(dtype) == "f" else FLOAT64, copy=False)
+    if type(x) is Selection:
+        return Selection(erf(x.full), x.extents)
     if type(x) is Tracer:
         return Tracer.new(values.op("erf", x.load()), order_for("K", x.ndim, [x]), scalar=True)
     with np.errstate(all="ignore"):

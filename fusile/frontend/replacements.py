@@ -35,13 +35,13 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
 
 
 def _hasattr(owner: Any, name: str) -> bool:
-    if type(owner) is Tracer or type(owner) is Scalar:
+    if issubclass(type(owner), Tracer | Scalar):
         return hasattr(attributes.type_of(owner), name)
     return _getattr(owner, name, _hasattr) is not _hasattr
 
 
 def _len(value: Any) -> Any:
-    return value.shape[0] if type(value) is Tracer and value.ndim else len(operands.container(value))
+    return value.shape[0] if issubclass(type(value), Tracer) and value.ndim else len(operands.container(value))
 
 
 def _print(*values: Any, **keywords: Any) -> None:

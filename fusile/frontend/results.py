@@ -18,6 +18,7 @@ from fusile.backends.operands import Layout
 from fusile.backends.triton import arrays as device_arrays
 from fusile.frontend import calls, containers, donation, trees
 from fusile.frontend.arrays import Export, Tracer, export, final_value
+from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.inputs import Input
 from fusile.frontend.outside import DELETED, Captured, Outside
 from fusile.frontend.places import is_library_class
@@ -171,7 +172,8 @@ class Ending:
     def _build(self, value: Any) -> str:
         script, kind = self._script, type(value)
         if issubclass(kind, Tracer):
-            return self._array(export(value))
+            array, number = self._array(export(value)), weak_type(value)
+            return script.call(number, array) if number else array
         if kind is np.ndarray:
             return f"{script.constant(value.copy())}.copy()"
         if kind is slice:

@@ -85,5 +85,5 @@ def unsupported(what: str, fix: str | None = None) -> Error:
 def value_dependent(what: str) -> Error:
     return fail(
         f"The shape of {what} depends on array values, which are unknown until the compiled function runs.",
-        "keep the full shape: select with np.where(mask, x, 0), or reduce with `where=mask`.",
+        "reduce it, or assign it into an array of fixed shape. Or keep the full shape, with np.where(mask, x, 0).",
     )

@@ -26,7 +26,6 @@ implements(np.shape)(lambda a: () if weak_type(a) else as_tracer(a).shape)
 implements(np.ndim)(lambda a: 0 if weak_type(a) else as_tracer(a).ndim)
 implements(np.isscalar)(lambda element: bool(weak_type(element)) or np.isscalar(element))
 implements(np.iterable)(lambda y: y.ndim > 0 if isinstance(y, Tracer) else np.iterable(y))
-implements(method="nonzero")(np.nonzero)
 
 
 @implements(np.size)

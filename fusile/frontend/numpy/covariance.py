@@ -65,7 +65,7 @@ def _weights(item: Any, name: str, x: Tracer) -> Any:
 
 @implements_or_folds(np.corrcoef)
 def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) -> Tracer:
-    c = cov(x, y, rowvar, dtype=dtype)
+    c = np_.cov(as_tracer(x), y, rowvar, dtype=dtype)
     if not c.ndim:
         return c / c
     spread = np_.sqrt(c.diagonal().real)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusile.frontend.arrays import Tracer, layout
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, to_shape, weak_type
-from fusile.frontend.arrays.dispatch import implements, unsupported
+from fusile.frontend.arrays.dispatch import FUNCTIONS, implements, unsupported
 from fusile.frontend.numpy.common import check_cast, converted, is_c, is_fortran, np_, order_for, order_letter
 from fusile.frontend.numpy.indexing import assignable
 
@@ -165,5 +165,5 @@ def scalar(type_: type, item: Any = 0, /) -> Any:
     if type(item) in (bool, int, float, complex, str, bytes) or issubclass(type(item), np.generic):
         with np.errstate(all="ignore"):
             return type_(item)
-    x = asarray(item, type_)
+    x = FUNCTIONS[np.asarray](item, type_)
     return x if x.ndim else Tracer.new(x.load(), scalar=True)

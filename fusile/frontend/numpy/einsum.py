@@ -31,14 +31,14 @@ def einsum(
     """The order of contraction is always chosen here, so `optimize` has nothing left to ask for."""
     if not operands:
         raise ValueError("einsum needs subscripts and at least one operand")
-    subscripts, *given = operands if isinstance(operands[0], str) else _from_sublists(operands)
+    subscripts, *given = operands if isinstance(operands[0], str) else from_sublists(operands)
     arrays = [as_tracer(item) for item in given]
     is_plain = out is None and dtype is None
     if out is not None and dtype is None:
         dtype = np.result_type(destination(out).dtype, *(x.dtype for x in arrays))
     # NumPy also rejects malformed subscripts here.
     dtype = result_dtype(np.einsum, subscripts, *arrays, dtype=dtype, casting=casting)
-    inputs, output = _parse(subscripts, [x.ndim for x in arrays])
+    inputs, output = parse(subscripts, [x.ndim for x in arrays])
     letter = order_letter(order, "K", arrays)
     for number, labels in enumerate(inputs):
         arrays[number], inputs[number] = _without_repeats(arrays[number], labels)
@@ -73,7 +73,7 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Tracer:
     return einsum(*itertools.chain(*zip(factors, labels)), out=out)
 
 
-def _from_sublists(operands: Sequence[Any]) -> list[Any]:
+def from_sublists(operands: Sequence[Any]) -> list[Any]:
     letters = string.ascii_uppercase + string.ascii_lowercase
 
     def spell(sublist: Any) -> str:
@@ -86,7 +86,7 @@ def _from_sublists(operands: Sequence[Any]) -> list[Any]:
     return [",".join(map(spell, operands[1:paired:2])) + output, *operands[:paired:2]]
 
 
-def _parse(subscripts: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
+def parse(subscripts: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
     """Each axis's label. The axes of an ellipsis are labelled by negative numbers, so that they align at the end."""
     parts, arrow, result = subscripts.replace(" ", "").partition("->")
 

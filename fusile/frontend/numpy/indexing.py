@@ -19,7 +19,6 @@ from fusile.frontend.arrays.lengths import resolve_slice
 from fusile.frontend.arrays.views import Pick, Region
 from fusile.frontend.numpy import bounds, windows
 from fusile.frontend.numpy.common import np_, order_for
-from fusile.frontend.numpy.masks import Selection
 from fusile.frontend.trace import current
 
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
@@ -82,21 +81,6 @@ class Gathered:
         target.store(values.transpose(update, values.inverse(permutation)))
 
 
-@dataclass
-class Masked:
-    """What a mask that is unknown until run time selects."""
-
-    view: Tracer
-    mask: Tracer
-    first: int
-
-    def read(self) -> Tracer:
-        return Selection(self.view.copy("K"), self.mask.copy(), self.first)
-
-    def write(self, item: Any) -> None:
-        Selection(self.view, self.mask, self.first).assign(item)
-
-
 @implements(method="__getitem__")
 def getitem(x: Tracer, key: Any) -> Tracer:
     return locate(x, key).read()
@@ -107,9 +91,7 @@ def setitem(x: Tracer, key: Any, item: Any) -> None:
     if x.is_scalar:
         raise TypeError(f"'numpy.{x.dtype}' object does not support item assignment")
     item = item if weak_type(item) else as_tracer(item, x.dtype)
-    # `x[mask] = 0` has the same effect whether the mask is known or not, and costs no table of indices this way.
-    is_one = type(item) is Selection or not is_sequence(item)
-    locate(x, key, keep_mask=is_one).write(item)
+    locate(x, key).write(item)
 
 
 def assignable(item: Any, dtype: Any, shape: Shape) -> Any:
@@ -121,14 +103,14 @@ def assignable(item: Any, dtype: Any, shape: Shape) -> Any:
     return as_value(item, dtype, shape)
 
 
-def locate(x: Tracer, key: Any, keep_mask: bool = False) -> Slice | Gathered | Masked:
+def locate(x: Tracer, key: Any) -> Slice | Gathered:
     """Split `key` into the view that its basic part gives, and the arrays that select from that view."""
-    items = [_normalized(item) for item in (key if isinstance(key, tuple) else (key,))]
-    is_element = len(items) == x.ndim and all(_is_integer(item) for item in items)
-    items = _expand_ellipsis(items, x.ndim)
+    items = [normalized(item) for item in (key if isinstance(key, tuple) else (key,))]
+    is_element = len(items) == x.ndim and all(is_integer(item) for item in items)
+    items = expand_ellipsis(items, x.ndim)
     for place, item in enumerate(items):
         if windows.is_moving(item):
-            x, items[place] = windows.window(x, sum(map(_consumed, items[:place])), item, _step(item)), slice(None)
+            x, items[place] = windows.window(x, sum(map(consumed, items[:place])), item, step_of(item)), slice(None)
     shape: list[Size] = []
     rows: list[tuple[Size, int, int | None]] = []
     arrays: list[tuple[Tracer, int, int]] = []
@@ -136,7 +118,7 @@ def locate(x: Tracer, key: Any, keep_mask: bool = False) -> Slice | Gathered | M
     first = None
     for item in items:
         axis = len(rows)
-        if first is None and _is_advanced(item):
+        if first is None and is_advanced(item):
             first = len(shape)
         if item is None:
             shape.append(1)
@@ -146,10 +128,10 @@ def locate(x: Tracer, key: Any, keep_mask: bool = False) -> Slice | Gathered | M
             shape.append(length)
         elif isinstance(item, Tracer):
             arrays.append((item, len(shape), axis))
-            for size in x.sizes[axis : axis + _consumed(item)]:
+            for size in x.sizes[axis : axis + consumed(item)]:
                 rows.append((0, 1, len(shape)))
                 shape.append(size)
-            if not _consumed(item):
+            if not consumed(item):
                 shape.append(1)
         elif item is not ...:
             rows.append((resolve_integer(item, x.sizes[axis], axis), 1, None))
@@ -158,37 +140,23 @@ def locate(x: Tracer, key: Any, keep_mask: bool = False) -> Slice | Gathered | M
     if first is None or not arrays:
         return Slice(view, is_element)
     # NumPy puts the selected axes first if anything stands between the indices that select.
-    advanced = [place for place, item in enumerate(items) if _is_advanced(item)]
+    advanced = [place for place, item in enumerate(items) if is_advanced(item)]
     adjacent = advanced[-1] - advanced[0] < len(advanced)
-    return _select(view, arrays, first if adjacent else 0, is_element, keep_mask)
+    return _select(view, arrays, first if adjacent else 0, is_element)
 
 
-def _select(
-    view: Tracer, arrays: list[tuple[Tracer, int, int]], first: int, is_element: bool, keep_mask: bool
-) -> Slice | Gathered | Masked:
+def _select(view: Tracer, arrays: list[tuple[Tracer, int, int]], first: int, is_element: bool) -> Slice | Gathered:
     indexed: list[tuple[Tracer, int, int]] = []
     for array, at, axis in arrays:
         if array.kind != "b":
             indexed.append((array, at, axis))
             continue
         mask = np_.atleast_1d(array)
-        covered = view.sizes[at : at + mask.ndim]
-        if not values.same_shape(mask.sizes, covered):
-            shapes = f"{values.show(mask.sizes)} did not match the indexed axes, of shape {values.show(covered)}"
-            raise IndexError(f"boolean index of shape {shapes}")
-        if len(arrays) == 1 and (keep_mask or not known.is_known(mask.load())):
-            moved = np_.moveaxis(view, range(at, at + mask.ndim), range(first, first + mask.ndim))
-            return Masked(moved, mask, first)
+        require_mask_shape(mask.sizes, view.sizes[at : at + mask.ndim])
         if not known.is_known(mask.load()):
-            raise value_dependent("an array indexed by a boolean mask together with other arrays")
+            raise value_dependent("an array indexed by a list of traced bools")
         indexed += [(wrap_known(part), at + k, axis + k) for k, part in enumerate(np.nonzero(mask.contents()))]
-    try:
-        shape = values.common_shape(*(array.sizes for array, _, _ in indexed))
-    except ValueError:
-        shapes = " ".join(values.show(array.sizes) for array, _, _ in indexed)
-        raise IndexError(
-            f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
-        ) from None
+    shape = common_index_shape([array.sizes for array, _, _ in indexed])
     indices = tuple(bounds.position(array, shape, view.sizes[at], axis) for array, at, axis in indexed)
     pick = Pick(tuple(at for _, at, _ in indexed), indices)
     if all(array.is_scalar and array.kind != "b" for array, _, _ in arrays):
@@ -198,7 +166,23 @@ def _select(
     return Gathered(view, pick, first, is_element, order_for("K", len(shape), [array for array, _, _ in indexed]))
 
 
-def _normalized(item: Any) -> Any:
+def require_mask_shape(shape: Shape, covered: Shape) -> None:
+    if not values.same_shape(shape, covered):
+        shapes = f"{values.show(shape)} did not match the indexed axes, of shape {values.show(covered)}"
+        raise IndexError(f"boolean index of shape {shapes}")
+
+
+def common_index_shape(shapes: list[Shape]) -> Shape:
+    try:
+        return values.common_shape(*shapes)
+    except ValueError:
+        shown = " ".join(map(values.show, shapes))
+        raise IndexError(
+            f"shape mismatch: indexing arrays could not be broadcast together with shapes {shown}"
+        ) from None
+
+
+def normalized(item: Any) -> Any:
     """None, an ellipsis, a slice, an integer as a size, or a tracer of integers or bools."""
     if item is None or item is ... or type(item) in (slice, int):
         return item
@@ -218,24 +202,24 @@ def _normalized(item: Any) -> Any:
     return array
 
 
-def _is_advanced(item: Any) -> bool:
+def is_advanced(item: Any) -> bool:
     """Beside an array, a plain integer counts as one."""
     return not (item is None or item is ... or type(item) is slice)
 
 
-def _is_integer(item: Any) -> bool:
-    return not item.ndim and item.kind != "b" if isinstance(item, Tracer) else _is_advanced(item)
+def is_integer(item: Any) -> bool:
+    return not item.ndim and item.kind != "b" if isinstance(item, Tracer) else is_advanced(item)
 
 
-def _consumed(item: Any) -> int:
+def consumed(item: Any) -> int:
     if isinstance(item, Tracer) and item.kind == "b":
         return item.ndim
     return 0 if item is None or item is ... else 1
 
 
-def _expand_ellipsis(items: list[Any], rank: int) -> list[Any]:
+def expand_ellipsis(items: list[Any], rank: int) -> list[Any]:
     """Add a full slice for each axis that is not indexed. The ellipsis stays, as it separates indices even if empty."""
-    used = sum(map(_consumed, items))
+    used = sum(map(consumed, items))
     if used > rank:
         raise IndexError(f"too many indices for array: array is {rank}-dimensional, but {used} were indexed")
     places = [place for place, item in enumerate(items) if item is ...]
@@ -256,12 +240,12 @@ def resolve_integer(index: Size, size: Size, axis: int) -> Size:
 
 def _resolve_slice(item: slice, size: Size) -> tuple[Size, int, Size]:
     """The start, step and length."""
-    step = _step(item)
+    step = step_of(item)
     start, length = resolve_slice(_bound(item.start), _bound(item.stop), step, size)
     return (0, 1, 0) if length == 0 else (start, step, length)
 
 
-def _step(item: slice) -> int:
+def step_of(item: slice) -> int:
     step = 1 if item.step is None else operator.index(item.step)
     if not step:
         raise ValueError("slice step cannot be zero")

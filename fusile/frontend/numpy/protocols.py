@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import BuiltinMethodType
 from typing import Any
 
@@ -22,13 +22,14 @@ from fusile.frontend.arrays.dispatch import (
 from fusile.frontend.numpy import creation, special, ufunc_methods, ufuncs
 from fusile.frontend.scalars import Scalar, concrete
 
-_UFUNC_METHODS: dict[str, Implementation] = {
+UFUNC_METHODS: dict[str, Implementation] = {
     "__call__": ufuncs.call,
     "reduce": ufunc_methods.reduce,
     "accumulate": ufunc_methods.accumulate,
     "outer": ufunc_methods.outer,
     "at": ufunc_methods.at,
 }
+_VALUE_DEPENDENT = (np.trim_zeros, np.union1d, np.intersect1d, np.setdiff1d, np.setxor1d)
 _SCALAR_TYPES = {dtype.type for dtype in DTYPES} | {np.longlong, np.ulonglong}
 
 
@@ -50,9 +51,9 @@ def lookup(function: Any) -> Callable[..., Any] | None:
 def _ufunc_method(ufunc: np.ufunc, method: str) -> Implementation | None:
     if ufunc.signature:
         return FUNCTIONS.get(ufunc) if method == "__call__" else None
-    if method in _UFUNC_METHODS and ufuncs.is_supported(ufunc):
+    if method in UFUNC_METHODS and ufuncs.is_supported(ufunc):
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return reporting(functools.partial(_UFUNC_METHODS[method], ufunc), name)
+        return reporting(functools.partial(UFUNC_METHODS[method], ufunc), name)
     return None
 
 
@@ -73,22 +74,21 @@ def _array_function(_: Tracer, function: Any, types: Any, arguments: tuple[Any, 
     return on_known_values(f"`{function.__module__}.{function.__name__}`", function, arguments, keywords)
 
 
-_VALUE_DEPENDENT = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.trim_zeros)
-
-
 def on_known_values(name: str, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """NumPy itself can run any function of arrays that were made inside the traced one. The result is a constant."""
-    if "out" in keywords or not all(known.is_known(x.load()) for x in _tracers([arguments, list(keywords.values())])):
+    if not are_known(arguments, keywords):
         raise value_dependent(f"the result of {name}") if function in _VALUE_DEPENDENT else unsupported(name)
     return _wrapped(function(*_unwrapped(arguments), **{key: _unwrapped(item) for key, item in keywords.items()}))
 
 
-def _tracers(item: Any) -> Iterator[Tracer]:
+def are_known(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    return "out" not in keywords and _is_known([arguments, list(keywords.values())])
+
+
+def _is_known(item: Any) -> bool:
     if isinstance(item, Tracer):
-        yield item
-    elif isinstance(item, list | tuple):
-        for part in item:
-            yield from _tracers(part)
+        return type(item) is Tracer and known.is_known(item.load())
+    return not isinstance(item, list | tuple) or all(map(_is_known, item))
 
 
 def _unwrapped(item: Any) -> Any:
@@ -100,7 +100,7 @@ def _unwrapped(item: Any) -> Any:
 
 
 def _wrapped(item: Any) -> Any:
-    if isinstance(item, np.ndarray):
+    if isinstance(item, np.ndarray) and item.dtype in DTYPES:
         tracer = wrap_known(item)
         # A view of an operand is read-only, since a write to it could not reach the operand.
         tracer.writeable = item.flags.writeable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,15 +20,25 @@ from fusile.frontend.numpy.statistics import weights_along
 from fusile.frontend.trace import current
 
 
+class Padded(NamedTuple):
+    """A sample with gaps, which hold a number that sorts last."""
+
+    array: Tracer
+    present: Tracer
+
+
 class _Rows:
     """An array with the axes to reduce merged into its last."""
 
     def __init__(self, a: Any, axis: Any, keepdims: Any, skips_nan: bool) -> None:
+        a, present = a if isinstance(a, Padded) else (a, None)
         self.array = x = as_tracer(a)
         self.axes = axis_tuple(axis, x.ndim)
         self._kept = [axis for axis in range(x.ndim) if axis not in self.axes]
         self.x, self._skips_nan = self.merged(x), skips_nan and x.kind == "f"
         self.count = (self.x == self.x).sum(-1) if self._skips_nan else size_scalar(self.x.sizes[-1])
+        if present is not None:
+            self.count = self.count - self.merged(~present).sum(-1)
         self._shape = self.x.sizes[:-1]
         if keepdims is not NO_VALUE and keepdims:
             self._shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.sizes))
@@ -57,7 +67,7 @@ def _median(
     dtype, length = rows.x.dtype if rows.x.kind == "f" else FLOAT64, rows.x.sizes[-1]
     pair = neighbours(rows.x, rows.leading(np_.maximum(rows.count - 1, 0) // 2))
     middle, following = (converted(item, working(dtype)) for item in pair)
-    if skips_nan or not isinstance(length, int) or length % 2 == 0:
+    if skips_nan or isinstance(a, Padded) or not isinstance(length, int) or length % 2 == 0:
         middle = np_.where(rows.count % 2 == 1, middle, (middle + following) / 2)
     return rows.finish(converted(middle, dtype), (), out)
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.types import BOOL, INT64, DType, Shape
-from fusile.frontend.arrays import Tracer, known, values
+from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, weak_type
-from fusile.frontend.arrays.dispatch import implements, value_dependent
+from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.arrays.weak import weakened
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import (
@@ -27,7 +27,6 @@ from fusile.frontend.numpy.common import (
     shape_of,
 )
 from fusile.frontend.numpy.indexing import assignable
-from fusile.frontend.numpy.masks import over_selections, unselected
 from fusile.frontend.numpy.ufuncs import as_mask, call
 
 
@@ -52,15 +51,10 @@ def _where_wraps() -> bool:
 def where(condition: Any, x: Any = NO_VALUE, y: Any = NO_VALUE, /) -> Any:
     condition = as_tracer(condition)
     if x is NO_VALUE and y is NO_VALUE:
-        if not known.is_known(condition.load()):
-            raise value_dependent("the result of `np.where` with one argument")
         return np_.nonzero(condition)
     if x is NO_VALUE or y is NO_VALUE:
         raise ValueError("either both or neither of x and y should be given")
-    return over_selections(_where, condition, operand(x), operand(y))
-
-
-def _where(condition: Tracer, x: Any, y: Any) -> Tracer:
+    x, y = operand(x), operand(y)
     dtype, shape = promoted(x, y), values.common_shape(condition.sizes, shape_of(x), shape_of(y))
     convert = _wrapping if _where_wraps() else as_value
     value = values.op("where", as_value(condition, BOOL, shape), convert(x, dtype, shape), convert(y, dtype, shape))
@@ -108,7 +102,7 @@ def _clip(x: Tracer, min: Any = None, max: Any = None, out: Any = None, **keywor
         return call(np.positive, x, out=out, **keywords)
     if low is None or high is None:
         return call(*((np.minimum, x, high) if low is None else (np.maximum, x, low)), out=out, **keywords)
-    dtype = keywords.pop("dtype", None) or result_dtype(np.clip, *map(unselected, (x, low, high)))
+    dtype = keywords.pop("dtype", None) or result_dtype(np.clip, x, low, high)
     raised = call(np.maximum, x, low, dtype=dtype, casting=keywords.get("casting", "same_kind"))
     return call(np.minimum, raised, high, out=out, dtype=dtype, **keywords)
 

@@ -18,7 +18,6 @@ from fusile.frontend.arrays.values import op
 from fusile.frontend.numpy import complex_numbers, powers, special
 from fusile.frontend.numpy.common import NO_VALUE, check_cast, destination, operand, order_for, shape_of, working
 from fusile.frontend.numpy.formulas import FORMULAS, UNWIDENED, primitive
-from fusile.frontend.numpy.masks import Selection, apply_to_selections
 from fusile.frontend.scalars import NUMBERS
 
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
@@ -47,8 +46,6 @@ def call(
         if signature is not None:
             raise TypeError("cannot specify both 'signature' and 'dtype'")
         signature = (None,) * ufunc.nin + (as_dtype(dtype),) * ufunc.nout
-    if any(type(item) is Selection for item in (*inputs, *outs)):
-        return apply_to_selections(ufunc, inputs, outs, where, casting=casting, signature=signature)
     if out is None and where is True and len(inputs) == len(arguments) and all(map(_is_constant, inputs)):
         with np.errstate(all="ignore"):
             return ufunc(*inputs, casting=casting, **({"signature": signature} if signature else {}))

@@ -11,6 +11,7 @@ from mlir import ir
 
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import INT64
+from fusile.errors import Error
 from fusile.frontend.arrays import Tracer, known, values
 from fusile.frontend.arrays.convert import as_value, to_size
 from fusile.frontend.arrays.lengths import count_within
@@ -40,15 +41,27 @@ def _is_unknown(bound: Any) -> bool:
     return isinstance(bound, Tracer) and not known.is_known(bound.load())
 
 
+def has_unknown_length(item: slice) -> bool:
+    """Whether only the program can know it. NumPy integers among the arguments are known in the next trace."""
+    moving = [bound.load() for bound in (item.start, item.stop) if _is_unknown(bound)]
+    if not moving or all(map(known.awaits_numpy_integers, moving)):
+        return False
+    return _span(item.start, item.stop) is None or item.step is not None and operator.index(item.step) < 0
+
+
+def unknown_length() -> Error:
+    return fail(
+        "A slice's bound depends on array values, so its length is unknown until the compiled function runs.",
+        "for a fixed length n, write `x[start : start + n]`, or index with `start + np.arange(n)`. Otherwise reduce "
+        "the slice or assign it, or keep the whole axis and mask it with np.where(np.arange(len(x)) < stop, x, 0).",
+    )
+
+
 def window(x: Tracer, axis: int, item: slice, step: int) -> Tracer:
     """The view that `item` gives along `axis`. NumPy would shorten one that does not fit, so that is an error."""
     span = _span(item.start, item.stop) if step > 0 else None
     if span is None or known.awaits_numpy_integers(item.start.load()):
-        raise fail(
-            "A slice's bound depends on array values, so its length is unknown until the compiled function runs.",
-            "for a fixed length n, write `x[start : start + n]`, or index with `start + np.arange(n)`. Otherwise keep "
-            "the whole axis, and mask it with np.where(np.arange(len(x)) < stop, x, 0).",
-        )
+        raise unknown_length()
     length, start = count_within(span, step=step), as_value(item.start, INT64)
 
     def message(found: int) -> str:

@@ -194,17 +194,11 @@ def test_a_bad_index_is_named():
 def test_refusals():
     table = """
         x[x > 0] -> depends on array values
-        x[x > 0].sum() -> where=mask
-        np.sum(x[x > 0]) -> where=mask
-        len(x[x > 0]) -> depends on array values
-        v[v > -99] = v -> depends on array values
-        v[v > -99] = v[v < 99] -> depends on array values
         x[x[:, 0, 0] > 0, [0]] -> depends on array values
         np.nonzero(x) -> depends on array values
         np.where(x > 0) -> depends on array values
         np.unique(x) -> depends on array values
         np.repeat(k, k + 1) -> depends on array values
-        np.median(x[x > 0]) -> depends on array values
         np.shares_memory(x, x) -> share memory
         np.zeros(3)[1:].base -> base
         x.shape = (60,) -> reshape

@@ -148,7 +148,7 @@ def test_an_index_that_does_not_fit_is_an_error():
     total = fs.jit(lambda n, x: fs.fori_loop(0, n, lambda i, c: c + x[i] + x[i : i + 2].sum(), 0.0))
     assert total(5, X) == X[:5].sum() * 2 + X[1:].sum()
     assert "starts at 5" in refusal(total, 6, X, kind=IndexError, line="x[i : i + 2]")
-    assert "np.where" in refusal(fs.fori_loop, 0, 3, lambda i, c: c + X[:i].sum(), 0.0, line="X[:i]")
+    assert "np.where" in refusal(fs.fori_loop, 0, 3, lambda i, c: X[:i], X, line="X[:i]")
 
 
 def test_a_new_count_or_size_compiles_nothing():
