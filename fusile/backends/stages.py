@@ -103,8 +103,18 @@ def dump(stages: Mapping[str, str], folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for number, (name, text) in enumerate(stages.items()):
-            (folder / f"{number}-{name}.{_EXTENSIONS.get(name, 'mlir')}").write_text(text, "utf-8")
+            _write_whole(folder / f"{number}-{name}.{_EXTENSIONS.get(name, 'mlir')}", text)
     except OSError as error:
         raise Error(
             f"FUSILE_DUMP names a folder that cannot be written: {error}\nFix: unset it, or name another."
         ) from None
+
+
+def _write_whole(path: Path, text: str) -> None:
+    """A stage that a full disk has cut short would mislead."""
+    try:
+        path.write_text(text, "utf-8")
+    except BaseException:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        raise

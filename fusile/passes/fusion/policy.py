@@ -27,6 +27,8 @@ _LAUNCH = 20_000
 """Another kernel, whatever its size."""
 MOST_WEIGHT = 2400
 """Beyond this LLVM's time stops being linear, and a longer kernel saves no more traffic than two."""
+_LONGEST_PROGRAM, _MOST_PARTIALS = 1 << 30, 1 << 26
+"""In elements: what one program should reduce at most, and what may be stored to keep it so."""
 _TRACKED = 12
 _WIDELY = 16
 _PLAIN = (Role.MAP, Role.SOURCE)
@@ -192,7 +194,18 @@ class Policy:
             return "it would be computed again for each element that reads it"
         if isinstance(self._target, GpuTarget) and division_depth(op.type.size) and not use.free <= names(group.loops):
             return "it reduces chunks of an axis that may be long, which programs share"
-        return self._starves_threads(trips(group.loops if group.rows is None else group.loops_over(group.rows)), work)
+        rows = trips(group.loops if group.rows is None else group.loops_over(group.rows))
+        if self._elements_reduced(op) > rows * _LONGEST_PROGRAM and self.size(op.result) <= _MOST_PARTIALS:
+            return "the kernel that reads it would have programs too long for Ctrl-C to wait for"
+        return self._starves_threads(rows, work)
+
+    def _elements_reduced(self, op: Op) -> int:
+        """Looking through the partial results that a long reduction is split into."""
+        most, step = 0, self._producers.get(op.result)
+        while step is not None and step.name in (*REDUCTIONS, "reshape", "slice"):
+            most = max(most, self.size(step.operands[0]) if step.name in REDUCTIONS else 0)
+            step = self._producers.get(step.operands[0])
+        return most
 
     def _contraction(self, op: Op, use: Use) -> str | None:
         group = use.group
