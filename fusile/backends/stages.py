@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlir import ir
 
-from fusile.backends import cache
+from fusile.backends import cache, stack
 from fusile.backends.cpu import llvm, lower
 from fusile.backends.triton import emit, report
 from fusile.backends.triton.runtime.architectures import architecture_named
@@ -29,6 +29,7 @@ class Stages(Mapping[str, str]):
         saved = io.BytesIO()
         traced.operation.write_bytecode(saved)
         self._bytecode, self._target = saved.getvalue(), target
+        self._is_deep = stack.is_deepened()
         self._texts: dict[str, str] = {}
         if isinstance(target, CpuTarget):
             ours, theirs = ["vector", "llvm-dialect", "llvm-ir", "asm"], []
@@ -39,7 +40,7 @@ class Stages(Mapping[str, str]):
     @contextlib.contextmanager
     def _reopened(self) -> Iterator[ir.Module]:
         """The traced module, in a new workspace."""
-        with workspace():
+        with stack.deepened() if self._is_deep else contextlib.nullcontext(), workspace():
             yield ir.Module.parse(self._bytecode)
 
     def __getitem__(self, name: str) -> str:

@@ -16,10 +16,10 @@ def is_private(descriptor: int) -> bool:
 
 
 def exposed_part(folder: str) -> str | None:
-    """The first folder or link on the way to an absolute path through which another user could put another in its place.
+    """The first folder or link on an absolute path through which another user could swap what it leads to.
 
-    Folders that are missing are made, for this user alone. Each is looked at only once those above it are found safe, so
-    none can be swapped between the look and its use.
+    Missing folders are made, for this user alone. Each is looked at only once those above it are found safe, so none
+    can be swapped between the look and its use.
     """
     # In a user namespace, the administrator has whatever number owns the root.
     owners = {os.geteuid(), 0, os.stat(os.sep).st_uid}

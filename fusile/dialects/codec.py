@@ -33,6 +33,13 @@ from fusile.errors import IRError
 _DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 
+class TooLarge(IRError):
+    def __init__(self, message: str, size: int) -> None:
+        super().__init__(message)
+        self.kind = MemoryError if size < 2**63 else ValueError
+        """What NumPy raises for an array of `size` bytes."""
+
+
 @per_context
 def parse_type(text: str) -> ir.Type:
     return ir.Type.parse(text)
@@ -57,8 +64,10 @@ def _encode_type(_: type, type_: Type) -> ir.Type:
             return ir.RankedTensorType.get([size for _, size in axes], parse_type(DTYPES[dtype]), names)
         case TensorType(shape, dtype):
             known = [size for size in shape if isinstance(size, int)]
-            if min(known, default=0) < 0 or math.prod(filter(None, known)) * dtype.itemsize > MOST_BYTES:
-                raise IRError(f"an array of {type_} is too big, or has a negative size")
+            if min(known, default=0) < 0:
+                raise IRError(f"an array of {type_} has a negative size")
+            if (size := math.prod(filter(None, known)) * dtype.itemsize) > MOST_BYTES:
+                raise TooLarge(f"an array of {type_} is too big for any machine's memory", size)
             symbolic = tuple(size for size in shape if not isinstance(size, int))
             dims = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in shape]
             encoding = encode(Kind.SIZES, symbolic) if symbolic else None

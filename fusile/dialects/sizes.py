@@ -283,7 +283,7 @@ def _proves(size: Expr, ranges: tuple[tuple[str, Size], ...], depth: int) -> boo
     def holds(claim: Size) -> bool:
         return claim >= 0 if isinstance(claim, int) else _proves(claim, ranges, depth + 1)
 
-    call = max(calls_in(size), key=len, default=None)
+    call = max((atom for atoms, _ in size.terms for atom in atoms if isinstance(atom, Call)), key=len, default=None)
     if call is None and all(coefficient > 0 for _, coefficient in size.terms):
         return True
     atom = call or min(size.symbols.intersection(extents), default=None)

@@ -21,7 +21,7 @@ import numpy as np
 
 from fusile.dialects.types import DTYPES
 from fusile.errors import Error, make_error
-from fusile.frontend import attributes, containers, operands, repeatable, replacements, trees
+from fusile.frontend import attributes, containers, limits, operands, repeatable, replacements, trees
 from fusile.frontend.arrays import Tracer, known_value, weak, wrap_known
 from fusile.frontend.numpy import lookup
 from fusile.frontend.outside import Captured, Outside, Source
@@ -139,6 +139,7 @@ def _reader_of(function: Any) -> Captured | None:
 def _private(function: Any) -> Any:
     from fusile.frontend import hooks  # It is built on this module.
 
+    limits.require_stack()
     return private_copy(outside(), function, hooks)
 
 

@@ -18,7 +18,7 @@ from fusile.backends.compile import check_target, resolve_target
 from fusile.backends.operands import Launch
 from fusile.dialects.context import workspace
 from fusile.errors import RecompileWarning, TraceError
-from fusile.frontend import calls, devices
+from fusile.frontend import calls, devices, limits
 from fusile.frontend.history import History
 from fusile.frontend.outside import Outside
 from fusile.frontend.places import user_place
@@ -300,6 +300,7 @@ class Jitted(calls.Inlined):
             place = user_place()
             warnings.warn_explicit(message, RecompileWarning, *(place[:2] if place else (__file__, 0)))
 
+    @limits.within_means
     def _trace(
         self,
         args: tuple[Any, ...],

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
 from pathlib import PurePath
 from types import FrameType
 
@@ -23,7 +24,7 @@ def is_own_file(file: str) -> bool:
     return file.startswith(_OWN)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def is_library_file(file: str) -> bool:
     """Whether `file` belongs to the compiler, NumPy, SciPy or the standard library. Any other is the user's."""
     if is_own_file(file):
@@ -50,7 +51,7 @@ def is_library_class(kind: type) -> bool:
     return not is_made and is_library_module(kind.__module__)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _is_hidden(file: str) -> bool:
     return is_own_file(file) or is_library_file(file)
 
@@ -61,3 +62,11 @@ def user_place() -> Place | None:
     while frame is not None and _is_hidden(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+def user_place_of(error: BaseException) -> Place | None:
+    """The innermost line of the user's code that `error` has passed through, or else that is running."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not _is_hidden(frame.f_code.co_filename) and frame.f_code.co_filename != "<string>":
+            return Place(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return user_place()

@@ -195,7 +195,13 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[tuple[Path, Any]], 
         leaves.append((path, value))
         return _LEAF
 
-    return leaves, visit(tree, (), False)
+    try:
+        return leaves, visit(tree, (), False)
+    except RecursionError:
+        if active():
+            raise  # The trace may only have left it too little of the stack.
+        cause = f"The containers of a tree nest {len(entered)} deep or more, which is more than Python's stack holds."
+        raise fail(cause, "flatten them, or raise the limit with sys.setrecursionlimit.", RecursionError) from None
 
 
 def matched(structure: Structure, tree: Any, first: str, second: str, path: Path = ()) -> Iterator[Any]:

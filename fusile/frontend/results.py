@@ -20,6 +20,7 @@ from fusile.frontend import calls, containers, donation, trees
 from fusile.frontend.arrays import Export, Tracer, export, final_value
 from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.inputs import Input
+from fusile.frontend.limits import require_rank
 from fusile.frontend.outside import DELETED, Captured, Outside
 from fusile.frontend.places import is_library_class
 from fusile.frontend.private import Namespace
@@ -218,6 +219,7 @@ class Ending:
         return items if type(value) in (list, dict) else self._script.call(type(value), items)
 
     def _array(self, result: Export) -> str:
+        require_rank(len(result.shape))
         script = self._script
         if result.is_argument:
             source = self._inputs[result.value]

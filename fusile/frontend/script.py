@@ -12,6 +12,7 @@ import keyword
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from fusile.backends.operands import out_of_memory
 from fusile.dialects.sizes import Call, Size, terms_of
 
 
@@ -111,6 +112,8 @@ class Script:
 
 
 def _miss_for(error: Exception) -> Miss:
+    if isinstance(error, MemoryError):  # An argument had to be copied, and would have to be for any other program.
+        raise out_of_memory(str(error)) from None
     kind = type(error) if isinstance(error, ArithmeticError | ValueError) else TypeError
     return Miss(f"what it reads can be read and computed with ({type(error).__name__}: {error})", kind=kind)
 

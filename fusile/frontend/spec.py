@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.types import DTYPES, DType
+from fusile.frontend.limits import require_rank
 from fusile.frontend.trace import fail
 
 SUPPORTED_DTYPES = ", ".join(dtype.name for dtype in DTYPES)
@@ -26,6 +27,7 @@ class Spec:
     def __init__(self, shape: Iterable[int | str] | int | str, dtype: Any) -> None:
         entries = shape if isinstance(shape, Iterable) and not isinstance(shape, str) else (shape,)
         object.__setattr__(self, "shape", tuple(map(_size, entries)))
+        require_rank(len(self.shape))
         try:
             parsed = np.dtype(dtype)
         except TypeError:

@@ -17,11 +17,13 @@ from mlir import ir
 from fusile.backends.operands import Constant
 from fusile.dialects import sizes
 from fusile.dialects.builder import new_module
+from fusile.dialects.codec import TooLarge
 from fusile.dialects.flow import FlowBuilder, Frame, OutOfScope
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import Shape, TensorType
 from fusile.errors import Error, IRError, Place, TraceError, make_error
+from fusile.frontend import limits
 from fusile.frontend.examples import ExampleBuilder
 from fusile.frontend.places import user_place
 from fusile.frontend.script import Script, size_expression
@@ -163,8 +165,12 @@ class Trace:
     def op(self, name: str, /, *values: ir.Value, **attributes: Any) -> ir.Value:
         self.count_op()
         self.locate()
+        for size in attributes.get("shape", ()) if self.hints else ():
+            limits.require_simple(size)
         try:
             return self.builder.op(name, *values, **attributes)
+        except TooLarge as error:
+            raise fail(str(error), "work on one part of it at a time.", error.kind) from None
         except IRError as error:
             for value in values if type(error) is OutOfScope else ():
                 self.require_live(value)
@@ -241,6 +247,7 @@ class Trace:
     def argument(self, type_: TensorType, expression: str, strides: Shape | None = None) -> ir.Value:
         """An argument of `main`, whose operand on each call is the script's `expression`."""
         self.operands.append(expression)
+        limits.require_few_arguments(len(self.operands))
         return self.builder.argument(type_, strides)
 
     def table(self, array: np.ndarray) -> ir.Value:

@@ -32,6 +32,9 @@ from fusile.frontend.trace import current, fail
 
 Labels = Sequence[Hashable]
 
+_MANY_LABELS = 32
+"""A contraction names its axes by letters, and passes need some to spare. Past this many, most axes have size 1."""
+
 
 @dataclass
 class Term:
@@ -50,6 +53,10 @@ class Term:
             return self
         value = values.op("reduce", self.value, combine="add", axes=axes)
         return Term(value, [label for label in self.labels if label in needed])
+
+    def squeezed(self) -> Term:
+        sizes = {label: size for label, size in self.sizes.items() if size != 1}
+        return Term(values.reshape(self.value, tuple(sizes.values())), list(sizes))
 
     def untransposed(self) -> Term:
         """The labels can say what a transpose does. The derivative of a product is then laid out as its array is."""
@@ -94,6 +101,11 @@ def multiply_terms(left: Term, right: Term, needed: Labels) -> Term:
     if len(kept) == len(sizes):
         ordered = {label: sizes[label] for label in kept}
         return Term(values.op("multiply", left.arranged(ordered), right.arranged(ordered)), kept)
+    if len(sizes) > _MANY_LABELS and 1 in sizes.values():
+        product = multiply_terms(left.squeezed(), right.squeezed(), kept)
+        return Term(values.reshape(product.value, tuple(sizes[label] for label in kept)), kept)
+    if len(sizes) > len(string.ascii_letters):
+        raise unsupported(f"A product over {len(sizes)} axes whose size is not 1", "merge axes with reshape.")
     left, right = left.untransposed(), right.untransposed()
     letters = dict(zip(sizes, string.ascii_letters))
     subscripts = "{},{}->{}".format(
@@ -175,7 +187,7 @@ def _summed_over(a: Tracer, first: Sequence[int], b: Tracer, second: Sequence[in
     left = list(range(a.ndim))
     right = [first[second.index(axis)] if axis in second else a.ndim + axis for axis in range(b.ndim)]
     result = [label for label in left + right if label not in first]
-    return _contract(a, left, b, right, result, result_dtype(np.dot, a, b))
+    return _contract(a, left, b, right, result, result_dtype(np.dot, np.ones(1, a.dtype), np.ones(1, b.dtype)))
 
 
 @implements(np.tensordot, np.linalg.tensordot)

@@ -17,6 +17,7 @@ from fusile.frontend.arrays.dispatch import implements, value_dependent
 from fusile.frontend.arrays.layout import Order
 from fusile.frontend.arrays.lengths import resolve_slice
 from fusile.frontend.arrays.views import Pick, Region
+from fusile.frontend.limits import require_rank
 from fusile.frontend.numpy import bounds, windows
 from fusile.frontend.numpy.common import np_, order_for
 from fusile.frontend.trace import current
@@ -222,6 +223,7 @@ def expand_ellipsis(items: list[Any], rank: int) -> list[Any]:
     used = sum(map(consumed, items))
     if used > rank:
         raise IndexError(f"too many indices for array: array is {rank}-dimensional, but {used} were indexed")
+    require_rank(rank - used + sum(item is None or type(item) is slice for item in items), IndexError)
     places = [place for place, item in enumerate(items) if item is ...]
     if len(places) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
