@@ -65,8 +65,9 @@ def user_place() -> Place | None:
 
 
 def user_place_of(error: BaseException) -> Place | None:
-    """The innermost line of the user's code that `error` has passed through, or else that is running."""
+    """The innermost traced line of the user's that `error` has passed through, or else the one that is running."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if not _is_hidden(frame.f_code.co_filename) and frame.f_code.co_filename != "<string>":
+        # Only a private copy has globals of another type. Cython and dataclasses make frames that no file gives away.
+        if not _is_hidden(frame.f_code.co_filename) and type(frame.f_globals) is not dict:
             return Place(frame.f_code.co_filename, line, frame.f_code.co_name)
     return user_place()
