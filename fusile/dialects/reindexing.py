@@ -151,7 +151,7 @@ OPS = [
     _marker("stop_gradient", {}),
     # Its operand, as a value that equals no other, so that what is computed again from it is not merged with the first.
     _marker("again", {"number": Kind.INT}),
-    # Its operand, which is read from a copy in C order. Only passes make it.
+    # Its operand, which is read from a copy in C order.
     _marker("stored", {}),
     # Axis k of the operand becomes axis `axes[k]` of the result. Only a literal size of 1 stretches.
     _row("broadcast", {"shape": Kind.SHAPE, "axes": Kind.INTS}, _broadcast_type, _broadcast, _broadcast_source),

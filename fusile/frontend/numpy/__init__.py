@@ -18,6 +18,7 @@ from fusile.frontend.numpy import (  # noqa: F401
     indexing,
     interpolation,
     joining,
+    linalg,
     matrices,
     norms,
     padding,

@@ -53,14 +53,28 @@ def with_slope(
 
 def pick(x: Tracer, axis: int, index: Tracer) -> Tracer:
     """`x.take(index, axis)`, with an index out of range clamped to it."""
+    axis %= x.ndim
     found, rank = values.op("gather", x.load(), index.load(), axes=(axis,)), index.ndim
     order = (*range(rank, rank + axis), *range(rank), *range(rank + axis, rank + x.ndim - 1))
     return Tracer.new(values.transpose(found, order), scalar=True)
 
 
+def pick_each(x: Tracer, axis: int, index: Tracer) -> Tracer:
+    """`pick` in each matrix of a stack, by an index or a vector of them that is that matrix's own."""
+    axis, stack, rank = axis % x.ndim, range(x.ndim - 2), index.ndim
+    members = [values.positions(index.sizes, k) for k in stack]
+    found = values.op("gather", x.load(), *members, index.load(), axes=(*stack, axis))
+    return Tracer.new(values.transpose(found, (*stack, rank, *range(len(stack), rank))) if axis > len(stack) else found)
+
+
+def stored(x: Tracer) -> Tracer:
+    """`x`, computed once into memory in C order, and not again wherever it is read."""
+    return Tracer.new(values.op("stored", x.load()))
+
+
 def placed(x: Tracer, axis: int, index: Tracer, update: Tracer, combine: str = "any") -> Tracer:
     """`x` with `update` where `pick` reads. Indices may repeat only if `combine` names an op."""
-    rank = index.ndim
+    axis, rank = axis % x.ndim, index.ndim
     order = (*range(axis, axis + rank), *range(axis), *range(axis + rank, update.ndim))
     moved = values.transpose(update.load(), order)
     return Tracer.new(values.op("scatter", x.load(), moved, index.load(), axes=(axis,), combine=combine))

@@ -15,7 +15,7 @@ from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT32, DType
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, is_sequence
-from fusile.frontend.arrays.dispatch import implements, unsupported
+from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy.common import (
     axis_tuple,
     deliver,
@@ -240,7 +240,7 @@ def matrix_power(a: Any, n: Any) -> Tracer:
     if x.ndim < 2 or not current().equal(*x.sizes[-2:]):
         raise fail("Last 2 dimensions of the array must be square", "pass a square matrix.", np.linalg.LinAlgError)
     if n < 0:
-        raise unsupported("A negative matrix power", "invert the matrix before the call.")
+        x, n = np_.linalg.inv(x), -n
     if n < 2:
         return x if n else np_.broadcast_to(eye(x.shape[-1], dtype=x.dtype), x.shape).copy()
     half = matrix_power(x, n // 2)

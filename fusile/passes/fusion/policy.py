@@ -91,6 +91,8 @@ class Policy:
     def refusal(self, op: Op, uses: Sequence[Use]) -> str | None:
         if op.definition.role is Role.SOURCE:
             return None
+        if op.name == "stored" and not any(use.is_prologue for use in uses):
+            return "the function that makes it keeps it for its next steps"
         if op.name == "stored":
             return "a contraction reads it many times, and faster in this layout"
         is_reindexing = op.definition.role is Role.REINDEX

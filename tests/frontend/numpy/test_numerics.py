@@ -51,7 +51,7 @@ def test_other_spellings():
         np.insert(a, -1, v, 0), np.insert(a, [1], f, 1), np.insert(i, 2, [1.5, 2]), np.insert(v, [1, 1, 0], 7)
         np.insert(a.T, slice(0, 4, 2), 9, 1), np.insert(v, at[0], t), np.insert(v, [], 1), np.insert(v, 5, h)
         np.place(a, a > 0, t[:3]); a
-        np.piecewise(i, i > 0, [lambda x, k: x / k], 2), np.piecewise(h, [h < 0, h > 0], [-1, lambda x: 2 * x])
+        np.piecewise(i, [i > 0], [lambda x, k: x / k], 2), np.piecewise(h, [h < 0, h > 0], [-1, lambda x: 2 * x])
         np.packbits(u), np.packbits(a > 0, 0, "little"), np.unpackbits(u, count=-3), np.unpackbits(u[:, None], 1, 10)
     """
     check_table(table, scale=4, layout=False, **ARRAYS)
