@@ -73,7 +73,7 @@ class Scalar:
             elif dtype.kind == "c":
                 number = replay(complex, self)
                 parts = (part.operand(part_dtype(dtype)) for part in (number.real, number.imag))
-                self._operands[dtype] = trace.op("complex", *parts)
+                return trace.op("complex", *parts)  # Not kept, as it belongs to the body that is being traced.
             else:
                 self._operands[dtype] = trace.argument(TensorType((), dtype), self._converted(dtype))
         return self._operands[dtype]
