@@ -24,11 +24,11 @@ from fusile.dialects.opdef import Role
 from fusile.frontend import trees
 from fusile.frontend.arrays import Tracer, layout, values
 from fusile.frontend.inputs import Input, Inputs, overlapping_pair, overlapping_pair_anywhere, own_their_memory
+from fusile.frontend.rolling.steps import Result
 from fusile.frontend.script import tuple_expression
 from fusile.frontend.trace import current
 
 _MOST_ANCESTORS, _DEEPEST_PLACE = 64, 16
-_FIRST_CARRY = {"scf.for": 3, "scf.while": 0}
 
 
 class Gift(NamedTuple):
@@ -94,9 +94,7 @@ def _updated_from(value: ir.Value) -> Sequence[ir.Value]:
         if op.name in ("update_slice", "scatter", "transpose", "reshape"):
             return op.operands[:1]
         return op.operands if op.definition.role is Role.MAP else ()
-    if isinstance(value, ir.OpResult) and value.owner.name in _FIRST_CARRY:
-        return [value.owner.operands[_FIRST_CARRY[value.owner.name] + value.result_number]]
-    return ()
+    return value.operands if isinstance(value, Result) else ()
 
 
 def _places(tree: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:

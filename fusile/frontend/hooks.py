@@ -7,12 +7,13 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from fusile.errors import Place, TraceError
+from fusile.errors import TraceError
 from fusile.frontend.attributes import assign_attribute, delete_attribute, load_attribute, type_of
 from fusile.frontend.calls import call
 from fusile.frontend.operands import container, operand
 from fusile.frontend.private import is_users
 from fusile.frontend.replacements import is_instance
+from fusile.frontend.rolling.finding import Site
 from fusile.frontend.scalars import Scalar, concrete, in_example
 from fusile.frontend.trace import active
 
@@ -22,9 +23,9 @@ __all__ = [
     "call_unpacking",
     "caught",
     "container",
-    "count_iteration",
     "decorator",
     "delete_attribute",
+    "end_turn",
     "identical",
     "imported",
     "load_attribute",
@@ -32,6 +33,7 @@ __all__ = [
     "match_class",
     "operand",
     "printed",
+    "start_loop",
 ]
 
 
@@ -94,6 +96,11 @@ def caught(error: BaseException) -> BaseException:
     return error
 
 
-def count_iteration(loop: Place, _: None) -> None:
+def start_loop(site: Site, _: None) -> None:
     if trace := active():
-        trace.count_iteration(loop)
+        trace.builder.start_loop(site)
+
+
+def end_turn(site: Site, items: Any) -> None:
+    if trace := active():
+        trace.builder.end_turn(site, items)

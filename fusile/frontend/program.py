@@ -67,6 +67,7 @@ class Program(calls.Inlined):
         stored = ending.written | {gift.donor: gift.value for gift in ending.gifts}
         writes = {len(results) + number: array.position for number, array in enumerate(stored)}
         trace.builder.finish([*results, *stored.values()], writes)
+        self._loops = trace.limits.describe()
         declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols})
         self._compiled = self._compiler(frozen.pack_frozen(trace, target), target, name)
         self._donors, self._on_device = {gift.donor.position: gift.order for gift in ending.gifts}, inputs.on_device
@@ -93,8 +94,9 @@ class Program(calls.Inlined):
         return self._compiled.kernels
 
     def explain(self) -> str:
-        """What fused, what did not, and why; and why the function has recompiled, if it has."""
-        return f"{self._compiled.explain()}\n\n{self._recompiles or ''}".rstrip()
+        """What fused and which loops were rolled, or why not; and why the function has recompiled, if it has."""
+        parts = self._compiled.explain(), "\n".join(self._loops), str(self._recompiles or "")
+        return "\n\n".join(filter(None, parts)).rstrip()
 
     def __repr__(self) -> str:
         return f"<Program {self._name}({', '.join(f'{path}: {type_}' for _, path, type_, _ in self._expected)})>"

@@ -18,7 +18,7 @@ from typing import Any
 from fusile.frontend import attributes, calls, operands
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.scalars import NUMBERS, Scalar, in_example, replay
-from fusile.frontend.trace import active, current, fail
+from fusile.frontend.trace import active, current, fail, turns
 
 
 def is_instance(value: Any, classes: Any) -> bool:
@@ -63,7 +63,7 @@ def _replace(instance: Any, /, **changes: Any) -> Any:
 
 
 def _fold(combine: Callable[[Any, Any], Any], items: Any, start: Any) -> Any:
-    for item in operands.operand(items):
+    for item in turns(list(operands.operand(items))):
         start = combine(operands.operand(start), operands.operand(item))
     return start
 

@@ -23,12 +23,14 @@ from bytecode import __version__ as bytecode_version
 from fusile.backends import cache
 from fusile.errors import Place
 from fusile.frontend.places import is_own_file
+from fusile.frontend.rolling.finding import Site
 
 _REWRITER = f"{sys.version} {bytecode_version} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
 _HOOK = "\0fusile hook"
 _SPARE_SLOT_FIRST = sys.version_info < (3, 13)
 _EXTRA_STACK = 8
 _CALLS = ("PRECALL", "CALL")
+_LEAVING = ("RETURN", "YIELD")
 _FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
 
 _Span = tuple[tuple[int, int], tuple[int, int]]
@@ -69,8 +71,8 @@ def _rewrite(code: CodeType, file: str, hooks: ModuleType) -> CodeType:
             return rewrite(constant, hooks)
         if type(constant) is not tuple or not constant or type(constant[0]) is not str or constant[0] != _HOOK:
             return constant
-        hook, line = getattr(hooks, constant[1]), constant[2:]
-        return functools.partial(hook, Place(file, line[0], code.co_name)) if line else hook
+        hook, site = getattr(hooks, constant[1]), constant[2:]
+        return functools.partial(hook, Site(Place(file, site[0], code.co_name), site[1])) if site else hook
 
     return template.replace(co_consts=tuple(map(linked, template.co_consts)))
 
@@ -82,7 +84,7 @@ def _described(code: CodeType) -> str:
 
 
 class _Hooks:
-    """Constants that stand for the hooks in a template, which can then be saved. A line may follow the name."""
+    """Constants that stand for the hooks in a template, which can then be saved. A loop's site may follow the name."""
 
     def __getattr__(self, name: str) -> tuple[str, str]:
         return _HOOK, name
@@ -95,24 +97,47 @@ def _template(code: CodeType) -> CodeType:
     instructions = [item for item in items if isinstance(item, Instr)]
     following = {id(a): b for a, b in zip(instructions, instructions[1:])}
     printed = _formatted_for_print(instructions)
-    passed: dict[Label, int] = {}
+    marks = _loop_marks(items, hooks, code.co_firstlineno)
     bytecode.clear()
     for position, item in enumerate(items):
-        if isinstance(item, Label):
-            passed[item] = position
+        bytecode.extend(marks.get(position, ()))
         if not isinstance(item, Instr):
             bytecode.append(item)
             continue
         replacement = _replace(item, following.get(id(item)), hooks, id(item) in printed)
-        if isinstance(item.arg, Label) and item.arg in passed and item.name != "JUMP_BACKWARD_NO_INTERRUPT":
-            head = next(other for other in items[passed[item.arg] :] if isinstance(other, Instr))
-            line = min(filter(None, (head.lineno, item.lineno)), default=code.co_firstlineno)
-            turn = *hooks.count_iteration, line
-            replacement = [_constant(None), *_apply(turn, 1), Instr("POP_TOP"), *replacement]
         for instruction in replacement:
             instruction.location = item.location
         bytecode.extend(replacement)
     return bytecode.to_code(stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False)
+
+
+def _loop_marks(items: list[Any], hooks: _Hooks, first_line: int) -> dict[int, list[Instr]]:
+    """By position, what goes before each loop, and before each jump back to its head."""
+    heads = {item: position for position, item in enumerate(items) if isinstance(item, Label)}
+    jumps: dict[int, list[int]] = {}
+    for position, item in enumerate(items):
+        if isinstance(item, Instr) and isinstance(item.arg, Label) and item.name != "JUMP_BACKWARD_NO_INTERRUPT":
+            jumps.setdefault(heads[item.arg], []).append(position)
+    marks = {}
+    for head, sources in jumps.items():
+        if not (ends := [position for position in sources if position > head]):
+            continue
+        first, *body = (item for item in items[head : ends[-1] + 1] if isinstance(item, Instr))
+        site = min(filter(None, (first.lineno, items[ends[-1]].lineno)), default=first_line), head
+        leaves = any(
+            item.name.startswith(_LEAVING) or isinstance(item.arg, Label) and not head <= heads[item.arg] <= ends[-1]
+            for item in body
+            if item.name != "FOR_ITER"
+        )
+        marks[head] = [_constant(None), *_apply((*hooks.start_loop, *site), 1), Instr("POP_TOP")]
+        for end in ends:
+            has_items = first.name == "FOR_ITER" and not leaves and items[end].name == "JUMP_BACKWARD"
+            given = Instr("COPY", 1) if has_items else _constant(None)
+            marks[end] = [given, *_apply((*hooks.end_turn, *site), 1), Instr("POP_TOP")]
+        for position in (head, *ends):
+            for instruction in marks[position]:
+                instruction.location = (first if position == head else items[position]).location
+    return marks
 
 
 def _formatted_for_print(instructions: list[Instr]) -> set[int]:

@@ -75,7 +75,7 @@ class Scalar:
                 parts = (part.operand(part_dtype(dtype)) for part in (number.real, number.imag))
                 return trace.op("complex", *parts)  # Not kept, as it belongs to the body that is being traced.
             else:
-                self._operands[dtype] = trace.argument(TensorType((), dtype), self._converted(dtype))
+                self._operands[dtype] = trace.builder.operand(TensorType((), dtype), self._converted(dtype))
         return self._operands[dtype]
 
     def _converted(self, dtype: DType) -> str:
@@ -193,7 +193,7 @@ def replay(function: Callable[..., Any], *arguments: Any, spelling: str | None =
     if len(arguments) == 1 and type(arguments[0]) is Scalar and arguments[0].python_type is function:
         return arguments[0]
     trace = current()
-    trace.count_op()
+    trace.limits.count_op()
     values = [argument.value if type(argument) is Scalar else argument for argument in arguments]
     try:
         value = function(*values)

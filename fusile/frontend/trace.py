@@ -6,42 +6,37 @@ import contextlib
 import itertools
 import re
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from mlir import ir
 
-from fusile.backends.operands import Constant
 from fusile.dialects import sizes
 from fusile.dialects.builder import new_module
 from fusile.dialects.codec import TooLarge
-from fusile.dialects.flow import FlowBuilder, Frame, OutOfScope
+from fusile.dialects.flow import Frame, OutOfScope
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import Shape, TensorType
 from fusile.errors import Error, IRError, Place, TraceError, make_error
 from fusile.frontend import limits
 from fusile.frontend.examples import ExampleBuilder
-from fusile.frontend.places import user_place
+from fusile.frontend.places import is_own_file, user_place
+from fusile.frontend.rolling.finding import LEAST_TURNS, Site
+from fusile.frontend.rolling.limits import Limits
+from fusile.frontend.rolling.tape import TapeBuilder
 from fusile.frontend.script import Script, size_expression
 
 if TYPE_CHECKING:
     from fusile.frontend.outside import Outside
 
-OP_LIMIT = 50_000
-ITERATION_LIMIT = 250_000
-"""For loops that make no ops, such as a `while` that never ends."""
+_T = TypeVar("_T")
 
 _SYMBOL = re.compile(r"`[^`]*`|\bn\d+\b")
 """What is in backquotes is the user's own name, and is passed over."""
-
-_LOOP_FIX = (
-    "write the loop with fs.fori_loop, fs.scan or fs.while_loop, which compile its body once, or replace it by "
-    "operations on whole arrays."
-)
 
 
 class _ThreadState(threading.local):
@@ -94,6 +89,18 @@ def current() -> Trace:
     return thread_state.trace
 
 
+def turns(items: Sequence[_T]) -> Iterator[_T]:
+    """For a loop of ours over the user's list, which may be long. It is then rolled as the user's loops are."""
+    if len(items) < LEAST_TURNS or (place := user_place()) is None:
+        yield from items
+        return
+    builder, site = current().builder, Site(place, -1)
+    builder.start_loop(site)
+    for item in items:
+        yield item
+        builder.end_turn(site)
+
+
 def escaped() -> TraceError:
     return fail(
         "This value was made while a jitted function was traced, and means nothing in another call or thread.",
@@ -120,10 +127,10 @@ class Trace:
     outside: Outside
 
     def __init__(self, is_eager: bool = False, spec_hint: int = SPEC_HINT) -> None:
-        self.module = new_module()
-        self.examples = ExampleBuilder(self.module) if is_eager else None
+        self.module, self.script, self.limits = new_module(), Script(), Limits()
+        self.examples = ExampleBuilder(self.module, self.script, self.limits) if is_eager else None
         """In eager mode it serves one call only, so Python may see the values of that call."""
-        self.builder = self.examples or FlowBuilder(self.module)
+        self.builder = self.examples or TapeBuilder(self.module, self.script, self.limits)
         self.scope = self.main = Scope(self.builder.frames[0])
         self.intervals: dict[ir.Value, tuple[Size, Size]] = {}
         """For a loop's index, its least and greatest values."""
@@ -135,8 +142,7 @@ class Trace:
         """Whether `print` does nothing."""
         self.last_checks: list[Callable[[], None]] = []
         """They run once the function has returned, and may refuse it."""
-        self.script = Script()
-        self.operands: list[str] = []
+        self.operands = self.builder.operands
         """The script's expression for each argument of `main`."""
         self.hints: dict[str, int] = {}
         """Each symbol's value in the example."""
@@ -157,13 +163,12 @@ class Trace:
         self.swallowed: TraceError | None = None
         """An error that the user's code caught, but that NumPy would not have raised."""
         self._scopes: dict[Frame, Scope] = {}
-        self._loops: Counter[Place] = Counter()
-        self._iterations = self._ops = 0
+        self._check_numbers: dict[Hashable, int] = {}
         self._locations: dict[Place | None, ir.Location] = {None: ir.Location.unknown()}
         self._decided: dict[Size, bool] = {}
 
     def op(self, name: str, /, *values: ir.Value, **attributes: Any) -> ir.Value:
-        self.count_op()
+        self.limits.count_op()
         self.locate()
         for size in attributes.get("shape", ()) if self.hints else ():
             limits.require_simple(size)
@@ -250,16 +255,13 @@ class Trace:
         limits.require_few_arguments(len(self.operands))
         return self.builder.argument(type_, strides)
 
-    def table(self, array: np.ndarray) -> ir.Value:
-        """A constant array. It is a hidden argument, because the IR's constants have one value throughout."""
-        dtype = array.dtype.newbyteorder("=")
-        private = np.ndarray(array.shape, dtype, Constant(np.asarray(array, dtype).tobytes()))
-        return self.argument(TensorType(private.shape, private.dtype), self.script.constant(private))
-
     def check(self, failed: ir.Value, detail: ir.Value, make_error: Callable[[int], Error]) -> None:
         """Raise `make_error(detail)` at run time if `failed`. It outlives the trace, so must hold no IR value."""
-        self.op("check", failed, detail, number=len(self.checks))
-        self.checks.append((make_error, user_place()))
+        place = user_place()
+        # Each turn of a loop gets the same number, or they would differ.
+        number = self._check_numbers.setdefault((_fingerprint(make_error), place), len(self.checks))
+        self.checks += [(make_error, place)] * (number == len(self.checks))
+        self.op("check", failed, detail, number=number)
 
     def symbol(self, expression: str, hint: int, name: str | None = None) -> Size:
         """A new symbolic size, whose value on each call is the script's `expression`."""
@@ -331,17 +333,10 @@ class Trace:
         where = f" at {place.file}:{place.line}" if place else ""
         self.script.require(condition, assumption + where, place if specializes else None, kind)
 
-    def count_op(self) -> None:
-        self._ops += 1
-        if self._ops > OP_LIMIT:
-            raise self._too_long(f"Tracing unrolls Python loops, and this passed the limit of {OP_LIMIT:,} operations.")
 
-    def count_iteration(self, loop: Place) -> None:
-        self._loops[loop] += 1
-        self._iterations += 1
-        if self._iterations > ITERATION_LIMIT:
-            raise self._too_long(f"Tracing runs Python loops, and this passed the limit of {ITERATION_LIMIT:,} turns.")
-
-    def _too_long(self, cause: str) -> TraceError:
-        busiest = self._loops.most_common(1)
-        return make_error(cause, _LOOP_FIX, place=busiest[0][0] if busiest else user_place())
+def _fingerprint(item: Any) -> Hashable:
+    """Equal for closures that were made by one line from equal things, and so do the same."""
+    if type(item) is FunctionType and is_own_file(item.__code__.co_filename):
+        held = [cell.cell_contents for cell in item.__closure__ or ()]
+        return item.__code__, *map(_fingerprint, (*held, *(item.__defaults__ or ())))
+    return (type(item), item) if isinstance(item, int | str | sizes.Expr | np.dtype) else id(item)

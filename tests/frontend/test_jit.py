@@ -18,7 +18,6 @@ import numpy as np
 import pytest
 
 import fusile as fs
-from fusile.frontend import trace
 from tests.frontend.calling import X, agrees, assert_same, programs, refusal
 
 Pair = namedtuple("Pair", "a b")
@@ -260,22 +259,6 @@ def test_a_warning_points_at_the_users_line():
     with pytest.warns(UserWarning, match="careful") as caught:
         fs.jit(lambda: warnings.warn("careful", stacklevel=1))()
     assert caught[0].filename == __file__
-
-
-def test_long_loops_are_refused(monkeypatch):
-    monkeypatch.setattr(trace, "OP_LIMIT", 500)
-    monkeypatch.setattr(trace, "ITERATION_LIMIT", 5000)
-
-    def unrolled(x):
-        for _ in range(10**9):
-            x = np.sin(x)
-
-    def runaway(x):
-        while x.ndim:
-            pass
-
-    assert "500 operations" in refusal(fs.jit(unrolled), X, line="range(10**9)")
-    assert "5,000 turns" in refusal(fs.jit(runaway), X, line="while x.ndim")
 
 
 def test_threads_share_one_compile():

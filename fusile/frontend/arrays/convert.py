@@ -16,7 +16,7 @@ from fusile.errors import Error
 from fusile.frontend.arrays import known, layout, values
 from fusile.frontend.arrays.tracer import Tracer
 from fusile.frontend.scalars import NUMBERS, Scalar, as_size
-from fusile.frontend.trace import current, fail
+from fusile.frontend.trace import current, fail, turns
 
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 _CANONICAL = {dtype: dtype for dtype in DTYPES}
@@ -108,12 +108,12 @@ def _holds_traced(item: Any) -> bool:
 
 
 def _from_nested(items: Sequence[Any], dtype: DType | None) -> Tracer:
-    parts = [as_tracer(item, dtype) for item in items]
+    parts = [as_tracer(item, dtype) for item in turns(items)]
     if not all(values.same_shape(part.sizes, parts[0].sizes) for part in parts):
         raise ValueError("setting an array element with a sequence. The requested array has an inhomogeneous shape")
     dtype = dtype or as_dtype(np.result_type(*{part.dtype for part in parts}))
     shape = (1, *parts[0].sizes)
-    return Tracer.new(join([as_value(part, dtype, shape) for part in parts], 0))
+    return Tracer.new(join([as_value(part, dtype, shape) for part in turns(parts)], 0))
 
 
 def join(parts: Sequence[ir.Value], axis: int) -> ir.Value:

@@ -44,7 +44,7 @@ def table(array: np.ndarray) -> ir.Value:
     """A value with the present contents of `array`."""
     frozen = np.array(array, order="C")
     frozen.flags.writeable = False
-    value, knowledge = current().table(frozen), _knowledge()
+    value, knowledge = current().builder.table(frozen), _knowledge()
     knowledge.arrays[value], knowledge.verdicts[value] = frozen, _Depends.NOTHING
     return value
 

@@ -38,7 +38,7 @@ from fusile.frontend.numpy.common import (
     size_scalar,
 )
 from fusile.frontend.numpy.indexing import resolve_integer
-from fusile.frontend.trace import current
+from fusile.frontend.trace import current, turns
 
 
 def _parts(arrays: Any) -> list[Any]:
@@ -66,7 +66,7 @@ def concatenate(
         raise ValueError("zero-dimensional arrays cannot be concatenated")
     axis = axis_index(axis, first.ndim)
     pieces = []
-    for number, part in enumerate(parts):
+    for number, part in enumerate(turns(parts)):
         shape = resized(first.sizes, axis, part.sizes[axis]) if part.ndim == first.ndim else first.sizes
         if not values.same_shape(part.sizes, shape):
             raise ValueError(

@@ -130,7 +130,7 @@ def trace_body(
         return made[0].values
 
     own = [type_ for argument in arguments for type_ in argument.types]
-    body = trace.builder.body(own if types is None else types, fill, stem, repeats)
+    body = trace.builder.body(own if types is None else types, trace.builder.taped(fill), stem, repeats)
     trace.locate()
     return body, made[0]
 

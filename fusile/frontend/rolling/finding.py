@@ -1,0 +1,199 @@
+"""Which stretches of a tape to roll. Inner loops go first, and each is then one step of the loop around it."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlir import ir
+
+from fusile.dialects.types import TensorType
+from fusile.errors import Place
+from fusile.frontend.rolling.loops import Loop, Turn, Unlike, longest_loop
+from fusile.frontend.rolling.rows import Rows
+from fusile.frontend.rolling.steps import Compound, Node, Step, Value
+
+LEAST_TURNS, LEAST_OPS = 8, 256
+"""A shorter stretch stays unrolled, so that its turns can fuse with each other."""
+_FEWEST_TURNS, _MANY_OPS = 3, 4000
+"""Unless it is so large that compiling it would take long."""
+_SHORT_PERIOD, _LONGEST_PERIOD = 4, 256
+
+
+class Site(NamedTuple):
+    """A loop in the source. `number` tells those on one line apart, and is negative for one inside a call of ours."""
+
+    place: Place
+    number: int = 0
+
+
+class Run(NamedTuple):
+    """One run of a Python loop, with the positions on the tape at which its turns start and end."""
+
+    site: Site
+    cuts: list[int]
+
+
+@dataclass
+class Outcome:
+    """What became of the long runs of one Python loop."""
+
+    turns: int = 0
+    rolled: int = 0
+    unrolled_ops: int = 0
+    obstacle: str = "its turns do different things"
+
+
+class _Piece(NamedTuple):
+    """A turn of the Python loop, or several that are rolled already."""
+
+    steps: list[Step]
+    start: int
+    end: int
+    unrolled: int = 1
+
+
+class _Return(Compound):
+    results = ()
+
+
+def is_long(turns: int, ops: int) -> bool:
+    return turns >= LEAST_TURNS and ops >= LEAST_OPS or turns >= _FEWEST_TURNS and ops >= _MANY_OPS
+
+
+class Roller:
+    def __init__(
+        self,
+        rows: Rows,
+        type_of: Callable[[Value], TensorType],
+        may_resize: bool,
+        outcomes: defaultdict[Site, Outcome],
+    ) -> None:
+        self._rows, self._type_of, self._may_resize, self._outcomes = rows, type_of, may_resize, outcomes
+        self._outlines: dict[Hashable, tuple[int, list[int]]] = {}
+
+    def roll(
+        self, steps: list[Step], runs: Sequence[Run], results: Sequence[Value]
+    ) -> tuple[list[Step], Sequence[Value]]:
+        ragged = _ragged(runs)
+        runs = [run for run in runs if run.site in ragged or is_long(len(run.cuts) - 1, run.cuts[-1] - run.cuts[0])]
+        if not runs:
+            return steps, results
+        ending = _Return()
+        ending.operands = tuple(results)
+        steps.append(ending)
+        for position, step in enumerate(steps):
+            step.position = position
+            for operand in step.operands:
+                if isinstance(operand, Node):
+                    operand.last = position
+
+        done: list[Step] = []
+        reached = 0
+        for site, cuts in sorted(runs, key=lambda run: (run.cuts[-1], -run.cuts[0])):
+            done += self._rows.resolved(steps[reached : cuts[-1]])
+            reached = cuts[-1]
+            first = bisect.bisect_left(done, cuts[0], key=_position)
+            positions = list(map(_position, done[first:]))
+            at = [first + bisect.bisect_left(positions, cut) for cut in cuts]
+            pieces = [_Piece(done[a:b], *span) for a, b, *span in zip(at, at[1:], cuts, cuts[1:]) if b > a]
+            if len(pieces) > 1:
+                self._outcome, self._is_ragged = self._outcomes[site], site in ragged
+                self._location = ir.Location.file(site.place.file, site.place.line, 0)
+                done[first:] = self._rolled(pieces, cuts[-1])
+        *done, _ = *done, *self._rows.resolved(steps[reached:])
+        return done, ending.operands
+
+    def _rolled(self, pieces: list[_Piece], end: int) -> list[Step]:
+        """Short periods go first. So `if step % 100 == 0` gives a loop of 99 turns, in a loop that has the other."""
+        count = len(pieces)
+        for longest in (_SHORT_PERIOD, _LONGEST_PERIOD):
+            while len(pieces) > 1 and len(fewer := list(self._sweep(pieces, end, longest))) < len(pieces):
+                pieces = [piece._replace(steps=self._rows.resolved(piece.steps)) for piece in fewer]
+        self._outcome.turns += count
+        self._outcome.rolled += count - sum(piece.unrolled for piece in pieces)
+        self._outcome.unrolled_ops += sum(len(piece.steps) for piece in pieces)
+        return [step for piece in pieces for step in piece.steps]
+
+    def _sweep(self, pieces: list[_Piece], end: int, longest: int) -> Iterator[_Piece]:
+        @functools.cache
+        def joined(start: int, period: int) -> Turn | None:
+            steps = [step for piece in pieces[start : start + period] for step in piece.steps]
+            return Turn(steps, end, self._outlines) if start + period <= len(pieces) else None
+
+        at = failures = 0
+        while at < len(pieces):
+            periods = self._periods(pieces, at, longest, joined)
+            found = next(filter(None, (self._loop(pieces, at, period, joined) for period in periods)), None)
+            if found:
+                loop, count = found
+                yield _Piece([loop], pieces[at].start, pieces[at + count - 1].end, 0)
+                at, failures = at + count, 0
+            else:
+                # Trying every start of a loop that cannot be rolled would take quadratic time.
+                failures += bool(periods)
+                count = 1 << max(0, failures - _SHORT_PERIOD - 2) if periods else 1
+                yield from pieces[at : at + count]
+                at += count
+
+    def _periods(
+        self, pieces: list[_Piece], at: int, longest: int, joined: Callable[[int, int], Turn | None]
+    ) -> list[int]:
+        """Those with which the turns from `at` on look alike for long enough, the likeliest first."""
+        covered: dict[int, int] = {}
+        periods = range(1 if longest == _SHORT_PERIOD else _SHORT_PERIOD + 1, min(longest, (len(pieces) - at) // 2) + 1)
+        for period in periods:
+            stop = at + period
+            while stop < min(len(pieces), at + _LONGEST_PERIOD * LEAST_TURNS):
+                this, that = joined(stop, 1), joined(stop - period, 1)
+                assert this and that
+                is_last = stop + _SHORT_PERIOD >= len(pieces)
+                if not (this.matches(that) or is_last and this.outline == that.outline):
+                    break
+                stop += 1
+            if self._is_worth((stop - at) // period, pieces[stop - 1].end - pieces[at].start):
+                covered[period] = stop
+                if len(covered) == _SHORT_PERIOD:
+                    break
+        return sorted(covered, key=lambda period: -covered[period])
+
+    def _loop(
+        self, pieces: list[_Piece], at: int, period: int, joined: Callable[[int, int], Turn | None]
+    ) -> tuple[Loop, int] | None:
+        """A loop that starts at this piece, and how many pieces it replaces."""
+
+        def end_of(count: int) -> int:
+            return pieces[at + count * period - 1].end
+
+        try:
+            turns, wiring, stacked = longest_loop(
+                lambda n: joined(at + n * period, period), end_of, self._type_of, self._may_resize
+            )
+        except Unlike as obstacle:
+            self._outcome.obstacle = str(obstacle) if period == 1 else self._outcome.obstacle
+            return None
+        if not self._is_worth(len(turns), end_of(len(turns)) - pieces[at].start):
+            return None
+        loop = Loop(turns, wiring, stacked, self._location)
+        for slot, stack in zip(stacked, loop.stacks):
+            self._rows.add(stack, [turn.outputs[slot] for turn in turns], loop.results)
+        return loop, len(turns) * period
+
+    def _is_worth(self, turns: int, ops: int) -> bool:
+        return is_long(turns, ops) or self._is_ragged and turns > 1
+
+
+_position = operator.attrgetter("position")
+
+
+def _ragged(runs: Sequence[Run]) -> set[Site]:
+    """Loops such as `for j in range(i)`. Even their short runs are rolled, so that the turns around them are alike."""
+    lengths: dict[Site, dict[int, int]] = defaultdict(dict)
+    for site, cuts in runs:
+        lengths[site][len(cuts)] = cuts[-1] - cuts[0]
+    return {site for site, ops in lengths.items() if len(ops) >= LEAST_TURNS and sum(ops.values()) >= LEAST_OPS}
