@@ -334,7 +334,7 @@ class Trace:
         self.script.require(condition, assumption + where, place if specializes else None, kind)
 
 
-def _fingerprint(item: Any) -> Hashable:
+def _fingerprint(item: Any) -> object:
     """Equal for closures that were made by one line from equal things, and so do the same."""
     if type(item) is FunctionType and is_own_file(item.__code__.co_filename):
         held = [cell.cell_contents for cell in item.__closure__ or ()]

@@ -106,8 +106,8 @@ class Roller:
                 self._outcome, self._is_ragged = self._outcomes[site], site in ragged
                 self._location = ir.Location.file(site.place.file, site.place.line, 0)
                 done[first:] = self._rolled(pieces, cuts[-1])
-        *done, _ = *done, *self._rows.resolved(steps[reached:])
-        return done, ending.operands
+        done += self._rows.resolved(steps[reached:])
+        return done[:-1], ending.operands
 
     def _rolled(self, pieces: list[_Piece], end: int) -> list[Step]:
         """Short periods go first. So `if step % 100 == 0` gives a loop of 99 turns, in a loop that has the other."""

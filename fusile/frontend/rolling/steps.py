@@ -180,7 +180,7 @@ def with_numbers(size: Size, numbers: Iterator[Size]) -> Size:
         if not isinstance(atom, Call):
             return sizes.symbol(atom)
         combine = {"//": sizes.floor_divide, "min": sizes.minimum, "max": sizes.maximum}[atom.function]
-        return combine(with_numbers(atom.left, numbers), with_numbers(atom.right, numbers))  # type: ignore[operator]
+        return combine(with_numbers(atom.left, numbers), with_numbers(atom.right, numbers))
 
     first = next(numbers)
     return first + sizes.total(next(numbers) * sizes.product(map(rebuilt, a)) for a, _ in sizes.terms_of(size) if a)

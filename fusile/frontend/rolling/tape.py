@@ -225,7 +225,7 @@ class TapeBuilder(FlowBuilder):
         self._tapes[frame].steps.append(Flow(control, outline))
         return list(control.results)
 
-    def _outline(self, step: Op | Control, has_rules: bool) -> Hashable:
+    def _outline(self, step: Op | Control, has_rules: bool) -> object:
         """Equal for steps that do the same. A custom derivative counts only where a transform may still ask for it."""
         if isinstance(step, Op):
             return self._form(step.name, step.operands, step.attributes)

@@ -125,8 +125,8 @@ class Writer:
             return self._row(b.packed([instances[n] for n in points]), depth)
         if first.form.name != "constant":
             return self._varying(instances, [])
-        numbers = np.array([x.form.attributes["value"] for x in instances], first.form.type.dtype)
-        return b.op("broadcast", self._looked_up(numbers), shape=self._shape(instances), axes=())
+        column = np.array([x.form.attributes["value"] for x in instances], first.form.type.dtype)
+        return b.op("broadcast", self._looked_up(column), shape=self._shape(instances), axes=())
 
     def _shape(self, instances: Sequence[Node]) -> Shape:
         return tuple(map(self._size, zip(*(node.form.type.shape for node in instances))))
@@ -144,7 +144,7 @@ class Writer:
         """Its constant term goes in `moving`, if no size can say how that changes."""
         constant, *others = self._numbers(column)
         terms = np.array([size if isinstance(size, int) else sizes.constant_term(size) for size in column])
-        counters = {level.name: self._spread(self._turns(n), n) for n, level in enumerate(self._levels, 1)}
+        counters: Any = {level.name: self._spread(self._turns(n), n) for n, level in enumerate(self._levels, 1)}
         is_allowed = self._has_counters or isinstance(constant, int)
         if not is_allowed or np.any(sizes.evaluate(constant, counters) != terms):
             constant, moving[axis] = 0, self._looked_up(terms)
