@@ -10,7 +10,7 @@ from mlir import ir
 from fusile.dialects.control import Body, Call, Control, If, Scan, While
 from fusile.dialects.interpreter import Interpreter
 from fusile.dialects.sizes import Size
-from fusile.frontend.rolling.limits import Limits
+from fusile.frontend.rolling.budget import Budget
 from fusile.frontend.rolling.tape import TapeBuilder
 from fusile.frontend.script import Script
 
@@ -18,8 +18,8 @@ from fusile.frontend.script import Script
 class ExampleBuilder(TapeBuilder):
     """It remembers the control flow that made a value, as any builder does the op."""
 
-    def __init__(self, module: ir.Module, script: Script, limits: Limits) -> None:
-        super().__init__(module, script, limits)
+    def __init__(self, module: ir.Module, script: Script, budget: Budget) -> None:
+        super().__init__(module, script, budget)
         self.passed: dict[ir.Value, ir.Value] = {}
         """For a parameter of a body that runs once, its argument."""
         self._controls: dict[ir.Value, Control] = {}

@@ -67,7 +67,7 @@ class Program(calls.Inlined):
         stored = ending.written | {gift.donor: gift.value for gift in ending.gifts}
         writes = {len(results) + number: array.position for number, array in enumerate(stored)}
         trace.builder.finish([*results, *stored.values()], writes)
-        self._loops = trace.limits.describe()
+        self._loops = trace.budget.describe()
         declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols})
         self._compiled = self._compiler(frozen.pack_frozen(trace, target), target, name)
         self._donors, self._on_device = {gift.donor.position: gift.order for gift in ending.gifts}, inputs.on_device

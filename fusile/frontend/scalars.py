@@ -193,7 +193,7 @@ def replay(function: Callable[..., Any], *arguments: Any, spelling: str | None =
     if len(arguments) == 1 and type(arguments[0]) is Scalar and arguments[0].python_type is function:
         return arguments[0]
     trace = current()
-    trace.limits.count_op()
+    trace.budget.count_op()
     values = [argument.value if type(argument) is Scalar else argument for argument in arguments]
     try:
         value = function(*values)

@@ -25,8 +25,8 @@ from fusile.errors import Error, IRError, Place, TraceError, make_error
 from fusile.frontend import limits
 from fusile.frontend.examples import ExampleBuilder
 from fusile.frontend.places import is_own_file, user_place
+from fusile.frontend.rolling.budget import Budget
 from fusile.frontend.rolling.finding import LEAST_TURNS, Site
-from fusile.frontend.rolling.limits import Limits
 from fusile.frontend.rolling.tape import TapeBuilder
 from fusile.frontend.script import Script, size_expression
 
@@ -127,10 +127,10 @@ class Trace:
     outside: Outside
 
     def __init__(self, is_eager: bool = False, spec_hint: int = SPEC_HINT) -> None:
-        self.module, self.script, self.limits = new_module(), Script(), Limits()
-        self.examples = ExampleBuilder(self.module, self.script, self.limits) if is_eager else None
+        self.module, self.script, self.budget = new_module(), Script(), Budget()
+        self.examples = ExampleBuilder(self.module, self.script, self.budget) if is_eager else None
         """In eager mode it serves one call only, so Python may see the values of that call."""
-        self.builder = self.examples or TapeBuilder(self.module, self.script, self.limits)
+        self.builder = self.examples or TapeBuilder(self.module, self.script, self.budget)
         self.scope = self.main = Scope(self.builder.frames[0])
         self.intervals: dict[ir.Value, tuple[Size, Size]] = {}
         """For a loop's index, its least and greatest values."""
@@ -168,7 +168,7 @@ class Trace:
         self._decided: dict[Size, bool] = {}
 
     def op(self, name: str, /, *values: ir.Value, **attributes: Any) -> ir.Value:
-        self.limits.count_op()
+        self.budget.count_op()
         self.locate()
         for size in attributes.get("shape", ()) if self.hints else ():
             limits.require_simple(size)

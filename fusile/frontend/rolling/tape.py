@@ -18,8 +18,9 @@ from fusile.dialects.reading import Function, Op, source_line, type_of
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import TensorType
 from fusile.errors import IRError, Place, make_error
+from fusile.frontend import limits
+from fusile.frontend.rolling.budget import Budget
 from fusile.frontend.rolling.finding import Roller, Run, Site
-from fusile.frontend.rolling.limits import Limits
 from fusile.frontend.rolling.loops import Loop
 from fusile.frontend.rolling.rows import Rows
 from fusile.frontend.rolling.steps import Flow, Form, Node, Operand, Result, Source, Step, Value
@@ -62,13 +63,13 @@ class _Producers(dict[Any, Op]):
 class TapeBuilder(FlowBuilder):
     """A noted value is a `Node`, which stands for an `ir.Value` wherever this builder is concerned."""
 
-    def __init__(self, module: ir.Module, script: Script, limits: Limits) -> None:
+    def __init__(self, module: ir.Module, script: Script, budget: Budget) -> None:
         super().__init__(module)
         self.operands: list[str] = []
         """The script's expression for each argument of `main`."""
         self.counters: dict[str, int] = {}
         """The symbols that count a loop's turns, each with a typical value."""
-        self._script, self._limits = script, limits
+        self._script, self._budget = script, budget
         self._types, self._producers = _Types(), _Producers()
         self.producers = self._producers
         self._tapes = {self.frames[0]: _Tape()}
@@ -119,7 +120,7 @@ class TapeBuilder(FlowBuilder):
         return f"_turn{len(self.counters)}"
 
     def start_loop(self, site: Site) -> None:
-        self._limits.start_loop(site)
+        self._budget.start_loop(site)
         if tape := self._tapes.get(self.frames[-1]):
             if (cuts := tape.latest.get(site)) and cuts[0] == cuts[-1]:
                 cuts[:] = [len(tape.steps)]  # The last run made no ops.
@@ -128,7 +129,7 @@ class TapeBuilder(FlowBuilder):
                 tape.latest[site] = tape.runs[-1].cuts
 
     def end_turn(self, site: Site, items: Any = None) -> None:
-        self._limits.count_turn(site, items)
+        self._budget.count_turn(site, items)
         if tape := self._tapes.get(self.frames[-1]):
             if site not in tape.latest:
                 self.start_loop(site)
@@ -249,9 +250,9 @@ class TapeBuilder(FlowBuilder):
         def make(name: str, *operands: Value, **attributes: Any) -> Node:
             return Node(self._form(name, operands, attributes), operands, self.location, frame)
 
-        roller = Roller(Rows(make, self.type_of), self.type_of, has_counters, self._limits.outcomes)
+        roller = Roller(Rows(make, self.type_of), self.type_of, has_counters, self._budget.outcomes)
         steps, results = roller.roll(tape.steps, tape.runs, results)
-        self._limits.require_short(_count(steps))
+        self._budget.require_short(_count(steps))
         try:
             return [self._local(x, frame) for x in Writer(self, has_counters).write(steps, results)]
         except IRError as error:
@@ -264,6 +265,7 @@ class TapeBuilder(FlowBuilder):
         if value not in self._written:
             if isinstance(value, Operand):
                 self.operands.append(self._expression(value))
+                limits.require_few_arguments(len(self.operands))
                 self._written[value] = self.argument(value.form.type)
             else:
                 location, self.location = self.location, value.location

@@ -26,7 +26,7 @@ _FIX = (
 )
 
 
-class Limits:
+class Budget:
     def __init__(self) -> None:
         self.outcomes: defaultdict[Site, Outcome] = defaultdict(Outcome)
         self._turns: Counter[Site] = Counter()
