@@ -66,5 +66,6 @@ def describe() -> str:
         "targets": ", ".join(["cpu", *NAMED_TARGETS]),
         "GPU targets": ", ".join([*VENDORS, *ARCHITECTURES, INTERPRETER]),
         "disk cache": f"{cache.directory()} ({len(sizes)} entries, {sum(sizes) / 2**20:.1f} MiB)",
+        "cache limit": f"{cache.max_bytes() / 2**20:g} MiB",
     }
     return "\n".join(f"{label:<13}{text}" for label, text in rows.items())

@@ -79,20 +79,15 @@ os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in
 
 def to_llvm_dialect(module: ir.Module) -> None:
     """Lower a module of the `vector` stage, in place. No handle to one of its ops may be used afterwards."""
-    leftovers = set()
-
-    def note(operation: ir.Operation) -> ir.WalkResult:
-        if not operation.name.startswith("llvm."):
-            leftovers.add(operation.name)
-        return ir.WalkResult.ADVANCE
-
     try:
         module.operation.verify()
         _lowering().run(module.operation)
     except ir.MLIRError as error:
         raise IRError(f"the vector stage cannot be lowered: {error}") from None
-    module.operation.walk(note)
-    leftovers.discard("builtin.module")
+    # The walk turns an exception in its callback into a RuntimeError, so this one runs no Python for Ctrl-C to stop.
+    visited: dict[ir.Operation, ir.WalkResult] = defaultdict(itertools.repeat(ir.WalkResult.ADVANCE).__next__)
+    module.operation.walk(visited.__getitem__)
+    leftovers = {name for name in {op.name for op in visited} - {"builtin.module"} if not name.startswith("llvm.")}
     if leftovers:  # The translation would crash the process on these.
         raise IRError(f"the vector stage has ops with no lowering to LLVM: {', '.join(sorted(leftovers))}")
 

@@ -21,6 +21,7 @@ from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
 from fusile.passes.tiling import chains, cpu, gpu
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.cumulating import CumulateWriter
+from fusile.passes.tiling.limit import require_few_kernels
 from fusile.passes.tiling.nest import Nest, Node, build_nest
 from fusile.passes.tiling.schedule import Schedule
 from fusile.passes.tiling.staging import StagingWriter
@@ -38,6 +39,7 @@ class _Tiler:
         functions, self._symbols, self._target = reading.functions(source), reading.symbols(source), target
         require("main" in functions, "the module needs a function called main")
         main = functions["main"]
+        require_few_kernels(functions.values())
         sizes = reading.attribute(main.operation, fused.TEMPORARIES, Kind.SIZES)
         require(sizes is not None, "memory is not planned: run fuse and plan-memory first")
         self.module = new_module(self._symbols)

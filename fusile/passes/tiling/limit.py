@@ -1,0 +1,27 @@
+"""The limit on kernels. Each different one takes LLVM milliseconds, which is far more than an op takes to trace."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from fusile.dialects.reading import Function, source_line
+from fusile.errors import Place, make_error
+
+MOST_KERNELS = 3_000
+
+
+def require_few_kernels(kernels: Collection[Function]) -> None:
+    """Only tiling finds out which kernels are equal, and that is slow too. Those whose types differ cannot be."""
+    if len(kernels) <= MOST_KERNELS:
+        return
+    kinds = {tuple((op.operation.name, *op.results.types) for op in kernel.body): kernel for kernel in kernels}
+    if len(kinds) > MOST_KERNELS:
+        lines = Counter(source_line(op.location) for kernel in kinds.values() for op in kernel.body[-1:])
+        busiest = next((line for line, _ in lines.most_common() if line), None)
+        raise make_error(
+            f"This function needs {len(kinds):,} different kernels, and the limit is {MOST_KERNELS:,}. "
+            "A Python loop whose arrays change their shape makes new ones in each turn.",
+            "keep the shapes the same from turn to turn, with a mask in the place of a slice that grows or shrinks.",
+            place=busiest and Place(*busiest, "the compiled function"),
+        )
