@@ -105,7 +105,8 @@ def multiply_terms(left: Term, right: Term, needed: Labels) -> Term:
         product = multiply_terms(left.squeezed(), right.squeezed(), kept)
         return Term(values.reshape(product.value, tuple(sizes[label] for label in kept)), kept)
     if len(sizes) > len(string.ascii_letters):
-        raise unsupported(f"A product over {len(sizes)} axes whose size is not 1", "merge axes with reshape.")
+        cause = f"A product has {len(sizes)} axes whose size is not 1, and the limit is {len(string.ascii_letters)}."
+        raise fail(cause, "merge axes with reshape.")
     left, right = left.untransposed(), right.untransposed()
     letters = dict(zip(sizes, string.ascii_letters))
     subscripts = "{},{}->{}".format(

@@ -7,14 +7,16 @@ from collections.abc import Collection
 
 from fusile.dialects.reading import Function, source_line
 from fusile.errors import Place, make_error
+from fusile.passes.fused import is_kernel
 
 MOST_KERNELS = 3_000
 
 
-def require_few_kernels(kernels: Collection[Function]) -> None:
+def require_few_kernels(functions: Collection[Function]) -> None:
     """Only tiling finds out which kernels are equal, and that is slow too. Those whose types differ cannot be."""
-    if len(kernels) <= MOST_KERNELS:
+    if len(functions) <= MOST_KERNELS:
         return
+    kernels = filter(is_kernel, functions)
     kinds = {tuple((op.operation.name, *op.results.types) for op in kernel.body): kernel for kernel in kernels}
     if len(kinds) > MOST_KERNELS:
         lines = Counter(source_line(op.location) for kernel in kinds.values() for op in kernel.body[-1:])
