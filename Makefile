@@ -38,10 +38,8 @@ bench: $(VENV)/has-bench  ## Time every workload beside NumPy, PyTorch and JAX; 
 gpu-report: $(VENV)/has-dev  ## Compile every workload for GPUs, and list its registers, loads and instructions
 	@$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-fuzz: $(VENV)/has-dev  ## Compare compiled code with the interpreter on thousands of random programs
-	$(BIN)/python -m tests.backends.random_ir 0 2000
-	$(BIN)/python -m tests.backends.random_ir 0 2000 triton-interpreter
-	$(BIN)/python -m tests.backends.random_flow 0 2000
+fuzz: $(VENV)/has-dev  ## Compare 2,000 random programs with NumPy on both back ends; ARGS=--help lists the options
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -22,8 +22,8 @@ DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
 TOLERANCES = dict(zip(FLOATS, (2e-3, 1.6e-2, 2e-6, 1e-14)))
 """Relative: two ULP for the types that round once from float32, and a few more for those whose sums are reordered."""
 
-NAMESPACE = {"np": np, "special": scipy.special, "bfloat16": bfloat16, "inf": np.inf, "nan": np.nan}
-_EXCEPTIONS = (
+NAMESPACE = {"np": np, "fs": fs, "special": scipy.special, "bfloat16": bfloat16, "inf": np.inf, "nan": np.nan}
+EXCEPTIONS = (
     np.exceptions.AxisError,
     IndexError,
     OverflowError,
@@ -68,9 +68,9 @@ def clone(item, roots=None):
         return {key: clone(part, roots) for key, part in item.items()}
     if not isinstance(item, np.ndarray):
         return item
-    root = item
-    while getattr(root, "base", None) is not None:
-        root = root.base
+    root = base = item
+    while (base := getattr(base, "base", None)) is not None:
+        root = base if isinstance(base, np.ndarray) else root
     if id(item) not in roots:
         memory = roots.setdefault((id(root), "memory"), root.flatten("K").view(np.uint8))
         offset = item.ctypes.data - byte_bounds(root)[0] if item.size else 0
@@ -131,7 +131,7 @@ class Outcome:
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 return cls(function(*arguments), arguments)
-        except _EXCEPTIONS as error:
+        except EXCEPTIONS as error:
             return cls(None, arguments, error)
 
     def aliases(self):
@@ -147,7 +147,7 @@ class Outcome:
 
     def assert_like(self, expected, scale=0.0, layout=True, label=""):
         if expected.error is not None:
-            kind = next(kind for kind in _EXCEPTIONS if isinstance(expected.error, kind))
+            kind = next(kind for kind in EXCEPTIONS if isinstance(expected.error, kind))
             assert isinstance(self.error, kind), f"{label}: got {self.error or self.result!r}, not {expected.error!r}"
             assert isinstance(self.error, fs.Error), f"{label}: {self.error!r} is not an fs.Error"
             return

@@ -1,11 +1,10 @@
 """Random programs with nested loops and branches, run compiled and interpreted.
 
 They have few types, so that values are often carried, captured, exchanged and updated in place all at once. Integers
-wrap, so every answer is exact. `python -m tests.backends.random_flow FIRST COUNT [TARGET]` runs more seeds.
+wrap, so every answer is exact. `python -m tests.fuzz --programs flow` runs more seeds.
 """
 
 import random
-import sys
 
 import numpy as np
 
@@ -155,9 +154,3 @@ def check_seed(seed, target="cpu", reparse=False):
             if stage != "tiled":
                 np.testing.assert_equal(interpret(module, program.inputs, program.symbols), expected, note)
     assert not reparse or compiled.explain().startswith(f"{len(compiled.kernels)} kernel")
-
-
-if __name__ == "__main__":
-    for seed in range(int(sys.argv[1]), int(sys.argv[1]) + int(sys.argv[2])):
-        print(seed, end="\r", flush=True)
-        check_seed(seed, *sys.argv[3:4])

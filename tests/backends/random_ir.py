@@ -1,14 +1,11 @@
 """Random programs in the array dialect, run compiled and interpreted, with every buffer against a guard page.
 
 Values are small integers, so that float sums are exact in any order and results can be compared bit for bit.
-`python -m tests.backends.random_ir FIRST COUNT [TARGET]` runs as many seeds as you like.
+`python -m tests.fuzz --programs ir` runs as many seeds as you like.
 """
 
-import ctypes
 import math
-import mmap
 import random
-import sys
 
 import numpy as np
 
@@ -20,21 +17,11 @@ from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.interpreter import evaluate
 from fusile.dialects.types import BOOL, INT64, TensorType, kind_of
 from fusile.dialects.verify import parse, to_text
+from tests.fuzz.fences import fenced
 
 DTYPES = [np.dtype(name) for name in "f4 f4 f4 f8 f8 i4 i8 u1 i2 f2".split()]
 LENGTHS = [1, 2, 3, 3, 4, 5, 7, 8, 10, 16, 17, 24, 31, 32, 33, 48, 64, 65, 100, 130, 257, 600, 1100, 5000, 70001]
 MOST_ELEMENTS = 300_000
-_libc = ctypes.CDLL(None)
-
-
-def fenced(count, dtype, at_end):
-    """An array that ends, or starts, at a page that cannot be touched."""
-    size = -(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    for offset in (0, mmap.PAGESIZE + size):
-        assert _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (size - count * dtype.itemsize if at_end else 0)
-    return memory[start : start + count * dtype.itemsize].view(dtype)
 
 
 class RandomProgram:
@@ -309,9 +296,3 @@ def check_seed(seed, target="cpu", reparse=False):
     for stage in ("optimized", "fused", "tiled") if reparse else ():
         with workspace():
             parse(compiled.stages[stage])
-
-
-if __name__ == "__main__":
-    for seed in range(int(sys.argv[1]), int(sys.argv[1]) + int(sys.argv[2])):
-        print(seed, end="\r", flush=True)
-        check_seed(seed, *sys.argv[3:4])

@@ -10,7 +10,7 @@ import pytest
 import fusile as fs
 from fusile.backends.cpu.elementwise import apply
 from tests.backends.cpu.harness import RUNNABLE, Loop
-from tests.backends.random_ir import fenced
+from tests.fuzz.fences import fenced
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 slow = pytest.mark.slow

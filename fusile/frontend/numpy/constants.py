@@ -42,6 +42,6 @@ def are_known(*arrays: Tracer | None) -> bool:
 
 
 def _is_fixed(item: Any) -> bool:
-    if isinstance(item, list | tuple):
+    if type(item) in (list, tuple):
         return all(map(_is_fixed, item))
-    return known.is_fixed(item.load()) if type(item) is Tracer else not isinstance(item, Tracer | Scalar)
+    return known.is_fixed(item.load()) if type(item) is Tracer else not isinstance(item, Tracer | Scalar | tuple)

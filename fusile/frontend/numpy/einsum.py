@@ -15,10 +15,19 @@ from fusile.dialects.sizes import Size
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import implements
-from fusile.frontend.numpy.common import deliver, destination, np_, order_for, order_letter, result_dtype
+from fusile.frontend.numpy.common import (
+    converted,
+    deliver,
+    destination,
+    np_,
+    order_for,
+    order_letter,
+    result_dtype,
+    working,
+)
 from fusile.frontend.numpy.contractions import Labels, Term, mismatch, multiply_terms, terms_of
 from fusile.frontend.numpy.matrices import diagonal_view
-from fusile.frontend.trace import current
+from fusile.frontend.trace import current, fail
 
 _EXHAUSTIVE = 5
 """Up to this many operands, trying every order is quick."""
@@ -65,12 +74,19 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Tracer:
         raise ValueError("Expecting at least two arrays.")
     if len(factors) == 2:
         return factors[0].dot(factors[1], out)
+    if any(x.ndim != 2 for x in factors[1:-1]) or any(x.ndim not in (1, 2) for x in factors):
+        raise fail(
+            "Each array must be two-dimensional.", "only the first and last may be vectors.", np.linalg.LinAlgError
+        )
     if not all(current().equal(a.sizes[-1], b.sizes[0]) for a, b in itertools.pairwise(factors)):
         raise mismatch(factors)
     labels = [[number, number + 1] for number in range(len(factors))]
     # A vector at either end has only the label that it shares.
     labels[0], labels[-1] = labels[0][-factors[0].ndim :], labels[-1][: factors[-1].ndim]
-    return einsum(*itertools.chain(*zip(factors, labels)), out=out)
+    # `dot` takes bfloat16, which `einsum` does not.
+    dtype = result_dtype(lambda *arrays: np.linalg.multi_dot(arrays), *factors)
+    wide = [converted(x, working(dtype)) for x in factors]
+    return deliver(converted(einsum(*itertools.chain(*zip(wide, labels))), dtype), out)
 
 
 def from_sublists(operands: Sequence[Any]) -> list[Any]:

@@ -44,7 +44,7 @@ def _partitioned(a: Any, kth: Any, axis: Any, kind: Any, order: Any) -> Tracer:
     x, axis = along(a, axis)
     size, holds = x.sizes[axis], current().holds
     for place in to_sizes(kth):
-        if 0 not in x.sizes and not (holds(place + size) and holds(size - 1 - place)):
+        if not (holds(place + size) and holds(size - 1 - place)) and all(holds(n - 1) for n in x.sizes):
             raise ValueError(f"kth(={place}) out of bounds ({size})")
     return a
 
@@ -72,6 +72,8 @@ def lexsort(keys: Any, axis: Any = -1) -> Tracer:
     if not all(values.same_shape(column.sizes, columns[0].sizes) for column in columns):
         raise ValueError("all keys need to be the same shape")
     order = argsort(columns[0], axis)
+    if not columns[0].ndim:
+        return order[0]
     for column in columns[1:]:
         order = np_.take_along_axis(order, argsort(np_.take_along_axis(column, order, axis), axis), axis)
     return order

@@ -176,6 +176,9 @@ class NestBuilder:
         guards = self._empty_table_guards(access.at)
         # With a stride of 0 the offset lacks that loop, and the load may be hoisted out of it even if it is empty.
         guards += self._unproved(size - 1 for size, step in zip(shape, self._strides[number]) if step == 0)
+        # So may one whose index does not change, as `i // 8192` does not in a short loop.
+        fixed = [axis for axis, i in enumerate(access.at) if symbols_of(i).isdisjoint(self._variables.extents)]
+        guards += () if access.guarded else self._unproved(shape[axis] - 1 - access.at[axis] for axis in fixed)
         if access.guarded and self._strides[number] == contiguous_strides(shape):
             # A neighbour in the same array is safe to read, and then only the array's two ends need care.
             guards += self._within((offset,), (product(shape),))

@@ -9,7 +9,7 @@ import pytest
 import fusile as fs
 from fusile.backends.cpu import host
 from fusile.passes.target import NAMED_TARGETS
-from tests.backends.random_ir import fenced
+from tests.fuzz.fences import fenced
 
 
 @pytest.fixture(params=["cpu:avx512", pytest.param("cpu:neon", marks=pytest.mark.slow)], autouse=True)

@@ -1,0 +1,21 @@
+"""The errors that count as agreement, because the docs say that such a program is refused."""
+
+import fusile as fs
+
+REFUSALS = [
+    # Words of the error; the page; its words
+    ("depends on array values", "numpy.md", "A shape that depends on values"),
+    ("bits have no derivative", "transforms.md", "a float rebuilt from `x.view(int)`"),
+    ("A reverse derivative passes through this loop", "transforms.md", "`while_loop` has forward ones"),
+    ("which shares memory with", "guide.md", "An array that is written may not otherwise overlap another"),
+]
+
+
+class Refusal(Exception):
+    """The program was refused, as the docs say that it is."""
+
+
+def documented(error):
+    """The docs' words for this refusal, if it is one."""
+    if isinstance(error, fs.Error) and "Fix: " in str(error):
+        return next((words for said, _, words in REFUSALS if said in str(error)), None)

@@ -1,0 +1,37 @@
+"""Programs that once differed from NumPy."""
+
+import numpy as np
+import pytest
+
+from tests.fuzz.arguments import Array
+from tests.fuzz.case import Case
+from tests.oracle import bfloat16
+
+
+def check(target, source, *calls, transform=""):
+    """The result is the last statement's. Each call is a list of arguments."""
+    named = [{f"a{n}": Array(x) if isinstance(x, np.ndarray) else x for n, x in enumerate(call)} for call in calls]
+    last = source.strip().splitlines()[-1].split()[0]
+    Case(source, [last] if last[0] == "v" and last[1:].isdigit() else [], named, transform).check(target)
+
+
+def test_a_load_that_leaves_an_empty_loop_stays_in_its_buffer(target):
+    source = "v0 = np.maximum.accumulate(a0)[:40].sum()"
+    check(target, source, [np.arange(50)], [np.arange(0)], transform="dynamic")
+
+
+def test_partition_checks_nothing_if_a_symbolic_size_is_zero(target):
+    check(target, "v0 = np.partition(a0, 2, 1)", [np.ones((1, 3))], [np.ones((0, 1))], transform="dynamic")
+
+
+@pytest.mark.parametrize(
+    ("source", "argument"),
+    [
+        ("v0 = np.lexsort([a0, a0])", np.array(1)),
+        ("v0 = np.linalg.multi_dot([a0, a0, a0[0]])", np.ones((2, 2), bfloat16)),
+        ("v0 = np.linalg.multi_dot([a0, a0, a0])", np.ones((2, 2, 2))),
+        ("v0 = np.median(a0[:0][a0[:0] > 1][1:])", np.ones(2)),
+    ],
+)
+def test_odd_operands(source, argument):
+    check("cpu", source, [argument])
