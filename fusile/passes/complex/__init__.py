@@ -22,6 +22,7 @@ from fusile.passes.complex import functions
 from fusile.passes.complex.arithmetic import Pair
 from fusile.passes.complex.folds import FOLDS, FORMULAS
 from fusile.passes.complex.forms import Form, Interleaved, Split, Splitter
+from fusile.passes.complex.products import contract
 from fusile.passes.rewrite import main_of
 from fusile.passes.target import Target
 from fusile.passes.terms import Term
@@ -77,7 +78,9 @@ def _op(r: Splitter, op: Op, operands: list[Any]) -> Split:
         return Pair(*(r.term(name, value=part, shape=op.type.shape) for part in parts))
     if name == "empty":
         return Interleaved(r.op(name, **interleaved_type(op.type)._asdict()))
-    if _only_moves(op) and (isinstance(operands[0], Interleaved) or _writes_little(r, op)):
+    if name == "contract":
+        return contract(r, *operands, **attributes)
+    if _stays_interleaved(r, op, operands[0]):
         return Interleaved(r.op(name, *map(r.interleaved, operands), **_with_last_axis(op)))
     operands = [x if isinstance(x, Term) else r.pair(x) for x in operands]
     if name == "power" and None not in (exponent := [r.constant_of(part.value) for part in operands[1]]):
@@ -91,6 +94,14 @@ def _op(r: Splitter, op: Op, operands: list[Any]) -> Split:
     attributes = {"dtype": part_dtype(op.type.dtype)} if name == "cast" else attributes
     halves = zip(*((x, x) if isinstance(x, Term) else x for x in operands))
     return Pair(*(r.term(name, *half, **attributes) for half in halves))
+
+
+def _stays_interleaved(r: Splitter, op: Op, first: Split) -> bool:
+    if not isinstance(first, Interleaved):
+        return _only_moves(op) and _writes_little(r, op)
+    if op.name in ("reduce", "cumulate") and op.attributes["combine"] == "add" and op.type.shape:
+        return r.fastest_axis(first) not in op.attributes.get("axes", [op.attributes.get("axis")])
+    return _only_moves(op)
 
 
 def _only_moves(op: Op) -> bool:

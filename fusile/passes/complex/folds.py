@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from mlir import ir
 
-from fusile.dialects.array import split_subscripts
-from fusile.dialects.elementwise import identity
-from fusile.dialects.sizes import product
+from fusile.dialects.elementwise import REDUCIBLE, identity
+from fusile.dialects.sizes import Size, product
 from fusile.passes.complex.arithmetic import ARITHMETIC, Pair, has_nan, is_nan, multiply, where
 from fusile.passes.complex.forms import Splitter
 from fusile.passes.complex.functions import FUNCTIONS
+from fusile.passes.decompose.chunks import replaced, span
 from fusile.passes.terms import Term, f
 
 FORMULAS = ARITHMETIC | FUNCTIONS
 _BYTE = np.dtype(np.uint8)
+_CHUNK = 64
+"""Elements. A scan launches kernels on each turn, so a long axis is cut into chunks, which share their turns."""
 
 
 def reduce(r: Splitter, z: Pair, combine: str, axes: tuple[int, ...]) -> Pair:
@@ -36,18 +37,17 @@ def reduce(r: Splitter, z: Pair, combine: str, axes: tuple[int, ...]) -> Pair:
 
 
 def _product(r: Splitter, z: Pair) -> Pair:
-    """Along the last axis. Each round multiplies one half by the other, if the length is known."""
+    """Along the last axis. Each round multiplies one half by the other."""
     *outer, length = r.shape_of(z.real)
 
     def cut(z: Pair, start: int, count: int) -> Pair:
-        region = {"starts": (0,) * len(outer) + (start,), "steps": (1,) * (len(outer) + 1), "shape": (*outer, count)}
-        return z.map(lambda part: r.term("slice", part, **region))
+        return z.map(lambda part: _span(r, part, len(outer), start, count))
 
     one = Pair(*(r.term("constant", value=z.real.dtype.type(part), shape=tuple(outer)) for part in (1, 0)))
-    if not isinstance(length, int):
-        rows = [_to_front(r, part, len(outer)) for part in z]
-        return Pair(*_scan(r, one, rows, lambda total, *row: multiply(total, Pair(*row))))
     result = one
+    if not isinstance(length, int):
+        rows = _product(r, Pair(_in_chunks(r, z.real, len(outer), 1), _in_chunks(r, z.imag, len(outer), 0)))
+        return Pair(*_scan(r, one, [_to_front(r, x, len(outer)) for x in rows], lambda a, *b: multiply(a, Pair(*b))))
     while length:
         length, is_odd = divmod(length, 2)
         if is_odd:
@@ -73,6 +73,25 @@ def argreduce(r: Splitter, z: Pair, combine: str, axis: int) -> Term:
 def cumulate(r: Splitter, z: Pair, combine: str, axis: int) -> Pair:
     if combine in ("add", "subtract"):
         return z.map(lambda part: r.term("cumulate", part, combine=combine, axis=axis))
+    shape = r.shape_of(z.real)
+    length, lanes = r.typical(shape[axis]), r.typical(product(shape[:axis] + shape[axis + 1 :]))
+    if combine not in REDUCIBLE or length < 4 * _CHUNK or lanes >= _CHUNK:
+        return _cumulate_by_rows(r, z, combine, axis)
+    # The chunks go side by side. Then each is combined with the total of those before it.
+    within = _cumulate_by_rows(r, z.map(lambda part: _in_chunks(r, part, axis, 0)), combine, axis + 1)
+    chunked = r.shape_of(within.real)
+    totals = _cumulate_by_rows(r, within.map(lambda x: _span(r, x, axis + 1, _CHUNK - 1, 1)), combine, axis)
+
+    def earlier(part: Term) -> Term:
+        shifted = _span(r, r.term("concatenate", _span(r, part, axis, 0, 1), part, axis=axis), axis, 0, chunked[axis])
+        return r.term("broadcast", shifted, shape=chunked, axes=tuple(range(len(chunked))))
+
+    whole = where(f.equal(r.positions(chunked, axis), 0), within, FORMULAS[combine](totals.map(earlier), within))
+    padded = replaced(shape, axis, chunked[axis] * _CHUNK)
+    return whole.map(lambda part: _span(r, r.term("reshape", part, shape=padded), axis, 0, shape[axis]))
+
+
+def _cumulate_by_rows(r: Splitter, z: Pair, combine: str, axis: int) -> Pair:
     rows = z.map(lambda part: _to_front(r, part, axis))
     shape = r.shape_of(rows.real)
 
@@ -113,22 +132,17 @@ def argsort(r: Splitter, z: Pair, axis: int) -> Term:
     return order
 
 
-def contract(r: Splitter, z: Pair, w: Pair, subscripts: str) -> Pair:
-    return multiply(z, w, functools.partial(_real_product, r, subscripts))
+def _span(r: Splitter, x: Term, axis: int, start: Size, length: Size) -> Term:
+    return Term(r, span(r, x.value, axis, start, length))
 
 
-def _real_product(r: Splitter, subscripts: str, x: Term, y: Term) -> Term:
-    """A real array has imaginary parts of 0. Their product need only show the other operand's infinities and NaNs."""
-    *labels, result = split_subscripts(subscripts)
-    for zeros, other, own in zip((x, y), (y, x), labels[::-1]):
-        if r.constant_of(zeros.value) == 0:
-            summed = tuple(axis for axis, label in enumerate(own) if label not in result)
-            kept = [label for label in own if label in result]
-            total = r.term("reduce", other * 0, combine="add", axes=summed)
-            total = r.term("transpose", total, permutation=tuple(kept.index(n) for n in result if n in kept))
-            shape = r.form("contract", (x.value, y.value), {"subscripts": subscripts}).type.shape
-            return r.spread(total, shape, [axis for axis, label in enumerate(result) if label not in kept])
-    return r.term("contract", x, y, subscripts=subscripts)
+def _in_chunks(r: Splitter, x: Term, axis: int, filler: float) -> Term:
+    """With `axis` as two: which chunk, and where in it. There is always at least one."""
+    shape = r.shape_of(x)
+    count = shape[axis] // _CHUNK + 1
+    base = r.term("constant", value=x.dtype.type(filler), shape=replaced(shape, axis, count * _CHUNK))
+    x = r.term("update_slice", base, x, starts=(0,) * len(shape), steps=(1,) * len(shape))
+    return r.term("reshape", x, shape=(*shape[:axis], count, _CHUNK, *shape[axis + 1 :]))
 
 
 def _to_front(r: Splitter, x: Term, axis: int) -> Term:
@@ -148,5 +162,5 @@ def _scan(r: Splitter, first: Pair, rows: Sequence[Term], turn: Callable[..., Se
 
 
 FOLDS: dict[str, Callable[..., Pair | Term]] = {
-    fold.__name__: fold for fold in (reduce, argreduce, cumulate, scatter, argsort, contract)
+    fold.__name__: fold for fold in (reduce, argreduce, cumulate, scatter, argsort)
 }

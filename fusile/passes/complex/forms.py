@@ -11,6 +11,7 @@ from fusile.dialects.reading import Function, type_of
 from fusile.dialects.types import BOOL, Shape, TensorType, interleaved_type
 from fusile.passes import simplify
 from fusile.passes.complex.arithmetic import Pair
+from fusile.passes.layout import memory_order
 from fusile.passes.rewrite import Rewriter
 from fusile.passes.terms import Term
 
@@ -53,6 +54,12 @@ class Splitter(Rewriter):
     def spread(self, x: Term, shape: Shape, added: Sequence[int]) -> Term:
         """Repeat `x` along the `added` axes of `shape`."""
         return self.term("broadcast", x, shape=shape, axes=tuple(k for k in range(len(shape)) if k not in added))
+
+    def fastest_axis(self, z: Interleaved) -> int:
+        """Of the complex array, which must have one."""
+        shape = self.type_of(z.value).shape[:-1]
+        order = [axis for axis in memory_order(self, z.value) if axis < len(shape)]
+        return next((axis for axis in reversed(order) if shape[axis] != 1), order[-1])
 
     def pair(self, z: Split) -> Pair:
         if isinstance(z, Pair):

@@ -30,16 +30,8 @@ def _longer(z: Pair) -> Term:
     return f.fmax(abs(z.real), abs(z.imag))
 
 
-def _turned(z: Pair) -> Pair:
-    """i*z."""
-    return Pair(-z.imag, z.real)
-
-
-def _turned_back(z: Pair) -> Pair:
-    return Pair(z.imag, -z.real)
-
-
 def _swapped(z: Pair) -> Pair:
+    """i times its conjugate, which turns an odd function into its hyperbolic twin."""
     return Pair(z.imag, z.real)
 
 
@@ -112,7 +104,7 @@ def _sqrt(z: Pair) -> Pair:
     large = f.sqrt((abs(scaled.real) + f.hypot(*scaled)) * 0.5) * factor
     small = f.where(f.equal(large, 0), 0, abs(y) / (2 * large))
     real, imag = where(x < 0, Pair(small, large), Pair(large, small))
-    return Pair(f.where(_is_infinite(y), math.inf, real), f.copysign(imag, y))
+    return where(_is_infinite(y), Pair(abs(y), y), Pair(real, f.copysign(imag, y)))
 
 
 def _log_length(z: Pair) -> Term:
@@ -239,9 +231,9 @@ FUNCTIONS: dict[str, Callable[..., Pair]] = {
     "sinh": lambda z: _hyperbolic(z, is_odd=True),
     "cosh": lambda z: _hyperbolic(z, is_odd=False),
     "tanh": _tanh,
-    "sin": lambda z: _turned_back(_hyperbolic(_turned(z), is_odd=True)),
-    "cos": lambda z: _hyperbolic(_turned(z), is_odd=False),
-    "tan": lambda z: _turned_back(_tanh(_turned(z))),
+    "sin": lambda z: _swapped(_hyperbolic(_swapped(z), is_odd=True)),
+    "cos": lambda z: _hyperbolic(Pair(-z.imag, z.real), is_odd=False),
+    "tan": lambda z: _swapped(_tanh(_swapped(z))),
     "arcsin": lambda z: _inverse_sine(z, is_cosine=False),
     "arccos": lambda z: _inverse_sine(z, is_cosine=True),
     "arctan": lambda z: _swapped(_arctanh(_swapped(z))),

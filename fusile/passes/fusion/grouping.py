@@ -18,7 +18,7 @@ from fusile.dialects.control import Call, Control, If
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op
 from fusile.dialects.reindexing import Index
-from fusile.dialects.sizes import is_nonnegative
+from fusile.dialects.sizes import is_nonnegative, name_of
 from fusile.dialects.types import Shape
 from fusile.passes.fusion.group import TILES, Group, Loops, Use, names, trips
 from fusile.passes.fusion.policy import Policy, can_take_sibling, is_per_row, reduces_last_axis
@@ -67,9 +67,16 @@ def may_overwrite(group: Group, value: ir.Value) -> bool:
     # An element is then read only for its own new value, unless a sum runs over the loops that store it.
     in_one_pass = len(stored) == 1 and all(group.summed.isdisjoint(group.variables.loops_in(at)) for at in stored)
     return all(
-        in_one_pass and not access.guarded and access.at in stored or group.is_special and _misses(group, access.at)
+        (in_one_pass and not access.guarded and (access.at in stored or _is_in_pair(group, access.at, *stored)))
+        or (group.is_special and _misses(group, access.at))
         for access in group.reads[value]
     )
+
+
+def _is_in_pair(group: Group, index: Index, stored: Index) -> bool:
+    """Whether it is one of two elements that are stored together, as a complex number's parts are. See `Nest.whole`."""
+    is_pair = bool(stored) and group.variables.extents.get(name_of(stored[-1]) or "") == 2 and not group.summed
+    return is_pair and len(index) == len(stored) and index[:-1] == stored[:-1] and isinstance(index[-1], int)
 
 
 def _misses(group: Group, index: Index) -> bool:

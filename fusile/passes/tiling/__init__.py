@@ -13,7 +13,7 @@ from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.control import Body, Call, If, Scan, While
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op, type_of
-from fusile.dialects.sizes import Size, ceil_divide, constant_term, is_nonnegative, product, substitute
+from fusile.dialects.sizes import Size, ceil_divide, constant_term, is_nonnegative, name_of, product, substitute
 from fusile.dialects.tile import ARENA, CHAINED, CONFIGS, CYCLES, GRID, GROUP, SPARSE
 from fusile.dialects.types import MOST_BYTES, BufferType, DType, Shape, contiguous_strides
 from fusile.passes import fused
@@ -125,6 +125,7 @@ class _Tiler:
         if nest.is_chain and isinstance(self._target, CpuTarget):
             chains.share_weights(nest)
         tidy_axes(nest)
+        nest.whole = _pairs_in_place(kernel, nest)
         starts = _rebase(nest, len(values), self._target)
         places = [self._places[values[number]] for number in starts]
         nest.in_place = frozenset(number for number, place in enumerate(places) if places.count(place) > 1)
@@ -172,6 +173,16 @@ def _writer_for(nest: Nest, schedule: Schedule) -> type[KernelWriter]:
     return StagingWriter if schedule.staging else KernelWriter
 
 
+def _pairs_in_place(kernel: Function, nest: Nest) -> frozenset[str]:
+    last = {name_of(index[-1]) for index in fused.indices_of(kernel) if index}
+    pairs = {
+        name for store in nest.stores for name in store.bound if name in last and nest.variables.extents[name] == 2
+    }
+    overwritable = kernel.argument_attributes(fused.OVERWRITABLE, Kind.INT) if pairs else {}
+    loads = [node for node in nest.nodes if node.kind == "load" and node.detail in overwritable]
+    return frozenset(name for name in pairs if any(name not in load.free for load in loads))
+
+
 def _rebase(nest: Nest, count: int, target: Target) -> dict[int, Size]:
     """Renumber the buffers in use, and move each to its first access. Returns how far each old number moved."""
     accesses = [node for node in nest.nodes if node.kind in ("load", "store")]
@@ -210,4 +221,4 @@ def _signature(nest: Nest) -> Hashable:
         )
         for node in nest.nodes
     )
-    return nodes, nest.serial, tuple(nest.scratch), nest.atomic
+    return nodes, nest.serial, tuple(nest.scratch), nest.atomic, nest.whole

@@ -65,6 +65,8 @@ class Nest:
     """The buffers that share their memory with another."""
     temporaries: frozenset[int] = frozenset()
     """Those that a later kernel reads."""
+    whole: frozenset[str] = frozenset()
+    """Loops of two steps that must be one block, since both steps read what either of them overwrites."""
 
     @property
     def is_scatter(self) -> bool:

@@ -170,7 +170,7 @@ class _Chooser:
             copies = block * math.prod(blocks.values())
             if copies <= _MOST_COPIES and copies * self._body_cost(name) <= _MOST_UNROLLED:
                 blocks[name] = block
-        return blocks
+        return blocks | dict.fromkeys(sorted(self._nest.whole - simd), 2)
 
     def _register_lanes(self, name: str) -> int:
         """The dtype that most of the work is in fills one register. A wider one takes several."""

@@ -22,7 +22,7 @@ def stage_transposed(nest: Nest, grid: tuple[str, ...], target: CpuTarget) -> Sc
 
     Every array is then read or written in long runs, a few at a time, and no pitch makes them evict each other.
     """
-    if len(grid) < 2 or nest.serial or any(store.bound != grid for store in nest.stores):
+    if len(grid) < 2 or nest.serial or nest.whole or any(store.bound != grid for store in nest.stores):
         return None
     if any(node.kind in (*SUMS, "bind") for node in nest.nodes):
         return None

@@ -43,7 +43,7 @@ class _Chooser:
         accesses = [node for node in nest.nodes if node.kind in ("load", "store")]
         self._accesses = sorted(accesses, key=lambda node: -self._points(node.free))
         self._work = max(map(self._points, self._spans))
-        self._blocks = dict.fromkeys(self._loops, 1)
+        self._blocks = {name: 2 if name in nest.whole else 1 for name in self._loops}
 
         value = nest.stores[0].operands[0]
         self._is_scan = value.kind == "cumulate" and can_scan(value.detail, value.dtype)
