@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import kind_of
+from fusile.dialects.types import is_inexact
 from fusile.errors import Error, TraceError
 from fusile.frontend.spec import Spec
 
@@ -98,7 +98,7 @@ def _value(text: str) -> Any:
     if match := _TYPE.fullmatch(text):
         entries = [entry.strip() for entry in match[2].strip().removesuffix(",").split(",")] if match[2].strip() else []
         return Spec([int(entry) if re.fullmatch(r"-?\d+(_\d+)*", entry) else entry for entry in entries], match[1])
-    for parse in (ast.literal_eval, float):
+    for parse in (ast.literal_eval, float, complex):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return parse(text)
     raise Error("expected a type such as 'float32[B,19]', a .npy file, or a Python literal such as 0.5")
@@ -124,5 +124,7 @@ def _random_array(spec: Spec, rng: np.random.Generator, period: int | None) -> n
         raise Error(f"a run needs the value of {unset[0]}: add --size {unset[0]}=64")
     shape = tuple(map(int, spec.shape))
     drawn = period or shape
-    values = np.asarray(rng.random(drawn) if kind_of(spec.dtype) == "f" else rng.integers(2, size=drawn), spec.dtype)
+    values = np.asarray(rng.random(drawn) if is_inexact(spec.dtype) else rng.integers(2, size=drawn), spec.dtype)
+    if spec.dtype.kind == "c":
+        values.imag = rng.random(drawn)
     return np.resize(values, shape) if period else values

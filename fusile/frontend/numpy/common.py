@@ -63,6 +63,16 @@ def from_parts(real: Tracer, imag: Tracer) -> Tracer:
     return Tracer.new(value, real.order, scalar=real.is_scalar)
 
 
+def conjugated(x: Tracer) -> Tracer:
+    """To be read and not written: it is `x` itself if that is real."""
+    return from_parts(x.real, -x.imag) if x.kind == "c" else x
+
+
+def squared_size(x: Tracer) -> Tracer:
+    """`abs(x) ** 2`."""
+    return x.real * x.real + x.imag * x.imag if x.kind == "c" else x * x
+
+
 def without_derivative(x: Tracer) -> Tracer:
     return Tracer.new(values.op("stop_gradient", x.load()), x.order, scalar=x.is_scalar)
 

@@ -18,7 +18,7 @@ from fusile.frontend.numpy.ufuncs import call
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tracer:
     x, y, rtol, atol = map(operand, (a, b, rtol, atol))
     if weak_type(y):
-        x, y = as_tracer(x), y * 1.0
+        x, y = as_tracer(x), y if weak_type(y) is complex else y * 1.0
     else:
         y = converted(y, promoted(y, 1.0))
     result = (abs(x - y) <= atol + rtol * abs(y)) & call(np.isfinite, y) | (x == y)
@@ -44,21 +44,31 @@ def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: 
     return (~found if invert else found)[...]
 
 
+def _signed(x: Any) -> Tracer:
+    x = as_tracer(x)
+    if x.kind == "c":
+        raise TypeError(f"This operation is not supported for {x.dtype} values because it would be ambiguous.")
+    return x
+
+
 @implements(np.isposinf)
 def isposinf(x: Any, out: Any = None) -> Tracer:
-    return call(np.equal, as_tracer(x), math.inf, out=out)
+    return call(np.equal, _signed(x), math.inf, out=out)
 
 
 @implements(np.isneginf)
 def isneginf(x: Any, out: Any = None) -> Tracer:
-    return call(np.equal, as_tracer(x), -math.inf, out=out)
+    return call(np.equal, _signed(x), -math.inf, out=out)
 
 
 @implements(np.nan_to_num)
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tracer:
     x = as_tracer(x)
     result = x.copy("K")[...] if copy or x.is_scalar else x
-    if x.dtype.kind == "f":
+    if x.kind == "c":
+        for part in (result.real, result.imag):
+            nan_to_num(part, False, nan, posinf, neginf)
+    elif x.dtype.kind == "f":
         limits = np.finfo(x.dtype)
         cases = [
             (x != x, nan),

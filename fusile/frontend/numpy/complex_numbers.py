@@ -12,7 +12,7 @@ from fusile.dialects.types import part_dtype
 from fusile.frontend.arrays import Tracer, values, views, weak
 from fusile.frontend.arrays.convert import as_tracer, weak_type
 from fusile.frontend.arrays.dispatch import implements
-from fusile.frontend.numpy.common import converted, from_parts, np_, order_for
+from fusile.frontend.numpy.common import conjugated, converted, from_parts, np_, order_for
 from fusile.frontend.numpy.indexing import assignable
 
 
@@ -106,7 +106,7 @@ def _sign(z: Tracer) -> Tracer:
 
 FORMULAS: dict[str, Callable[..., Any]] = {
     "absolute": lambda z: np_.hypot(z.real, z.imag),
-    "conjugate": lambda z: from_parts(z.real, -z.imag),
+    "conjugate": conjugated,
     "rint": lambda z: from_parts(np_.rint(z.real), np_.rint(z.imag)),
     "isinf": lambda z: np_.isinf(z.real) | np_.isinf(z.imag),
     "isfinite": lambda z: np_.isfinite(z.real) & np_.isfinite(z.imag),

@@ -18,6 +18,7 @@ from fusile.frontend.arrays.convert import as_dtype, as_tracer, is_sequence
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy.common import (
     axis_tuple,
+    conjugated,
     deliver,
     destination,
     np_,
@@ -167,7 +168,7 @@ def matmul(x1: Any, x2: Any, /, *out: Any, **keywords: Any) -> Tracer:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, /, *out: Any, axis: Any = -1, keepdims: bool = False, **keywords: Any) -> Tracer:
-    a, b = (np_.moveaxis(x, axis, -1) if x.ndim else x for x in map(as_tracer, (x1, x2)))
+    a, b = (np_.moveaxis(x, axis, -1) if x.ndim else x for x in (conjugated(as_tracer(x1)), as_tracer(x2)))
     if keepdims:
         target = out[0] if out else keywords.pop("out", None)
         return deliver(np_.expand_dims(_generalized(np.vecdot, a, "k", b, "k", **keywords), axis), target, "same_kind")
@@ -181,7 +182,7 @@ def matvec(x1: Any, x2: Any, /, *out: Any, **keywords: Any) -> Tracer:
 
 @implements("vecmat")
 def vecmat(x1: Any, x2: Any, /, *out: Any, **keywords: Any) -> Tracer:
-    return _generalized(np.vecmat, as_tracer(x1), "k", as_tracer(x2), "kj", *out, **keywords)
+    return _generalized(np.vecmat, conjugated(as_tracer(x1)), "k", as_tracer(x2), "kj", *out, **keywords)
 
 
 def _summed_over(a: Tracer, first: Sequence[int], b: Tracer, second: Sequence[int]) -> Tracer:
@@ -219,7 +220,7 @@ def inner(a: Any, b: Any, /) -> Tracer:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any, /) -> Tracer:
-    return dot(as_tracer(a).ravel(), as_tracer(b).ravel())
+    return dot(conjugated(as_tracer(a)).ravel(), as_tracer(b).ravel())
 
 
 @implements(np.outer)

@@ -8,10 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from fusile.dialects.types import part_dtype
 from fusile.frontend.arrays import Tracer, layout
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, to_shape, weak_type
 from fusile.frontend.arrays.dispatch import FUNCTIONS, implements, unsupported
-from fusile.frontend.numpy.common import check_cast, converted, is_c, is_fortran, np_, order_for, order_letter
+from fusile.frontend.numpy.common import (
+    check_cast,
+    converted,
+    from_parts,
+    is_c,
+    is_fortran,
+    np_,
+    order_for,
+    order_letter,
+)
 from fusile.frontend.numpy.indexing import assignable
 
 
@@ -24,7 +34,7 @@ def check_placement(device: Any, like: Any) -> None:
 
 def _fill(item: Any, dtype: Any, shape: Any) -> Any:
     """A float is cast to an integer dtype whatever its value, but a Python int must fit."""
-    is_cast = weak_type(item) is float and dtype.kind in "iu"
+    is_cast = weak_type(item) is float and dtype.kind in "iu" or weak_type(item) is complex and dtype.kind != "c"
     return assignable(item if weak_type(item) and not is_cast else as_tracer(item), dtype, shape)
 
 
@@ -160,8 +170,11 @@ def _astype_function(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = 
     return astype(as_tracer(x), dtype, copy=copy)
 
 
-def scalar(type_: type, item: Any = 0, /) -> Any:
+def scalar(type_: type, item: Any = 0, /, *imag: Any) -> Any:
     """A call of a scalar type, as in `np.float32(x)`."""
+    if imag:
+        part = part_dtype(type_(0, *[0] * len(imag)).dtype)
+        return from_parts(*(Tracer.new(as_value(x, part), scalar=True) for x in (item, *imag)))
     if type(item) in (bool, int, float, complex, str, bytes) or issubclass(type(item), np.generic):
         with np.errstate(all="ignore"):
             return type_(item)

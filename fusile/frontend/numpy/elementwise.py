@@ -12,7 +12,7 @@ from fusile.dialects.types import FLOAT64
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import implements
-from fusile.frontend.numpy.common import converted, deliver, np_, result_dtype, working
+from fusile.frontend.numpy.common import converted, deliver, from_parts, np_, result_dtype, working
 
 
 @implements(np.round, np.around, method="round")
@@ -20,7 +20,9 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Tracer:
     """Each step rounds to the array's dtype, as in NumPy: here, more precision would give other whole numbers."""
     x, decimals = as_tracer(a), operator.index(decimals)
     dtype = result_dtype(np.round, x, decimals=decimals)
-    if x.kind in "iu" and decimals >= 0:
+    if x.kind == "c":
+        result = from_parts(round_(x.real, decimals), round_(x.imag, decimals))
+    elif x.kind in "iu" and decimals >= 0:
         result = +x
     elif decimals == 0:
         result = np_.rint(x)
@@ -43,4 +45,6 @@ def sinc(x: Any) -> Tracer:
     # Near 0 the quotient's derivatives cancel, and those of its series do not.
     square = angle * angle
     series = 1 + square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square * (1 / 362880))))
-    return converted(np_.where(square < 0.01, series, np_.sin(angle) / angle)[()], dtype)
+    return converted(
+        np_.where((abs(square) if x.kind == "c" else square) < 0.01, series, np_.sin(angle) / angle)[()], dtype
+    )

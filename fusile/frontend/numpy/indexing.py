@@ -196,7 +196,7 @@ def normalized(item: Any) -> Any:
     array = as_tracer(item)
     if 0 in array.sizes and not isinstance(item, Tracer | np.ndarray):
         array = array.astype(INT64)
-    if array.kind == "f":
+    if array.kind in "fc":
         raise IndexError(_INVALID if array.is_scalar else "arrays used as indices must be of integer (or boolean) type")
     if array.is_scalar and array.kind != "b" and known.is_fixed(array.load()):
         return operator.index(array)

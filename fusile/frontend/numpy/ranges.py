@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.sizes import maximum
-from fusile.dialects.types import INT64, kind_of
-from fusile.frontend.arrays import Tracer, values
+from fusile.dialects.types import INT64, is_inexact
+from fusile.frontend.arrays import Tracer, values, wrap_known
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, to_shape, to_size, weak_type
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.arrays.lengths import count_within
@@ -35,6 +35,8 @@ def arange(
         item.contents("The length of `np.arange`", fix)[()] if isinstance(item, Tracer) else item
         for item in (0 if start is None else start, stop, concrete(1 if step is None else step))
     )
+    if any(np.iscomplexobj(stand_in(item)) for item in (start, stop, step)):
+        return wrap_known(np.arange(concrete(start), concrete(stop), step, dtype))
     if step == 0:
         raise ZeroDivisionError("the step of np.arange cannot be zero")
     stand_ins = (type(item)(1) if isinstance(item, np.generic) else stand_in(item) for item in (start, stop, step))
@@ -55,7 +57,7 @@ def arange(
     if length == 0 or (type(start) is int and (start, step) == (0, 1)):
         return index.astype(dtype)
     # NumPy rounds the first two values to the dtype, and steps by their difference.
-    wide = working(dtype) if kind_of(dtype) == "f" else INT64
+    wide = working(dtype) if is_inexact(dtype) else INT64
     if wide == dtype == INT64 and type(step) is int and weak_type(start) is int:
         return (index if step == 1 else index * step) + start
     first, second = (converted(converted(item, dtype), wide) for item in (start, start + step * (length != 1)))

@@ -21,7 +21,7 @@ from fusile.frontend.trace import current
 def without_nan(a: Any, replacement: Any) -> Tracer:
     x = as_tracer(a)
     # As in NumPy, whose functions that skip NaN do not know that bfloat16 has one.
-    return np_.where(x != x, replacement, x) if x.dtype.kind == "f" else x
+    return np_.where(x != x, replacement, x) if x.dtype.kind in "fc" else x
 
 
 def _register_arithmetic(ufunc: np.ufunc, function: Any, skipping: Any) -> None:
@@ -79,7 +79,7 @@ def _index_skipping_nan(combine: str, /, a: Any, axis: Any = None, out: Any = No
     result = _index_of(
         combine, without_nan(a, -math.inf if combine == "maximum" else math.inf), axis, keepdims=keepdims
     )
-    if a.dtype.kind == "f":
+    if a.dtype.kind in "fc":
         bounds.require((a != a).all(axis).any(), ValueError, lambda _: "All-NaN slice encountered")
     return deliver(result, out, "same_kind")
 

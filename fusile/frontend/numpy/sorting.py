@@ -80,6 +80,12 @@ def lexsort(keys: Any, axis: Any = -1) -> Tracer:
 
 
 def _precedes(x: Tracer, y: Tracer) -> Tracer:
+    if x.kind == "c":
+        first, second = ((2 * np_.isnan(z.real) + np_.isnan(z.imag), z.real, z.imag) for z in (x, y))
+        result = _precedes(first[2], second[2])
+        for a, b in zip(first[1::-1], second[1::-1]):
+            result = _precedes(a, b) | result & ~_precedes(b, a)
+        return result
     return (x < y) | ((y != y) & (x == x)) if x.kind == "f" else x < y
 
 
@@ -113,6 +119,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Trac
 @implements(np.digitize)
 def digitize(x: Any, bins: Any, right: bool = False) -> Tracer:
     x, bins = as_tracer(x), as_tracer(bins)
+    if "c" in (x.kind, bins.kind):
+        raise TypeError("x and bins may not be complex")
     if bins.ndim != 1:
         raise ValueError(f"bins must have one axis, not {bins.ndim}")
     rising = ~(bins[1:] < bins[:-1]).any()

@@ -53,6 +53,10 @@ def log_softmax(x: Any, axis: Any = None) -> Tracer:
 def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
     """The largest terms are counted apart from the rest, so that `log1p` keeps a result near 0 accurate."""
     a = as_tracer(a)
+    if a.kind == "c":
+        shift = _finite_peak(a.real, axis)
+        total = np_.log(np_.exp(a - shift).sum(axis, keepdims=True)) + shift
+        return (total if keepdims else total.squeeze(axis))[()]
     dtype = promoted(a, 0.0)
     x = np_.atleast_1d(converted(a, working(dtype)))
     peak = _peak(x, axis, initial=-np.inf)

@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.sizes import product
-from fusile.dialects.types import BOOL, FLOAT64, DType, kind_of
+from fusile.dialects.types import BOOL, FLOAT64, DType, is_inexact, part_dtype
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.common import NO_VALUE, axis_tuple, converted, deliver, np_, result_dtype, working
+from fusile.frontend.numpy.common import (
+    NO_VALUE,
+    axis_tuple,
+    converted,
+    deliver,
+    np_,
+    result_dtype,
+    squared_size,
+    working,
+)
 from fusile.frontend.numpy.ufuncs import as_mask
 from fusile.frontend.scalars import from_size
 
@@ -23,11 +32,11 @@ class _Sample:
 
     def __init__(self, a: Any, axis: Any, dtype: Any, where: Any, skips_nan: bool) -> None:
         x = as_tracer(a)
-        self.dtype: DType = as_dtype(dtype) if dtype is not None else x.dtype if x.kind == "f" else FLOAT64
+        self.dtype: DType = as_dtype(dtype) if dtype is not None else x.dtype if x.kind in "fc" else FLOAT64
         self.axes = axis_tuple(axis, x.ndim)
         self.mask: Any = True if where is NO_VALUE or where is True else as_mask(where)
-        if skips_nan and x.dtype.kind == "f":
-            if kind_of(self.dtype) != "f":
+        if skips_nan and x.dtype.kind in "fc":
+            if not is_inexact(self.dtype):
                 raise TypeError("If a is inexact, then dtype must be inexact")
             self.mask = (x == x) & self.mask
         self.x = converted(converted(x, self.dtype), working(self.dtype))
@@ -38,8 +47,8 @@ class _Sample:
         return Tracer.new(as_value(self.mask, BOOL, self.x.sizes)).sum(self.axes, keepdims=keepdims)
 
     def mean_of(self, terms: Tracer, keepdims: Any, count: Any) -> Tracer:
-        total = terms.sum(self.axes, self.x.dtype, keepdims=keepdims, where=self.mask)
-        return converted(total / converted(count, total.dtype if total.kind == "f" else FLOAT64), total.dtype)
+        total = terms.sum(self.axes, working(self.dtype), keepdims=keepdims, where=self.mask)
+        return converted(total / converted(count, total.dtype if total.kind in "fc" else FLOAT64), total.dtype)
 
     def mean(self, keepdims: Any) -> Tracer:
         return self.mean_of(self.x, keepdims, self.count(keepdims))
@@ -87,10 +96,11 @@ def _spread(
         sample.dtype = np.result_type(sample.dtype, centre.dtype) if isinstance(mean, Tracer) else sample.dtype
         sample.x = converted(sample.x, working(sample.dtype))
     deviations = (sample.x if dtype is None else a) - centre
+    sample.dtype = part_dtype(sample.dtype) if dtype is None else sample.dtype
     freedom = sample.count(keepdims) - ddof
     freedom = np_.maximum(as_tracer(freedom), 0) if type(freedom) is not int else max(freedom, 0)
-    result = sample.mean_of(deviations * deviations, keepdims, freedom)
-    if skips_nan and a.dtype.kind == "f":
+    result = sample.mean_of(squared_size(deviations), keepdims, freedom)
+    if skips_nan and a.dtype.kind in "fc":
         result = np_.where(as_tracer(freedom) > 0, result, np.nan)[()]
     result = np_.sqrt(result) if is_root else result
     return converted(result, sample.dtype) if out is None else deliver(result, out)

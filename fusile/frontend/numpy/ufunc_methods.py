@@ -203,6 +203,8 @@ def _may_cast_first(ufunc: np.ufunc, a: Tracer, b: Tracer) -> bool:
     """Whether casting `b` to the dtype of `a` gives what NumPy gets by casting each result, but for rounding."""
     if set(ufuncs.loop_dtypes(ufunc, [a, b], [None], "unsafe")) == {a.dtype}:
         return True
+    if a.kind == "c" or b.kind == "c":
+        return a.kind == "c" and ufunc.__name__ in _CONTINUOUS
     if a.kind == "f":
         return b.kind != "f" or ufunc.__name__ in _CONTINUOUS
     return a.kind in "iu" and b.kind != "f"

@@ -153,6 +153,7 @@ class RuledCall:
         value = as_tracer(leaf).load()
         found = current().type_of(value)
         converts = is_inexact(type_.dtype) and (weak_type(leaf) or is_weak and is_inexact(found.dtype))
+        converts = converts and (found.dtype.kind != "c" or type_.dtype.kind == "c")
         fits = len(found.shape) == len(type_.shape) and all(map(current().equal, found.shape, type_.shape))
         if not fits or found.dtype != type_.dtype and not converts:
             cause = f"In the rule of `{self._name}`, `{name}` is a {found}, but `{path}` is a {type_}."
