@@ -20,7 +20,7 @@ from fusile.backends.triton.runtime.peers import PEER
 from fusile.backends.triton.runtime.plan import Place, Plan, storage_dtype
 from fusile.backends.triton.runtime.plan_format import Bundle
 from fusile.dialects import sizes
-from fusile.dialects.types import kind_of
+from fusile.dialects.types import kind_of, part_dtype
 from fusile.errors import make_error
 from fusile.frontend.jit import jit
 from fusile.frontend.program import Program
@@ -132,7 +132,8 @@ def _locate_answers(call: Call, program: Program, plan: Plan) -> tuple[tuple[Any
     for name, array in arrays.items():
         places = [Place("argument", written[id(array)])] if id(array) in written else _places(array, results)
         for place in places:
-            layout = array.dtype.name, array.shape, array.strides
+            parts = _as_real(array)
+            layout = parts.dtype.name, parts.shape, parts.strides
             answers.setdefault((place, layout), Answer(name, place, *layout, 0, 0))
     outputs = {("argument", number) for number in written.values()} | {("result", n) for n in range(len(results))}
     if outputs - {answer.place[:2] for answer in answers.values()}:
@@ -162,7 +163,7 @@ def _arrays(call: Call, run: Callable[[], Any]) -> dict[str, Any]:
 
 
 def _with_values(answer: Answer, expected: Any, tolerance: float, compact: bool) -> tuple[Answer, np.ndarray]:
-    values = np.array(expected, order="C")
+    values = np.array(_as_real(np.asarray(expected)), order="C")
     if (values.dtype.name, values.shape) != (answer.dtype, answer.shape):
         raise make_error(f"NumPy and fusile disagree on the type of {answer.name}.", "see what fs.check says.")
     if kind_of(values.dtype) == "f":
@@ -179,13 +180,20 @@ def _with_values(answer: Answer, expected: Any, tolerance: float, compact: bool)
     return answer, _stored(values)
 
 
+def _as_real(array: Any) -> Any:
+    return array[..., None].view(part_dtype(array.dtype)) if array.dtype.kind == "c" else array
+
+
 def _stored(array: np.ndarray) -> np.ndarray:
     return array.view(storage_dtype(array.dtype.name))
 
 
 def _write_code(draft: Path, bundle: Bundle, program: Program, torch_source: str | None) -> None:
+    paired = [number for number, array in enumerate(bundle.plan.arguments) if "complex" in array.dtype]
     try:
-        torch_source = torch_source or peer.to_torch(program.stages["optimized"], bundle.symbols, bundle.answers)
+        torch_source = torch_source or peer.to_torch(
+            program.stages["optimized"], bundle.symbols, bundle.answers, paired
+        )
         (draft / PEER).write_text(torch_source, "utf-8")
         note = "The function in PyTorch. You may add other spellings of it"
     except peer.NoEquivalent as error:

@@ -75,11 +75,11 @@ class NoEquivalent(Exception):
     """PyTorch has nothing for an op."""
 
 
-def to_torch(text: str, symbols: Mapping[str, int], answers: Sequence[Answer]) -> str:
-    """The text of `peer.py`, from that of a module in the array dialect."""
+def to_torch(text: str, symbols: Mapping[str, int], answers: Sequence[Answer], paired: Sequence[int] = ()) -> str:
+    """The text of `peer.py`, from that of a module in the array dialect. The `paired` arguments come as complex."""
     with workspace():
         module = parse(text)
-        return _Printer(reading.functions(module)["main"], symbols).module(answers)
+        return _Printer(reading.functions(module)["main"], symbols).module(answers, paired)
 
 
 class _Printer:
@@ -94,8 +94,11 @@ class _Printer:
         self._narrow: dict[ir.Value, tuple[str, np.dtype]] = {}
         """For a float32 value, a variable that holds it in a narrower type."""
 
-    def module(self, answers: Sequence[Answer]) -> str:
+    def module(self, answers: Sequence[Answer], paired: Sequence[int]) -> str:
         main, writes = self._main, self._main.writes()
+        for number in paired:
+            self._names[main.arguments[number]] = self._define(f"torch.view_as_real(x{number})")
+        targets = [self._names[argument] for argument in main.arguments]
         self._print(main)
         for value in main.results:
             source = value
@@ -107,7 +110,7 @@ class _Printer:
         results = [value for number, value in enumerate(main.results) if number not in writes]
         updates = {position: self._names[main.results[number]] for number, position in writes.items()}
         returned = [
-            self._view(results[number], answer) if space == "result" else f"x{number}.copy_({updates[number]})"
+            self._view(results[number], answer) if space == "result" else f"{targets[number]}.copy_({updates[number]})"
             for answer in answers
             for space, number, _ in [answer.place]
         ]

@@ -43,7 +43,7 @@ def _ask_of_stand_ins(function: Any, /, *arguments: Any, **keywords: Any) -> Any
     return function(*map(stand_in, arguments), **keywords)
 
 
-for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
+for _function in (np.result_type, np.can_cast, np.common_type):
     implements(_function)(functools.partial(_ask_of_stand_ins, _function))
 
 

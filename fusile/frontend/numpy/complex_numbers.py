@@ -12,7 +12,7 @@ from fusile.dialects.types import part_dtype
 from fusile.frontend.arrays import Tracer, values, views, weak
 from fusile.frontend.arrays.convert import as_tracer, weak_type
 from fusile.frontend.arrays.dispatch import implements
-from fusile.frontend.numpy.common import conjugated, converted, from_parts, np_, order_for
+from fusile.frontend.numpy.common import conjugated, converted, from_parts, np_, order_for, stand_in
 from fusile.frontend.numpy.indexing import assignable
 
 
@@ -63,14 +63,24 @@ def angle(z: Any, deg: bool = False) -> Tracer:
     return result * (180 / math.pi) if deg else result
 
 
+@implements(np.iscomplexobj)
+def iscomplexobj(x: Any) -> bool:
+    if type(x) in (list, tuple):
+        return any(map(iscomplexobj, x))
+    return np.iscomplexobj(stand_in(x))
+
+
+implements(np.isrealobj)(lambda x: not iscomplexobj(x))
+
+
 @implements(np.iscomplex)
 def iscomplex(x: Any) -> Tracer:
     return as_tracer(x).imag != 0
 
 
 @implements(np.isreal)
-def isreal(x: Any) -> Tracer:
-    return as_tracer(x).imag == 0
+def isreal(x: Any) -> Any:
+    return _part("imag", x) == 0
 
 
 @implements(np.sort_complex)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import FLOAT64
+from fusile.dialects.types import FLOAT64, part_dtype
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import implements, unsupported
-from fusile.frontend.numpy.common import axis_tuple, converted, np_, working
+from fusile.frontend.numpy.common import axis_tuple, converted, np_, squared_size, working
 from fusile.frontend.scalars import concrete
 
 
@@ -36,23 +36,23 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Trace
 
 
 def _norm(measure: Any, x: Tracer, order: Any, axes: tuple[int, ...], keepdims: bool) -> Tracer:
-    dtype = x.dtype if x.dtype.kind == "f" else FLOAT64
+    dtype = x.dtype if x.dtype.kind in "fc" else FLOAT64
     order = order.contents("A norm's order").item() if isinstance(order, Tracer) else concrete(order)
     result = measure(converted(x, working(dtype)), order, axes)
-    return converted(result if keepdims else result.squeeze(axes)[()], dtype)
+    return converted(result if keepdims else result.squeeze(axes)[()], part_dtype(dtype))
 
 
 def _of_vectors(x: Tracer, order: Any, axes: tuple[int, ...]) -> Tracer:
     if isinstance(order, str):
         raise ValueError(f"Invalid norm order '{order}' for vectors")
     if order is None or order == 2:
-        return np_.sqrt((x * x).sum(axes, keepdims=True))
+        return np_.sqrt(squared_size(x).sum(axes, keepdims=True))
     if order == math.inf:
         return abs(x).max(axes, keepdims=True, initial=0)
     if order == -math.inf:
         return abs(x).min(axes, keepdims=True)
     if order == 0:
-        return (x != 0).sum(axes, x.dtype, keepdims=True)
+        return (x != 0).sum(axes, part_dtype(x.dtype), keepdims=True)
     return (abs(x) ** float(order)).sum(axes, keepdims=True) ** (1 / float(order))
 
 

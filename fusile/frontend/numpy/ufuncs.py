@@ -13,7 +13,7 @@ from fusile.dialects.elementwise import ELEMENTWISE
 from fusile.dialects.types import BOOL, DType, Shape
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, weak_type
-from fusile.frontend.arrays.dispatch import implements
+from fusile.frontend.arrays.dispatch import implements, unsupported
 from fusile.frontend.arrays.values import op
 from fusile.frontend.numpy import complex_numbers, powers, special
 from fusile.frontend.numpy.common import NO_VALUE, check_cast, destination, operand, order_for, shape_of, working
@@ -91,6 +91,8 @@ def apply(name: str, operands: Sequence[ir.Value], dtypes: Sequence[DType]) -> l
     if name not in UNWIDENED:
         operands = [values.cast(value, working(values.dtype_of(value))) for value in operands]
     formulas = FORMULAS | complex_numbers.FORMULAS if dtype.kind == "c" else FORMULAS
+    if name not in formulas:
+        raise unsupported(f"`{name}` of {dtype}", "compute it outside the compiled function.")
     results = formulas[name](*map(Tracer.new, operands))
     return [values.cast(x.load(), dtype) for x, dtype in zip(results if len(dtypes) > 1 else [results], dtypes)]
 

@@ -13,7 +13,14 @@ from fusile.dialects.types import Shape, TensorType
 from fusile.frontend import containers
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.trace import active, current, fail
-from fusile.frontend.transforms.differentiated import Differentiated, dense, fitted, rebuilt, require_floats
+from fusile.frontend.transforms.differentiated import (
+    Differentiated,
+    dense,
+    fitted,
+    rebuilt,
+    require_floats,
+    require_real,
+)
 from fusile.frontend.transforms.pullback import cotangent_of, detached_vjp
 from fusile.frontend.transforms.transformed import Transformed, run
 from fusile.passes.batch import batch, place_batch
@@ -107,6 +114,9 @@ def _value_and_grad(traced: Differentiated, options: _Options) -> Any:
         fix = "sum the result, return the rest as (scalar, aux) with has_aux=True, or use fs.jacrev."
         raise fail(cause, fix, TypeError)
     require_floats(options.name, result, _AS_AUX)
+    require_real(
+        options.name, result, "return its `.real`, `.imag` or `abs`. If it is holomorphic, `.real` gives its slope."
+    )
     results, pullback = reverse(current().builder, traced.body, traced.primals, [True] * len(traced.primals))
     gradients = traced.like_inputs(pullback([values.constant(1, result.types[0].dtype)]))
     outputs = traced.outputs(results)
@@ -155,6 +165,8 @@ def _call(function: _Function, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 def _jacfwd(traced: Differentiated, options: _Options) -> Any:
     require_floats(options.name, traced.result, _AS_AUX)
+    for part in traced.inputs:
+        require_real(options.name, part, "pass its real and imaginary parts as two arguments, or use fs.jvp.")
     b, types, primals = current().builder, traced.result.types, traced.primals
 
     def column(number: int, tangent: ir.Value) -> list[ir.Value]:
@@ -168,6 +180,7 @@ def _jacfwd(traced: Differentiated, options: _Options) -> Any:
 
 def _jacrev(traced: Differentiated, options: _Options) -> Any:
     require_floats(options.name, traced.result, _AS_AUX)
+    require_real(options.name, traced.result, "return its real and imaginary parts as two results, or use fs.vjp.")
     b, types, primals = current().builder, traced.result.types, traced.primals
     results, pullback = reverse(b, traced.body, primals, [True] * len(primals))
 

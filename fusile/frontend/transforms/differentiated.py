@@ -90,6 +90,13 @@ def require_floats(name: str, tree: Split, fix: str) -> None:
             raise fail(f"`{path}` is {type_}, but {name} differentiates only floats.", fix, TypeError)
 
 
+def require_real(name: str, tree: Split, fix: str) -> None:
+    """One pass for each element would find the derivative of its real part alone."""
+    for path, type_ in zip(tree.paths, tree.types):
+        if type_.dtype.kind == "c":
+            raise fail(f"`{path}` is {type_}, but {name} needs it to be real, not complex.", fix, TypeError)
+
+
 def fitted(tree: Any, path: str, like: Split, other: str) -> list[ir.Value | None]:
     """The leaves of the tangent or cotangent `tree`, in the types of `like`. Those of integers are ignored."""
     given = split(tree, path)
@@ -97,7 +104,8 @@ def fitted(tree: Any, path: str, like: Split, other: str) -> list[ir.Value | Non
     found: list[ir.Value | None] = []
     for n, (value, own, wanted) in enumerate(zip(given.values, given.types, like.types)):
         is_float, same_shape = is_inexact(wanted.dtype), values.same_shape(own.shape, wanted.shape)
-        if not same_shape or is_float and own.dtype != wanted.dtype and not given.weak[n]:
+        adapts = given.weak[n] and (own.dtype.kind != "c" or wanted.dtype.kind == "c")
+        if not same_shape or is_float and own.dtype != wanted.dtype and not adapts:
             cause = f"`{given.paths[n]}` is {own}, but it goes with `{like.paths[n]}`, which is {wanted}."
             raise fail(cause, "give both one shape and dtype.", TypeError if same_shape else ValueError)
         found.append(values.cast(values.restate(value, wanted.shape), wanted.dtype) if is_float else None)

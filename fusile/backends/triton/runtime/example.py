@@ -21,7 +21,10 @@ PERIOD = 16381
 
 @dataclass(frozen=True)
 class Answer:
-    """What a view of a result, or a written argument, must hold after a run."""
+    """What a view of a result, or a written argument, must hold after a run.
+
+    A complex one is given as its parts, along a last axis of 2.
+    """
 
     name: str
     place: Place
@@ -126,7 +129,7 @@ def floats(values: np.ndarray, dtype: str) -> np.ndarray:
 def _one_period(array: np.ndarray) -> np.ndarray:
     if array.size <= PERIOD:
         return array
-    bits = array.reshape(-1).view(f"u{array.itemsize}")
+    bits = array.reshape(-1).view(f"V{array.itemsize}")
     return array.reshape(-1)[:PERIOD] if np.array_equal(bits[PERIOD:], bits[:-PERIOD]) else array
 
 

@@ -65,6 +65,7 @@ def check(
     returned = returned if isinstance(returned, tuple | list) else [returned]
     if len(returned) != len(bundle.answers):
         return [f"it returns {len(returned)} values, not {len(bundle.answers)}"], call
+    returned = [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in returned]
     values = [(tensor.double() if tensor.is_floating_point() else tensor).cpu().numpy() for tensor in returned]
     return example.compare(values, max((_NARROW_TOLERANCES.get(dtype, 0) for dtype in dtypes), default=0)), call
 

@@ -199,7 +199,7 @@ def _faults(bundle: Bundle) -> Iterator[str]:
         for place in places
         if not 0 <= place.number < len(spaces[place.space])
     )
-    dtypes = {item.dtype for item in arrays} | {answer.dtype for answer in bundle.answers}
+    dtypes = {item.dtype for item in arrays} - {"complex64", "complex128"} | {answer.dtype for answer in bundle.answers}
     dtypes.update(dtype for kernel in plan.kernels.values() for dtype in kernel.buffers)
     yield from (f"there is no dtype {dtype!r}" for dtype in sorted(dtypes - TYPES.keys()))
     lengths = [*plan.temporaries, *(size for array in arrays for size in array.shape)]
