@@ -13,7 +13,7 @@ import pytest
 import fusile as fs
 from fusile.backends import strided
 from fusile.backends.triton import dlpack
-from fusile.dialects.types import ELEMENT_NAMES
+from fusile.dialects.types import DTYPES
 from tests.backends.triton.simulated import VENDORS, simulated
 
 X = np.arange(24, dtype="f4").reshape(4, 6)
@@ -69,7 +69,7 @@ def double(x):
 
 def test_every_dtype_and_layout_goes_there_and_back(gpu):
     layouts = [X.T, X[::-1], X[::2, ::-3], np.broadcast_to(X[0], (2, 6)), X.astype(">f4"), X[:0], X[1, 2, ...]]
-    for x in [*map(X.astype, ELEMENT_NAMES), *layouts]:
+    for x in [*map(X.astype, DTYPES), *layouts]:
         d, dense = fs.to_device(x), x.astype(x.dtype.newbyteorder("="))
         described = operator.attrgetter("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "flags.c_contiguous")
         assert described(d) == described(dense) and strided.has_strides(d, dense.strides) and d.flags.writeable

@@ -11,7 +11,7 @@ import pytest
 import fusile as fs
 from fusile.backends import strided
 from fusile.backends.triton import dlpack
-from fusile.dialects.types import BFLOAT16, ELEMENT_NAMES
+from fusile.dialects.types import BFLOAT16, DTYPES
 from tests.backends.cpu.programs import run_python
 
 needs_versions = pytest.mark.skipif(not dlpack._NUMPY_HAS_VERSIONS, reason="NumPy 2.0 makes only legacy capsules")
@@ -48,7 +48,7 @@ def test_the_structures_are_laid_out_as_in_the_header():
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("dtype", ELEMENT_NAMES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_and_layout_comes_back_with_no_copy(dtype, version):
     base = np.arange(24).reshape(4, 6).astype(dtype)
     for x in (base, base.T, base[::-2, 1::2], base[1, 2, ...]):
@@ -176,7 +176,7 @@ def test_each_vendor_has_its_own_numbers_for_streams():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("dtype", ELEMENT_NAMES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_pytorch_shares_memory_both_ways(dtype, version):
     torch = pytest.importorskip("torch")
     x = np.arange(24).reshape(4, 6).astype(dtype)[1:, ::2].T

@@ -145,11 +145,26 @@ def test_a_donated_array_holds_the_result():
     assert_same(result, Z * Z + 1j)
 
 
-def test_symbolic_sizes(target):
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", COMPLEX)
+def test_large_arrays(dtype):
+    table = """
+        z @ w.T, z.T @ w, z @ w[0], w[:, 0] @ z, z[:3] @ w.T, z.real @ w.T, f @ w[0], w[:, 0] @ f
+        z.sum(0), z.sum(1), z.cumsum(0), f.sum(0), f.sum(1), z.argmax(), np.argsort(z[0], stable=True), z.var(0)
+        y = np.exp(1j * z.real).ravel()[:1000]; y.cumprod(), y.prod(), np.maximum.accumulate(y)
+        z[1:-1] += 1j * (z[2:] + z[:-2]); f *= w; w[:, ::2] *= 1j
+        np.einsum("ijk,k->ij", np.lib.stride_tricks.sliding_window_view(z, 5, 1), w[0, :5])
+    """
+    z, w = (sample((131, 259), dtype, seed) for seed in range(2))
+    check_table(table, scale=100, layout=False, z=z, w=w, f=np.asfortranarray(z))
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("triton-interpreter", marks=pytest.mark.slow)])
+def test_symbolic_sizes(name):
     def function(z):
         z[::2] *= 1j
         return z.prod(), z.cumprod(), z.max(initial=0), z @ z, z.view(float).sum()
 
-    program = fs.jit(function, target=target).compile(fs.Spec(("N",), "complex128"))
+    program = fs.jit(function, target=name).compile(fs.Spec(("N",), "complex128"))
     for length in (0, 1, 70):
         check(function, np.exp(1j * np.arange(length)), scale=10, jitted=program)

@@ -8,7 +8,7 @@ from tests.oracle import assert_same, sample
 
 Z, W = sample((2, 3), complex) / 3 + 0.1 + 0.05j, sample((2, 3), complex, seed=1) / 3 - 0.2j + 0.03
 HOLOMORPHIC = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh"
-HOLOMORPHIC += " arccosh arctanh reciprocal"
+HOLOMORPHIC += " arctanh reciprocal"
 
 
 def mixed(xp, z, x):
@@ -17,6 +17,7 @@ def mixed(xp, z, x):
     return xp.stack([*rows, *(getattr(xp, name)(z) for name in HOLOMORPHIC.split())]), z @ w.T, xp.vdot(z, w), w.var()
 
 
+@pytest.mark.slow
 def test_both_modes_agree_with_jax():
     jax = pytest.importorskip("jax")
     x = W.real.copy()
@@ -40,6 +41,14 @@ def test_both_modes_agree_with_jax():
 def test_a_gradient_is_the_conjugate_of_the_steepest_ascent(target):
     gradient = fs.jit(fs.grad(lambda z: (abs(z @ W.T) ** 2).sum()), target=target)(Z)
     assert_same(gradient, 2 * (Z @ W.T).conj() @ W, scale=1)
+
+
+def test_the_slope_of_arccosh_on_the_left():
+    """JAX's has the wrong sign there."""
+    z, step = np.array([-0.5 + 0.25j, -3 - 1j]), 1e-6
+    differences = (np.arccosh(z + step) - np.arccosh(z - step)) / (2 * step)
+    with fs.eager():
+        np.testing.assert_allclose(fs.jvp(np.arccosh, (z,), (np.ones_like(z),))[1], differences, 1e-8)
 
 
 def test_a_slope_holds_on_the_real_axis():
