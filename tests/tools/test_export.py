@@ -74,7 +74,13 @@ def lookup(table, rows):
     return np.tanh(table[rows]), np.cumsum(rows), np.sort(table[0])
 
 
+def turn(z, angle):
+    z[1:] *= np.exp(1j * angle)
+    return z * z, z.sum(), (z * 2).imag
+
+
 CASES = {
+    "complex": (turn, X[:2] + 1j * X[2:4], 0.5),
     "views": (views, X),
     "writes": (writes, X.copy()[::-1], 0.5),
     "swap": (swap, X[0].copy(), X[1].copy()),

@@ -107,8 +107,8 @@ def _load_unguarded(access: Access, at: Position) -> Val:
         lowest = min(0, slope * (live - 1))
         if slope == 2 and live == width > 1:
             # As the parts of complex numbers lie. Two whole vectors that overlap need far fewer shuffles.
-            halves = (emit.load(access.address(at, start), dtype, width) for start in (0, width - 1))
-            return emit.shuffle(*halves, [2 * lane + (2 * lane >= width) for lane in range(width)])
+            low, high = (emit.load(access.address(at, start), dtype, width) for start in (0, width - 1))
+            return emit.shuffle(low, high, [2 * lane + (2 * lane >= width) for lane in range(width)])
         span = emit.load(access.address(at, lowest), dtype, abs(slope) * (live - 1) + 1)
         return pick(span, [lane * slope - lowest for lane in range(live)], width)
     result = emit.constant(0, dtype, width)

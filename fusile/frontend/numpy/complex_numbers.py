@@ -12,7 +12,7 @@ from fusile.dialects.types import part_dtype
 from fusile.frontend.arrays import Tracer, values, views, weak
 from fusile.frontend.arrays.convert import as_tracer, weak_type
 from fusile.frontend.arrays.dispatch import implements
-from fusile.frontend.numpy.common import conjugated, converted, from_parts, np_, order_for, stand_in
+from fusile.frontend.numpy.common import conjugated, converted, from_parts, np_, order_for, promoted, stand_in
 from fusile.frontend.numpy.indexing import assignable
 
 
@@ -61,6 +61,22 @@ def angle(z: Any, deg: bool = False) -> Tracer:
     x = as_tracer(z)
     result = np_.arctan2(x.imag, x.real) if x.kind == "c" else np_.arctan2(0, x)
     return result * (180 / math.pi) if deg else result
+
+
+@implements(np.unwrap)
+def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * math.pi) -> Tracer:
+    """Each step is brought within half a period, unless it is shorter than `discont`."""
+    x = as_tracer(p)
+    steps = np_.diff(x, axis=axis)
+    dtype = promoted(steps, period)
+    half = period // 2 if dtype.kind in "iu" else period / 2
+    shortest = (steps + half) % period - half
+    # A step of just half a period keeps its direction.
+    shortest = np_.where((shortest == -half) & (steps > 0) & (2 * half == period), half, shortest)
+    corrections = np_.where(abs(steps) < (period / 2 if discont is None else discont), 0, shortest - steps)
+    result = x.astype(dtype)
+    np_.moveaxis(result, axis, 0)[1:] += np_.moveaxis(corrections.cumsum(axis), axis, 0)
+    return result
 
 
 @implements(np.iscomplexobj)
@@ -114,6 +130,14 @@ def _sign(z: Tracer) -> Tracer:
     )
 
 
+def _exact_log1p(z: Tracer) -> Tracer:
+    """NumPy's rounds 1 + z first, and so loses the digits of a small z."""
+    rounded, excess = np_.log1p(z), z.real * (2 + z.real) + z.imag * z.imag
+    return from_parts(np_.where(abs(excess) < 0.75, 0.5 * np_.log1p(excess), rounded.real), rounded.imag)
+
+
+SCIPYS_LOG1P = "scipy.special.log1p"
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     "absolute": lambda z: np_.hypot(z.real, z.imag),
     "conjugate": conjugated,
@@ -122,5 +146,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "isfinite": lambda z: np_.isfinite(z.real) & np_.isfinite(z.imag),
     "reciprocal": _reciprocal,
     "sign": _sign,
+    SCIPYS_LOG1P: _exact_log1p,
 }
 """They take the place of the formulas for real numbers."""

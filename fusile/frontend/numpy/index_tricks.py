@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from fusile.frontend.arrays import Tracer
-from fusile.frontend.arrays.convert import as_tracer
+from fusile.frontend.arrays.convert import as_tracer, weak_type
 from fusile.frontend.arrays.dispatch import implements, unsupported
-from fusile.frontend.numpy.common import converted, np_, operand, promoted
+from fusile.frontend.numpy.common import converted, np_, operand, promoted, stand_in
 from fusile.frontend.numpy.ranges import arange, linspace, meshgrid
 
 implements(type(np.s_).__getitem__)(type(np.s_).__getitem__)
@@ -18,8 +19,9 @@ implements(type(np.s_).__getitem__)(type(np.s_).__getitem__)
 def _range(span: slice) -> Tracer:
     """An imaginary step is a count of points that includes the stop."""
     start = 0 if span.start is None else span.start
-    if isinstance(span.step, complex):
-        return linspace(start, span.stop, int(abs(span.step)))
+    if np.iscomplexobj(stand_in(span.step)):
+        count = abs(span.step)
+        return linspace(start, span.stop, math.trunc(count) if weak_type(count) else int(count))
     return arange(start, span.stop, span.step)
 
 

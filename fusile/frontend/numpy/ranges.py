@@ -36,7 +36,7 @@ def arange(
         for item in (0 if start is None else start, stop, concrete(1 if step is None else step))
     )
     if any(np.iscomplexobj(stand_in(item)) for item in (start, stop, step)):
-        return wrap_known(np.arange(concrete(start), concrete(stop), step, dtype))
+        return wrap_known(np_.arange(concrete(start), concrete(stop), step, dtype))
     if step == 0:
         raise ZeroDivisionError("the step of np.arange cannot be zero")
     stand_ins = (type(item)(1) if isinstance(item, np.generic) else stand_in(item) for item in (start, stop, step))

@@ -96,10 +96,10 @@ def _spread(
         sample.dtype = np.result_type(sample.dtype, centre.dtype) if isinstance(mean, Tracer) else sample.dtype
         sample.x = converted(sample.x, working(sample.dtype))
     deviations = (sample.x if dtype is None else a) - centre
-    sample.dtype = part_dtype(sample.dtype) if dtype is None else sample.dtype
+    sample.dtype = part_dtype(sample.dtype) if dtype is None and a.kind == "c" else sample.dtype
     freedom = sample.count(keepdims) - ddof
     freedom = np_.maximum(as_tracer(freedom), 0) if type(freedom) is not int else max(freedom, 0)
-    result = sample.mean_of(squared_size(deviations), keepdims, freedom)
+    result = sample.mean_of(squared_size(deviations) if a.kind == "c" else deviations * deviations, keepdims, freedom)
     if skips_nan and a.dtype.kind in "fc":
         result = np_.where(as_tracer(freedom) > 0, result, np.nan)[()]
     result = np_.sqrt(result) if is_root else result

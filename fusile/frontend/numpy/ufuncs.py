@@ -66,9 +66,11 @@ def call(
         # An exponent that is masked off must not be reported as negative.
         operands[1] = op("where", chosen, operands[1], values.constant(0, dtypes[1], shape))
 
-    layout = order_for(order, len(shape), present)
+    layout, name = order_for(order, len(shape), present), ufunc.__name__
+    if name == "log1p" and ufunc is not np.log1p and dtypes[0].kind == "c":
+        name = complex_numbers.SCIPYS_LOG1P
     results = []
-    for result, target in zip(apply(ufunc.__name__, operands, dtypes[ufunc.nin :]), targets):
+    for result, target in zip(apply(name, operands, dtypes[ufunc.nin :]), targets):
         if target is None:
             if chosen is not None:
                 result = op("where", chosen, result, values.constant(0, values.dtype_of(result), shape))

@@ -29,9 +29,9 @@ def contract(r: Splitter, z: Split, w: Split, subscripts: str) -> Split:
             return _in_one_product(r, large, small, run, result, sizes)
     if all(sizes[label] == 1 for label in small.labels if label not in large.labels):
         labels = result + "".join(label for label in left if label not in result)
-        factors = (r.pair(x.z).map(functools.partial(_arranged, r, x.labels, labels, sizes)) for x in operands)
+        z, w = (r.pair(x.z).map(functools.partial(_arranged, r, x.labels, labels, sizes)) for x in operands)
         summed = tuple(range(len(result), len(labels)))
-        return multiply(*factors).map(lambda part: r.term("reduce", part, combine="add", axes=summed))
+        return multiply(z, w).map(lambda part: r.term("reduce", part, combine="add", axes=summed))
     return multiply(r.pair(z), r.pair(w), functools.partial(_real_product, r, subscripts, sizes))
 
 

@@ -57,8 +57,10 @@ def test_functions():
         z.astype(np.complex64) * 1j, x.astype(np.float32) * 1j, z.astype(bool), z.astype(int), np.complex64(x)
         z.sum(0), z.prod(1), z.max(), z.cumsum(1), z.cumprod(0), z.mean(), z.std(1), np.linalg.norm(z), z.any()
         np.vdot(z, w), np.vecdot(z, w), np.linspace(0, 1j, 4), np.full(2, 1j), np.arange(3, dtype=complex)
+        np.mgrid[0:1:n * 1j], np.unwrap(3 * x), np.unwrap((4 * x).astype(int), axis=0, period=4)
+        1e12 * special.log1p(z / 1e12)
     """
-    check_table(table, scale=1, z=Z, w=W, x=X)
+    check_table(table, scale=1, z=Z, w=W, x=X, n=3)
 
 
 def test_products():
