@@ -29,7 +29,7 @@ def _elementwise(row: Elementwise) -> OpDef:
                 require(False, f"operands must have one shape, not {operands[0]} and {operand}")
         return TensorType(operands[0].shape, row.result_dtype(*(operand.dtype for operand in operands)))
 
-    names = ("condition", "x", "y") if row.arity == 3 else ("x", "y")[: row.arity]
+    names = ("condition", "x", "y") if row.name == "where" else ("x", "y", "z")[: row.arity]
     return OpDef(row.name, names, infer, evaluate=row.evaluate, role=Role.MAP, cost=row.cost)
 
 
@@ -251,6 +251,11 @@ _CASTS = [
 # The product that derivatives use, in which a zero wins over infinity and NaN. Tiling spells it out.
 _SCALE = Elementwise("scale", 2, "fc", 4, lambda x, y: np.where((x == 0) | (y == 0), x.dtype.type(0), x * y))
 
+# x*y + z, rounded once if the machine can. Only passes make it.
+_MULTIPLY_ADD = Elementwise(
+    "multiply_add", 3, "f", 1, lambda x, y, z: (x.astype(np.longdouble) * y + z).astype(x.dtype)
+)
+
 _ALONG_AXIS = {"combine": Kind.TEXT, "axis": Kind.INT}
 
 _STRUCTURED = [
@@ -299,5 +304,11 @@ _STRUCTURED = [
 
 OPS = {
     op.name: op
-    for op in [*_SOURCES, *map(_elementwise, [*ELEMENTWISE.values(), _SCALE]), *_CASTS, *reindexing.OPS, *_STRUCTURED]
+    for op in [
+        *_SOURCES,
+        *map(_elementwise, [*ELEMENTWISE.values(), _SCALE, _MULTIPLY_ADD]),
+        *_CASTS,
+        *reindexing.OPS,
+        *_STRUCTURED,
+    ]
 }

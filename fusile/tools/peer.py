@@ -249,6 +249,8 @@ class _Printer:
                 return f"torch.tensor({value}, dtype={dtype}, device=device).expand({shape})"
             case "scale", [x, y]:
                 return f"torch.where(({x} == 0) | ({y} == 0), 0, {x} * {y})"
+            case "multiply_add", [x, y, z]:
+                return f"torch.addcmul({z}, {x}, {y})"
             case "iota", _:
                 return f"torch.arange({shape[0]}, device=device)"
             case "bitcast", [x]:

@@ -73,13 +73,13 @@ def ints(*shape):
 
 
 def map_case(name):
-    like = floats(2, 3) if name == "scale" or "f" in ELEMENTWISE[name].kinds else ints(2, 3)
+    like = floats(2, 3) if name not in ELEMENTWISE or "f" in ELEMENTWISE[name].kinds else ints(2, 3)
     return [TensorType((2, 3), BOOL), like, like] if name == "where" else [like] * len(OPS[name].operands), {}
 
 
 GRID = floats(3, 4)
 CASES = {
-    **{name: [map_case(name)] for name in (*ELEMENTWISE, "scale")},
+    **{name: [map_case(name)] for name in (*ELEMENTWISE, "scale", "multiply_add")},
     "cast": [([ints(3)], {"dtype": FLOAT64})],
     "bitcast": [([floats(3)], {"dtype": INT64})],
     "complex": [([GRID, GRID], {})],

@@ -83,6 +83,7 @@ CASES = {
         if "f" in row.kinds and name != "where"
     },
     "scale": [case(X, Y), case(WITH_ZEROS, Y)],
+    "multiply_add": [case(X, Y, WITH_ZEROS)],
     "where": [case(X > 0, X, Y)],
     "cast": [case(X, dtype=FLOAT64), case(X * 9, dtype=INT64), case(REPEATED, dtype=FLOAT64)],
     "again": [case(X, number=0)],

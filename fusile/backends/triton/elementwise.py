@@ -52,6 +52,7 @@ _FOR_INTEGERS = {
 }
 _FOR_FLOATS = {
     "absolute": "tl.abs",
+    "multiply_add": "tl.fma",
     "floor": "tl.floor",
     "ceil": "tl.ceil",
     "rint": "libdevice.nearbyint",

@@ -198,6 +198,8 @@ class KernelPrinter:
         axes = self._axes(op.result)
         return elementwise.apply(op.name, *(self._term(operand, axes) for operand in op.operands))
 
+    _print_multiply_add = _elementwise
+
     def _print_reduce(self, op: Op) -> str:
         (x,), spell = op.operands, elementwise.reduce if op.name == "reduce" else elementwise.scan
         return spell(op.attributes["combine"], self._term(x), self._axes(x).index(op.attributes["axis"]))

@@ -42,6 +42,12 @@ def multiply(z: Pair, w: Pair, times: Callable[[Term, Term], Term] = f.multiply)
     return Pair(times(a, c) - times(b, d), times(a, d) + times(b, c))
 
 
+def _fused_multiply(z: Pair, w: Pair) -> Pair:
+    """It rounds just as NumPy's ufunc does, which shows in an iteration that is chaotic, such as Mandelbrot's."""
+    (a, b), (c, d) = z, w
+    return Pair(f.multiply_add(a, c, -(b * d)), f.multiply_add(a, d, b * c))
+
+
 def divide(z: Pair, w: Pair) -> Pair:
     """Smith's method: dividing through by the divisor's larger part leaves no square to overflow."""
     is_wide = abs(w.real) >= abs(w.imag)
@@ -69,7 +75,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": lambda z, w: Pair(z.real + w.real, z.imag + w.imag),
     "subtract": lambda z, w: Pair(z.real - w.real, z.imag - w.imag),
     "negative": lambda z: z.map(f.negative),
-    "multiply": multiply,
+    "multiply": _fused_multiply,
     "scale": lambda z, w: multiply(z, w, f.scale),
     "divide": divide,
     "equal": lambda z, w: f.equal(z.real, w.real) & f.equal(z.imag, w.imag),

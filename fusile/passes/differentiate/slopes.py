@@ -59,6 +59,7 @@ SLOPES: dict[str, Sequence[Any]] = {
     "subtract": (1, -1),
     "negative": (-1,),
     "multiply": (lambda x, y, out: y, lambda x, y, out: x),
+    "multiply_add": (lambda x, y, z, out: y, lambda x, y, z, out: x, 1),
     "scale": (lambda x, y, out: y, lambda x, y, out: x),
     # Both start with the same product, and a row's divisor has one reciprocal.
     "divide": (lambda x, y, out: 1 / y, lambda x, y, out: (1 / y, -out)),

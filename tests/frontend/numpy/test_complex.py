@@ -51,6 +51,13 @@ def test_special_values_of_two_operands():
     check_table(table, a=GRID[:, None], b=GRID, m=np.random.default_rng(0).permutation(GRID).reshape(-1, 2))
 
 
+def test_a_product_rounds_as_numpys_does(target):
+    z, w = np.random.default_rng(0).normal(size=(2, 64, 2)).view(complex)[..., 0]
+    if not (z * z.conj()).imag.any():
+        pytest.skip("NumPy has no fused multiply-add on this machine")
+    np.testing.assert_array_equal(fs.jit(lambda z, w: (z**2 + w) * z, target=target)(z, w), (z**2 + w) * z)
+
+
 def test_functions():
     table = """
         z * w + 2j - x, z.conj(), np.expm1(z), np.log1p(w), np.round(z / 3, 1), np.iscomplex(z)
