@@ -22,7 +22,9 @@ def contract(r: Splitter, z: Split, w: Split, subscripts: str) -> Split:
     left, right, result = split_subscripts(subscripts)
     sizes = dict(zip(left + right, r.shape_of(r.pair(z).real) + r.shape_of(r.pair(w).real)))
     operands = _Operand(z, left), _Operand(w, right)
-    large, small = sorted(operands, key=lambda x: -r.typical(product(map(sizes.__getitem__, x.labels))))
+    large, small = sorted(
+        operands, key=lambda x: (-r.typical(product(map(sizes.__getitem__, x.labels))), isinstance(x.z, Pair))
+    )
     if isinstance(large.z, Interleaved) and not set(large.labels) <= set(small.labels) and unused_label(sizes):
         run = large.labels[r.fastest_axis(large.z)]
         if run not in small.labels or run not in result:
