@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fusile.backends.cpu.blocks import Scope
 from fusile.backends.cpu.emit import Val
@@ -17,6 +17,8 @@ _FEWEST_GUARDS = 6
 _FEWEST_BLOCKS = 4
 """With fewer of either, a second copy of the body is not worth compiling."""
 _TYPICAL_SIZE = 1024
+_SLOPES = range(-2, 3)
+"""The parts of complex numbers lie two apart."""
 
 
 class Interior(NamedTuple):
@@ -41,15 +43,16 @@ def find_interior(body: Sequence[Op | Loop], scope: Scope, extents: Mapping[str,
     guards = [
         guard
         for guard in dict.fromkeys(guard for op in ops for guard in op.attributes.get("guards", ()))
-        if symbols_of(guard) <= {name, *values} and coefficient_of(guard, name) in (-1, 0, 1)
+        if symbols_of(guard) <= {name, *values} and coefficient_of(guard, name) in _SLOPES
         if sizes.evaluate(guard, middle) >= 0
     ]
     if len(guards) < _FEWEST_GUARDS:
         return None
     start, stop = emit.constant(0), evaluate(emit, extents[name], values)
     for guard in guards:
-        at_first, slope = evaluate(emit, substitute(guard, {name: 0}), values), coefficient_of(guard, name)
-        if slope == 1:
+        slope = cast(int, coefficient_of(guard, name))
+        at_first = evaluate(emit, substitute(guard, {name: 0}) // (abs(slope) or 1), values)
+        if slope > 0:
             start = larger(start, -at_first)
         else:
             stop = smaller(stop, at_first + 1) if slope else emit.select(at_first >= 0, stop, 0)

@@ -20,6 +20,7 @@ from fusile.backends.cpu.emit import POINTER, Emitter, Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
 from fusile.backends.cpu.interior import find_interior
 from fusile.backends.cpu.loops import Loop, ScratchPlan, flattened, read_body, sweep
+from fusile.backends.cpu.records import find_records
 from fusile.dialects import reading
 from fusile.dialects.opdef import Kind
 from fusile.dialects.reading import Function, Op, type_of
@@ -78,9 +79,12 @@ class _Lowering:
         self._kernel, self._ids, self._scratch, self._extents = kernel, program_ids, scratch, extents
 
     def run(self, body: Sequence[Op | Loop], scope: Scope) -> None:
+        records = find_records(body, scope)
         for number, op in enumerate(body):
             if isinstance(op, Loop):
                 self._loop(op, scope)
+            elif op in records:
+                records[op].lower(op, scope)
             elif op.name == "range" and op.attributes["block"] > 1 and self._is_chain(body[number:]):
                 return lower_chain(self._kernel, body[number:], scope, self._scratch)
             elif op.name == "range" and op.attributes["block"] > 1 and _has_dot(body[number:]):

@@ -16,7 +16,7 @@ from fusile.dialects.sizes import Size, ceil_divide
 from fusile.passes.target import CACHE_LINE
 
 
-@dataclass
+@dataclass(eq=False)
 class Loop:
     bounds: list[ir.Value]
     initial: list[ir.Value]
