@@ -68,6 +68,8 @@ class Rule(NamedTuple):
 
     kind: Literal["jvp", "vjp"]
     write: Callable[[], list[Body]]
+    is_linear: bool = False
+    """For a `vjp` rule: the call is linear in its floats, and so is its own forward derivative."""
 
 
 @dataclass(eq=False)

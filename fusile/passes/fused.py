@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from mlir import ir
 
 from fusile.dialects import codec
+from fusile.dialects.control import Call
 from fusile.dialects.opdef import Kind, require
-from fusile.dialects.reading import Function, attribute
+from fusile.dialects.reading import Function, Step, attribute, type_of
 from fusile.dialects.reindexing import Index
 
 ANCHOR = "fusile.anchor"
@@ -26,6 +27,13 @@ TEMPORARIES = "fusile.temporaries"
 
 CHAIN = "chain"
 """The anchor of a kernel whose contractions feed one another."""
+WHOLE = "whole"
+"""The stem of a function that is fused as it stands, as an FFT is, and the anchor of its kernels.
+
+Transforms keep a function's stem, and later passes handle it once however many calls it has. It has one result, and
+only maps and reindexings, which `stored` cuts into stages. Each stage is a stack that is reshaped into rows, along the
+last axis, and reads only the same row of the stage before.
+"""
 IN_PLACE_ANCHORS = ("update", "scatter")
 SPECIAL_ANCHORS = (*IN_PLACE_ANCHORS, "cumulate", "sort")
 
@@ -49,6 +57,11 @@ def mark_chain(function: Function, indices: Sequence[Index]) -> None:
 
 def is_chain(function: Function) -> bool:
     return INDICES in function.operation.attributes and not is_kernel(function)
+
+
+def calls_whole(step: Step) -> bool:
+    """An empty one is inlined, and then folds away."""
+    return isinstance(step, Call) and step.body.stem == WHOLE and type_of(step.results[0]).size != 0
 
 
 def is_kernel(function: Function) -> bool:

@@ -44,6 +44,8 @@ class Rewriter(FlowBuilder):
         self.strides = dict(zip(self.values.values(), source.strides()))
         self.symbols, self._rules = symbols, rules
         self._made: dict[Hashable, ir.Value] | None = {} if merge else None
+        self._wholes: dict[Function, tuple[Body, list[int]]] = {}
+        self._calls: dict[Hashable, ir.Value] = {}
 
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
         form = self.form(name, operands, attributes)
@@ -58,6 +60,29 @@ class Rewriter(FlowBuilder):
         if made is _NOTHING or not self.home_of(made).is_open:
             made = self._made[key] = super().op(name, *operands, **attributes)
         return made
+
+    def whole(self, call: Call, counterpart: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        """A call of a whole function. No rule applies inside it, one copy serves all calls, and equal calls merge."""
+        if (function := call.body.function) not in self._wholes:
+            live = Liveness().of(function)
+            used = [number for number, x in enumerate(function.arguments) if x in live.values]
+            arguments = [function.arguments[number] for number in used]
+
+            def fill(*parameters: ir.Value) -> Values:
+                own = dict(zip(arguments, parameters))
+                for op in live.steps:
+                    assert isinstance(op, Op)
+                    self.location = op.location
+                    own[op.result] = FlowBuilder.op(self, op.name, *(own[x] for x in op.operands), **op.attributes)
+                return [own[x] for x in function.results]
+
+            self._wholes[function] = self.body(list(map(type_of, arguments)), fill, fused.WHOLE), used
+        body, used = self._wholes[function]
+        operands = [counterpart(call.operands[number]) for number in used]
+        made = self._calls.get(key := (body, *operands))
+        if made is None or self._made is None or not self.home_of(made).is_open:
+            (self._calls[key],) = self.apply(operands, body)
+        return self._calls[key]
 
     def frame_for(self, name: str, operands: Sequence[ir.Value]) -> Frame:
         """Outside every loop that its operands are made outside of. It stays in a branch, which may never run."""
@@ -178,6 +203,8 @@ class _Copier:
 
         if isinstance(step, Call) and fused.is_chain(step.body.function):
             return r.apply([], self._chain(step.body, values, kept))
+        if isinstance(step, Call) and fused.calls_whole(step):
+            return [r.whole(step, values.__getitem__)]
         if isinstance(step, Call):
             return run(step.body, dict(enumerate(map(values.get, step.arguments))), kept)
         if isinstance(step, If):

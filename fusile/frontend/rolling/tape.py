@@ -77,6 +77,7 @@ class TapeBuilder(FlowBuilder):
         self._given: dict[Hashable, Operand] = {}
         self._written: dict[Source, ir.Value] = {}
         self._outlines: dict[Hashable, int] = {}
+        self._outline_function = functools.cache(self._number_outline)
 
     def home_of(self, value: Value) -> Frame:
         return value.frame if isinstance(value, Node) else self._homes.get(value) or self.frames[0]
@@ -234,7 +235,7 @@ class TapeBuilder(FlowBuilder):
         counts = [len(getattr(step, name, ())) for name in ("carries", "rows")]
         return type(step), *facts, *counts, *(self._outline_function(body.function, has_rules) for body in step.bodies)
 
-    def _outline_function(self, function: Function, has_rules: bool) -> int:
+    def _number_outline(self, function: Function, has_rules: bool) -> int:
         values = [*function.arguments, *(x for step in function.steps for x in step.results)]
         number = {value: n for n, value in enumerate(values)}.__getitem__
         steps = [(self._outline(step, has_rules), *map(number, step.operands)) for step in function.steps]

@@ -192,7 +192,7 @@ class Batcher(Batch):
             first, taken = self._body(forward, given, save, types), list(map(type_of, backward.parameters))
             return [first, self._body(backward, saved + varies, pull, types[count:] + taken)]
 
-        return Rule(rule.kind, jvp if rule.kind == "jvp" else vjp)
+        return rule._replace(write=jvp if rule.kind == "jvp" else vjp)
 
     def _cotangent(self, x: Members, is_own: bool, is_batched: bool, mask: Mask = None) -> ir.Value:
         """An argument that the members share gets the sum of theirs. One that is not running gives zero, never NaN."""

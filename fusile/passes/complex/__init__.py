@@ -23,6 +23,7 @@ from fusile.passes.complex.arithmetic import Pair
 from fusile.passes.complex.folds import FOLDS, FORMULAS
 from fusile.passes.complex.forms import Form, Interleaved, Split, Splitter
 from fusile.passes.complex.products import contract
+from fusile.passes.fused import calls_whole
 from fusile.passes.rewrite import main_of
 from fusile.passes.target import Target
 from fusile.passes.terms import Term
@@ -72,7 +73,10 @@ def _run(r: Splitter, function: Function, splits: _Splits) -> list[Split]:
 def _op(r: Splitter, op: Op, operands: list[Any]) -> Split:
     name, attributes = op.name, op.attributes
     if not any(map(_is_complex, [*op.operands, *op.results])):
-        return r.term(name, *operands, **attributes)
+        made = r.term(name, *operands, **attributes)
+        return r.without_round_trip(made) if name == "where" else made
+    if name == "complex" and (whole := r.whole_of(Pair(*operands))):
+        return whole
     if name == "constant":
         parts = attributes["value"].real, attributes["value"].imag
         return Pair(*(r.term(name, value=part, shape=op.type.shape) for part in parts))
@@ -151,6 +155,8 @@ def _control(r: Splitter, step: Control, splits: _Splits) -> list[Split]:
     def fill(body: Body, taken: list[Form], given: list[Form], *parameters: ir.Value) -> list[ir.Value]:
         return r.flatten(run(body, r.unflatten(parameters, taken)), given)
 
+    if isinstance(step, Call) and calls_whole(step):
+        return [Term(r, r.whole(step, lambda x: r.interleaved(splits[x])))]
     if isinstance(step, Call):
         return run(step.body, [splits[x] for x in step.arguments])
     if isinstance(step, If):

@@ -77,6 +77,23 @@ class Splitter(Rewriter):
         is_imag = self.term("cast", self.positions(shape, rank), dtype=BOOL)
         return self.term("where", is_imag, *(self.spread(part, shape, [rank]) for part in z[::-1])).value
 
+    def whole_of(self, z: Pair) -> Interleaved | None:
+        """The interleaved array that `pair` would take these parts from, if there is one."""
+        reshaped = self.producer(z.real.value, "reshape")
+        sliced = reshaped and self.producer(reshaped.operands[0], "slice")
+        if not sliced or self.type_of(sliced.operands[0]).shape != (*self.shape_of(z.real), 2):
+            return None
+        whole = Interleaved(sliced.operands[0])
+        return whole if [part.value for part in self.pair(whole)] == [part.value for part in z] else None
+
+    def without_round_trip(self, x: Term) -> Term:
+        """An array that was only taken apart and interleaved again is read where it lies."""
+        chosen = self.producer(x.value, "where")
+        spread = [self.producer(part, "broadcast") for part in chosen.operands[:0:-1]] if chosen else []
+        parts = [Term(self, op.operands[0]) for op in spread if op]
+        whole = self.whole_of(Pair(*parts)) if len(parts) == 2 else None
+        return Term(self, whole.value) if whole and self.interleaved(Pair(*parts)) == x.value else x
+
     def flatten(self, splits: Iterable[Split], forms: Iterable[Form]) -> list[ir.Value]:
         """The values of each, in the form that is asked of it."""
         values: list[ir.Value] = []

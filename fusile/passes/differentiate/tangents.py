@@ -148,6 +148,9 @@ class _Sweep:
         if rule.kind == "jvp":
             results = w.inline(first, primals + self.dense(step.arguments))
             tangents = list(results[count:])
+        elif rule.is_linear:
+            results, pairs = w.inline(first, primals), zip(step.arguments, primals, self.dense(step.arguments))
+            tangents = list(w.inline(first, [tangent if is_float(x) else primal for x, primal, tangent in pairs]))
         else:
             # The backward function is linear in the cotangents, and its transpose is the derivative.
             results = w.inline(first, primals)

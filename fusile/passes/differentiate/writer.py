@@ -218,7 +218,7 @@ class Writer:
         return self.b.body(list(map(type_of, body.parameters)), lambda *given: self.inline(body, given), body.stem)
 
     def rule_of(self, call: Call, varied: set[ir.Value]) -> Rule | None:
-        if call.rule is None or not self.follows_rules:
+        if call.rule is None or not (self.follows_rules or self.b.rules[call.rule].is_linear):
             return None
         require(call.rule < len(self.b.rules), "a custom derivative is Python code, which the text of IR does not hold")
         closed = [False] * len(call.arguments) + [x in varied for x in call.body.captures]

@@ -16,9 +16,9 @@ from fusile.passes.target import Target
 def fuse(module: ir.Module, target: Target) -> ir.Module:
     """Group ops into kernels, by bytes saved against work repeated."""
     # The outliner keeps every carry of a loop, so none may be dead.
-    is_straight = all(isinstance(step, Op) or _calls_chain(step) for step in main_of(module).steps)
+    is_straight = all(isinstance(step, Op) or _calls_kernel(step) for step in main_of(module).steps)
     return Outliner(module if is_straight else dce(module, target), target).module
 
 
-def _calls_chain(step: Control) -> bool:
-    return isinstance(step, Call) and fused.is_chain(step.body.function)
+def _calls_kernel(step: Control) -> bool:
+    return fused.calls_whole(step) or isinstance(step, Call) and fused.is_chain(step.body.function)

@@ -20,6 +20,7 @@ from fusile.dialects.reading import Function, Op
 from fusile.dialects.reindexing import Index
 from fusile.dialects.sizes import is_nonnegative, name_of
 from fusile.dialects.types import Shape
+from fusile.passes.fused import calls_whole
 from fusile.passes.fusion.group import TILES, Group, Loops, Use, names, trips
 from fusile.passes.fusion.policy import Policy, can_take_sibling, is_per_row, reduces_last_axis
 from fusile.passes.indexing import IN_PLACE, REDUCTIONS, Access, Step, Variables, root_shape, step_back, step_from_root
@@ -116,6 +117,7 @@ class _Grouping:
         for result in step.results:
             self._load(result, list(self._uses.pop(result, {}).values()))
         reader = "branch" if isinstance(step, If) else "chain of products" if isinstance(step, Call) else "loop"
+        reader = "Fourier transform" if calls_whole(step) else reader
         for operand in step.operands:
             self._pin(operand, position, f"a {reader} reads it")
         self.steps.append(step)

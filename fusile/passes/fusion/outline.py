@@ -13,11 +13,12 @@ from fusile.dialects.control import Body, Call, Scan
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op, type_of
-from fusile.passes.fused import CHAIN, OVERWRITABLE, indices_of, is_chain, kernel_attributes
+from fusile.passes.fused import CHAIN, OVERWRITABLE, calls_whole, indices_of, is_chain, kernel_attributes
 from fusile.passes.fusion.bundling import Bundle, bundle
 from fusile.passes.fusion.group import Group
 from fusile.passes.fusion.grouping import group_ops, may_overwrite
 from fusile.passes.fusion.ordering import depth_first, stack_early
+from fusile.passes.fusion.wholes import Wholes
 from fusile.passes.indexing import IN_PLACE
 from fusile.passes.liveness import Liveness
 from fusile.passes.rewrite import main_of
@@ -30,6 +31,7 @@ class Outliner:
         self._symbols, self._target, self._liveness = reading.symbols(source), target, Liveness()
         self.module = new_module(self._symbols)
         self._builder, self._numbers = FlowBuilder(self.module), itertools.count()
+        self._wholes = Wholes(self.module, self._numbers, self._symbols, target)
         written = {main.arguments[number] for number in main.writes().values()}
         self._builder.finish(self._outline(main, self._builder.arguments_like(main), written), main.writes())
 
@@ -49,6 +51,9 @@ class Outliner:
                 inputs = _write_kernel(Builder(self.module, name), step, parts, results)
                 builder.location, types = parts[0].root.location, list(map(type_of, results))
                 values.update(zip(results, builder.call(name, [values[value] for value in inputs], types)))
+            elif isinstance(step, Call) and calls_whole(step):
+                builder.location, operands = step.location, [values[x] for x in step.operands]
+                values[step.results[0]] = self._wholes.launch(builder, step.body.function, operands)
             elif isinstance(step, Call) and is_chain(step.body.function):
                 name = f"kernel{next(self._numbers)}"
                 _write_chain(Builder(self.module, name), step.body.function)

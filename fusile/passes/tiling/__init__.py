@@ -26,7 +26,7 @@ from fusile.passes.tiling.nest import Nest, Node, build_nest
 from fusile.passes.tiling.schedule import Schedule
 from fusile.passes.tiling.staging import StagingWriter
 from fusile.passes.tiling.variations import VARIATIONS
-from fusile.passes.tiling.writer import KernelWriter
+from fusile.passes.tiling.writer import KernelWriter, StageWriter
 
 
 def tile(module: ir.Module, target: Target) -> ir.Module:
@@ -156,7 +156,7 @@ class _Tiler:
             attributes[CONFIGS] = ir.ArrayAttr.get(list(map(codec.encode_hints, schedule.configs)))
         else:
             points = product(nest.variables.extents[name] for name in schedule.grid)
-            cycles = points * math.ceil(16 * schedule.cycles * (8 if nest.scratch else 1)) // 16
+            cycles = points * math.ceil(16 * schedule.cycles * (8 if nest.scratch and not nest.has_stages else 1)) // 16
             attributes[CYCLES] = codec.encode(Kind.SIZE, min(cycles, MOST_BYTES) if isinstance(cycles, int) else cycles)
         if chain:
             attributes[CHAINED] = codec.encode(Kind.TEXT, chain.key)
@@ -170,7 +170,7 @@ class _Tiler:
 def _writer_for(nest: Nest, schedule: Schedule) -> type[KernelWriter]:
     if not nest.scratch and nest.stores[0].operands[0].kind == "cumulate":
         return CumulateWriter
-    return StagingWriter if schedule.staging else KernelWriter
+    return StagingWriter if schedule.staging else StageWriter if nest.has_stages else KernelWriter
 
 
 def _pairs_in_place(kernel: Function, nest: Nest) -> frozenset[str]:

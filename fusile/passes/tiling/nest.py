@@ -61,6 +61,8 @@ class Nest:
     atomic: str | None = None
     """The op with which a scatter's store combines atomically."""
     is_chain: bool = False
+    has_stages: bool = False
+    """Whether its stores are runs, each to one buffer, that follow one another inside the grid's loops."""
     in_place: frozenset[int] = frozenset()
     """The buffers that share their memory with another."""
     temporaries: frozenset[int] = frozenset()
@@ -84,9 +86,10 @@ class Nest:
 
     def find_free_variables(self) -> None:
         loops = frozenset(name for node in self.nodes for name in node.bound)
+        around = loops.intersection(*(store.bound for store in self.stores)) if self.has_stages else loops
         for node in self.nodes:
             inner = frozenset().union(*(operand.free for operand in node.operands))
-            inner |= loops if node.is_volatile else symbols_of(*node.expressions) & loops
+            inner |= symbols_of(*node.expressions) & loops | (around if node.is_volatile else frozenset())
             node.free = inner.union(node.bound) if node.kind == "store" else inner.difference(node.bound)
 
 
@@ -116,6 +119,7 @@ class NestBuilder:
         self._made: dict[Hashable, Node] = {}
         self._values: dict[tuple[ir.Value, Access], Node] = {}
         self._binds: dict[str, Node] = {}
+        self._scratch: dict[ir.Value, int] = {}
         self._location = ir.Location.unknown()
         ops, indices = kernel.ops(), fused.indices_of(kernel)
         root = ops.pop() if fused.anchor_of(kernel) in fused.SPECIAL_ANCHORS else None
@@ -125,6 +129,9 @@ class NestBuilder:
             self._variables.extents |= {name: size for i, size in zip(index, shape) if (name := name_of(i))}
         if fused.anchor_of(kernel) == "chain":
             self.nest.is_chain, self._variables.reserved = True, frozenset(self._variables.extents)
+        if fused.anchor_of(kernel) == fused.WHOLE:
+            self._stages(ops, indices[0], len(kernel.arguments))
+            return
 
         if root is None:
             wanted = [(result, Access(index)) for result, index in zip(kernel.results, indices)]
@@ -140,6 +147,26 @@ class NestBuilder:
                 self._store(number, value, flatten(index, strides[number]), index)
         else:
             self._special(root, first, indices[0], place, step, values)
+        self.nest.prune()
+
+    def _stages(self, ops: list[Op], domain: Index, number: int) -> None:
+        """Every part of a stack has its own store, so what they share is computed once. Rows wait in scratch memory."""
+        producers, rows = {op.result: op for op in ops}, domain[:-1]
+        kept = [op for op in ops if op.name == "stored"]
+        self._scratch = {op.result: later for later, op in enumerate(kept, number + 1)}
+        self._numbers |= self._scratch
+        self.nest.scratch, self.nest.has_stages = [(op.type.dtype, op.type.shape[-1]) for op in kept], True
+        for stage, buffer in [*((op.operands[0], self._scratch[op.result]) for op in kept), (ops[-1].result, number)]:
+            (stack,) = producers[stage].operands
+            parts = list(_parts(stack, (0,) * len(type_of(stack).shape), producers))
+            index = (*rows, *self._variables.domain(type_of(parts[0][0]).shape[len(rows) :]))
+            self._wanted.clear()
+            self._expand([op for op in ops if op.name != "stored"], [(part, Access(index)) for part, _ in parts[::-1]])
+            for part, starts in parts:
+                place = tuple(i + start for i, start in zip(index, starts))[len(rows) :]
+                offset = flatten(place, contiguous_strides(type_of(stack).shape[len(rows) :]))
+                offset = flatten((*rows, offset), self._strides[number]) if buffer == number else offset
+                self._store(buffer, self._value(part, Access(index)), offset, index)
         self.nest.prune()
 
     def _expand(self, ops: list[Op], wanted: list[tuple[ir.Value, Access]]) -> None:
@@ -174,6 +201,8 @@ class NestBuilder:
         if value not in self._numbers:
             return self._values[value, access]
         number, (shape, dtype) = self._numbers[value], type_of(value)
+        if value in self._scratch:
+            return self._node("load", dtype, expressions=access.at[-1:], detail=number, is_volatile=True)
         offset = flatten(access.at, self._strides[number])
         guards = self._empty_table_guards(access.at)
         # With a stride of 0 the offset lacks that loop, and the load may be hoisted out of it even if it is empty.
@@ -305,6 +334,19 @@ class NestBuilder:
             self._made[key] = Node(kind, dtype, operands, self._location, **fields)
             self.nest.nodes.append(self._made[key])
         return self._made[key]
+
+
+def _parts(stack: ir.Value, starts: Index, producers: dict[ir.Value, Op]) -> Iterator[tuple[ir.Value, Index]]:
+    """The arrays that concatenations along any axes put together, and where each starts."""
+    op = producers.get(stack)
+    if op is None or op.name != "concatenate":
+        yield stack, starts
+        return
+    (first, second), axis = op.operands, op.attributes["axis"]
+    yield from _parts(first, starts, producers)
+    yield from _parts(
+        second, (*starts[:axis], starts[axis] + type_of(first).shape[axis], *starts[axis + 1 :]), producers
+    )
 
 
 def _names(index: Index) -> tuple[str, ...]:

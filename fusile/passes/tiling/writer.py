@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -319,6 +321,20 @@ class KernelWriter:
             if sum(_WORTH_KEEPING if n.kind in SUMS else cost_of(n) for n in self._missing([node]) if n in here)
             >= _WORTH_KEEPING
         }
+
+
+class StageWriter(KernelWriter):
+    """No stage overwrites what it reads, so each value is stored as soon as it is made, which frees its register."""
+
+    def _statements(self) -> None:
+        for _, run in itertools.groupby(self._nest.stores, lambda store: store.detail):
+            stores = list(run)
+            loops = self._real(inner_loops(stores[0], self.schedule.grid))
+            self._nested(loops, stores, [], functools.partial(self._store_in_turn, stores))
+
+    def _store_in_turn(self, stores: list[Node]) -> None:
+        for store in stores:
+            self._evaluate([store])
 
 
 @contextlib.contextmanager

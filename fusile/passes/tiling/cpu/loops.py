@@ -45,7 +45,7 @@ class _Chooser:
         self._scalar = set(self._grid if nest.scratch else nest.serial)
         self._spans = {node.free.union(node.bound) for node in nest.nodes}
         self._lanes = {name: self._register_lanes(name) for name in self._loops}
-        self._cycles = functools.cache(self._count_cycles)
+        self._cycles, self._body_cost = functools.cache(self._count_cycles), functools.cache(self._count_body)
 
     def choose(self) -> Schedule:
         nest, target = self._nest, self._target
@@ -68,7 +68,7 @@ class _Chooser:
         cycles = self._cycles(simd)
         if self._cycles(frozenset()) < cycles:
             simd = frozenset()
-        blocks = self._unrolled(simd)
+        blocks = {} if self._nest.has_stages else self._unrolled(simd)  # A stage fills the registers as it is.
         blocks |= {name: self._vector_block(name, math.prod(blocks.values()), cycles > _LONG) for name in simd}
         extents = self._nest.variables.extents
         flat = frozenset(
@@ -152,7 +152,7 @@ class _Chooser:
             return extent
         return None if name in self._summed else min(lanes, 16)
 
-    def _body_cost(self, name: str) -> int:
+    def _count_body(self, name: str) -> int:
         return sum(cost_of(node) for node in self._nest.nodes if name in node.free or name in node.bound)
 
     def _unrolled(self, simd: frozenset[str]) -> dict[str, int]:
@@ -185,7 +185,7 @@ class _Chooser:
         """Several registers at a time hide the latency of long chains: sums above all."""
         lanes, cost = self._lanes[name], self._body_cost(name) * unrolled
         carries = any(name in n.free.union(n.bound) for n in self._nest.nodes if n.kind in (*SUMS, "cumulate"))
-        if any(strides.get(name, 0) > 1 for strides in self._strides.values()) or cost > 400:
+        if any(strides.get(name, 0) > 1 for strides in self._strides.values()) or cost > 400 or self._nest.has_stages:
             registers = 1
         elif carries:
             # A long sum down the columns holds three registers for each that it adds.
