@@ -22,6 +22,7 @@ MODULES = (
     "numpy.lib.stride_tricks",
     "numpy.linalg",
     *(f"numpy.polynomial.{name}" for name in SERIES),
+    "scipy.fft",
     "scipy.special",
 )
 REFUSED = (np.shares_memory, np.may_share_memory)

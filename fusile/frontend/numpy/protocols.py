@@ -30,6 +30,8 @@ UFUNC_METHODS: dict[str, Implementation] = {
     "at": ufunc_methods.at,
 }
 _VALUE_DEPENDENT = (np.trim_zeros, np.union1d, np.intersect1d, np.setdiff1d, np.setxor1d)
+FINDERS: list[Callable[[Any], Implementation | None]] = [special.function_for]
+"""For the functions of modules that we never import, and so cannot register."""
 _SCALAR_TYPES = {dtype.type for dtype in DTYPES} | {np.longlong, np.ulonglong}
 
 
@@ -42,7 +44,7 @@ def lookup(function: Any) -> Callable[..., Any] | None:
     if type(function) is type and function in _SCALAR_TYPES:
         return reporting(functools.partial(creation.scalar, function), function.__name__)
     try:
-        return FUNCTIONS.get(function) or special.function_for(function)
+        return FUNCTIONS.get(function) or next(filter(None, (find(function) for find in FINDERS)), None)
     except TypeError:
         # An object that cannot be hashed is none of NumPy's functions.
         return None
