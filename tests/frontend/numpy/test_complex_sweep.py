@@ -51,5 +51,5 @@ def test_every_function():
                 pass
             except AssertionError as error:
                 failures.append(f"{function.__name__}({call}): {error}")
-    assert not failures
+    assert not failures, "\n".join(failures)
     assert agreements > 1000
