@@ -192,9 +192,7 @@ def test_a_read_only_argument_cannot_be_written():
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
-@pytest.mark.parametrize(
-    "convert", [np.ma.array, np.matrix, lambda x: x + 1j, lambda x: x.astype(object), np.longdouble]
-)
+@pytest.mark.parametrize("convert", [np.ma.array, np.matrix, np.clongdouble, lambda x: x.astype(object), np.longdouble])
 def test_unsupported_arrays(convert):
     jitted = fs.jit(lambda x: x * x)
     jitted(X)

@@ -163,7 +163,7 @@ def test_tf32_is_a_keyword_that_pickles():
     refusal(fs.jit, total, tf32="yes", kind=TypeError)
 
 
-@pytest.mark.parametrize("shape, dtype", [((-1,), "f4"), ((1.5,), "f4"), (("a b",), "f4"), ((2,), "c8"), ((2,), "no")])
+@pytest.mark.parametrize("shape, dtype", [((-1,), "f4"), ((1.5,), "f4"), (("a b",), "f4"), ((2,), "U1"), ((2,), "no")])
 def test_bad_specs(shape, dtype):
     refusal(fs.Spec, shape, dtype)
 
