@@ -10,6 +10,7 @@ from mlir import ir
 
 from fusile.dialects import codec
 from fusile.dialects.context import DIALECTS, per_context
+from fusile.dialects.counters import COUNTER
 from fusile.dialects.opdef import Kind, OpDef
 from fusile.dialects.reading import STRIDES, SYMBOLS, WRITES, Function, Op
 from fusile.dialects.types import INDEX, Shape, TensorType, Type, contiguous_strides
@@ -132,8 +133,10 @@ class Builder:
         return results
 
     @contextlib.contextmanager
-    def loop(self, start: ir.Value, stop: ir.Value, step: ir.Value, carried: list[ir.Value]) -> Iterator[ir.Value]:
-        """An `scf.for`, which yields its counter.
+    def loop(
+        self, start: ir.Value, stop: ir.Value, step: ir.Value, carried: list[ir.Value], name: str | None = None
+    ) -> Iterator[ir.Value]:
+        """An `scf.for`, which yields its counter. Sizes may use that by its `name`.
 
         `carried` is updated in place. It holds the initial values on entry, the current ones in the body, which
         replaces them with the next, and the final ones on exit.
@@ -142,6 +145,8 @@ class Builder:
         operation = ir.Operation.create(
             "scf.for", types, [start, stop, step, *carried], regions=1, loc=self.location, ip=self._point
         )
+        if name:
+            operation.attributes[COUNTER] = codec.encode(Kind.TEXT, name)
         block = operation.regions[0].blocks.append(start.type, *types)
         counter, *current = block.arguments
         self._types[counter] = INDEX

@@ -16,6 +16,7 @@ from mlir import ir
 from fusile.dialects import codec, control
 from fusile.dialects.builder import Builder
 from fusile.dialects.control import Body, Call, If, Scan, While
+from fusile.dialects.counters import COUNTER, counters_in
 from fusile.dialects.opdef import Kind, Role, require
 from fusile.dialects.reading import Function, Op, Step, type_of
 from fusile.dialects.sizes import Size
@@ -35,6 +36,7 @@ class Frame:
     depth: int
     repeats: bool = False
     """Whether it is a loop's."""
+    counter: str | None = None
     is_open: bool = True
     captures: list[ir.Value] = field(default_factory=list)
     counterparts: dict[ir.Value, ir.Value] = field(default_factory=dict)
@@ -63,15 +65,21 @@ class FlowBuilder(Builder):
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
         if not self._homes and len(self.frames) == 1:
             return super().op(name, *operands, **attributes)
-        frame = self.frame_for(name, operands)
+        frame = self.frame_for(name, operands, attributes)
         result = self._op_in(frame, name, [self._local(operand, frame) for operand in operands], attributes)
         if result is not None:
             self.producers[result].operands = list(operands)
         return result
 
-    def frame_for(self, name: str, operands: Sequence[ir.Value]) -> Frame:
-        """Where an op goes. A constant goes in `main`, so that it is good anywhere."""
-        return self.frames[-1 if operands or name == "empty" else 0]
+    def frame_for(self, name: str, operands: Sequence[ir.Value], attributes: Mapping[str, Any] = {}) -> Frame:
+        """Where an op goes. A constant goes as far out as it can, so that it is good anywhere."""
+        return self.frames[-1 if operands or name == "empty" else self.depth_of(attributes)]
+
+    def depth_of(self, attributes: Mapping[str, Any]) -> int:
+        """That of the innermost loop whose counter they use."""
+        counting = [frame for frame in self.frames if frame.counter]
+        used = counters_in(attributes) if counting else ()
+        return max((frame.depth for frame in counting if frame.counter in used), default=0)
 
     def is_made_again(self, op: Op) -> bool:
         """Whether a body that uses an outer op gets a copy of it, which can fuse there, and does not capture it."""
@@ -83,6 +91,7 @@ class FlowBuilder(Builder):
         fill: Callable[..., Sequence[ir.Value]],
         stem: str = "body",
         repeats: bool = False,
+        counter: str | None = None,
     ) -> Body:
         """A new function. `fill` takes its parameters, writes it through this builder, and returns its results.
 
@@ -92,7 +101,7 @@ class FlowBuilder(Builder):
         self._counts[stem] += 1
         inner = Builder(self.module, name)
         inner._types, inner.producers = self._types, self.producers
-        frame = Frame(inner, len(self.frames), repeats)
+        frame = Frame(inner, len(self.frames), repeats, counter)
         parameters = [inner.argument(type_) for type_ in types]
         self._homes.update(dict.fromkeys(parameters, frame))
         self.frames.append(frame)
@@ -101,7 +110,7 @@ class FlowBuilder(Builder):
             results = [self._local(result, frame) for result in fill(*parameters)]
         finally:
             self.frames.pop().is_open = False
-            inner.finish(results)
+            inner.finish(results, attributes={COUNTER: codec.encode(Kind.TEXT, counter)} if counter else None)
             self._functions[name], self._callees[name] = Function(inner.function, self._functions), frame.callees
             self.location = location
         return Body(self._functions[name], frame.captures)

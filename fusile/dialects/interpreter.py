@@ -46,7 +46,7 @@ def interpret(
 
 class Interpreter:
     def __init__(self, symbols: Mapping[str, int], observe: Callable[[Op, Any], None] | None = None) -> None:
-        self._symbols, self._observe = symbols, observe
+        self._symbols, self._observe = dict(symbols), observe
 
     def run(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
         values = dict(zip(function.arguments, arguments))
@@ -82,6 +82,8 @@ class Interpreter:
                     for shape, dtype in map(reading.type_of, step.results[count:])
                 ]
                 for turn in range(sizes.evaluate(step.length, self._symbols))[:: -1 if step.reverse else 1]:
+                    if counter := step.body.function.counter:
+                        self._symbols[counter] = turn
                     made = call(step.body, [*carries, *(value(rows)[turn, ...] for rows in step.rows)])
                     carries = made[:count]
                     for stack, row in zip(stacks, made[count:]):

@@ -13,8 +13,9 @@ from mlir import ir
 from fusile.dialects import codec
 from fusile.dialects.context import DEFINITIONS
 from fusile.dialects.control import CAPTURES, CHECKPOINT, GLUE, RULE, Body, Call, Control, If, Scan, While
+from fusile.dialects.counters import COUNTER
 from fusile.dialects.opdef import Kind, OpDef, require
-from fusile.dialects.sizes import Size, symbols_of
+from fusile.dialects.sizes import Size, substitute, symbols_of
 from fusile.dialects.tile import CONFIGS
 from fusile.dialects.types import Shape, TensorType, contiguous_strides
 from fusile.errors import IRError
@@ -61,6 +62,16 @@ class Op:
     @property
     def symbols(self) -> frozenset[str]:
         return symbols_of(*self.sizes)
+
+    def substituted(self, symbols: Mapping[str, Size]) -> dict[str, Any]:
+        """Its attributes, with these in the place of some symbols."""
+        found = dict(self.attributes)
+        for key, kind in self.definition.attributes.items():
+            if kind is Kind.SIZE:
+                found[key] = substitute(found[key], symbols)
+            elif kind in (Kind.SIZES, Kind.SHAPE):
+                found[key] = tuple(substitute(size, symbols) for size in found[key])
+        return found
 
 
 Step: TypeAlias = Op | Control
@@ -109,6 +120,11 @@ class Function:
         self.arguments: list[ir.Value] = list(self.block.arguments)
         *self.body, terminator = self.block.operations
         self.results: list[ir.Value] = list(terminator.operands)
+
+    @property
+    def counter(self) -> str | None:
+        """For the body of a scan, the symbol that counts its turns."""
+        return attribute(self.operation, COUNTER, Kind.TEXT)
 
     def ops(self) -> list[Op]:
         """The body, which must hold nothing but ops of our dialects."""

@@ -26,7 +26,7 @@ from fusile.frontend.results import Ending
 from fusile.frontend.script import Miss
 from fusile.frontend.spec import Spec
 from fusile.frontend.trace import Trace, active, fail, fill_in
-from fusile.passes.target import Target
+from fusile.passes.target import CpuTarget, Target
 
 if TYPE_CHECKING:
     from fusile.passes.report import Kernel
@@ -66,9 +66,10 @@ class Program(calls.Inlined):
         results = [value for _, value in ending.arrays.values()]
         stored = ending.written | {gift.donor: gift.value for gift in ending.gifts}
         writes = {len(results) + number: array.position for number, array in enumerate(stored)}
+        trace.builder.replays_turns = not isinstance(target, CpuTarget)
         trace.builder.finish([*results, *stored.values()], writes)
         self._loops = trace.budget.describe()
-        declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols})
+        declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols} | trace.builder.counters)
         self._compiled = self._compiler(frozen.pack_frozen(trace, target), target, name)
         self._donors, self._on_device = {gift.donor.position: gift.order for gift in ending.gifts}, inputs.on_device
         self._launch = self._with_gifts(self._compiled.launch)

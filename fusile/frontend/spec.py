@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fusile.dialects.counters import is_counter
 from fusile.dialects.types import DTYPES, DType
 from fusile.frontend.limits import require_rank
 from fusile.frontend.trace import fail
@@ -53,7 +54,7 @@ def _size(entry: Any) -> int | str:
 
 def symbol_name(name: object) -> str:
     is_word = isinstance(name, str) and name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-    if not is_word or name in ("min", "max"):
+    if not is_word or name in ("min", "max") or is_counter(str(name)):
         raise fail(
             f"{name!r} cannot name a size.", 'use one word of ASCII letters and digits, such as "B".', ValueError
         )

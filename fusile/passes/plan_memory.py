@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -11,16 +12,21 @@ from mlir import ir
 from fusile.dialects import codec, reading
 from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.control import Body, Call, If, Scan, While
+from fusile.dialects.counters import largest
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op, Step, type_of
-from fusile.dialects.sizes import Size, is_nonnegative, maximum
+from fusile.dialects.sizes import Size, is_nonnegative, maximum, product, typical
 from fusile.dialects.types import contiguous_strides
 from fusile.passes import fused
 from fusile.passes.indexing import Variables
 from fusile.passes.target import Target
+from fusile.passes.unrolling import Unrolled
 
 _SLOTS_TRIED = 32
+_WORTH_UNROLLING = 2048
+"""Bytes that are copied on each turn."""
+_FEW_TURNS = 4
 
 
 @dataclass(eq=False)
@@ -51,7 +57,17 @@ class _Storage:
 
 def plan_memory(module: ir.Module, target: Target) -> ir.Module:
     """Update in place where the old value is dead, store results where they belong, and reuse temporaries."""
-    return _Planner(module).module
+    planner = _Planner(module)
+    least, factors = dict(planner.copied), dict[str, int]()
+    # Two or three arrays may take turns as a loop's carries. So many turns together leave each where it began.
+    for factor in (2, 3):
+        if wasteful := [name for name, copied in least.items() if copied >= _WORTH_UNROLLING]:
+            trial = Unrolled(module, dict.fromkeys(wasteful, factor))
+            copied = _Planner(trial.module).copied
+            for name in wasteful:
+                if (each := copied.get(trial.names[name], math.inf) / factor) < least[name]:
+                    least[name], factors[name] = each, factor
+    return _Planner(Unrolled(module, factors).module).module if factors else planner.module
 
 
 class _Planner:
@@ -68,7 +84,11 @@ class _Planner:
         self._values = self._main.arguments_like(main)
         self._storage: dict[ir.Value, _Storage] = {}
         self._made: list[tuple[ir.Operation, list[_Storage]]] = []
-        self._copies = 0
+        self._copies = self._bytes_copied = 0
+        self.copied: dict[str, float] = {}
+        """By the name of its body, the bytes that each innermost scan copies on a turn."""
+        self._turns: dict[str, Size] = {}
+        """Of each counter."""
         self._last_use: dict[ir.Value, float] = {}
         self._spans: dict[Step | Function, tuple[int, int]] = {}
         self._number(main, 0)
@@ -133,7 +153,13 @@ class _Planner:
             homes = [self._storage[carry] for carry in carries]
         for home in homes:
             home.dies = self._spans[step][1]
+        if isinstance(step, Scan) and (counter := step.body.function.counter):
+            self._turns[counter] = step.length
+        before = self._bytes_copied
         bodies = [self._body(body, homes, isinstance(step, While) and body is step.test) for body in step.bodies]
+        if isinstance(step, Scan) and isinstance(step.length, int) and step.length >= _FEW_TURNS:
+            if not _has_loops(step.body.function):
+                self.copied[step.body.function.name] = self._bytes_copied - before
         self._main.location = step.location
         if isinstance(step, If):
             results = self._main.if_(values[step.predicate], *bodies)
@@ -178,7 +204,7 @@ class _Planner:
                 home.is_reshaped |= storage.is_reshaped
             return results
 
-        return self._main.body(list(map(type_of, body.parameters)), fill, body.stem)
+        return self._main.body(list(map(type_of, body.parameters)), fill, body.stem, counter=function.counter)
 
     def _define(self, old: ir.Value, new: ir.Value, storage: _Storage) -> None:
         self._values[old], self._storage[new] = new, storage
@@ -186,7 +212,8 @@ class _Planner:
 
     def _allocate(self, value: ir.Value) -> _Storage:
         type_ = type_of(value)
-        return _Storage(type_.size * type_.dtype.itemsize, self._step, self._step)
+        size = product(largest(size, self._turns) for size in type_.shape)
+        return _Storage(size * type_.dtype.itemsize, self._step, self._step)
 
     def _call(self, operation: Call) -> None:
         kernel = operation.body.function
@@ -230,6 +257,7 @@ class _Planner:
             result = self._main.op("empty", shape=type_.shape, dtype=type_.dtype)
         else:
             self._copies += 1
+            self._bytes_copied += typical(type_.size, self._symbols) * type_.dtype.itemsize
             kernel = Builder(self.module, name)
             index = Variables(self._symbols).domain(type_.shape)
             kernel.finish([kernel.argument(type_)], attributes=fused.kernel_attributes("map", [index], reason))
@@ -273,6 +301,11 @@ class _Planner:
             storage.place = f"temporary{slot}"
             heapq.heappush(busy, (storage.dies, slot))
         return sizes
+
+
+def _has_loops(function: Function) -> bool:
+    branches = (body.function for step in function.steps if isinstance(step, If) for body in step.bodies)
+    return any(isinstance(step, Scan | While) for step in function.steps) or any(map(_has_loops, branches))
 
 
 def _origins(step: Step) -> dict[ir.Value, ir.Value]:

@@ -12,6 +12,7 @@ from mlir import ir
 from fusile.dialects import reading, sizes
 from fusile.dialects.array import split_subscripts
 from fusile.dialects.control import Call, Control, Scan, While
+from fusile.dialects.counters import is_counter
 from fusile.dialects.opdef import Kind, Role
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size
@@ -54,6 +55,7 @@ def traffic(kernel: Kernel, symbols: Mapping[str, int]) -> tuple[int, int]:
 def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
     before, after = reading.functions(fused_module), reading.functions(tiled_module)
     schedules = {name: _schedule(function) for name, function in after.items() if name != "main"}
+    counters = {name: hint for name, hint in reading.symbols(fused_module).items() if is_counter(name)}
     kernels = []
     for (call, within), name in zip(_calls(before["main"], ()), _launches(after["main"].block), strict=True):
         kernel = call.body.function
@@ -71,8 +73,8 @@ def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
                 tuple(f"{file}:{line}" for file, line in lines),
                 reading.attribute(kernel.operation, fused.REASON, Kind.TEXT, ""),
                 schedules[name],
-                turns * _bytes(kernel, ops),
-                turns * sizes.total(map(_operations, ops)),
+                sizes.substitute(turns * _bytes(kernel, ops), counters),
+                sizes.substitute(turns * sizes.total(map(_operations, ops)), counters),
                 ", in ".join(map(_describe_control, reversed(within))),
             )
         )

@@ -25,8 +25,8 @@ Rule: TypeAlias = "Callable[[Rewriter, Op], ir.Value | None]"
 Values: TypeAlias = list[ir.Value]
 Turn: TypeAlias = Callable[..., Values]
 """Writes one turn of a loop, from its carries and rows."""
-ScanRule: TypeAlias = "Callable[[Rewriter, Size, Values, Values, Sequence[TensorType], Turn, bool], Values]"
-"""Makes a scan, from its length, carries, rows, the types that it stacks, its turn, and whether it is reversed."""
+ScanRule: TypeAlias = "Callable[[Rewriter, Size, Values, Values, Sequence[TensorType], Turn, bool, str | None], Values]"
+"""Makes a scan, from its length, carries, rows, the types that it stacks, its turn, direction and counter."""
 
 _HUGE = 256 << 20
 _DEEPEST = 12
@@ -43,6 +43,8 @@ class Rewriter(FlowBuilder):
         self.values = self.arguments_like(source)
         self.strides = dict(zip(self.values.values(), source.strides()))
         self.symbols, self._rules = symbols, rules
+        self.read: set[ir.Value] = set()
+        """The values that an op has been made from."""
         self._made: dict[Hashable, ir.Value] | None = {} if merge else None
         self._wholes: dict[Function, tuple[Body, list[int]]] = {}
         self._calls: dict[Hashable, ir.Value] = {}
@@ -54,6 +56,7 @@ class Rewriter(FlowBuilder):
             for rule in rules:
                 if (replacement := rule(self, proposed)) is not None:
                     return replacement
+        self.read.update(operands)
         if self._made is None or name == "empty" or name == "check" and len(self.frames) > 1:
             return super().op(name, *operands, **attributes)
         made = self._made.get(key := (form, operands), _NOTHING)  # A check is made, though it has no result.
@@ -79,16 +82,17 @@ class Rewriter(FlowBuilder):
             self._wholes[function] = self.body(list(map(type_of, arguments)), fill, fused.WHOLE), used
         body, used = self._wholes[function]
         operands = [counterpart(call.operands[number]) for number in used]
+        self.read.update(operands)
         made = self._calls.get(key := (body, *operands))
         if made is None or self._made is None or not self.home_of(made).is_open:
             (self._calls[key],) = self.apply(operands, body)
         return self._calls[key]
 
-    def frame_for(self, name: str, operands: Sequence[ir.Value]) -> Frame:
+    def frame_for(self, name: str, operands: Sequence[ir.Value], attributes: Mapping[str, Any] = {}) -> Frame:
         """Outside every loop that its operands are made outside of. It stays in a branch, which may never run."""
-        frame = super().frame_for(name, operands)
-        if self._made is not None and name != "check":
-            deepest = max((self.home_of(operand).depth for operand in operands), default=0)
+        frame = super().frame_for(name, operands, attributes)
+        if self._made is not None and name != "check" and frame.repeats:
+            deepest = max([self.depth_of(attributes), *(self.home_of(operand).depth for operand in operands)])
             while frame.repeats and frame.depth > deepest:
                 frame = self.frames[frame.depth - 1]
         return frame
@@ -149,10 +153,17 @@ def rewrite(
 
 
 def plain_scan(
-    r: Rewriter, length: Size, carries: Values, rows: Values, stacked: Sequence[TensorType], turn: Turn, reverse: bool
+    r: Rewriter,
+    length: Size,
+    carries: Values,
+    rows: Values,
+    stacked: Sequence[TensorType],
+    turn: Turn,
+    reverse: bool,
+    counter: str | None = None,
 ) -> Values:
     types = [*map(r.type_of, carries), *(TensorType(shape[1:], dtype) for shape, dtype in map(r.type_of, rows))]
-    return r.scan(length, carries, rows, r.body(types, turn, "loop", repeats=True), reverse)
+    return r.scan(length, carries, rows, r.body(types, turn, "loop", True, counter), reverse)
 
 
 class _Copier:
@@ -235,8 +246,7 @@ class _Copier:
             read = [n for n in range(count, len(body.parameters)) if body.parameters[n] in needed]
             rows = [values[step.rows[n - count]] for n in read]
             taken += read
-            results = self._scan(
-                r, step.length, carries, rows, stacked, functools.partial(turn, body, made), step.reverse
-            )
+            write = functools.partial(turn, body, made)
+            results = self._scan(r, step.length, carries, rows, stacked, write, step.reverse, body.function.counter)
         found = fixed | dict(zip(made, results))
         return [found[n] for n in kept]

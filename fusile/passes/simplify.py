@@ -127,8 +127,9 @@ def read_what_was_written(r: Rewriter, op: Op) -> ir.Value | None:
 
 
 def skip_overwritten(r: Rewriter, op: Op) -> ir.Value | None:
+    """Not if the earlier update has been read, as both could then not be made in place."""
     base, update = op.operands
-    earlier = r.producer(base, "update_slice")
+    earlier = None if base in r.read else r.producer(base, "update_slice")
     if earlier is None or earlier.attributes != op.attributes or r.type_of(earlier.operands[1]) != r.type_of(update):
         return None
     return r.op("update_slice", earlier.operands[0], update, **op.attributes)

@@ -133,6 +133,8 @@ class _Printer:
         def listed(values: Sequence[ir.Value]) -> str:
             return f"[{', '.join(self._names[value] for value in values)}]"
 
+        if isinstance(step, Scan) and step.body.function.counter:
+            raise NoEquivalent("a loop whose slices change length")
         bodies = list(map(self._body, step.bodies))
         if isinstance(step, If):
             return f"{bodies[0]}() if {self._names[step.predicate]} else {bodies[1]}()"

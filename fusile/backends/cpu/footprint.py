@@ -14,6 +14,7 @@ from fusile.backends.cpu import host, runtime
 from fusile.backends.cpu.kernel import Needs
 from fusile.backends.operands import out_of_memory
 from fusile.dialects import reading
+from fusile.dialects.counters import given, is_counted
 from fusile.dialects.opdef import Kind
 from fusile.dialects.sizes import Size, evaluate
 from fusile.dialects.tile import ARENA
@@ -32,16 +33,19 @@ class Footprint:
 
     @classmethod
     def of(cls, plan: reading.Function, kernels: Iterable[Needs]) -> Footprint:
-        scratch = frozenset((needs.scratch, needs.programs) for needs in kernels if needs.scratch != 0)
+        pairs = ((needs.scratch, needs.programs) for needs in kernels if needs.scratch != 0)
+        scratch = frozenset(pair for pair in pairs if not any(map(is_counted, pair)))
         return cls(reading.attribute(plan.operation, ARENA, Kind.SIZE), scratch)
 
     def with_values(self, module: ir.Module) -> Footprint:
         """Add those of a module in the array dialect."""
-        functions = reading.functions(module).values() if reading.symbols(module) else ()
+        functions = reading.functions(module).values() if given(reading.symbols(module)) else ()
         steps = (step for function in functions for step in function.steps)
         types = {step.type for step in steps if isinstance(step, reading.Op) and step.results}
         sizes = (type_.size * type_.dtype.itemsize for type_ in types)
-        return replace(self, values=frozenset(size for size in sizes if not isinstance(size, int)))
+        return replace(
+            self, values=frozenset(size for size in sizes if not isinstance(size, int) and not is_counted(size))
+        )
 
     def evaluate(self, symbols: Mapping[str, int]) -> int:
         largest = max((evaluate(size, symbols) for size in self.values), default=0)

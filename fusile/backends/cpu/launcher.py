@@ -16,7 +16,7 @@ from mlir import ir
 from fusile.backends.cpu import llvm, runtime
 from fusile.backends.cpu.footprint import Footprint, require_room
 from fusile.backends.operands import INT64_MAX, Launch, convert, out_of_memory, symbol_values, wrong_operands
-from fusile.dialects import reading, sizes
+from fusile.dialects import counters, reading, sizes
 from fusile.dialects.context import DEFINITIONS
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, DType, Shape, TensorType, is_inexact
@@ -44,7 +44,7 @@ class Signature:
     @classmethod
     def of(cls, module: ir.Module) -> Signature:
         """Read it from a module in the array dialect."""
-        main, symbols = reading.functions(module)["main"], list(reading.symbols(module))
+        main, symbols = reading.functions(module)["main"], counters.given(reading.symbols(module))
         writes = main.writes()
         return cls(
             [reading.type_of(argument) for argument in main.arguments],

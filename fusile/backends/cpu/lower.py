@@ -20,6 +20,7 @@ from fusile.dialects import reading
 from fusile.dialects.builder import new_module
 from fusile.dialects.codec import parse_type
 from fusile.dialects.context import DEFINITIONS
+from fusile.dialects.counters import COUNTER, given, is_counter
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op
 from fusile.dialects.sizes import Size, symbol, symbols_of
@@ -63,7 +64,7 @@ class _Plan:
         self, module: ir.Module, plan: Function, needs: dict[str, Needs], symbols: list[str], target: CpuTarget
     ) -> None:
         self._module, self._plan, self._needs, self._target = module, plan, needs, target
-        self._symbols = {name: number for number, name in enumerate(symbols)}
+        self._symbols = {name: number for number, name in enumerate(sorted(symbols, key=is_counter))}
         # Each buffer is an argument of main (or the arena, None) and a distance from it in bytes.
         self._places: dict[ir.Value, tuple[int | None, Size]] = {x: (n, 0) for n, x in enumerate(plan.arguments)}
         self._launches, self._functions = itertools.count(), itertools.count()
@@ -77,10 +78,20 @@ class _Plan:
             (arena,) = emit.call("fusile_acquire", [self._bytes(size)], [(POINTER, 1)])
             status = emit.select(emit.op("llvm.ptrtoint", INT64, 1, arena).eq(0), emit.constant(_OUT_OF_MEMORY), 0)
         acquired = status
-        status = self._run(parts, [*emit.parameters, arena], status)
+        status = self._run(parts, [*emit.parameters[:2], self._symbol_table(), arena], status)
         if size != 0:
             emit.branch(acquired.eq(0), lambda: emit.call("fusile_release", [arena]))
         emit.finish(status)
+
+    def _symbol_table(self) -> Val:
+        """Loops write their counters after the caller's symbols, so then each call needs a table of its own."""
+        emit, count = self._emit, len(given(self._symbols))
+        if count == len(self._symbols):
+            return emit.parameters[2]
+        table = emit.stack(8 * len(self._symbols))
+        for number in range(count):
+            emit.store(emit.address(table, number, INT64), self._word(emit.parameters[2], number, INT64))
+        return table
 
     def _begin(self, name: str, pointers: int) -> Emitter:
         self._emit = Emitter(self._module, self._target, name, [(POINTER, 1)] * pointers, private=name != "main")
@@ -141,10 +152,14 @@ class _Plan:
         if name == "scf.for":
             start, stop, step = (reading.read(bound.owner).attributes["value"] for bound in operation.operands)
             require((start, step) == (0, 1), "a loop in a tiled main counts from 0 by 1")
-            length = self._size(stop)
-            return emit.repeat(
-                [zero, zero], lambda status, done: status.eq(0) & (done < length), lambda _, done: [turn(0), done + 1]
-            )[0]
+            length, counter = self._size(stop), reading.attribute(operation, COUNTER, Kind.TEXT)
+
+            def counted(_: Val, done: Val) -> list[Val]:
+                if counter:
+                    emit.store(emit.address(emit.parameters[2], self._symbols[counter], INT64), done)
+                return [turn(0), done + 1]
+
+            return emit.repeat([zero, zero], lambda status, done: status.eq(0) & (done < length), counted)[0]
         truth = list(operation.regions[0].blocks[0].operations)[-1].operands[0]
         return emit.repeat(
             [run(0)],

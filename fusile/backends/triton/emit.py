@@ -9,7 +9,8 @@ from fusile.backends.triton.library import preamble
 from fusile.backends.triton.runtime.plan import Array, Check, Config, For, If, Kernel, Launch, Place, Plan, Step, While
 from fusile.backends.triton.survey import Survey
 from fusile.dialects import reading
-from fusile.dialects.opdef import require
+from fusile.dialects.counters import COUNTER, is_counter, largest
+from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, type_of
 from fusile.dialects.sizes import Size, maximum, product
 from fusile.dialects.tile import ARENA, STAGES, WARPS
@@ -32,7 +33,7 @@ def make_plan(traced: ir.Module, tiled: ir.Module, target: GpuTarget) -> Plan:
     fresh = [type_of(result) for number, result in enumerate(main.results) if number not in writes]
     return Plan(
         emitter.source,
-        tuple(reading.symbols(tiled).items()),
+        tuple(item for item in reading.symbols(tiled).items() if not is_counter(item[0])),
         tuple(arguments),
         tuple(Array(dtype.name, shape, contiguous_strides(shape)) for shape, dtype in fresh),
         tuple(emitter.temporaries),
@@ -57,6 +58,7 @@ class _Emitter:
             for number, buffer in enumerate(main.arguments)
         }
         self._sizes: dict[ir.Value, Size] = {}
+        self._turns: dict[str, Size] = {}
         self.steps = self._steps(main.block)
         body = "\n\n".join(
             KernelPrinter(function, self._surveys[name], name in self._in_place, target.tf32).text()
@@ -71,11 +73,13 @@ class _Emitter:
     def _control(self, operation: ir.OpView) -> Step:
         name, blocks = operation.operation.name, [block for region in operation.regions for block in region.blocks]
         require(not operation.results, "control flow in a tiled main carries no values")
+        if counter := reading.attribute(operation, COUNTER, Kind.TEXT):
+            self._turns[counter] = self._sizes[operation.operands[1]]
         parts = list(map(self._steps, blocks))
         if name == "scf.for":
             start, stop, step = (self._sizes[operand] for operand in operation.operands)
             require((start, step) == (0, 1), "a loop in a tiled main counts from 0 by 1")
-            return For(stop, parts[0])
+            return For(stop, parts[0], counter)
         if name == "scf.if":
             return If(self._places[operation.operands[0]], parts[0], parts[1] if parts[1:] else ())
         return While(parts[0], self._places[list(blocks[0].operations)[-1].operands[0]], parts[1])
@@ -89,7 +93,7 @@ class _Emitter:
             # No two kernels run at once, so all share their scratch memory.
             for number, op in enumerate(self._surveys[name].scratch):
                 size = self.kernels[name].programs * op.attributes["length"] * op.type.dtype.itemsize
-                places.append(self._temporary(("scratch", number), size))
+                places.append(self._temporary(("scratch", number), largest(size, self._turns)))
             return Launch(name, tuple(places))
         op = reading.read(operation)
         if op.name == "check":

@@ -69,6 +69,8 @@ class TapeBuilder(FlowBuilder):
         """The script's expression for each argument of `main`."""
         self.counters: dict[str, int] = {}
         """The symbols that count a loop's turns, each with a typical value."""
+        self.replays_turns = False
+        """Whether the target runs a loop faster if each turn launches the same kernels on the same memory."""
         self._script, self._budget = script, budget
         self._types, self._producers = _Types(), _Producers()
         self.producers = self._producers
@@ -116,9 +118,6 @@ class TapeBuilder(FlowBuilder):
         items = tuple_expression(map(self._expression, rows))
         packed = script.let(script.call(np.array, items, script.constant(dtype)))
         return self.operand(TensorType((len(rows), *shape), dtype), packed)
-
-    def new_counter(self, most_turns: int) -> str:
-        return f"_turn{len(self.counters)}"
 
     def start_loop(self, site: Site) -> None:
         self._budget.start_loop(site)
@@ -245,17 +244,18 @@ class TapeBuilder(FlowBuilder):
     def _write(self, results: Sequence[Value]) -> list[Value]:
         """Roll and write the innermost frame's tape. Returns what stands for `results`."""
         frame = self.frames[-1]
-        tape, has_counters = self._tapes.pop(frame), False
+        tape = self._tapes.pop(frame)
         self._require_in_scope(results)
 
         def make(name: str, *operands: Value, **attributes: Any) -> Node:
             return Node(self._form(name, operands, attributes), operands, self.location, frame)
 
-        roller = Roller(Rows(make, self.type_of), self.type_of, has_counters, self._budget.outcomes)
+        may_count = not frame.depth  # No transform takes a loop whose sizes use its counter.
+        roller = Roller(Rows(make, self.type_of), self.type_of, may_count, self._budget.outcomes)
         steps, results = roller.roll(tape.steps, tape.runs, results)
         self._budget.require_short(_count(steps))
         try:
-            return [self._local(x, frame) for x in Writer(self, has_counters).write(steps, results)]
+            return [self._local(x, frame) for x in Writer(self, may_count, self.replays_turns).write(steps, results)]
         except IRError as error:
             place = Place(*line, "") if (line := source_line(self.location)) else None
             raise make_error(str(error), "check the sizes that this line works on.", ValueError, place) from error

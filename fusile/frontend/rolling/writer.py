@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusile.dialects import sizes
+from fusile.dialects.counters import PREFIX
 from fusile.dialects.opdef import Kind
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import INT64, Shape, TensorType
@@ -42,10 +43,12 @@ class _Level:
 
 
 class Writer:
-    def __init__(self, builder: TapeBuilder, has_counters: bool) -> None:
-        """`has_counters` allows a loop's counter in sizes."""
-        self._b, self._has_counters = builder, has_counters
+    def __init__(self, builder: TapeBuilder, may_count: bool, replays_turns: bool) -> None:
+        self._b, self._may_count, self._replays_turns = builder, may_count, replays_turns
+        self._has_counters = False
+        """Whether sizes may use the counters of the open loops. If not, a slice that moves is a gather."""
         self._levels: list[_Level] = []
+        self._numbering = itertools.count()
 
     def write(self, steps: Sequence[Step], results: Sequence[Value]) -> list[Value]:
         values: dict[Value, Value] = {}
@@ -67,7 +70,11 @@ class Writer:
 
     def _loop(self, instances: Sequence[Loop], operands: list[Value]) -> list[Value]:
         first, b, count = instances[0], self._b, len(instances[0].following)
-        level = _Level([len(loop.turns) for loop in instances], b.new_counter(max(len(x.turns) for x in instances)))
+        level = _Level([len(loop.turns) for loop in instances], f"{PREFIX}{next(self._numbering)}")
+        if not self._levels:
+            self._has_counters = self._may_count and (first.resizes or not self._replays_turns)
+        if self._has_counters:
+            b.counters[level.name] = int(level.counts.mean()) // 2
         length, offset = self._fitted(level.counts.tolist()), self._looked_up(level.firsts)
         columns = zip(*itertools.chain.from_iterable(loop.turns for loop in instances))
 
@@ -84,7 +91,13 @@ class Writer:
 
         b.location = first.location
         self._levels.append(level)
-        body = b.body([*map(b.type_of, operands[:count]), _COUNTER], turn, "loop", repeats=True)
+        body = b.body(
+            [*map(b.type_of, operands[:count]), _COUNTER],
+            turn,
+            "loop",
+            True,
+            level.name if self._has_counters else None,
+        )
         self._levels.pop()
         return b.scan(length, operands[:count], [b.op("iota", shape=(length,))], body)
 

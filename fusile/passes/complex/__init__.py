@@ -175,5 +175,5 @@ def _control(r: Splitter, step: Control, splits: _Splits) -> list[Split]:
     rows = r.flatten((splits[x] for x in step.rows), row_forms)
     given = [*forms, *map(_stored_form, step.results[len(forms) :])]
     write = functools.partial(fill, step.body, forms + row_forms, given)
-    turn = r.body(types + r.row_types(rows), write, "loop", repeats=True)
+    turn = r.body(types + r.row_types(rows), write, "loop", True, step.body.function.counter)
     return r.unflatten(r.scan(step.length, carries, rows, turn, step.reverse), given)

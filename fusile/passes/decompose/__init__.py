@@ -15,6 +15,7 @@ from fusile.passes.decompose.loops import Loops
 from fusile.passes.decompose.panels import pack_before_loop
 from fusile.passes.decompose.scatters import unorder_scatter
 from fusile.passes.decompose.sorts import merge_sorted_runs
+from fusile.passes.decompose.stencils import update_out_of_place
 from fusile.passes.decompose.sums import (
     accumulate_in_float32,
     search_best_chunk,
@@ -36,6 +37,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
             rules[name].append(follow_memory_order)
     rules["transpose"].append(transpose_before_broadcast)
     rules["reduce"] += [accumulate_in_float32, partial(split_reduction, target=target)]
+    rules["update_slice"].append(update_out_of_place)
     loops = Loops()
     rules["contract"].append(loops.multiply_all_rows)
     if isinstance(target, GpuTarget):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
+from fusile.dialects.counters import counters_in
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
@@ -35,6 +36,7 @@ class Loops:
         stacked: Sequence[TensorType],
         turn: Turn,
         reverse: bool,
+        counter: str | None,
     ) -> Values:
         """Carry the turn's number. A row is then a gather, which fuses, and is stacked by a scatter in place.
 
@@ -42,7 +44,7 @@ class Loops:
         """
         count = len(carries)
         if not rows and not stacked:
-            return plain_scan(r, length, carries, [], [], turn, False)
+            return plain_scan(r, length, carries, [], [], turn, False, counter)
 
         def indexed(*parameters: ir.Value) -> Values:
             *stacks, at = parameters[count:]
@@ -54,7 +56,7 @@ class Loops:
 
         empties = [r.op("empty", shape=shape, dtype=dtype) for shape, dtype in stacked]
         first = r.op("size", value=length - 1 if reverse else 0)
-        return plain_scan(r, length, [*carries, *empties, first], [], [], indexed, False)[:-1]
+        return plain_scan(r, length, [*carries, *empties, first], [], [], indexed, False, counter)[:-1]
 
     def multiply_all_rows(self, r: Rewriter, op: Op) -> ir.Value | None:
         """A product of a row with a matrix that does not change is one larger product, before the loop."""
@@ -76,7 +78,9 @@ class Loops:
         op = r.producers.get(value)
         if op is None or not depth or op.name == "again" or op.definition.role not in (Role.MAP, Role.REINDEX):
             return False
-        return all(self._is_of_rows(r, operand, depth - 1) for operand in op.operands)
+        return not counters_in(op.attributes) and all(
+            self._is_of_rows(r, operand, depth - 1) for operand in op.operands
+        )
 
     def _largest_row(self, r: Rewriter, value: ir.Value) -> int:
         """The size of the largest that a value is made from. A broadcast may make the value itself far larger."""

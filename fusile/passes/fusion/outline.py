@@ -76,7 +76,7 @@ class Outliner:
             written = set(body.parameters or body.function.arguments)
             return self._outline(body.function, body.bind(carries, outer.__getitem__), written)
 
-        return self._builder.body(list(map(type_of, body.parameters)), fill, body.stem)
+        return self._builder.body(list(map(type_of, body.parameters)), fill, body.stem, counter=body.function.counter)
 
 
 def _write_chain(kernel: Builder, chain: Function) -> None:

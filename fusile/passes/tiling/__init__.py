@@ -97,7 +97,7 @@ class _Tiler:
             main.repeat([], lambda: inline(step.test)[0], lambda: inline(step.body))
         else:
             start, stop, one = (main.op("scalar", value=value) for value in (0, step.length, 1))
-            with main.loop(start, stop, one, []):
+            with main.loop(start, stop, one, [], step.body.function.counter):
                 inline(step.body)
 
     def _buffer(self, value: ir.Value) -> ir.Value:

@@ -10,7 +10,7 @@ from typing import Any
 from fusile.backends.triton.runtime import checks
 from fusile.backends.triton.runtime.allocator import Allocation
 from fusile.backends.triton.runtime.device import Device, Handle
-from fusile.backends.triton.runtime.plan import ALIGNMENT, Check, Config, Launch, Place, Plan
+from fusile.backends.triton.runtime.plan import ALIGNMENT, Check, Config, Place, Plan
 from fusile.backends.triton.runtime.schedule import Schedule, timed
 from fusile.backends.triton.runtime.stretches import Command, Part, Repeat, Stretch, Task
 from fusile.backends.triton.runtime.toolchain import Store
@@ -60,9 +60,9 @@ class Executor:
             self.device.exclusively(_remember, self._schedules, key, schedule, MAX_SCHEDULES)
         return schedule
 
-    def prepare(self, schedule: Schedule, step: Launch | Check, bases: list[int]) -> Command:
+    def prepare(self, schedule: Schedule, task: Task, bases: list[int]) -> Command:
         """All that comes before the step must be queued, so that tuning sees real inputs."""
-        slot, symbols = schedule.slot, schedule.symbols
+        slot, step, symbols = schedule.slot, task.step, task.symbols
         if isinstance(step, Check):
             # With odd numbers for its operands, one binary serves every check.
             _, function = self._checks.choose(checks.KERNEL, [Operand(1, 0, 0)] * 3, {"mark": 1})
@@ -75,7 +75,7 @@ class Executor:
             operands.append(Operand(schedule.address(place, bases), start + low, start + high))
         config, function = self._tuner.choose(kernel, operands, symbols)
         self.configs[kernel.name] = config
-        slots = [slot[place] for place in step.buffers] + [slot[name] for name in kernel.symbols]
+        slots = [slot[place] for place in step.buffers] + [slot[symbols[name]] for name in kernel.symbols]
         return schedule.parameters.command(self.device, function, kernel.grid(config, symbols), slots)
 
     def replay(self, schedule: Schedule, stretch: Stretch, bases: list[int]) -> None:
@@ -147,7 +147,7 @@ class _Call:
     def _one_by_one(self, task: Task) -> Command:
         if task.command is None:
             self._device.exclusively(self._start)
-            task.command = self._executor.prepare(self._schedule, task.step, self._bases)
+            task.command = self._executor.prepare(self._schedule, task, self._bases)
         self._device.exclusively(self._launch, task, task.command)
         return task.command
 

@@ -66,10 +66,9 @@ def run_kernel(source: str, variant: Variant, programs: int, buffers: Sequence[M
         raise make_error(cause, "this is a bug in fusile's compiler; please report it.") from error
 
 
-def run_plan(
-    plan: Plan, arguments: Sequence[np.ndarray], symbols: Mapping[str, int], pick: int = 0
-) -> list[np.ndarray]:
+def run_plan(plan: Plan, arguments: Sequence[np.ndarray], given: Mapping[str, int], pick: int = 0) -> list[np.ndarray]:
     """The results, each of its `storage_dtype`. Each kernel takes its config number `pick`, counting round."""
+    symbols = dict(given)
     results = [
         _fresh(evaluate(result.bytes, symbols))
         .view(storage_dtype(result.dtype))
@@ -95,7 +94,9 @@ def run_plan(
                 if holds(step.failed):
                     raise CheckFailed(step.number, _read(locate(step.detail), 8))
             elif isinstance(step, For):
-                for _ in range(evaluate(step.turns, symbols)):
+                for turn in range(evaluate(step.turns, symbols)):
+                    if step.counter:
+                        symbols[step.counter] = turn
                     run(step.body)
             elif isinstance(step, If):
                 run(step.then if holds(step.holds) else step.otherwise)

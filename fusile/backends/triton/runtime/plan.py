@@ -116,10 +116,12 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True)
 class For:
-    """Every turn of a loop launches the same kernels on the same memory."""
+    """Every turn of a loop launches the same kernels on the same memory, unless it has a `counter`."""
 
     turns: Size
     body: tuple[Step, ...]
+    counter: str | None = None
+    """A symbol that its body may use, which is the number of the turn."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,10 @@ class Plan:
     """The bytes in each."""
     kernels: Mapping[str, Kernel]
     steps: tuple[Step, ...]
+
+    @property
+    def counters(self) -> set[str]:
+        return {step.counter for step in walk(self.steps) if isinstance(step, For) and step.counter}
 
     @property
     def launches(self) -> list[Launch]:

@@ -175,6 +175,7 @@ def _faults(bundle: Bundle) -> Iterator[str]:
         yield f"its target {bundle.target!r} is not one of {', '.join(ARCHITECTURES)}"
     if bundle.symbols.keys() != symbols or min(bundle.symbols.values(), default=0) < 0:
         yield f"symbols must give a size to each of the plan's symbols, {sorted(symbols)}"
+    symbols |= plan.counters
     for name, kernel in plan.kernels.items():
         if name != kernel.name or not kernel.configs or not set(kernel.written) <= set(range(len(kernel.buffers))):
             yield f"the kernel {name} must have that name and a config, and write only buffers that it has"
@@ -206,7 +207,8 @@ def _faults(bundle: Bundle) -> Iterator[str]:
     lengths += [step.turns for step in walk(plan.steps) if isinstance(step, For)]
     steps = [*(size for array in arrays for size in array.strides), *(place.offset for place in places)]
     yield from (f"it uses the unknown size {symbol}" for symbol in sorted(sizes.symbols_of(*lengths, *steps) - symbols))
-    yield from (f"the length {size} is negative" for size in lengths if sizes.evaluate(size, bundle.symbols) < 0)
+    first_turn = {**dict.fromkeys(plan.counters, 0), **bundle.symbols}
+    yield from (f"the length {size} is negative" for size in lengths if sizes.evaluate(size, first_turn) < 0)
     if any(len(array.shape) != len(array.strides) for array in arrays):
         yield "an array must have a stride for each axis"
     for answer in bundle.answers:

@@ -10,7 +10,7 @@ from fusile.backends.triton.runtime.allocator import BLOCK_ALIGNMENT
 from fusile.backends.triton.runtime.checks import RECORD
 from fusile.backends.triton.runtime.device import Device, Handle
 from fusile.backends.triton.runtime.plan import ALIGNMENT, Array, Check, Place, Plan, places_of, storage_dtype, walk
-from fusile.backends.triton.runtime.stretches import Command, parts_of
+from fusile.backends.triton.runtime.stretches import Command, Task, leaves_of, parts_of
 from fusile.backends.triton.runtime.toolchain import Binary
 from fusile.dialects.sizes import evaluate
 
@@ -65,7 +65,7 @@ class Schedule:
     """
 
     def __init__(self, plan: Plan, symbols: Mapping[str, int], arguments: Sequence[int | bytes]) -> None:
-        self.symbols = {name: symbols[name] for name, _ in plan.symbols}
+        symbols = {name: symbols[name] for name, _ in plan.symbols}
         self.result_bytes = [evaluate(result.bytes, symbols) for result in plan.results]
         self.parts, steps = parts_of(plan, symbols), list(walk(plan.steps))
         marks = sorted({1 + step.number for step in steps if isinstance(step, Check)})
@@ -89,17 +89,20 @@ class Schedule:
             self.workspace_bytes = start + nbytes
         self.has_workspace = bool(self.workspace_bytes or plan.temporaries)
 
-        places = dict.fromkeys(place for step in steps for place in places_of(step))
+        leaves = dict.fromkeys(leaves_of(self.parts))
+        tasks = [leaf for leaf in leaves if isinstance(leaf, Task)]
+        places = dict.fromkeys(place for x in leaves for place in (places_of(x.step) if isinstance(x, Task) else [x]))
+        numbers = list(dict.fromkeys([*marks, *(size for task in tasks for size in task.symbols.values())]))
         self._offsets = []
         for space, number, offset in places:
             buffer = self.buffers[space, number]
             self._offsets.append((buffer.base, buffer.origin + evaluate(offset, symbols)))
         self._offsets.append((workspace, self.record))
-        keys: list[Place | str | int | None] = [*places, None, *self.symbols, *marks]
+        keys: list[Place | int | None] = [*places, None, *numbers]
         self.slot = {key: slot for slot, key in enumerate(keys)}
-        """Of each place's address, of the record's (None), of each symbol, and of 1 + each check's number."""
+        """Of each place's address, of the record's (None), of each symbol's value, and of 1 + each check's number."""
         self.parameters = Parameters(len(keys))
-        self.parameters.slots[len(self._offsets) : len(keys)] = [*self.symbols.values(), *marks]
+        self.parameters.slots[len(self._offsets) : len(keys)] = numbers
         self._bound: Sequence[int] | None = None
 
     def upload(self, device: Device, arguments: Sequence[Any], bases: Sequence[int]) -> None:

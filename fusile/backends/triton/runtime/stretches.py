@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -22,6 +21,7 @@ class Task:
     step: Launch | Check
     position: int | None
     """Among the plan's launches."""
+    symbols: Mapping[str, int]
     command: Command | None = None
     """It is made when the plan first gets here."""
 
@@ -51,27 +51,45 @@ Part: TypeAlias = Stretch | Repeat | Branch
 
 
 def parts_of(plan: Plan, symbols: Mapping[str, int]) -> list[Part]:
-    """A launch with an empty grid is left out."""
-    positions = itertools.count()
+    """A launch with an empty grid is left out. A loop with a counter has other tasks on each turn."""
 
-    def split(steps: Sequence[Step]) -> Iterator[Part]:
+    def split(steps: Sequence[Step], now: Mapping[str, int]) -> Iterator[Part]:
+        nonlocal position
         for step in steps:
-            if isinstance(step, For):
-                yield from _unrolled(evaluate(step.turns, symbols), _joined(*split(step.body)))
+            if isinstance(step, For) and step.counter:
+                first = position
+                for turn in range(evaluate(step.turns, now)):
+                    position = first
+                    yield from split(step.body, {**now, step.counter: turn})
+            elif isinstance(step, For):
+                yield from _unrolled(evaluate(step.turns, now), _joined(*split(step.body, now)))
             elif isinstance(step, If):
-                yield Branch(step.holds, _joined(*split(step.then)), _joined(*split(step.otherwise)), False)
+                yield Branch(step.holds, _joined(*split(step.then, now)), _joined(*split(step.otherwise, now)), False)
             elif isinstance(step, While):
-                test = list(split(step.test))
+                test = list(split(step.test, now))
                 yield from test
-                yield Branch(step.holds, _joined(*split(step.body), *test), [], True)
+                yield Branch(step.holds, _joined(*split(step.body, now), *test), [], True)
             elif isinstance(step, Check):
-                yield Stretch([Task(step, None)])
+                yield Stretch([Task(step, None, now)])
             else:
-                kernel, task = plan.kernels[step.kernel], Task(step, next(positions))
-                if kernel.grid(kernel.configs[0], symbols):
-                    yield Stretch([task])
+                kernel, position = plan.kernels[step.kernel], position + 1
+                buffers = tuple(place._replace(offset=evaluate(place.offset, now)) for place in step.buffers)
+                if kernel.grid(kernel.configs[0], now):
+                    yield Stretch([Task(step._replace(buffers=buffers), position, now)])
 
-    return _joined(*split(plan.steps))
+    position = -1
+    return _joined(*split(plan.steps, symbols))
+
+
+def leaves_of(parts: Sequence[Part]) -> Iterator[Task | Place]:
+    """Each task, and the place of each branch's bool."""
+    for part in parts:
+        if isinstance(part, Stretch):
+            yield from part.tasks
+        elif isinstance(part, Repeat):
+            yield from leaves_of(part.body)
+        else:
+            yield from (part.holds, *leaves_of(part.then + part.otherwise))
 
 
 def _joined(*parts: Part) -> list[Part]:

@@ -106,6 +106,7 @@ def candidates(
 ) -> Iterator[tuple[Variant, Binary]]:
     """The configs that fit, each compiled when it is asked for. Those that spill come last, the least first."""
     spilling, refusals = [], []
+    symbols = {**dict.fromkeys(kernel.symbols, 0), **symbols}  # A loop's counter may have no value yet.
     for config in kernel.configs:
         variant = kernel.variant(config, addresses, symbols)
         try:
@@ -125,6 +126,7 @@ def candidates(
 
 def launches(plan: Plan, symbols: Mapping[str, int]) -> list[tuple[str, tuple[int, ...]]]:
     """Each launch's kernel, and addresses that are as aligned as its own if every array starts aligned."""
+    symbols = {**dict.fromkeys(plan.counters, 0), **symbols}
     return [
         (step.kernel, tuple(evaluate(place.offset, symbols) % ALIGNMENT for place in step.buffers))
         for step in plan.launches

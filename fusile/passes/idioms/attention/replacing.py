@@ -97,7 +97,7 @@ class Survey:
         def fill(*parameters: ir.Value) -> list[ir.Value]:
             return survey.rebuild(b, values | body.bind(parameters, values.__getitem__), write)
 
-        return b.body(list(map(type_of, body.parameters)), fill, body.stem, repeats)
+        return b.body(list(map(type_of, body.parameters)), fill, body.stem, repeats, body.function.counter)
 
 
 def _live(function: Function) -> list[Step]:

@@ -8,6 +8,7 @@ from fusile.backends.triton.runtime import executor as executor_module
 from fusile.backends.triton.runtime import stretches
 from fusile.backends.triton.runtime.executor import Executor
 from fusile.backends.triton.runtime.plan import Check, For, If, Launch, Place, While
+from fusile.dialects.sizes import symbol
 from fusile.errors import CheckFailed
 from tests.backends import random_flow
 from tests.backends.triton.runtime.plans import STEP, N, X, count, get, int32, plan, put
@@ -132,3 +133,12 @@ def test_many_random_programs_agree_with_the_interpreter(target):
     for seed in range(6, 200):
         with simulated(target, compiles=seed < 12) as gpu:
             random_flow.check_seed(seed, gpu.vendor)
+
+
+def test_a_loop_with_a_counter_launches_each_turn_where_that_says(device):
+    turn = symbol("_turn0")
+    found = Launch("negative", (Place("argument", 0, 4 * turn), FLAG, DETAIL))
+    executor = executor_of(device, For(3, (For(turn + 1, (ADD,)), found, Check(FLAG, DETAIL, 7)), "_turn0"))
+    for _ in range(2):
+        assert run(executor, [-1, -3, -6, -9]) == [5, 3, 0, -3]
+    assert run(executor, [-1, -3, -8, -9]) == (7, -2)
