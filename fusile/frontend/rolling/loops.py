@@ -75,7 +75,9 @@ class Loop(Compound):
         self.stacked = tuple(count + slot for slot in stacked)
         self.stacks = [_stack_of(first.outputs[slot], len(turns)) for slot in stacked]
         self.results = [*(turns[-len(firsts)].outputs[slot] for slot, firsts in carries), *self.stacks]
-        self.resizes = first.lengths != turns[1].lengths or any(isinstance(x, Loop) and x.resizes for x in first.steps)
+        self.resizes: bool = first.lengths != turns[1].lengths or any(
+            isinstance(x, Loop) and x.resizes for x in first.steps
+        )
         own = tuple(first.inputs[n].form.parts[0] for n in wiring.own)
         outline = first.outline, self.wires, self.following, self.stacked, own
         self.parts = outline, (len(turns), *first.lengths, *turns[1].lengths)

@@ -102,7 +102,7 @@ class Schedule:
         self.slot = {key: slot for slot, key in enumerate(keys)}
         """Of each place's address, of the record's (None), of each symbol's value, and of 1 + each check's number."""
         self.parameters = Parameters(len(keys))
-        self.parameters.slots[len(self._offsets) : len(keys)] = numbers
+        self.parameters.slots[len(self._offsets) : len(keys)] = [*numbers]
         self._bound: Sequence[int] | None = None
 
     def upload(self, device: Device, arguments: Sequence[Any], bases: Sequence[int]) -> None:

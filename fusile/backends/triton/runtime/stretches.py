@@ -52,6 +52,7 @@ Part: TypeAlias = Stretch | Repeat | Branch
 
 def parts_of(plan: Plan, symbols: Mapping[str, int]) -> list[Part]:
     """A launch with an empty grid is left out. A loop with a counter has other tasks on each turn."""
+    position = -1
 
     def split(steps: Sequence[Step], now: Mapping[str, int]) -> Iterator[Part]:
         nonlocal position
@@ -77,7 +78,6 @@ def parts_of(plan: Plan, symbols: Mapping[str, int]) -> list[Part]:
                 if kernel.grid(kernel.configs[0], now):
                     yield Stretch([Task(step._replace(buffers=buffers), position, now)])
 
-    position = -1
     return _joined(*split(plan.steps, symbols))
 
 
