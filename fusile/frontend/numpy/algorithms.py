@@ -10,6 +10,7 @@ from fusile.dialects.control import Body, Rule
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import INT64, Shape, TensorType
 from fusile.frontend.arrays import Tracer, values
+from fusile.frontend.arrays.dispatch import unsupported
 from fusile.frontend.numpy.common import without_derivative
 from fusile.frontend.trace import current
 
@@ -27,6 +28,11 @@ def iterate(goes_on: Callable[..., Tracer], step: Callable[..., _Arrays], *carri
     """`carries = step(*carries)` for as long as `goes_on(*carries)`."""
     test = _body(lambda *given: [goes_on(*given)], _types(carries), "test")
     return _arrays(current().builder.while_(_values(carries), test, _body(step, _types(carries), "step")))
+
+
+def branch(truth: Tracer, then: Callable[[], _Arrays], otherwise: Callable[[], _Arrays]) -> list[Tracer]:
+    arms = (_body(arm, [], "branch", repeats=False) for arm in (then, otherwise))
+    return _arrays(current().builder.if_(truth.load(), *arms))
 
 
 def with_slope(
@@ -49,6 +55,15 @@ def with_slope(
     builder.rules.append(Rule("jvp", lambda: [_body(push, types * 2, "jvp", repeats=False)]))
     same = _body(lambda *given: given[:count], types, "custom", repeats=False)
     return _arrays(builder.apply(_values(arguments), same, rule=len(builder.rules) - 1))
+
+
+def with_no_slope(results: _Arrays, inputs: _Arrays, what: str) -> list[Tracer]:
+    """`results`, which depend on `inputs` in a way that no rule describes. Asking for `what` is then an error."""
+
+    def refuse(*_: _Arrays) -> _Arrays:
+        raise unsupported(what, "wrap the operand in fs.stop_gradient, if it may count as a constant there.")
+
+    return with_slope(results, inputs, refuse)
 
 
 def pick(x: Tracer, axis: int, index: Tracer) -> Tracer:

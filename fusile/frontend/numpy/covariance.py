@@ -10,7 +10,7 @@ from fusile.dialects.types import FLOAT64
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.common import converted, np_, promoted
+from fusile.frontend.numpy.common import converted, from_parts, np_, promoted
 from fusile.frontend.numpy.constants import implements_or_folds
 from fusile.frontend.trace import fail
 
@@ -69,4 +69,5 @@ def corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) ->
     if not c.ndim:
         return c / c
     spread = np_.sqrt(c.diagonal().real)
-    return np_.clip(c / spread[:, None] / spread, -1, 1)
+    c = c / spread[:, None] / spread
+    return from_parts(c.real.clip(-1, 1), c.imag.clip(-1, 1)) if c.kind == "c" else c.clip(-1, 1)

@@ -12,7 +12,8 @@ from fusile.dialects.types import FLOAT64, INT64
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, is_sequence, to_size
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.algorithms import filled, pick, placed
+from fusile.frontend.numpy.algorithms import filled, pick, placed, stored
+from fusile.frontend.numpy.binning import bin_among_equals, bin_of
 from fusile.frontend.numpy.common import (
     check_cast,
     converted,
@@ -21,8 +22,6 @@ from fusile.frontend.numpy.common import (
     operand,
     promoted,
     size_scalar,
-    without_derivative,
-    working,
 )
 from fusile.frontend.numpy.constants import are_known, folded, implements_or_folds
 from fusile.frontend.scalars import from_size
@@ -109,17 +108,9 @@ class _Bins:
     def index(self) -> Tracer:
         """Each value's bin, or `count` if it is in none."""
         dtype, count = promoted(self._x, self.edges), size_scalar(self.count)
-        x, edges = (without_derivative(converted(item, dtype)) for item in (self._x, self.edges))
-        first, last = pick(edges, 0, size_scalar(0)), pick(edges, 0, count)
-        if self._are_equal:
-            low, high, wide = (converted(item, working(dtype)) for item in (first, last, x))
-            guess = ((wide - low) / (high - low) * count.astype(wide.dtype)).astype(INT64)
-            guess = np_.minimum(guess, count - 1)
-            # Rounding can put the guess one bin out, and the edges have the last word.
-            found = np_.minimum(guess - (x < pick(edges, 0, guess)) + (x >= pick(edges, 0, guess + 1)), count - 1)
-        else:
-            found = np_.searchsorted(edges[1:-1], x, "right")
-        return np_.where((x >= first) & (x <= last), found, count)
+        x, edges = converted(self._x, dtype), converted(self.edges, dtype)
+        found = bin_among_equals(x, edges) if self._are_equal else bin_of(x, edges)
+        return np_.where((x >= pick(edges, 0, size_scalar(0))) & (x <= pick(edges, 0, count)), found, count)
 
 
 def _outer_edges(x: Tracer, range: Any) -> tuple[Any, Any]:
@@ -164,7 +155,7 @@ def histogram(
         if weights is None
         else converted(weights, promoted(weights, as_tracer(0.0 if weights.kind in "fc" else 0)))
     )
-    counts = cut(_counted(axis.index(), wide, axis.count + 1), 0, 0, axis.count)
+    counts = cut(_counted(stored(axis.index()), wide, axis.count + 1), 0, 0, axis.count)
     counts = counts.astype(INT64 if weights is None else weights.dtype)
     return counts / np_.diff(axis.edges).astype(FLOAT64) / counts.sum() if density else counts, axis.edges
 
@@ -191,7 +182,7 @@ def histogramdd(
     index, shape = size_scalar(0), tuple(axis.count + 1 for axis in axes)
     for axis, size in zip(axes, shape):
         index = index * size_scalar(size) + axis.index()
-    counts = Tracer.new(values.reshape(_counted(index, weights, product(shape)).load(), shape)).astype(FLOAT64)
+    counts = Tracer.new(values.reshape(_counted(stored(index), weights, product(shape)).load(), shape)).astype(FLOAT64)
     result = counts = counts[(slice(-1),) * len(axes)]
     if density:
         for widths in np_.meshgrid(*(np_.diff(axis.edges) for axis in axes), sparse=True, indexing="ij"):

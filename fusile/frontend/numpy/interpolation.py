@@ -11,7 +11,8 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.algorithms import pick
-from fusile.frontend.numpy.common import check_cast, converted, np_, size_scalar
+from fusile.frontend.numpy.binning import bin_of
+from fusile.frontend.numpy.common import check_cast, converted, from_parts, np_, size_scalar
 from fusile.frontend.numpy.constants import implements_or_folds
 from fusile.frontend.trace import current
 
@@ -31,7 +32,11 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         x, order = x % period, (xp % period).argsort()
         xp, fp = pick(xp % period, 0, order), pick(fp, 0, order)
         xp, fp = np_.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np_.concatenate([fp[-1:], fp, fp[:1]])
-    return _between(x, xp, _real(fp), *(end if end is None else _real(end) for end in (left, right)))
+    here, tables = bin_of(x, xp), [end if end is None else as_tracer(end) for end in (fp, left, right)]
+    if fp.kind != "c":
+        return _between(x, here, xp, *(y if y is None else _real(y) for y in tables))
+    parts = ([y if y is None else _real(part(y)) for y in tables] for part in (np_.real, np_.imag))
+    return from_parts(*(_between(x, here, xp, *part) for part in parts))
 
 
 def _real(item: Any) -> Tracer:
@@ -40,9 +45,8 @@ def _real(item: Any) -> Tracer:
     return converted(x, FLOAT64)
 
 
-def _between(x: Tracer, xp: Tracer, fp: Tracer, left: Tracer | None, right: Tracer | None) -> Tracer:
+def _between(x: Tracer, here: Tracer, xp: Tracer, fp: Any, left: Any, right: Any) -> Tracer:
     first, last = size_scalar(0), size_scalar(xp.sizes[0] - 1)
-    here = np_.searchsorted(xp[1:-1], x, "right")
     x0, x1, y0, y1 = (pick(table, 0, here + step) for table in (xp, fp) for step in (0, 1))
     slope = (y1 - y0) / (x1 - x0)
     # An infinity at one end of a segment makes NaN of the line from that end, so NumPy then tries the other.

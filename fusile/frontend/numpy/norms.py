@@ -1,4 +1,4 @@
-"""Vector and matrix norms, except those that need singular values."""
+"""Vector and matrix norms."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from fusile.dialects.types import FLOAT64, part_dtype
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
-from fusile.frontend.arrays.dispatch import implements, unsupported
+from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy.common import axis_tuple, converted, np_, squared_size, working
 from fusile.frontend.scalars import concrete
 
@@ -60,7 +60,8 @@ def _of_matrices(x: Tracer, order: Any, axes: tuple[int, ...]) -> Tracer:
     if order in ("fro", "f"):
         return _of_vectors(x, 2, axes)
     if order in (2, -2, "nuc"):
-        raise unsupported(f"The matrix norm of order {order!r}, which needs singular values,")
+        s = np_.linalg.svdvals(np_.moveaxis(x, axes, (-2, -1)))
+        return np_.expand_dims(s.sum(-1) if order == "nuc" else s.max(-1, initial=0) if order > 0 else s.min(-1), axes)
     if order not in (1, -1, math.inf, -math.inf):
         raise ValueError("Invalid norm order for matrices.")
     summed, compared = axes if abs(order) == 1 else axes[::-1]

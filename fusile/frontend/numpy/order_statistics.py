@@ -8,14 +8,11 @@ import numpy as np
 
 from fusile.dialects.types import FLOAT64
 from fusile.frontend.arrays import Tracer, known, values
-from fusile.frontend.numpy.algorithms import iterate, with_slope
+from fusile.frontend.numpy.algorithms import iterate, pick, scan, with_slope
 from fusile.frontend.numpy.common import converted, np_, size_scalar, without_derivative, working
 from fusile.frontend.trace import current
 
 _LONGEST_NETWORK = 32
-_SHORTEST_SEARCH = 64
-_MOST_SEARCHES = 8
-"""For more ranks of each row than this, one sort costs less."""
 
 
 def neighbours(rows: Tracer, ranks: Tracer) -> tuple[Tracer, Tracer]:
@@ -26,15 +23,17 @@ def neighbours(rows: Tracer, ranks: Tracer) -> tuple[Tracer, Tracer]:
     x = converted(rows, np.dtype(np.uint8) if rows.kind == "b" else working(rows.dtype))
     x = np_.where(x == x, x, np.inf) if x.kind == "f" else x
     length, hint = x.sizes[-1], current().hint
-    if isinstance(length, int) and 0 < length <= _LONGEST_NETWORK:
+    if x.kind == "c":
+        find = _by_sorting
+    elif isinstance(length, int) and 0 < length <= _LONGEST_NETWORK:
         find = _by_network
-    elif hint(length) >= _SHORTEST_SEARCH and hint(ranks.sizes[0]) <= _MOST_SEARCHES:
+    elif 2 * hint(ranks.sizes[0]) + 3 <= hint(length).bit_length():  # A sort costs more the longer the row.
         find = _by_counting
     else:
         find = _by_sorting
     shape = (ranks.sizes[0], *x.sizes[:-1])
     found = [Tracer.new(values.broadcast(y.load(), shape)) for y in find(without_derivative(x), ranks)]
-    lower, upper = with_slope(found, [x, ranks], _slope) if x.kind == "f" else found
+    lower, upper = with_slope(found, [x, ranks], _slope) if x.kind in "fc" else found
     return converted(lower, rows.dtype), converted(upper, rows.dtype)
 
 
@@ -84,13 +83,21 @@ def _exchanges(count: int) -> Iterator[tuple[int, int]]:
 
 
 def _by_counting(x: Tracer, ranks: Tracer) -> list[Tracer]:
+    ends = x.min(-1, initial=_limits(x)[1]), x.max(-1, initial=_limits(x)[0])
+    return scan(ranks.sizes[0], lambda k: _search(x, pick(ranks, 0, k), *ends))
+
+
+def _limits(x: Tracer) -> tuple[float, float]:
+    return (-np.inf, np.inf) if x.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+
+
+def _search(x: Tracer, rank: Tracer, lowest: Tracer, highest: Tracer) -> list[Tracer]:
     """Narrows two elements that bracket the rank. A pass counts those up to a threshold, and finds its neighbours.
 
     The threshold is in turn where evenly spread data would put the rank, which ends most searches in a dozen passes,
     and halfway between the ends' bit patterns, which bounds the passes by twice the bits.
     """
-    shape = (ranks.sizes[0], *x.sizes[:-1])
-    least, most = (-np.inf, np.inf) if x.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    least, most = _limits(x)
 
     def split(threshold: Tracer) -> tuple[Tracer, Tracer, Tracer]:
         is_low = x <= threshold[..., None]
@@ -98,27 +105,27 @@ def _by_counting(x: Tracer, ranks: Tracer) -> list[Tracer]:
         return is_low.sum(-1), low.max(-1, initial=least), high.min(-1, initial=most)
 
     def narrow(low: Tracer, high: Tracer, before: Tracer, through: Tracer, halves: Tracer) -> list[Tracer]:
-        share = (ranks - before + 0.5) / (through - before)
+        share = (rank - before + 0.5) / (through - before)
         guess = (low.astype(FLOAT64) * (1 - share) + high.astype(FLOAT64) * share).astype(x.dtype)
         threshold = low
-        for candidate, may_use in ((_halfway(low, high), True), (guess, ~halves)):
+        for candidate, may_use in ((halfway(low, high), True), (guess, ~halves)):
             threshold = np_.where((low <= candidate) & (candidate < high) & may_use, candidate, threshold)
         count, under, over = split(threshold)
-        is_under = ranks < count
+        is_under = rank < count
         # The search is over once the threshold falls just before or just after the rank.
-        low = np_.where(is_under, np_.where(count == ranks + 1, under, low), over)
-        high = np_.where(is_under, under, np_.where(count == ranks, over, high))
+        low = np_.where(is_under, np_.where(count == rank + 1, under, low), over)
+        high = np_.where(is_under, under, np_.where(count == rank, over, high))
         return [low, high, np_.where(is_under, before, count), np_.where(is_under, count, through), ~halves]
 
-    start = x.min(-1, initial=most), x.max(-1, initial=least), size_scalar(0), size_scalar(x.sizes[-1])
-    carries = [Tracer.new(values.broadcast(item.load(), shape)) for item in start]
+    start = lowest, highest, size_scalar(0), size_scalar(x.sizes[-1])
+    carries = [Tracer.new(values.broadcast(item.load(), lowest.sizes)) for item in start]
     halves = Tracer.new(values.constant(False, np.dtype(bool)))
     value = iterate(lambda low, high, *_: (low < high).any(), narrow, *carries, halves)[0]
     count, _, over = split(value)
-    return [value, np_.where(count > ranks + 1, value, over)]
+    return [value, np_.where(count > rank + 1, value, over)]
 
 
-def _halfway(low: Tracer, high: Tracer) -> Tracer:
+def halfway(low: Tracer, high: Tracer) -> Tracer:
     """Between two numbers, with as many others on either side."""
     if low.kind != "f":
         return (low & high) + ((low ^ high) >> 1)
@@ -127,4 +134,4 @@ def _halfway(low: Tracer, high: Tracer) -> Tracer:
     def flipped(bits: Tracer) -> Tracer:
         return bits ^ ((bits >> (limits.bits - 1)) & limits.max)
 
-    return flipped(_halfway(*(flipped(end.view(limits.dtype)) for end in (low, high)))).view(low.dtype)
+    return flipped(halfway(*(flipped(end.view(limits.dtype)) for end in (low, high)))).view(low.dtype)

@@ -35,7 +35,7 @@ class _Rows:
         self.array = x = as_tracer(a)
         self.axes = axis_tuple(axis, x.ndim)
         self._kept = [axis for axis in range(x.ndim) if axis not in self.axes]
-        self.x, self._skips_nan = self.merged(x), skips_nan and x.kind == "f"
+        self.x, self._skips_nan = self.merged(x), skips_nan and x.kind in "fc"
         self.count = (self.x == self.x).sum(-1) if self._skips_nan else size_scalar(self.x.sizes[-1])
         if present is not None:
             self.count = self.count - self.merged(~present).sum(-1)
@@ -52,9 +52,9 @@ class _Rows:
         return item[(None,) * (self.x.ndim - item.ndim)]
 
     def finish(self, result: Tracer, leading: Shape, out: Any) -> Tracer:
-        if result.kind == "f":
+        if result.kind in "fc":
             is_void = self.count == 0
-            if self.x.kind == "f" and not self._skips_nan:
+            if self.x.kind in "fc" and not self._skips_nan:
                 is_void = is_void | (self.x != self.x).any(-1)
             result = np_.where(is_void, result.dtype.type(np.nan), result)
         return deliver(Tracer.new(values.reshape(result.load(), leading + self._shape), scalar=True), out)
@@ -64,7 +64,7 @@ def _median(
     skips_nan: bool, /, a: Any, axis: Any = None, out: Any = None, overwrite_input: Any = False, keepdims: Any = False
 ) -> Tracer:
     rows = _Rows(a, axis, keepdims, skips_nan)
-    dtype, length = rows.x.dtype if rows.x.kind == "f" else FLOAT64, rows.x.sizes[-1]
+    dtype, length = rows.x.dtype if rows.x.kind in "fc" else FLOAT64, rows.x.sizes[-1]
     pair = neighbours(rows.x, rows.leading(np_.maximum(rows.count - 1, 0) // 2))
     middle, following = (converted(item, working(dtype)) for item in pair)
     if skips_nan or isinstance(a, Padded) or not isinstance(length, int) or length % 2 == 0:

@@ -38,6 +38,8 @@ def test_other_spellings():
         np.interp(t, odd[[4, 2, 0]], v[:3])
         np.gradient(f, h), np.gradient(i, 2, t[:3]), np.gradient(u, edge_order=2), np.gradient(odd, np.arange(5))
         np.gradient(f, np.float64(3), axis=-1, edge_order=2), np.gradient(v[:2], t[:2]), np.gradient(v[0])
+        z = v + 1j * t; np.interp(a, t, z, 2), np.gradient(z, h), np.polyval(z, a), np.cross(z[:3], f), np.vander(z)
+        np.geomspace(1j * h, 8, 3), np.polynomial.legendre.legval(1j * t, v), np.insert(1j * v, at, h)
         np.ediff1d(i), np.ediff1d(v[:0], to_begin=h)
         np.polyval([1, 2], i), np.polyval(v, h), np.polyval(v[:0], a), np.polyval(f, v[:3]), np.polyval(f[0], h)
         np.polyder(i[0], 2), np.polyder(v, 7), np.polyint(f[0], 2, 1), np.polyint(v, 2, [1, h])
@@ -61,6 +63,16 @@ def test_other_spellings():
 def test_cross_products_in_the_plane_where_numpy_still_has_them():
     table = "np.cross(f[:, :2], v[:2]), np.cross(f[:, :2], odd[:3]), np.cross(f, v[:2]), np.cross(v[:2], t[:2])"
     check_table(table, errors=True, **ARRAYS)
+
+
+def test_many_points_find_their_bins_whether_or_not_those_are_even():
+    def binned(x, edges):
+        return np.interp(x, edges, np.cos(9 * edges)), np.histogram(x, edges)[0]
+
+    jitted, even = fs.jit(binned), np.linspace(0, 1, 11)
+    x = np.resize([*even, *np.nextafter(even, -1), -np.inf, np.inf, np.nan, 1e300, 0.33], 5000)
+    for edges in (even, even + 0.02 * np.sin(9 * even), even**3):
+        check(binned, x, edges, jitted=jitted, scale=1)
 
 
 def test_symbolic_sizes():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fusile as fs
-from tests.oracle import DTYPES, assert_same, bfloat16, check_misuses, check_refusals, check_table, sample
+from tests.oracle import DTYPES, assert_same, bfloat16, check_misuses, check_table, sample
 
 pytestmark = pytest.mark.usefixtures("target")
 
@@ -124,7 +124,3 @@ def test_misuses():
         np.digitize(x, x[0] * 0 + [1, 3, 2])
     """
     check_misuses(table, x=sample((2, 3)))
-
-
-def test_refusals():
-    check_refusals("np.linalg.norm(x, 2) -> singular values", x=sample((2, 3)))

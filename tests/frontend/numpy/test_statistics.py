@@ -79,6 +79,8 @@ def test_other_spellings():
         np.histogram2d(v, i, q, weights=w), np.histogram2d(v, w, 3, [[-1, 1], [0, 1]], density=True)
         np.cov(v), np.cov(a, rowvar=False, bias=True), np.cov(v, w, ddof=0), np.cov(f[0], dtype=np.float32)
         np.cov(v, w, fweights=i, aweights=w), np.cov(v, i, fweights=i), np.cov(e), np.cov(a[:, :1])
+        z = a + 1j * a[::-1]; np.cov(z), np.corrcoef(z), np.median(z, 1), np.nanmedian(holes + 1j * a, 0)
+        np.histogram(v, 3, weights=w * 1j)
         np.corrcoef(v), np.corrcoef(a, rowvar=False), np.corrcoef(u)
     """
     check_table(table, scale=1, layout=False, **ARRAYS)

@@ -11,33 +11,33 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.numpy.common import cut, np_, positions
 from fusile.frontend.trace import current
 
-_BLOCK = (32,)
+WIDTH = 16
+"""Wide enough for a product to run at full speed. The work within a block, a column at a time, grows with it."""
 STAGES = 3
 _WORTH_A_STAGE = 1 << 20
-"""Elements that the loop would otherwise update, counted once for each column."""
+"""Multiply-adds in the loop that it would shorten."""
 
 
-def widths(size: Size) -> tuple[int, ...]:
-    """The widths of the blocks to work in, from the outermost. Within the last, the work is a column at a time."""
-    return tuple(width for width in _BLOCK if 1.5 * width < current().hint(size))
+def are_worthwhile(size: Size) -> bool:
+    return current().hint(size) > 2 * WIDTH
 
 
-def first_stage(a: Tracer, stages: int) -> Size | None:
-    """How many rows of a square matrix to finish before going on with the rest, if that is worth more code."""
-    size = a.sizes[-1]
-    if stages < 2 or not isinstance(size, int) or current().hint(product(a.sizes)) * size < _WORTH_A_STAGE:
+def first_stage(x: Tracer, stages: int) -> int | None:
+    """For a loop along the last axis that works on all of `x` in each turn, how many to take before the next stage."""
+    size = x.sizes[-1]
+    if stages < 2 or not isinstance(size, int) or size < 4 or current().hint(product(x.sizes)) * size < _WORTH_A_STAGE:
         return None
-    unit = max(widths(size), default=1)
-    return max(1, round(size / (stages + 0.5) / unit)) * unit
+    unit = WIDTH if are_worthwhile(size) else 1
+    return round(size / (stages + 0.5) / unit) * unit
 
 
-def block_indices(turn: Tracer, width: int) -> Tracer:
-    """Those of a ragged last block run past the end, where `pick` repeats the last row. `joined` drops the results."""
-    return turn * width + positions((width,), 0)
+def count(size: Size) -> Size:
+    return ceil_divide(size, WIDTH)
 
 
-def whole_blocks(size: Size, width: int) -> Size:
-    return ceil_divide(size, width) * width
+def indices(turn: Tracer) -> Tracer:
+    """Those of a ragged last block run past the end, where `pick` repeats the last row. Its results are dropped."""
+    return turn * WIDTH + positions((WIDTH,), 0)
 
 
 def joined(blocks: Tracer, axis: int, size: Size) -> Tracer:

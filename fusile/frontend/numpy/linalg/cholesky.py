@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import ceil_divide
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.numpy.algorithms import filled, pick, placed, scan, stored, with_slope
 from fusile.frontend.numpy.common import cut, np_, size_scalar, without_derivative
@@ -50,7 +49,7 @@ def _slope(found: Sequence[Tracer], _: Sequence[Tracer], tangents: Sequence[Trac
 def _in_stages(a: Tracer, stages: int) -> Sequence[Tracer]:
     *stack, size, _ = a.sizes
     count, axis = blocks.first_stage(a, stages), len(stack)
-    rows, squares = _finish(cut(a, axis, 0, count or size), size_scalar(0), blocks.widths(size))
+    rows, squares = _finish(cut(a, axis, 0, count or size), size_scalar(0), blocks.are_worthwhile(size))
     if count is None:
         return rows, squares
     beside = rows[..., count:]
@@ -59,7 +58,7 @@ def _in_stages(a: Tracer, stages: int) -> Sequence[Tracer]:
     return np_.concatenate([rows, below], -2), np_.concatenate([squares, later], -1)
 
 
-def _finish(rows: Tracer, start: Tracer, widths: tuple[int, ...]) -> list[Tracer]:
+def _finish(rows: Tracer, start: Tracer, in_blocks: bool) -> list[Tracer]:
     """The factor's rows from `start` on, and the squares of their diagonal, given `rows` less all earlier rows' parts.
 
     Rows that are not yet known are zeros, so a product with all of them sums just the known ones.
@@ -73,14 +72,14 @@ def _finish(rows: Tracer, start: Tracer, widths: tuple[int, ...]) -> list[Tracer
         return [placed(factor, -2, k, np_.where(side > 0, row / root, np_.where(side == 0, root, 0))), square]
 
     def by_block(k: Tracer, factor: Tracer) -> list[Tracer]:
-        index = blocks.block_indices(k, widths[0])
+        index = blocks.indices(k)
         rest = pick(rows, -2, index) - adjoint(stored(pick(factor, -1, start + index))) @ factor
-        block, squares = _finish(rest, start + k * widths[0], widths[1:])
+        block, squares = _finish(rest, start + k * blocks.WIDTH, in_blocks=False)
         return [placed(factor, -2, index, block), squares]
 
-    if not widths:
+    if not in_blocks:
         factor, squares = scan(count, by_row, filled(0, rows, rows.sizes))
         return [factor, np_.moveaxis(squares, 0, -1)]
-    zeros = filled(0, rows, (*stack, blocks.whole_blocks(count, widths[0]), size))
-    factor, squares = scan(ceil_divide(count, widths[0]), by_block, zeros)
+    zeros = filled(0, rows, (*stack, blocks.count(count) * blocks.WIDTH, size))
+    factor, squares = scan(blocks.count(count), by_block, zeros)
     return [cut(factor, len(stack), 0, count), blocks.joined(squares, -1, count)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusile.dialects.sizes import Size, ceil_divide
+from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.numpy.algorithms import filled, pick, pick_each, scan, stored, with_slope
@@ -25,9 +25,24 @@ class LU(NamedTuple):
     @staticmethod
     def of(a: Tracer) -> LU:
         """The factors have no derivative until `varying_with` gives them one."""
-        lower, upper, order = _in_stages(without_derivative(a).mT, blocks.STAGES)
-        side = offsets(a)
-        return LU(np_.where(side < 0, lower.mT, side == 0), np_.where(side < 0, 0, upper), order)
+        return LU.solving(a, a[..., :0])[0]
+
+    @staticmethod
+    def solving(a: Tracer, b: Tracer) -> tuple[LU, Tracer]:
+        """`of(a)` and its `solve(b)`. Eliminating in `b` as in more columns of `a` spares putting `lower` together."""
+        a, b, (*stack, size, _) = without_derivative(a), without_derivative(b), a.sizes
+        if values.common_shape(a.sizes[:-2], b.sizes[:-2]) != a.sizes[:-2]:
+            lu = LU.of(a)
+            return lu, lu.solve(b)
+        columns = np_.concatenate([a.mT, stacked_like(b, a.sizes[:-2]).mT], -2)
+        lower, rows, order = _in_stages(columns, blocks.STAGES)
+        upper, reduced, side = (
+            cut(rows, len(stack) + 1, 0, size),
+            cut(rows, len(stack) + 1, size, b.sizes[-1]),
+            offsets(a),
+        )
+        lu = LU(np_.where(side < 0, lower.mT, side == 0), np_.where(side < 0, 0, upper), order)
+        return lu, solve_upper(upper, reduced)
 
     def varying_with(self, a: Tracer) -> LU:
         return LU(*with_slope(self[:2], [a, self.order], _slope), self.order)  # type: ignore[call-arg]
@@ -59,21 +74,21 @@ def _slope(factors: Sequence[Tracer], inputs: Sequence[Tracer], tangents: Sequen
 
 def _in_stages(columns: Tracer, stages: int) -> tuple[Tracer, Tracer, Tracer]:
     """The columns of the lower factor, the rows of the upper, and the order. Their other triangles hold anything."""
-    *stack, size, _ = columns.sizes
+    *stack, total, size = columns.sizes
     count, axis = blocks.first_stage(columns, stages), len(stack)
     free = Tracer.new(values.constant(True, BOOL, (*stack, size)))
-    columns, free, lower, upper, order = _eliminate(columns, free, count or size, blocks.widths(size))
+    columns, free, lower, upper, order = _eliminate(columns, free, count or size, blocks.are_worthwhile(size))
     if count is None:
         return pick_each(lower, -1, order), upper, order
     left = size - count
     rest = cut((~free).argsort(), axis, 0, left)
-    *factors, later = _in_stages(pick_each(cut(columns, axis, count, left), -1, rest), stages - 1)
+    *factors, later = _in_stages(pick_each(cut(columns, axis, count, total - count), -1, rest), stages - 1)
     order = np_.concatenate([order, pick_each(rest[..., None], -2, later)[..., 0]], -1)
     below, beside = (np_.concatenate([filled(0, x, (*stack, left, count)), x], -1) for x in factors)
     return np_.concatenate([pick_each(lower, -1, order), below], -2), np_.concatenate([upper, beside], -2), order
 
 
-def _eliminate(columns: Tracer, free: Tracer, count: Size, widths: tuple[int, ...]) -> list[Tracer]:
+def _eliminate(columns: Tracer, free: Tracer, count: Size, in_blocks: bool) -> list[Tracer]:
     """Eliminate the first `count` of some columns, which lie along the last axis. Rows stay where they are.
 
     `free` marks the rows that have not been a pivot's. It gives both as they end up, and for each column its
@@ -90,18 +105,17 @@ def _eliminate(columns: Tracer, free: Tracer, count: Size, widths: tuple[int, ..
         return [columns - row[..., :, None] * factors[..., None, :], free, factors, row, best]
 
     def by_block(k: Tracer, columns: Tracer, free: Tracer) -> list[Tracer]:
-        width = widths[0]
-        panel = pick(columns, -2, blocks.block_indices(k, width))
-        _, free, factors, corner, best = _eliminate(panel, free, width, widths[1:])
+        panel = pick(columns, -2, blocks.indices(k))
+        _, free, factors, corner, best = _eliminate(panel, free, blocks.WIDTH, in_blocks=False)
         lower = np_.where(offsets(corner) == 0, 1, pick_each(factors, -1, best).mT)
-        rows = solve_lower(lower, pick_each(columns, -1, best).mT)
+        rows = solve_lower(lower, pick_each(columns, -1, best).mT, stages=1)
         # The pivots are to be the very numbers that were divided by.
-        within = columns_of(rows) - k * width
-        rows = stored(np_.where(within < width, pick(corner, -1, within), rows))
+        within = columns_of(rows) - k * blocks.WIDTH
+        rows = stored(np_.where(within < blocks.WIDTH, pick(corner, -1, within), rows))
         return [columns - rows.mT @ factors, free, factors, rows, best]
 
-    if not widths:
+    if not in_blocks:
         columns, free, *found = scan(count, by_column, columns, free)
         return [columns, free, *(np_.moveaxis(x, 0, free.ndim - 1) for x in found)]
-    columns, free, *found = scan(ceil_divide(count, widths[0]), by_block, columns, free)
+    columns, free, *found = scan(blocks.count(count), by_block, columns, free)
     return [columns, free, *(blocks.joined(x, axis, count) for x, axis in zip(found, (-2, -2, -1)))]

@@ -9,7 +9,7 @@ import numpy as np
 from fusile.dialects.types import COMPLEX128, FLOAT64, INT64, DType, Shape
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer
-from fusile.frontend.numpy.common import converted, np_, positions
+from fusile.frontend.numpy.common import converted, np_, positions, without_derivative
 from fusile.frontend.trace import current, fail
 
 
@@ -78,6 +78,12 @@ def hermitian(a: Tracer) -> Tracer:
 
 def stacked_like(x: Tracer, stack: Shape) -> Tracer:
     return Tracer.new(values.broadcast(x.load(), stack + x.sizes[-2:]))
+
+
+def power_of_two_near(x: Tracer, axes: tuple[int, ...]) -> Tracer:
+    """Dividing by it is exact, and keeps the squares of the largest elements in range."""
+    largest = abs(without_derivative(x)).max(axes, keepdims=True, initial=0)
+    return np_.ldexp(0.5, np_.frexp(largest)[1])
 
 
 def magnitude(x: Tracer) -> Tracer:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.linalg._linalg import SlogdetResult
 
 from fusile.dialects.sizes import product
 from fusile.dialects.types import part_dtype
@@ -21,7 +22,6 @@ from fusile.frontend.numpy.linalg.tiny import TinyLU, is_tiny
 from fusile.frontend.trace import current, fail
 
 _Arrays = Sequence[Tracer]
-_SlogdetResult = type(np.linalg.slogdet(np.empty((0, 0))))
 
 
 @implements_or_folds(np.linalg.solve)
@@ -41,19 +41,19 @@ def inv(a: Any) -> Tracer:
 
 
 def _checked(a: Tracer, b: Tracer) -> Tracer:
-    x, pivots = _solved(a, b)
+    x, pivots = solved(a, b)
     is_unused = size_scalar(product(x.sizes[:-2])) == 0
     require((pivots != 0) | is_unused, "Singular matrix", "check the matrix, or add a small multiple of the identity.")
     return x
 
 
-def _solved(a: Tracer, b: Tracer) -> tuple[Tracer, Tracer]:
+def solved(a: Tracer, b: Tracer) -> tuple[Tracer, Tracer]:
     """The solution, and the pivots."""
     if is_tiny(a):
         small = TinyLU(a)
         return small.solve(b), small.pivots
-    lu = LU.of(a)
-    return with_slope([lu.solve(without_derivative(b))], [a, b, *lu], _solution_slope)[0], lu.pivots
+    lu, x = LU.solving(a, b)
+    return with_slope([x], [a, b, *lu], _solution_slope)[0], lu.pivots
 
 
 def _solution_slope(found: _Arrays, inputs: _Arrays, tangents: _Arrays) -> list[Tracer]:
@@ -65,7 +65,7 @@ def _solution_slope(found: _Arrays, inputs: _Arrays, tangents: _Arrays) -> list[
 def slogdet(a: Any) -> Any:
     dtype, (a,) = in_double(square(a))
     sign, size = with_slope(_signed_logarithm(_factored(a)), [a], _logarithm_slope)
-    return _SlogdetResult(result(sign, dtype), result(size, part_dtype(dtype)))
+    return SlogdetResult(result(sign, dtype), result(size, part_dtype(dtype)))
 
 
 @implements_or_folds(np.linalg.det)
@@ -93,7 +93,7 @@ def _determinant(lu: LU | TinyLU) -> Tracer:
 
 def _logarithm_slope(found: _Arrays, inputs: _Arrays, tangents: _Arrays) -> list[Tracer]:
     (sign, _), (a,), (da,) = found, inputs, tangents
-    change = (_solved(a, identity_like(a))[0].mT * da).sum((-2, -1))
+    change = (solved(a, identity_like(a))[0].mT * da).sum((-2, -1))
     return [sign * (change - change.real), change.real]
 
 
