@@ -43,9 +43,13 @@ def entry_point(member: Any) -> Any:
     return member if callable(member) else getattr(type(member), "__getitem__", None)
 
 
+def is_scalar_type(member: Any) -> bool:
+    return isinstance(member, type) and issubclass(member, np.generic)
+
+
 def supported(module: str) -> dict[str, Any]:
     members = vars(importlib.import_module(module))
-    found = {name: entry_point(member) for name, member in members.items() if not isinstance(member, type)}
+    found = {name: entry_point(member) for name, member in members.items() if not is_scalar_type(member)}
     return {name: entry for name, entry in found.items() if name[0] != "_" and lookup(entry) and entry not in REFUSED}
 
 

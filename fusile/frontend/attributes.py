@@ -11,11 +11,11 @@ import numpy as np
 
 from fusile.frontend import calls, containers, trees
 from fusile.frontend.arrays import Tracer
+from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.numpy.masks.selection import Selection
 from fusile.frontend.outside import DELETED, Outside
 from fusile.frontend.places import is_library_class, is_library_module
 from fusile.frontend.private import is_users, namespace
-from fusile.frontend.scalars import Scalar
 from fusile.frontend.trace import active, fail
 
 _STATELESS = frozenset({Tracer, Selection, list, dict, tuple, str, int, float, slice, np.ufunc})
@@ -28,8 +28,8 @@ def find_member(classes: Iterable[type], name: str) -> Any:
 
 def type_of(value: Any) -> type:
     """`type(value)`, as it is when the function is not traced."""
-    if type(value) is Scalar:
-        return value.python_type
+    if number := weak_type(value):
+        return number
     if issubclass(type(value), Tracer) or type(value) is containers.Proxy:
         return value.__class__
     known = (trace := active()) and trace.outside.find(value)

@@ -1,7 +1,7 @@
 """Calls in rewritten code. What happens depends on whose function it is.
 
 - The user's runs as a private, rewritten copy.
-- NumPy's runs as our implementation.
+- NumPy's runs as our implementation. SciPy's is rewritten too, if its arguments are unknown.
 - One of Python's own that only moves objects about runs as it is, on stand-ins.
 - Any other runs once, now, on the real values. That needs them to be known, and the function to be repeatable.
 """
@@ -21,7 +21,7 @@ import numpy as np
 
 from fusile.dialects.types import DTYPES
 from fusile.errors import Error, make_error
-from fusile.frontend import attributes, containers, limits, operands, repeatable, replacements, trees
+from fusile.frontend import attributes, containers, libraries, limits, operands, repeatable, replacements, trees
 from fusile.frontend.arrays import Tracer, known_value, weak, wrap_known
 from fusile.frontend.numpy import lookup
 from fusile.frontend.outside import Captured, Outside, Source
@@ -69,6 +69,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kind is type(len) and type(function.__self__) in _BUILT_IN_VALUES and not kwargs:
         prepare = operands.operand if function.__name__ in _USE_SPECIAL_METHODS else containers.opened
         return function(*map(prepare, args))
+    if libraries.is_lazy(function, args):
+        return True
     if is_users(function):
         return _private(function)(*args, **kwargs)
     if implementation := lookup(function):
@@ -118,6 +120,9 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if _is_arithmetic(function, package) and not kwargs and Scalar in map(type, args):
         if all(type(argument) in (Scalar, *NUMBERS) for argument in args):
             return replay(function, *args)
+    if package == "scipy" and type(getattr(function, "__func__", function)) is FunctionType:
+        if libraries.is_unknown((args, kwargs)):
+            return libraries.enter(function, repeatable.name_of(function), _private, *args, **kwargs)
     if package in _TRANSPARENT:
         return _call_transparent(function, package, args, kwargs)
     if isinstance(function, _DISPATCHERS) and any(issubclass(type(argument), Tracer) for argument in args):

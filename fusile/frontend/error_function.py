@@ -23,7 +23,7 @@ def erf(x: Any) -> Any:
         raise fail(f"erf is not defined for the dtype {dtype}.", "pass real numbers.", TypeError)
     x = x.astype(dtype if kind_of(dtype) == "f" else FLOAT64, copy=False)
     if type(x) is Selection:
-        return Selection(erf(x.full), x.extents)
+        return x.mapped(lambda value: values.op("erf", value))
     if type(x) is Tracer:
         return Tracer.new(values.op("erf", x.load()), order_for("K", x.ndim, [x]), scalar=True)
     with np.errstate(all="ignore"):

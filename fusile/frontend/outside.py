@@ -13,6 +13,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import re
 from collections import ChainMap, Counter, UserDict, UserList
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -404,6 +405,6 @@ class Outside:
 
 def _is_method_of_data(value: Any) -> bool:
     """Whether it is a method such as `weights.dot` or `settings.get`, which must work on its owner's stand-in."""
-    if type(value) not in (BuiltinMethodType, MethodWrapperType):
+    if not issubclass(type(value), BuiltinMethodType | MethodWrapperType):
         return False
-    return isinstance(value.__self__, np.ndarray) or type(value.__self__) in containers.COPYABLE
+    return isinstance(value.__self__, np.ndarray | re.Pattern) or type(value.__self__) in containers.COPYABLE

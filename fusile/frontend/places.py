@@ -18,6 +18,8 @@ _COMPILER = ("dialects", "passes", "backends", "frontend", "tools", "tree", "err
 _STANDARD = tuple({sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen "})
 _INSTALLED = ("site-packages", "dist-packages")
 _NUMERIC = ("numpy", "scipy", "ml_dtypes")
+_PORTABLE = frozenset({"array_api_compat", "array_api_extra"})
+"""SciPy has copies of these. They are plain Python over any array, so are rewritten, but no error points into them."""
 
 
 def is_own_file(file: str) -> bool:
@@ -31,6 +33,8 @@ def is_library_file(file: str) -> bool:
         return PurePath(PurePath(file.removeprefix(_OWN)).parts[0]).stem in _COMPILER
     parts = PurePath(file).parts
     packages = [package for folder, package in zip(parts, parts[1:]) if folder in _INSTALLED]
+    if packages and not _PORTABLE.isdisjoint(parts):
+        return False
     return packages[-1] in _NUMERIC if packages else file.startswith(_STANDARD)
 
 
@@ -38,6 +42,8 @@ def is_library_module(name: str | None) -> bool:
     package, _, rest = (name or "").partition(".")
     if package == "fusile":
         return not rest or rest.partition(".")[0] in _COMPILER
+    if not _PORTABLE.isdisjoint(rest.split(".")):
+        return False
     if package in _NUMERIC or package in sys.builtin_module_names:
         return package != "__main__"
     return package in sys.stdlib_module_names and is_library_file(
@@ -53,7 +59,7 @@ def is_library_class(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_hidden(file: str) -> bool:
-    return is_own_file(file) or is_library_file(file)
+    return is_own_file(file) or is_library_file(file) or not _PORTABLE.isdisjoint(PurePath(file).parts)
 
 
 def user_place() -> Place | None:

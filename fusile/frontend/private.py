@@ -56,7 +56,7 @@ def is_users(function: object) -> bool:
     """Whether it is a Python function to rewrite."""
     if type(function) is not FunctionType:
         return False
-    if not is_library_file(function.__code__.co_filename):
+    if not is_library_file(function.__code__.co_filename) or type(function.__globals__) is Namespace:
         return True
     module = function.__globals__.get("__name__")
     return module in _GLUE and function.__qualname__.startswith(_GLUE[module])

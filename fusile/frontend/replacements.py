@@ -22,6 +22,8 @@ from fusile.frontend.trace import active, current, fail, turns
 
 
 def is_instance(value: Any, classes: Any) -> bool:
+    if type(value) is Tracer and value.is_weak:
+        return issubclass(attributes.type_of(value), classes)
     return isinstance(value.value if type(value) is Scalar else value, classes)
 
 

@@ -31,6 +31,7 @@ from fusile.frontend.rolling.tape import TapeBuilder
 from fusile.frontend.script import Script, size_expression
 
 if TYPE_CHECKING:
+    from fusile.frontend.libraries import Visit
     from fusile.frontend.outside import Outside
 
 _T = TypeVar("_T")
@@ -138,6 +139,8 @@ class Trace:
         """The name of the innermost transform or loop that is at work."""
         self.iterators: dict[int, Callable[[], Error]] = {}
         """By id, those from outside the loops and branches that are open, with the error for advancing each."""
+        self.library: Visit | None = None
+        """The call of SciPy's that is being traced."""
         self.is_silent = False
         """Whether `print` does nothing."""
         self.last_checks: list[Callable[[], None]] = []

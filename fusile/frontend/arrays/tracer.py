@@ -158,6 +158,10 @@ class Tracer:
     def region(self, region: views.Region) -> Tracer:
         return self.derive(region, region.shape, region.strides(self.spacing), region.offset(self.spacing))
 
+    def mapped(self, function: Callable[[ir.Value], ir.Value]) -> Tracer:
+        """A new array, from a function of the contents that treats each element alone."""
+        return Tracer.new(function(self.load()), self.order, scalar=self.is_scalar)
+
     def load(self) -> ir.Value:
         """The present contents."""
         self._require_trace()
@@ -335,9 +339,6 @@ class Tracer:
         fix = "only NumPy's own functions, called from Python code, can take a traced array. See docs/numpy.md."
         return np.array(self.contents("Code outside NumPy's Python interface", fix), dtype, copy=copy or None)
 
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
-
     def __copy__(self) -> Tracer:
         return self.copy("K")
 
@@ -349,6 +350,8 @@ class Tracer:
 
     __array_ufunc__ = _forward("__array_ufunc__")
     __array_function__ = _forward("__array_function__")
+    __array_namespace__ = _forward("__array_namespace__")
+    __dlpack__, __dlpack_device__ = _forward("__dlpack__"), _forward("__dlpack_device__")
     __getitem__ = _forward("__getitem__")
     __setitem__ = _forward("__setitem__")
     __pow__ = _forward("__pow__")

@@ -1,6 +1,7 @@
 """NumPy's functions, spelled in the primitives of the array dialect. Each module registers one subject."""
 
 from fusile.frontend.numpy import (  # noqa: F401
+    array_api,
     attributes,
     bits,
     comparisons,

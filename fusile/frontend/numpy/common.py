@@ -54,7 +54,7 @@ def working(dtype: DType) -> DType:
 def converted(x: Any, dtype: DType) -> Tracer:
     """`x` in `dtype`, to be read and not written: it is `x` itself if that needs no cast."""
     x = as_tracer(x, dtype)
-    return x if x.dtype == dtype else Tracer.new(values.cast(x.load(), dtype), x.order, scalar=x.is_scalar)
+    return x if x.dtype == dtype else x.mapped(lambda value: values.cast(value, dtype))
 
 
 def from_parts(real: Tracer, imag: Tracer) -> Tracer:
@@ -74,7 +74,7 @@ def squared_size(x: Tracer) -> Tracer:
 
 
 def without_derivative(x: Tracer) -> Tracer:
-    return Tracer.new(values.op("stop_gradient", x.load()), x.order, scalar=x.is_scalar)
+    return x.mapped(lambda value: values.op("stop_gradient", value))
 
 
 def size_scalar(size: Size) -> Tracer:

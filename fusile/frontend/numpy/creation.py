@@ -111,6 +111,7 @@ def array(
     like: Any = None,
 ) -> Tracer:
     check_placement(None, like)
+    copy = None if copy is np_._CopyMode.IF_NEEDED else copy
     dtype = None if dtype is None else as_dtype(dtype)
     x = as_tracer(object, dtype)
     dtype = x.dtype if dtype is None else dtype

@@ -15,7 +15,9 @@ from fusile.frontend.numpy.common import converted, np_, promoted, without_deriv
 
 
 def is_scipys(function: Any) -> bool:
-    return getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
+    """With SCIPY_ARRAY_API set, each ufunc has a wrapper."""
+    found = getattr(sys.modules.get("scipy.special"), function.__name__, None)
+    return found is function or getattr(found, "__wrapped__", None) is function
 
 
 def function_for(function: Any) -> Implementation | None:

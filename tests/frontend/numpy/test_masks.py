@@ -42,12 +42,14 @@ UPDATES = """
     r = np.where(m)[0]; v[r] = v[r] + p[r]; A[r, 1] = r; np.add.at(S, r // 2, 1)
     u = S > 0; T = S[..., None] * k; T[u] += k * T[u][:, :1]; T[u, 1] = S[u]; S[1:, 1:][u[1:, 1:]] *= 2; T
     r, c = np.nonzero(S > 0); S[r, c] += r; S[c, r] = v[c]
+    q = z[m]; q.real[:] += 1; q.imag = p[m]; q.sort(); z[m] = q
     np.place(v, m, [1, 2, 3]); np.put(A, np.flatnonzero(m), 7)
     v[m] = np.sort(p[m]); A[m] = B[m][np.argsort(p[m], kind="stable")]; A[m, 0] = np.cumsum(p[m])
     v[: m.sum()] = p[m]; A[m.sum() :] = 0; view = S[k[0] : k[1]]; view += 1
 """
 
 REDUCTIONS = """
+    S[1:, ::2][S[1:, 1::2].sum() < S[1:, ::2]].var(), S.T[S > -1].max(initial=0)
     p[m].sum(), p[m].prod(), p[m].mean(), p[m].var(), p[m].std(ddof=1), i[m].sum(), i[m].mean(), z[m].sum()
     (p[m] > 0).any(), np.all(np.isfinite(p[m])), np.count_nonzero(p[m]), np.nansum(p[m]), p[m].max(initial=0)
     B[m].mean(axis=0), B[m].sum(), B[m].sum(1).sum(), B[m].std(0, keepdims=True), B.T[:, m].sum(-1), B[m, 0].sum()
@@ -66,6 +68,9 @@ REDUCTIONS = """
     np.median(p[m]), np.median(B[m], 0), np.median(i[m]), np.nanmedian(B[m], 1).sum(), np.polyval(v[:3], p[m]).sum()
     np.histogram(p[m], 3), np.histogram(i[m], 2, (0, 6), weights=v[w]), np.bincount(i[m], minlength=len(v) + 1)
     np.cov(B[m].T), np.cov(p[m], v[w], bias=True), np.histogram2d(p[m], v[m], 2)[0]
+    np.linalg.norm(z[m]), np.vdot(z[m], z[w]), special.logsumexp(p[m]), np.isclose(p[m], 1).any()
+    np.cross(B[m], k).sum(0), np.bool_(np.allclose(p[m], v[w]))
+    np.delete(A, m, 0).sum(0), np.choose(i[m] % 2, [p[m], 2]).sum(), isinstance(len(p[m]), int), np.sum([p[m], v[w]])
 """
 
 NEEDING_ELEMENTS = """
@@ -76,7 +81,8 @@ NEEDING_ELEMENTS = """
     np.average(B[m], 0, abs(p[m]) + 1), np.average(p[m], weights=v[w] ** 2 + 1, returned=True)
     np.quantile(p[m], [0.1, 0.9]), np.percentile(i[m], 60, method="higher"), np.corrcoef(B[m], rowvar=False)
     v[~m] = np.interp(np.flatnonzero(~m), np.flatnonzero(m), p[m])
-    v[m] = k[0] * np.arange(4); A[:4] = B[m]; p[m] + v[:4]
+    np.partition(p[m], 1)[1], np.take_along_axis(B[m], B[m].argsort(1), 1)[0], np.unravel_index(i[m], (9, 9))[1][0]
+    v[m] = k[0] * np.arange(4); A[:4] = B[m]; (p[m] + v[:4]).sum()
 """
 
 
@@ -86,7 +92,7 @@ def test_selections(table):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mask", [M, M & False, M | True, np.arange(7) == 3, M[:0], M[1:2], np.resize(M, 70)], ids=str)
+@pytest.mark.parametrize("mask", [M, M & False, M | True, np.arange(7) == 3, M[:0], M[1:2], np.resize(M, 70)])
 def test_any_count_on_each_back_end(mask, target):
     check_table(UPDATES + REDUCTIONS + NEEDING_ELEMENTS, scale=100, layout=False, errors=True, **arguments(mask))
 

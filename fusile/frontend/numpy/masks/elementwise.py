@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,31 @@ def _where(plain: Implementation, *arguments: Any) -> Any:
     return plain(*arguments) if len(arguments) == 1 else _elementwise(plain, *arguments)
 
 
+@rule("allclose")
+def _allclose(plain: Implementation, a: Any, b: Any, *arguments: Any, **keywords: Any) -> Tracer:
+    return np_.isclose(as_tracer(a), b, *arguments, **keywords).all()
+
+
+@rule("cross linalg.cross")
+def _cross(plain: Implementation, a: Any, b: Any, *, axis: Any = -1) -> Any:
+    if any(parts(x)[1][-1] != 3 or axis not in (None, -1, np_.ndim(x) - 1) for x in (a, b)):
+        raise selections_in([a, b])[0].error
+    return _elementwise(plain, a, b)
+
+
+@rule("choose")
+def _choose(plain: Implementation, a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
+    operands = _Operands((a, out, *choices), {})
+    index, target, *options = operands.arguments
+    index = np_.where(inside(operands.extents), as_tracer(index), 0)
+    return operands.finish(plain(index, options, target, mode))
+
+
+@keyword_rule("unravel_index")
+def _unravel_index(plain: Implementation, indices: Selection, **rest: Any) -> tuple[Tracer, ...]:
+    return tuple(selected(x, indices.extents) for x in plain(filled(indices, 0), **rest))
+
+
 @rule("select")
 def _select(plain: Implementation, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     count = len(condlist)
@@ -97,10 +123,20 @@ def _select(plain: Implementation, condlist: Any, choicelist: Any, default: Any 
 @rule("astype copy real imag conj conjugate view array asarray asanyarray ascontiguousarray asfortranarray")
 def _converting(plain: Implementation, x: Any, /, *arguments: Any, **keywords: Any) -> Tracer:
     """A function of one array, which may give a view, and may add leading axes."""
-    full, extents = parts(np_.stack(x) if type(x) in (list, tuple) else x)
+    full, extents = parts(x)
     result = plain(full, *arguments, **keywords)
     added: list[Extent] = [1] * (result.ndim - full.ndim)
     return x if result is full and type(x) is Selection else selected(result, [*added, *extents])
+
+
+def _set_part(name: str, plain: Implementation, x: Tracer, item: Any) -> None:
+    if name == "imag" and x.kind != "c":
+        raise TypeError("array does not have imaginary part to set")
+    assign(getattr(x, name), item)
+
+
+for _name in ("real", "imag"):
+    rule(f"__set_{_name}__")(functools.partial(_set_part, _name))
 
 
 @rule("zeros_like ones_like empty_like")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import BOOL, Shape
+from fusile.dialects.types import BOOL
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import Implementation, implements, value_dependent
@@ -36,7 +36,6 @@ def _finds(function: Any, method: str | None = None) -> Any:
 class _Found(Mask):
     """The mask of `np.nonzero`'s results. It remembers them, so that indexing by them all can use it instead."""
 
-    shape: Shape = ()
     coordinates: tuple[Any, ...] = ()
 
 

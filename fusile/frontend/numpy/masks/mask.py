@@ -8,7 +8,7 @@ from typing import TypeAlias
 from mlir import ir
 
 from fusile.dialects.sizes import Size, product
-from fusile.dialects.types import BOOL, INT64
+from fusile.dialects.types import BOOL, INT64, Shape
 from fusile.errors import Error
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.numpy.common import cut, np_, positions, size_scalar
@@ -27,11 +27,14 @@ class Mask:
     """For a use that needs the length while tracing. It is made early, so as to name the line that selects."""
     run: tuple[Tracer, Tracer] | None = None
     """The first place and the count, if the places are consecutive."""
+    shape: Shape = ()
+    """That of the condition, if the flags are one in C order."""
 
     @staticmethod
     def of(condition: Tracer, error: Error) -> Mask:
         """The present contents of a boolean array, in C order."""
-        return Mask(Tracer.new(values.reshape(condition.load(), (product(condition.sizes),))), error)
+        flags = Tracer.new(values.reshape(condition.load(), (product(condition.sizes),)))
+        return Mask(flags, error, shape=condition.sizes)
 
     @staticmethod
     def consecutive(size: Size, count: Tracer, error: Error, start: Tracer | None = None) -> Mask:

@@ -32,24 +32,31 @@ class _Merge:
         return values.reshape(source, self.shape)
 
     def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
-        """The update's formula is restated over the original axes, so that a kernel can store it in place."""
+        return split(update, self.sizes)
 
-        @functools.cache
-        def split(value: ir.Value, depth: int) -> ir.Value:
-            op, shape = current().producer(value), (*self.sizes, *values.shape_of(value)[1:])
-            if op is None or not depth:
-                return values.reshape(value, shape)
-            if op.name == "constant":
-                return values.op("constant", **op.attributes | {"shape": shape})
-            if op.name == "reshape":
-                return values.reshape(op.operands[0], shape)
-            if op.definition.role is Role.MAP:
-                return values.op(op.name, *(split(x, depth - 1) for x in op.operands), **op.attributes)
-            if op.name != "broadcast":
-                return values.reshape(value, shape)
-            (operand,), axes = op.operands, tuple(axis + len(self.sizes) - 1 for axis in op.attributes["axes"])
-            if op.attributes["axes"][:1] == (0,) and values.shape_of(operand)[0] != 1:
-                operand, axes = split(operand, depth - 1), (*range(len(self.sizes)), *axes[1:])
-            return values.spread(operand, shape, axes)
 
-        return split(update, _DEEPEST)
+def split(merged: ir.Value, sizes: Shape) -> ir.Value:
+    """A value with its first axis as `sizes`. Its formula is restated over those axes, where it can be.
+
+    A kernel can then store it in place, and can walk a strided array with no division.
+    """
+
+    @functools.cache
+    def restate(value: ir.Value, depth: int) -> ir.Value:
+        op, shape = current().producer(value), (*sizes, *values.shape_of(value)[1:])
+        if op is None or not depth:
+            return values.reshape(value, shape)
+        if op.name == "constant":
+            return values.op("constant", **op.attributes | {"shape": shape})
+        if op.name == "reshape":
+            return values.reshape(op.operands[0], shape)
+        if op.definition.role is Role.MAP:
+            return values.op(op.name, *(restate(x, depth - 1) for x in op.operands), **op.attributes)
+        if op.name != "broadcast":
+            return values.reshape(value, shape)
+        (operand,), axes = op.operands, tuple(axis + len(sizes) - 1 for axis in op.attributes["axes"])
+        if op.attributes["axes"][:1] == (0,) and values.shape_of(operand)[0] != 1:
+            operand, axes = restate(operand, depth - 1), (*range(len(sizes)), *axes[1:])
+        return values.spread(operand, shape, axes)
+
+    return restate(merged, _DEEPEST)

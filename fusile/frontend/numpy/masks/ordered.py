@@ -11,10 +11,11 @@ import numpy as np
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import Implementation
+from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import NO_VALUE, along, axis_index, np_
 from fusile.frontend.numpy.masks.alignment import assign
 from fusile.frontend.numpy.masks.elementwise import looking_up
-from fusile.frontend.numpy.masks.mask import Mask
+from fusile.frontend.numpy.masks.mask import Mask, count_of
 from fusile.frontend.numpy.masks.reductions import reduced
 from fusile.frontend.numpy.masks.selection import (
     Selection,
@@ -103,7 +104,7 @@ def _trapezoid(plain: Implementation, y: Any, x: Any = None, dx: Any = 1.0, axis
     return ((y[(*leading, slice(1, None))] + y[(*leading, slice(-1))]) * dx / 2.0).sum(axis)
 
 
-def greatest(x: Tracer) -> Any:
+def _greatest(x: Tracer) -> Any:
     """A number that sorts after all others."""
     if x.kind in "fc":
         return x.dtype.type(complex(math.nan, math.nan) if x.kind == "c" else math.nan)
@@ -115,13 +116,13 @@ def _argsort(plain: Implementation, a: Any, axis: Any = -1, **rest: Any) -> Trac
     """The sort is stable, so the empty places stay last among their equals."""
     x, axis = along(a, axis)
     x = packed(x, axis)
-    return selected(plain(filled(x, greatest(x), [axis]), axis, **rest), parts(x)[1])
+    return selected(plain(filled(x, _greatest(x), [axis]), axis, **rest), parts(x)[1])
 
 
 @rule("sort")
 def _sort(plain: Implementation, a: Any, axis: Any = -1, *rest: Any, **named: Any) -> Tracer | None:
     x, axis = along(a, axis)
-    full, extents = filled(x, greatest(x), [axis]).copy(), parts(x)[1]
+    full, extents = filled(x, _greatest(x), [axis]).copy(), parts(x)[1]
     mask, result = extents[axis], plain(full, axis, *rest, **named)
     extents = replaced(extents, axis, mask.packed()) if isinstance(mask, Mask) else extents
     if result is None:  # The method sorts in place.
@@ -130,10 +131,23 @@ def _sort(plain: Implementation, a: Any, axis: Any = -1, *rest: Any, **named: An
     return selected(result, extents)
 
 
+def _partition(sort: Any, plain: Implementation, a: Any, kth: Any, axis: Any = -1, **rest: Any) -> Tracer | None:
+    """The plain functions sort fully."""
+    x, along_axis = along(a, axis)
+    count, wanted = count_of(parts(x)[1][along_axis]), as_tracer(kth)
+    failed = ((wanted < -count) | (wanted >= count)).any() & (count > 0)
+    bounds.require(failed, ValueError, "kth is out of bounds ({})".format, count)
+    return sort(lambda full, axis: plain(full, 0, axis, **rest), a, axis)
+
+
+keyword_rule("partition", _sort)(_partition)
+keyword_rule("argpartition", _argsort)(_partition)
+
+
 @keyword_rule("searchsorted")
 def _searchsorted(plain: Implementation, a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tracer:
     table = as_tracer(a) if sorter is None else as_tracer(a)[sorter]
     if type(table) is not Selection or table.ndim != 1:
         return looking_up("v", lambda v: plain(table, v, side), v=v)
-    padded = filled(packed(table, 0), greatest(table))
+    padded = filled(packed(table, 0), _greatest(table))
     return np_.minimum(looking_up("v", lambda v: plain(padded, v, side), v=v), table.shape[0])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.elementwise import REDUCIBLE, identity
-from fusile.dialects.types import BOOL, FLOAT64
+from fusile.dialects.types import FLOAT64
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import Implementation
@@ -17,6 +17,7 @@ from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import NO_VALUE, axis_index, axis_tuple, deliver, np_, positions
 from fusile.frontend.numpy.masks.alignment import assign, fitted
 from fusile.frontend.numpy.masks.mask import Extent, Mask, count_of, gathered
+from fusile.frontend.numpy.masks.merging import split
 from fusile.frontend.numpy.masks.selection import (
     Selection,
     filled,
@@ -25,6 +26,7 @@ from fusile.frontend.numpy.masks.selection import (
     masked_axes,
     parts,
     selected,
+    selections_in,
     ufunc_rule,
 )
 from fusile.frontend.scalars import concrete
@@ -54,9 +56,16 @@ def _with_where(plain: Implementation, a: Any, axis: Any = None, out: Any = None
     where, given = inside(extents, axes), rest.pop("where", True)
     if given is not True and given is not NO_VALUE:
         where = where & fitted(given, extents)
+    elif full.ndim == 1 and axes and isinstance(mask := extents[0], Mask) and mask.shape[1:] and not _keeps_axes(rest):
+        full, where = (Tracer.new(split(x.load(), mask.shape)) for x in (full, where))
+        return plain(full, axis=None, out=out, where=where, **rest)
     if type(out) is Tracer and set(axes).issuperset(masked_axes(extents)):
         return plain(full, axis=axis, out=out, where=where, **rest)
     return reduced(plain(full, axis=axis, where=where, **rest), extents, axes, out)
+
+
+def _keeps_axes(keywords: dict[str, Any]) -> bool:
+    return "keepdims" in keywords or "mean" in keywords
 
 
 @keyword_rule("max amax", "maximum")
@@ -89,9 +98,11 @@ def _reduce(plain: Implementation, ufunc: np.ufunc, /, array: Any, axis: Any = 0
     def fold(x: Tracer, **keywords: Any) -> Tracer:
         return plain(ufunc, x, **keywords)
 
-    if ufunc.identity is None and ufunc.__name__ in REDUCIBLE:
+    if ufunc.identity is not None:
+        return _with_where(fold, array, axis, **named)
+    if ufunc.__name__ in REDUCIBLE:
         return _extremum(ufunc.__name__, fold, array, axis, **named)
-    return _with_where(fold, array, axis, **named)
+    raise selections_in([array, *named.values()])[0].error
 
 
 @keyword_rule("argmax nanargmax", "maximum")
@@ -121,11 +132,6 @@ def _index_of(combine: str, plain: Implementation, a: Any, axis: Any = None, out
 def _index_skipping_nan(index_of: Implementation, a: Any, axis: Any = None, **rest: Any) -> Tracer:
     bounds.require(np_.isnan(a).all(axis).any(), ValueError, lambda _: "All-NaN slice encountered")
     return index_of(a, axis=axis, **rest)
-
-
-@keyword_rule("count_nonzero")
-def _count_nonzero(plain: Implementation, a: Any, **rest: Any) -> Tracer:
-    return a.astype(BOOL).sum(**rest)
 
 
 @keyword_rule("linalg.norm", True)

@@ -50,6 +50,9 @@ class Selection(Tracer):
     def size(self) -> Any:
         return _as_int(functools.reduce(operator.mul, map(count_of, self.extents)))
 
+    def mapped(self, function: Callable[[Any], Any]) -> Tracer:
+        return Selection(self.full.mapped(function), self.extents)
+
     def __len__(self) -> int:
         if isinstance(self.extents[0], Mask):
             raise self.error
@@ -80,7 +83,7 @@ def selected(full: Tracer, extents: Iterable[Extent]) -> Tracer:
 
 def parts(item: Any) -> tuple[Tracer, tuple[Extent, ...]]:
     """Any array as its full form and its extents."""
-    x = as_tracer(item)
+    x = np_.stack(item) if type(item) in (list, tuple) and selections_in(item) else as_tracer(item)
     return (x.full, x.extents) if type(x) is Selection else (x, x.sizes)
 
 

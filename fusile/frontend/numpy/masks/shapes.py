@@ -15,7 +15,7 @@ from fusile.frontend.arrays.dispatch import Implementation, value_dependent
 from fusile.frontend.numpy.common import axis_index, axis_tuple, np_, order_letter
 from fusile.frontend.numpy.masks.alignment import common_extent, fitted
 from fusile.frontend.numpy.masks.mask import Extent, Mask, counted_by, flags_of, same_value, size_of
-from fusile.frontend.numpy.masks.reductions import reduced
+from fusile.frontend.numpy.masks.reductions import reduced, require_elements
 from fusile.frontend.numpy.masks.selection import (
     Selection,
     inside,
@@ -108,6 +108,8 @@ def _reshape(plain: Implementation, a: Any, /, *sizes: Any, shape: Any = None, o
     trailing = _regrouped(after, shape[free[0] + 1 :])
     if leading is None or trailing is None:
         raise a.error
+    if counts and any(type(size) is int and size == -1 for size in shape):
+        require_elements(a.extents, axes, ValueError, "cannot reshape array of size 0 into a shape with 0 and -1")
     full = plain(a.full, tuple(map(from_size, (*leading, mask.size, *trailing))), **rest)
     return Selection(full, [*leading, mask, *trailing])
 

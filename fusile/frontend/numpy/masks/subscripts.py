@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import INT64
+from fusile.dialects.types import BOOL, INT64
 from fusile.errors import Error
 from fusile.frontend.arrays import Tracer, known, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, is_sequence, weak_type
@@ -31,6 +31,7 @@ from fusile.frontend.numpy.masks.selection import (
     selections_in,
     ufunc_rule,
 )
+from fusile.frontend.numpy.protocols import are_known
 from fusile.frontend.scalars import from_size
 
 _ALL = slice(None)
@@ -281,6 +282,26 @@ def _take(plain: Implementation, a: Any, indices: Any, axis: Any = None, out: An
         bounds.by_mode(count, 1, mode)
     full, extents = parts(x[(*[_ALL] * axis, index)])
     return reduced(Tracer.new(full.load(), scalar=True), extents, (), out)
+
+
+@rule("take_along_axis")
+def _take_along_axis(plain: Implementation, arr: Any, indices: Any, axis: Any = -1) -> Tracer:
+    (x, axis), index = along(arr, axis), as_tracer(indices)
+    if index.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    if index.ndim != x.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    ranks = [selected(ranks_of(extent), [extent]) for extent in parts(x)[1]]
+    return x[tuple(index if k == axis else own[(..., *[None] * (x.ndim - 1 - k))] for k, own in enumerate(ranks))]
+
+
+@rule("delete", lambda arguments: selections_in(arguments) or not are_known(tuple(arguments[1:2]), {}))
+def _delete(plain: Implementation, arr: Any, obj: Any, axis: Any = None) -> Tracer:
+    x, axis = along(arr, axis)
+    extent = parts(x)[1][axis]
+    kept = selected(Tracer.new(values.constant(True, BOOL, (size_of(extent),))), [extent])
+    kept[obj] = False
+    return x[(*[_ALL] * axis, kept)]
 
 
 @rule("put")
