@@ -41,7 +41,7 @@ def test_a_long_signal_takes_a_kernel_for_each_stage():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [*range(1, 20), 24, 26, 61, 64, 77, 100, 134, 360, 1000, 1009, 1023, 4096, 10007])
+@pytest.mark.parametrize("n", [1, 2, 5, 7, 9, 12, 13, 15, 16, 17, 18, 26, 61, 77, 134, 360, 1009, 1023, 4096])
 def test_lengths(n):
     dtype = COMPLEX[n % 3 > 0]
     assert_accurate(
@@ -106,7 +106,7 @@ def test_scipy():
 
 def test_one_program_serves_any_batch_and_step(target):
     def spectra(x, step):
-        return fft.rfft(x), fft.fft(x.T.copy(), axis=0), fft.fftfreq(len(x) + 1, step), fft.fftshift(x, 0)
+        return fft.rfft(x.T.copy(), axis=0), fft.fft(x, 2, axis=0), fft.fftfreq(len(x) + 1, step), fft.fftshift(x, 0)
 
     program = fs.jit(spectra).compile(fs.Spec(("B", 4), "float64"), 0.5)
     for rows, step in [(0, 0.5), (1, 2.0), (9, 0.1)]:

@@ -45,15 +45,12 @@ def transform(z: Tracer, sign: int, scale: float) -> Tracer:
     """For each k, `scale` times the sum over j of z[:, j] exp(2πi sign j k / n)."""
     if z.sizes[1] == 1:
         return z if scale == 1 else z * scale
-    return Tracer.new(_call(z.load(), sign, scale))
+    return Tracer.new(_transformed(z.load(), sign, scale))
 
 
-def _call(z: ir.Value, sign: int, scale: float) -> ir.Value:
-    trace = current()
-    trace.budget.count_op()
-    trace.locate()
-    body, rule = _function(trace.type_of(z), sign, scale)
-    return trace.builder.apply([z], body, rule=rule)[0]
+def _transformed(z: ir.Value, sign: int, scale: float) -> ir.Value:
+    body, rule = _function(current().type_of(z), sign, scale)
+    return current().builder.apply([z], body, rule=rule)[0]
 
 
 @once_a_trace
@@ -61,7 +58,7 @@ def _function(type_: TensorType, sign: int, scale: float) -> tuple[Body, int]:
     """With the number of its rule. The transform is linear and its matrix is symmetric, so it is its own derivative."""
     b = current().builder
     body = b.body([type_], lambda z: [_compute(Tracer.new(z), sign, scale).load()], "fft")
-    b.rules.append(Rule("vjp", lambda: [b.body([type_], lambda z: [_call(z, sign, scale)])] * 2, is_linear=True))
+    b.rules.append(Rule("vjp", lambda: [b.body([type_], lambda z: [_transformed(z, sign, scale)])] * 2, is_linear=True))
     return body, len(b.rules) - 1
 
 
