@@ -21,9 +21,20 @@ import numpy as np
 
 from fusile.dialects.types import DTYPES
 from fusile.errors import Error, make_error
-from fusile.frontend import attributes, containers, libraries, limits, operands, repeatable, replacements, trees
-from fusile.frontend.arrays import Tracer, known_value, weak, wrap_known
+from fusile.frontend import (
+    attributes,
+    containers,
+    libraries,
+    limits,
+    operands,
+    python_numbers,
+    repeatable,
+    replacements,
+    trees,
+)
+from fusile.frontend.arrays import Tracer, known_value, wrap_known
 from fusile.frontend.numpy import lookup
+from fusile.frontend.numpy.polynomials import POLYNOMIALS, evaluate_polynomial
 from fusile.frontend.outside import Captured, Outside, Source
 from fusile.frontend.places import is_library_class, user_place
 from fusile.frontend.private import is_users, private_copy
@@ -113,9 +124,12 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         reduced: Any = function.__reduce__()
         recipe = functools.partial(reduced[0], *reduced[1])
         return call(attributes.load_attribute(args[0], recipe.args[0]), *recipe.args[1:], **recipe.keywords)
+    if isinstance(function, POLYNOMIALS) and len(args) == 1 and type(args[0]) is Tracer:
+        outside().require_unchanged(function)
+        return evaluate_polynomial(function, args[0])
     if package == "fusile":
         return function(*map(containers.opened, args), **kwargs)
-    if not kwargs and (number := weak.builtin(function, args)) is not None:
+    if not kwargs and (number := python_numbers.apply(function, args)) is not NotImplemented:
         return number
     if _is_arithmetic(function, package) and not kwargs and Scalar in map(type, args):
         if all(type(argument) in (Scalar, *NUMBERS) for argument in args):

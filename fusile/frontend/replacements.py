@@ -17,14 +17,13 @@ from typing import Any
 
 from fusile.frontend import attributes, calls, operands
 from fusile.frontend.arrays import Tracer
+from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.scalars import NUMBERS, Scalar, in_example, replay
 from fusile.frontend.trace import active, current, fail, turns
 
 
 def is_instance(value: Any, classes: Any) -> bool:
-    if type(value) is Tracer and value.is_weak:
-        return issubclass(attributes.type_of(value), classes)
-    return isinstance(value.value if type(value) is Scalar else value, classes)
+    return isinstance(number() if (number := weak_type(value)) else value, classes)
 
 
 def _getattr(owner: Any, name: str, *default: Any) -> Any:

@@ -251,7 +251,7 @@ def test_a_handler_cannot_hide_what_does_not_compile():
 
 def test_a_library_that_needs_values_is_refused():
     assert "numpy.linalg.svd" in refusal(fs.jit(lambda x: np.linalg.svd(x)), X, line="svd")
-    assert "np.sqrt" in refusal(fs.jit(lambda x: math.sqrt(x.sum())), X, line="math.sqrt")
+    assert "np.gcd" in refusal(fs.jit(lambda x: math.gcd(x.argmax(), 6)), X, line="math.gcd")
     assert "depends on array values" in refusal(fs.jit(lambda x: x[x > 2]), X, line="x > 2")
 
 

@@ -19,6 +19,7 @@ from fusile.frontend.numpy import (  # noqa: F401
     index_tricks,
     indexing,
     interpolation,
+    iteration,
     joining,
     linalg,
     matrices,

@@ -52,18 +52,6 @@ def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
     raise unsupported("Asking whether arrays share memory", "ask before the call.")
 
 
-@implements(method="item")
-def item(x: Tracer, *index: Any) -> Any:
-    return x.contents("`item()`", "keep it a NumPy value: index it with `x[i]`, or `x[()]` if it has no axes.").item(
-        *index
-    )
-
-
-@implements(method="tolist")
-def tolist(x: Tracer) -> Any:
-    return x.contents("`tolist()`", "keep it an array, or convert it after the call.").tolist()
-
-
 @implements(method="fill")
 def fill(x: Tracer, value: Any) -> None:
     if is_sequence(value):

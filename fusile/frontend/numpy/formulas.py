@@ -157,6 +157,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "expit": lambda x: 1 / (1 + np_.exp(-x)),
     "log_expit": lambda x: -np_.logaddexp(0, -x),
     "logit": _logit,
+    "ndtr": lambda x: Tracer.new(values.op("erfc", (x * -math.sqrt(0.5)).load())) / 2,
     "xlogy": _xlogy,
 }
 

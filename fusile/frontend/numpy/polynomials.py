@@ -14,9 +14,23 @@ from fusile.dialects.sizes import maximum
 from fusile.dialects.types import FLOAT64, INT64
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer, is_sequence, to_shape
+from fusile.frontend.arrays.dispatch import FUNCTIONS
 from fusile.frontend.numpy.algorithms import filled
 from fusile.frontend.numpy.common import converted, np_, operand, positions, promoted, size_scalar
 from fusile.frontend.numpy.constants import implements_or_folds
+
+POLYNOMIALS = (
+    *(np.poly1d, polynomial.Polynomial, polynomial.Chebyshev, polynomial.Legendre),
+    *(polynomial.Laguerre, polynomial.Hermite, polynomial.HermiteE),
+)
+
+
+def evaluate_polynomial(p: Any, x: Tracer) -> Tracer:
+    """Call an object of one of those classes, whose coefficients are constants."""
+    if isinstance(p, np.poly1d):
+        return polyval(p.coeffs, x)
+    offset, scale = p.mapparms()
+    return FUNCTIONS[p._val](offset + scale * x, p.coef)
 
 
 @implements_or_folds(np.polyval)

@@ -19,13 +19,14 @@ from fusile.frontend.arrays.dispatch import (
     unsupported,
     value_dependent,
 )
-from fusile.frontend.numpy import creation, special, ufunc_methods, ufuncs
+from fusile.frontend.numpy import creation, segments, special, ufunc_methods, ufuncs
 from fusile.frontend.scalars import Scalar, concrete
 
 UFUNC_METHODS: dict[str, Implementation] = {
     "__call__": ufuncs.call,
     "reduce": ufunc_methods.reduce,
     "accumulate": ufunc_methods.accumulate,
+    "reduceat": segments.reduceat,
     "outer": ufunc_methods.outer,
     "at": ufunc_methods.at,
 }

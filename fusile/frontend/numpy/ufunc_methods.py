@@ -42,7 +42,7 @@ def _fold_dtype(ufunc: Any, source: DType, dtype: DType | None, out: DType | Non
     return as_dtype(loop[0])
 
 
-def _prepare(ufunc: np.ufunc, x: Tracer, dtype: Any, out: Any) -> tuple[ir.Value, str, DType]:
+def prepare_fold(ufunc: np.ufunc, x: Tracer, dtype: Any, out: Any) -> tuple[ir.Value, str, DType]:
     """The value to fold, the op that folds it, and the result's dtype."""
     given = None if dtype is None else as_dtype(dtype)
     result = _fold_dtype(ufunc, x.dtype, given, None if out is None else destination(out).dtype)
@@ -84,7 +84,7 @@ def reduce(
 ) -> Tracer:
     x, name = as_tracer(array), ufunc.__name__
     axes = reduced_axes(x, axis)
-    value, combine, result = _prepare(ufunc, x, dtype, out)
+    value, combine, result = prepare_fold(ufunc, x, dtype, out)
     wide = working(result)
     has_start = ufunc.identity is not None if initial is NO_VALUE else initial is not None
     if not has_start and not all(current().holds(x.sizes[axis] - 1) for axis in axes):
@@ -132,7 +132,7 @@ def accumulate(ufunc: np.ufunc, /, array: Any, axis: Any = 0, dtype: Any = None,
     if axis is None and x.ndim > 1:
         raise ValueError("accumulate does not allow multiple axes")
     axis = axis_index(0 if axis is None else axis, x.ndim)
-    value, combine, result = _prepare(ufunc, x, dtype, out)
+    value, combine, result = prepare_fold(ufunc, x, dtype, out)
     value = values.cast(op("cumulate", value, combine=combine, axis=axis), result)
     return deliver(Tracer.new(value, order_for("K", x.ndim, [x])), out)
 

@@ -226,7 +226,6 @@ def test_refusals():
         x * np.longdouble(1) -> is not supported
         x.astype(object) -> object is not supported
         x.astype(str) -> is not supported
-        np.add.reduceat(x, [0, 1]) -> reduceat
         np.lcm.reduce(k) -> lcm
         np.isin(k, k, kind='sort') -> isin() got an unexpected keyword argument 'kind'
         np.sin.at(x, np.tile(k, 200)) -> may repeat
@@ -235,8 +234,6 @@ def test_refusals():
         special.gamma(x) -> gamma
         x.tobytes() -> tobytes
         1 if x.sum() > 0 else 2 -> np.where
-        float(x[0, 0]) -> float
-        x[0, 0].item() -> item
         np.zeros(k[0]) -> cannot depend on array values
         np.arange(k[0]) -> np.arange
     """

@@ -228,7 +228,7 @@ def test_an_eager_transform_shows_values_and_compiles_nothing(capsys, monkeypatc
     with fs.eager():
         assert_same(fs.grad(function)(X, 2.0), 6 * X**2)
         assert_same(fs.grad(function)(-X, 2.0), -3 * X**2)
-        assert "float()" in refusal(fs.grad(lambda x: x.sum() * float(x[0])), X)
+        assert_same(fs.grad(lambda x: x.sum() * float(x[0]))(X), np.array([11.0, 1, 1, 1]))
         assert "fs.cond" in refusal(fs.grad(lambda x: fs.fori_loop(0, 2, lambda i, c: c if c > 0 else -c, x)), 1.0)
     assert capsys.readouterr().out.splitlines() == [
         "[2. 4. 6. 8.] 100.0 traced np.float64(1.0)",

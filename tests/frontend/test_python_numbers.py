@@ -1,0 +1,74 @@
+import math
+
+import numpy as np
+import pytest
+
+import fusile as fs
+from tests.oracle import NAMESPACE, assert_same, check, check_refusals, check_table, sample
+
+X, K = sample(6, np.float32), np.array([3, 0, 5, -2], np.int16)
+
+
+@pytest.fixture(autouse=True)
+def with_math(monkeypatch):
+    monkeypatch.setitem(NAMESPACE, "math", math)
+
+
+def test_conversions_give_pythons_own_numbers(target):
+    table = """
+        float(x.sum()), int(x[1]), bool(x[0] > 0), complex(x[0]), complex(x[0], k[0]), round(x[2]), int(k[3])
+        x * float(x[0]), k + int(x[1]), x[int(k[0])], 1 / float(k[2]), float(k[0]) ** 2 + 1
+        x.item(2), k[:1].item(), k.reshape(2, 2).item(1, 1), (x > 0)[0].item(), k.reshape(2, 2).tolist()
+        math.floor(x[1]), math.ceil(x[1]), math.trunc(float(-x[1])), math.isnan(x[0]), math.isfinite(x[0])
+        isinstance(int(k[0]), int), isinstance(float(x[0]), np.generic), type(x[0].item()) is float
+        x / math.sqrt(x @ x), math.exp(x[0]), math.log(k[2]), math.log(k[2], 2), math.pow(x[0], 3), math.erf(x[0])
+        math.atan2(x[0], 2), math.hypot(x[0], k[0]), math.asin(x[0] / 9), math.radians(k[0]), math.fmod(k[2], 3)
+    """
+    check_table(table, x=X, k=K)
+
+
+@pytest.mark.parametrize("x", [[1.0, 3.0, 2.0], [np.nan, 1.0, 2.0], [1.0, np.nan, 2.0], [2.0, 1.0, np.nan]])
+def test_min_and_max_compare_in_pythons_order(x):
+    check(lambda x: (max(x), min(x), max(x[0], x[1]), min([x[1], x[2], x[0]]), max(-t for t in x)), np.array(x))
+
+
+def test_the_winner_of_min_and_max_has_the_promoted_type():
+    found = fs.jit(lambda x, k: (max(x[0], 100), min(k[0], 0.5), max(float(x[0]), 100)))(X, K)
+    assert_same(found, (np.float32(100), np.float64(0.5), 100.0))
+    with pytest.raises(OverflowError):
+        fs.jit(lambda k: max(k[0], 100_000))(K)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: int(x[0]),
+        lambda x: math.sqrt(x[0]),
+        lambda x: math.log(x[0]),
+        lambda x: math.exp(x[0]),
+        lambda x: math.pow(x[0], -1.5),
+        lambda x: 2 % float(x[0]),
+    ],
+)
+def test_what_python_raises_is_raised_when_the_program_runs(function):
+    jitted = fs.jit(function)
+    for number in (2.5, 0.0, -1.0, 1000.0, np.inf, np.nan):
+        check(function, np.array([number]), jitted=jitted)
+
+
+def test_derivatives_pass_through():
+    slopes = fs.grad(lambda x: max(x[0], x[1]) * float(x[2]) + math.sqrt(x[1]))(np.array([1.0, 4.0, 3.0]))
+    assert_same(slopes, np.array([0, 3.25, 4]))
+
+
+def test_a_numpy_scalar_argument_can_still_be_a_size():
+    check(lambda x, n: x[: int(n)] * max(n, 1), X, np.int64(4))
+
+
+def test_a_shape_or_a_branch_still_needs_a_value():
+    table = """
+        np.zeros(int(k[0])) -> cannot depend on array values
+        1 if float(k[0]) > 0 else 2 -> np.where
+        np.tile(k, 3000).tolist() -> 10,000
+    """
+    check_refusals(table, k=K)
