@@ -194,9 +194,13 @@ def _for_numpy(value: Any) -> Any:
     if is_users(value) or repeatable.is_draw(value):
         return functools.partial(call, value)
     value = operands.listed(value)
-    if type(value) in (list, tuple) and any(map(callable, value)):  # The pieces of `np.piecewise`.
-        return [functools.partial(call, item) if callable(item) else item for item in value]
+    if type(value) in (list, tuple) and any(map(_is_function, value)):  # The pieces of `np.piecewise`.
+        return [functools.partial(call, item) if _is_function(item) else item for item in value]
     return value
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)
 
 
 def instantiate(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -70,7 +70,7 @@ def _number(x: Any, dtype: np.dtype) -> Tracer:
 def _in_eager_mode(convert: Callable[[Any], Any], item: Any) -> Any:
     """What has no slope can be this call's own value."""
     example = item._example() if type(item) is Tracer else None
-    return None if example is None else convert(item)
+    return None if example is None else convert(example[()])
 
 
 def _integer(convert: Callable[[Any], Any], rounding: Any, item: Any) -> Any:
@@ -191,10 +191,9 @@ _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     bool: _truth,
     int: functools.partial(_integer, int, np.trunc),
     round: functools.partial(_integer, round, np.rint),
-    **{
-        getattr(math, name): functools.partial(_integer, lambda x, name=name: getattr(math, name)(x._example()), ufunc)
-        for name, ufunc in {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}.items()
-    },
+    math.floor: functools.partial(_integer, math.floor, np.floor),
+    math.ceil: functools.partial(_integer, math.ceil, np.ceil),
+    math.trunc: functools.partial(_integer, math.trunc, np.trunc),
     min: functools.partial(_extreme, min),
     max: functools.partial(_extreme, max),
     math.log: _log,

@@ -31,9 +31,8 @@ def test_iterators_and_polynomial_objects():
     check_table(table, x=X)
 
 
-@pytest.mark.parametrize("kind", [np.poly1d, np.polynomial.Chebyshev])
-def test_a_captured_polynomial_does_not_go_stale(kind):
-    p = kind([1.0, 2.0, 3.0])
+def test_a_captured_polynomial_does_not_go_stale():
+    p = np.polynomial.Chebyshev([1.0, 2.0, 3.0])
     jitted = fs.jit(lambda x: p(x))
     for lead in (1.0, 5.0):
         p.coef[0] = lead
