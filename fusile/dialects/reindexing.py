@@ -33,6 +33,8 @@ def check_region(shape: Shape, starts: Shape, steps: tuple[int, ...], lengths: S
     require(len(shape) == len(starts) == len(steps) == len(lengths), "it needs a start, step and length for each axis")
     require(all(steps), "a step cannot be 0")
     for axis, (size, start, step, length) in enumerate(zip(shape, starts, steps, lengths)):
+        if type(size) is type(start) is type(length) is int and 0 <= start <= start + step * (length - 1) < size:
+            continue
         for end in (start, start + step * (length - 1)) if is_nonnegative(length - 1) else ():
             if is_nonnegative(-1 - end) or is_nonnegative(end - size):
                 require(False, f"index {end} is outside axis {axis}, of size {size}")

@@ -62,11 +62,16 @@ def _is_hidden(file: str) -> bool:
     return is_own_file(file) or is_library_file(file) or not _PORTABLE.isdisjoint(PurePath(file).parts)
 
 
-def user_place() -> Place | None:
-    """The innermost line of the user's code that is running."""
-    frame: FrameType | None = sys._getframe(1)
+def user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None and _is_hidden(frame.f_code.co_filename):
         frame = frame.f_back
+    return frame
+
+
+def user_place() -> Place | None:
+    """The innermost line of the user's code that is running."""
+    frame = user_frame()
     return frame and Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
 
 

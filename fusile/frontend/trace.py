@@ -24,7 +24,7 @@ from fusile.dialects.types import Shape, TensorType
 from fusile.errors import Error, IRError, Place, TraceError, make_error
 from fusile.frontend import limits
 from fusile.frontend.examples import ExampleBuilder
-from fusile.frontend.places import is_own_file, user_place
+from fusile.frontend.places import is_own_file, user_frame, user_place
 from fusile.frontend.rolling.budget import Budget
 from fusile.frontend.rolling.finding import LEAST_TURNS, Site
 from fusile.frontend.rolling.tape import TapeBuilder
@@ -165,9 +165,11 @@ class Trace:
         """The symbols whose values Python needed."""
         self.swallowed: TraceError | None = None
         """An error that the user's code caught, but that NumPy would not have raised."""
+        self.recipes: dict[Hashable, Any] = {}
+        """What each arithmetic operator made of operands of each kind."""
         self._scopes: dict[Frame, Scope] = {}
         self._check_numbers: dict[Hashable, int] = {}
-        self._locations: dict[Place | None, ir.Location] = {None: ir.Location.unknown()}
+        self._locations: dict[object, tuple[ir.Location, object]] = {None: (ir.Location.unknown(), None)}
         self._decided: dict[Size, bool] = {}
 
     def op(self, name: str, /, *values: ir.Value, **attributes: Any) -> ir.Value:
@@ -186,11 +188,13 @@ class Trace:
 
     def locate(self) -> None:
         """Give the builder's next ops the user's present line."""
-        place = user_place()
-        if place not in self._locations:
-            assert place is not None
-            self._locations[place] = ir.Location.file(place.file, place.line, 0)
-        self.builder.location = self._locations[place]
+        frame = user_frame()
+        # A frame works its line out slowly. The code is kept, so that no other gets its id.
+        key = frame and (id(frame.f_code), frame.f_lasti)
+        if key not in self._locations:
+            assert frame is not None
+            self._locations[key] = ir.Location.file(frame.f_code.co_filename, frame.f_lineno or 0, 0), frame.f_code
+        self.builder.location = self._locations[key][0]
 
     @contextlib.contextmanager
     def applying(self, name: str) -> Iterator[None]:

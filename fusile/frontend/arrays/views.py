@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from mlir import ir
 
-from fusile.dialects.sizes import Size, total
+from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, DType, Shape
 from fusile.frontend.arrays import values
 from fusile.frontend.arrays.values import op, shape_of
@@ -51,41 +52,45 @@ class Region:
         return tuple(moved.get(axis, 0) for axis in range(len(self.shape)))
 
     def offset(self, strides: Shape) -> Size:
-        return total(start * stride for start, stride in zip(self.starts, strides))
+        return sum(map(operator.mul, self.starts, strides))
 
     @property
     def lengths(self) -> Shape:
-        return tuple(1 if axis is None else self.shape[axis] for axis in self.axes)
+        return tuple([1 if axis is None else self.shape[axis] for axis in self.axes])
 
     @property
     def followed(self) -> list[int]:
         return [axis for axis in self.axes if axis is not None]
 
-    @property
-    def _steps(self) -> tuple[int, ...]:
-        return tuple(1 if length == 1 else step for length, step in zip(self.lengths, self.steps))
-
-    def _covers(self, source: ir.Value) -> bool:
-        return self.lengths == shape_of(source) and set(self.starts) <= {0} and set(self._steps) <= {1}
+    def _within(self, source: ir.Value, lengths: Shape) -> dict[str, Any] | None:
+        """Its starts and steps, or None if it covers all of `source`."""
+        steps = tuple([1 if length == 1 else step for length, step in zip(lengths, self.steps)])
+        covers = lengths == shape_of(source) and set(self.starts) <= {0} and set(steps) <= {1}
+        return None if covers else {"starts": self.starts, "steps": steps}
 
     def read(self, source: ir.Value) -> ir.Value:
         if 0 in self.shape:
             return values.constant(0, values.dtype_of(source), self.shape)
-        if not self._covers(source):
-            source = op("slice", source, starts=self.starts, steps=self._steps, shape=self.lengths)
-        followed = self.followed
+        lengths, followed = self.lengths, self.followed
+        if place := self._within(source, lengths):
+            source = op("slice", source, **place, shape=lengths)
+        if self._is_in_order(followed):
+            return values.reshape(source, self.shape)
         source = values.reshape(source, tuple(self.shape[axis] for axis in followed))
         source = values.transpose(source, values.inverse(followed))
         return values.spread(source, self.shape, tuple(sorted(followed)))
 
     def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
-        followed = self.followed
-        kept = sorted(followed)
-        update = values.reshape(update, tuple(self.shape[axis] for axis in kept))
-        update = values.reshape(values.transpose(update, map(kept.index, followed)), self.lengths)
-        if self._covers(source):
-            return update
-        return op("update_slice", source, update, starts=self.starts, steps=self._steps)
+        lengths, followed = self.lengths, self.followed
+        if not self._is_in_order(followed):
+            kept = sorted(followed)
+            update = values.reshape(update, tuple(self.shape[axis] for axis in kept))
+            update = values.transpose(update, map(kept.index, followed))
+        update, place = values.reshape(update, lengths), self._within(source, lengths)
+        return op("update_slice", source, update, **place) if place else update
+
+    def _is_in_order(self, followed: list[int]) -> bool:
+        return followed == list(range(len(self.shape)))
 
 
 @dataclass(frozen=True)

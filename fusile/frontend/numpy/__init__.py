@@ -38,7 +38,7 @@ from fusile.frontend.numpy import (  # noqa: F401
 )
 from fusile.frontend.numpy.protocols import lookup
 
-# It extends what the others have registered.
-from fusile.frontend.numpy import masks  # noqa: F401  # isort: skip
+# These extend what the others have registered.
+from fusile.frontend.numpy import masks, shortcuts  # noqa: F401  # isort: skip
 
 __all__ = ["lookup"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import os
 from collections import Counter, defaultdict
@@ -17,8 +18,11 @@ TRACE_LIMIT = 3_000_000
 """Before they are."""
 ITERATION_LIMIT = 500_000
 """For loops that make few ops or none, such as a `while` that never ends."""
+ENDLESS = (50_000, 50_000), (2_000, 500_000)
+"""Turns and ops. A `while` loop, or one with a `break`, is taken never to end once it is past both of either pair."""
 
 _FORECAST_TURNS = 64
+_RANGE_ITERATOR = type(iter(range(0)))
 
 _FIX = (
     "write the loop with fs.fori_loop, fs.scan or fs.while_loop, which trace its body once, or replace it by "
@@ -47,7 +51,7 @@ class Budget:
         self._iterations += 1
         if self._iterations > ITERATION_LIMIT:
             raise self._too_many_turns("passed")
-        if turns % _FORECAST_TURNS == 0 and items is not None and site in self._starts:
+        if turns % _FORECAST_TURNS == 0 and site in self._starts:
             self._forecast(site, items)
 
     def require_short(self, ops: int) -> None:
@@ -73,14 +77,22 @@ class Budget:
         return lines
 
     def _forecast(self, site: Site, items: Any) -> None:
-        """Refuse now a loop that will be refused. Its later turns may be cheaper, so it gets the benefit of doubt."""
-        turns, iterations, ops = self._starts[site]
-        if self._ops - ops > OP_LIMIT or self._iterations - iterations > OP_LIMIT // 10:
-            left = operator.length_hint(items) if type(items) is type(iter(range(0))) else 0
-            share = left / (self._turns[site] - turns) / 4
-            if share * (self._ops - ops) > TRACE_LIMIT:
+        """Refuse a loop early if it has no end in sight, or if it is sure to be refused later."""
+        first_turn, first_iteration, first_op = self._starts[site]
+        turns, iterations, ops = (
+            self._turns[site] - first_turn,
+            self._iterations - first_iteration,
+            self._ops - first_op,
+        )
+        if items is None or isinstance(items, itertools.count | itertools.cycle):
+            if any(turns > most_turns and ops > most_ops for most_turns, most_ops in ENDLESS):
+                cause = f"Tracing runs Python loops, and this has no end in sight after {turns:,} turns."
+                raise make_error(cause, _FIX, place=site.place)
+        elif type(items) is _RANGE_ITERATOR and max(ops, 10 * iterations) > OP_LIMIT:
+            share = operator.length_hint(items) / turns / 4  # Its later turns may be cheaper.
+            if share * ops > TRACE_LIMIT:
                 raise self._too_many_ops("would pass", site.place)
-            if share * (self._iterations - iterations) > ITERATION_LIMIT:
+            if share * iterations > ITERATION_LIMIT:
                 raise self._too_many_turns("would pass", site.place)
 
     def _too_many_ops(self, verb: str, place: Place | None = None) -> TraceError:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from fusile.dialects.opdef import Role
 from fusile.dialects.types import TensorType
 from fusile.errors import Place
-from fusile.frontend.rolling.loops import Loop, Turn, Unlike, longest_loop
+from fusile.frontend.rolling.loops import Loop, Turn, Unlike, Wiring, longest_loop
 from fusile.frontend.rolling.rows import Rows
 from fusile.frontend.rolling.steps import Compound, Node, Step, Value
 
@@ -23,6 +24,8 @@ LEAST_TURNS, LEAST_OPS = 8, 256
 _FEWEST_TURNS, _MANY_OPS = 3, 4000
 """Unless it is so large that compiling it would take long."""
 _SHORT_PERIOD, _LONGEST_PERIOD = 4, 256
+_LARGE, _JOINED_COST = 1 << 13, 48
+"""Elements, from which a pass over an array is worth so many instructions on each."""
 
 
 class Site(NamedTuple):
@@ -163,7 +166,12 @@ class Roller:
         return sorted(covered, key=lambda period: -covered[period])
 
     def _loop(
-        self, pieces: list[_Piece], at: int, period: int, joined: Callable[[int, int], Turn | None]
+        self,
+        pieces: list[_Piece],
+        at: int,
+        period: int,
+        joined: Callable[[int, int], Turn | None],
+        may_join: bool = True,
     ) -> tuple[Loop, int] | None:
         """A loop that starts at this piece, and how many pieces it replaces."""
 
@@ -177,8 +185,11 @@ class Roller:
         except Unlike as obstacle:
             self._outcome.obstacle = str(obstacle) if period == 1 else self._outcome.obstacle
             return None
-        if not self._is_worth(len(turns), end_of(len(turns)) - pieces[at].start):
+        if may_join and not self._is_worth(len(turns), end_of(len(turns)) - pieces[at].start):
             return None
+        if may_join and not stacked and not self._is_ragged and (factor := _worth_joining(turns, wiring)) > 1:
+            if found := self._loop(pieces, at, period * factor, joined, may_join=False):
+                return found
         loop = Loop(turns, wiring, stacked, self._location)
         for slot, stack in zip(stacked, loop.stacks):
             self._rows.add(stack, [turn.outputs[slot] for turn in turns], loop.results)
@@ -189,6 +200,25 @@ class Roller:
 
 
 _position = operator.attrgetter("position")
+
+
+def _worth_joining(turns: Sequence[Turn], wiring: Wiring) -> int:
+    """How many turns to put in one. Those that work element by element fuse, and so go through memory once."""
+    first, cost = turns[0], 1
+    carried = {carry.firsts[0] for carry in wiring.carries}
+    for step in first.steps:
+        if not isinstance(step, Node) or not (definition := step.form.definition) or definition.role is Role.OTHER:
+            return 1
+        if not carried.isdisjoint(step.operands):
+            if definition.role is not Role.MAP:
+                return 1
+            carried.add(step)
+            cost += definition.cost
+    sizes = [first.outputs[carry.slot].form.type.size for carry in wiring.carries]
+    if all(isinstance(size, int) and size < _LARGE for size in sizes):
+        return 1
+    most = min(_JOINED_COST // cost, len(turns) // 2)
+    return next((factor for factor in range(most, most // 2, -1) if len(turns) % factor == 0), most)
 
 
 def _ragged(runs: Sequence[Run]) -> set[Site]:

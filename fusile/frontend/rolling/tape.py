@@ -85,20 +85,26 @@ class TapeBuilder(FlowBuilder):
         return value.frame if isinstance(value, Node) else self._homes.get(value) or self.frames[0]
 
     def op(self, name: str, /, *operands: Value, **attributes: Any) -> Value:
-        frame = self.frames[-1]
         if not operands and name != "empty":
             return Source(self._form(name, (), attributes), (), self.location, self.frames[0])
+        if self._functions:
+            self._require_in_scope(operands)
+        return self.op_of(self._form(name, operands, attributes), operands)
+
+    def op_of(self, form: Form, operands: tuple[Value, ...]) -> Value:
+        """An op whose operands are known to be in scope, and to have the form's types."""
+        frame = self.frames[-1]
         if (tape := self._tapes.get(frame)) is None:
-            made = self._op_in(frame, name, [self._local(operand, frame) for operand in operands], attributes)
+            made = self._op_in(frame, form.name, [self._local(x, frame) for x in operands], form.attributes)
             if made is not None:
                 self.producers[made].operands = list(operands)
             return made
-        node = Node(self._form(name, operands, attributes), operands, self.location, frame)
-        if self._functions:
-            self._require_in_scope(operands)
-        tape.steps.append(node)
+        tape.steps.append(node := Node(form, operands, self.location, frame))
         self._producers.noted += 1
-        return None if node.form.type is None else node
+        return None if form.type is None else node
+
+    def type_of(self, value: Value) -> Any:
+        return value.form.type if type(value) is Node else self._types[value]
 
     def operand(self, type_: TensorType, expression: str) -> Value:
         """What the script's `expression` gives on each call."""

@@ -97,6 +97,16 @@ def test_turns_that_are_left_over_from_joining_them_still_run(target):
     rolled(filtered, sample(300), sample((12, 300)))
 
 
+def test_turns_that_work_element_by_element_are_fused_a_few_at_a_time():
+    def iterate(x, c):
+        for k in range(47):
+            x = x * c + k
+        return x
+
+    program = rolled(iterate, sample(10_000), sample(10_000) / 8, most_ops=300)
+    assert max(kernel.ops.count("multiply") for kernel in program.kernels if kernel._within) > 4
+
+
 def test_arithmetic_on_python_numbers_is_one_argument_and_is_replayed(target):
     def forced(y, dt, end):
         t, times = 0.0, []
@@ -306,6 +316,8 @@ def test_a_loop_that_would_never_end_is_refused(monkeypatch):
 
     assert "would pass the limit" in refusal(fs.jit(far_too_long), sample(2), line="range(10**9)")
     rolled(stops_early, sample(2))
+    monkeypatch.setattr(budget, "ENDLESS", [(100, 100)])
+    assert "no end in sight" in refusal(fs.jit(stops_early), sample(2), line="range(10**9)")
     monkeypatch.setattr(budget, "ITERATION_LIMIT", 5000)
     assert "5,000 turns" in refusal(fs.jit(runaway), sample(2), line="while x.ndim")
 
