@@ -33,15 +33,12 @@ def libraries(monkeypatch):
 
 
 @pytest.mark.parametrize("extension", ["", "linalg", "fft"])
-def test_every_function_of_the_standard_is_covered(extension):
+def test_every_function_of_the_standard_is_covered_or_refused(extension):
     standard, ours = (getattr(module, extension, module) for module in (array_api_strict, np))
     names = {name for name in standard.__all__ if inspect.isfunction(getattr(standard, name)) and "strict" not in name}
     missing = {name for name in names if not lookup(getattr(ours, name))} - TAKE_NO_ARRAY
-    assert extension or not missing
-    check_refusals(
-        [f"np.{extension}.{name}(x @ x.T) -> is not supported" for name in missing - {"fftfreq", "rfftfreq"}],
-        **ARGUMENTS,
-    )
+    assert missing <= {"eigh"}
+    check_refusals([f"np.linalg.{name}(x @ x.T) -> is not supported" for name in missing], **ARGUMENTS)
 
 
 def test_an_array_has_every_member_of_the_standard():

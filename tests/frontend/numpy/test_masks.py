@@ -77,7 +77,8 @@ NEEDING_ELEMENTS = """
     p[m].max(), p[m].min(), np.ptp(B[m], axis=0), i[m].max(), np.nanmin(p[m]), np.maximum.reduce(B[m])
     p[m].argmax(), B[m].argmin(0), B[m].argmax(), np.nanargmax(p[m]), (p[m] - inf).argmax(), B[m].argmax(1).max()
     p[m][0], p[m][-1], B[m][0], B[m][-1, 1], np.flatnonzero(m)[0], np.argwhere(S > 0)[0], np.cumsum(p[m])[-1]
-    p[m][2], p[m][k[0]], p[m][k[::2]], np.where(m)[0][p[m].argmin()]
+    p[m][2], p[m][k[0]], p[m][k[::2]]
+    np.where(m)[0][p[m].argmin()]
     np.average(B[m], 0, abs(p[m]) + 1), np.average(p[m], weights=v[w] ** 2 + 1, returned=True)
     np.quantile(p[m], [0.1, 0.9]), np.percentile(i[m], 60, method="higher"), np.corrcoef(B[m], rowvar=False)
     v[~m] = np.interp(np.flatnonzero(~m), np.flatnonzero(m), p[m])
@@ -95,6 +96,16 @@ def test_selections(table):
 @pytest.mark.parametrize("mask", [M, M & False, M | True, np.arange(7) == 3, M[:0], M[1:2], np.resize(M, 70)])
 def test_any_count_on_each_back_end(mask, target):
     check_table(UPDATES + REDUCTIONS + NEEDING_ELEMENTS, scale=100, layout=False, errors=True, **arguments(mask))
+
+
+def test_linear_systems():
+    table = """
+        v[m] = np.linalg.solve(K[np.ix_(m, m)], p[m]); np.linalg.det(K[m][:, w])
+        np.linalg.solve(K[:3, :3], B[m].T).sum(1), np.linalg.slogdet(K[m][:, m])
+        T = B[:, :2, None] + 9 * np.eye(2); A[m, :2] = np.linalg.solve(T[m], A[w, :2, None])[..., 0]
+        np.linalg.lstsq(B[m], p[m])[0], np.polyfit(v[m], p[m], 1), np.linalg.inv(K[m][:, m]).sum()
+    """
+    check_table(table, scale=1000, layout=False, K=sample((7, 7)) + 9 * np.eye(7), **arguments())
 
 
 def test_one_program_serves_every_size_and_count(target):

@@ -12,4 +12,5 @@ from fusile.frontend.numpy.masks import (  # noqa: F401
     shapes,
     statistics,
     subscripts,
+    systems,
 )

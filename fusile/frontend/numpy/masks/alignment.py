@@ -14,7 +14,7 @@ from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import np_
 from fusile.frontend.numpy.indexing import assignable
 from fusile.frontend.numpy.masks.mask import Extent, Mask, count_of, gathered, ranks_of
-from fusile.frontend.numpy.masks.selection import inside, parts
+from fusile.frontend.numpy.masks.selection import filled, inside, parts, selected
 from fusile.frontend.trace import current
 
 _LARGEST_SHOWN = 2**31 - 1
@@ -64,6 +64,11 @@ def fitted(item: Any, extents: Sequence[Extent], stretches: bool = True, kind: t
     for axis, target in zip(reversed(range(len(own))), reversed(extents)):
         full = conformed(full, axis, own[axis], target, stretches, kind)
     return full
+
+
+def aligned(item: Any, extents: Sequence[Extent]) -> Tracer:
+    """A full form for `extents`, with zeros in the empty places."""
+    return filled(selected(fitted(item, extents, stretches=False), extents), 0)
 
 
 def broadcast(items: Sequence[Any], kind: type[Exception] = ValueError) -> tuple[list[Any], list[Extent]]:

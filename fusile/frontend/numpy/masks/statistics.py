@@ -13,7 +13,7 @@ from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer, as_value
 from fusile.frontend.arrays.dispatch import Implementation
 from fusile.frontend.numpy.common import NO_VALUE, axis_tuple, np_, positions
-from fusile.frontend.numpy.masks.alignment import common_extent, fitted
+from fusile.frontend.numpy.masks.alignment import aligned, common_extent
 from fusile.frontend.numpy.masks.elementwise import looking_up
 from fusile.frontend.numpy.masks.mask import Extent, Mask, count_of, flags_of, gathered
 from fusile.frontend.numpy.masks.reductions import reduced, require_elements, weakest
@@ -24,7 +24,6 @@ from fusile.frontend.numpy.masks.selection import (
     keyword_rule,
     parts,
     rule,
-    selected,
     selections_in,
 )
 from fusile.frontend.numpy.quantiles import Padded
@@ -43,7 +42,7 @@ def _ranked(
         require_elements(extents, axes, IndexError, "index -1 is out of bounds for axis 0 with size 0")
     if rest.get("weights") is not None:
         own = extents if np_.ndim(rest["weights"]) == full.ndim else [extents[k] for k in axes]
-        rest["weights"] = _aligned(rest["weights"], own)
+        rest["weights"] = aligned(rest["weights"], own)
     present = Tracer.new(as_value(inside(extents, axes), BOOL, full.sizes))
     result = plain(Padded(filled(a, weakest("minimum", full)), present), axis=axis, **rest)
     kept = [
@@ -52,18 +51,13 @@ def _ranked(
     return reduced(result, [*[1] * (result.ndim - len(kept)), *kept], (), out)
 
 
-def _aligned(item: Any, extents: Sequence[Extent]) -> Tracer:
-    """A full form for `extents`, with zeros in the empty places."""
-    return filled(selected(fitted(item, extents, stretches=False), extents), 0)
-
-
 def _samples(*items: Any) -> tuple[Extent, list[Any]]:
     """The extent that some arrays of one axis share, and their full forms for it. None passes through."""
     arrays = [None if item is None else as_tracer(item) for item in items]
     if any(x is not None and x.ndim != 1 for x in arrays):
         raise ValueError("each array of samples must have one axis")
     extent = common_extent([parts(x)[1][0] for x in arrays if x is not None], stretches=False)
-    return extent, [None if x is None else _aligned(x, [extent]) for x in arrays]
+    return extent, [None if x is None else aligned(x, [extent]) for x in arrays]
 
 
 @rule("bincount")
@@ -113,7 +107,7 @@ def _cov(plain: Implementation, m: Any, y: Any = None, rowvar: Any = True, **res
     if isinstance(variables, Mask):
         raise variables.error
     given = {name: rest.pop(name, None) for name in ("fweights", "aweights")}
-    weights = {name: _aligned(item, [observations]) for name, item in given.items() if item is not None}
+    weights = {name: aligned(item, [observations]) for name, item in given.items() if item is not None}
     is_void = count_of(observations) == 0
     # With no observation the result is NaN, where weights that are all zero would be an error.
     counts = weights.get("fweights", flags_of(observations) | is_void)
