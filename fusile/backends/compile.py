@@ -28,7 +28,8 @@ from fusile.backends.triton.runtime.loading import import_triton
 from fusile.backends.triton.runtime.plan import Plan, Variant
 from fusile.dialects.sizes import substitute
 from fusile.errors import make_error
-from fusile.passes import report
+from fusile.passes import pipeline, report
+from fusile.passes.plan_memory import plan_memory
 from fusile.passes.target import NAMED_TARGETS, CpuTarget, GpuTarget, Target
 from fusile.passes.tiling.variations import VARIATIONS
 
@@ -164,6 +165,15 @@ class _Foreign:
         )
 
     profile = launch
+
+
+def launch_of_fused(fused: ir.Module, target: Target) -> Launch:
+    """Compile a module whose kernels are already chosen, past the disk cache. It is how `check` runs one alone."""
+    tiled = pipeline.STAGES["tiled"](plan_memory(fused, target), target)
+    if isinstance(target, GpuTarget):
+        return gpu_launcher.Launcher(emit.make_plan(fused, tiled, target), target, cache.store).launch
+    code, _ = objects.generate(tiled, target)
+    return Launcher(code, Signature.of(fused)).launch
 
 
 def _objects(traced: ir.Module, target: CpuTarget) -> tuple[list[bytes], Footprint]:

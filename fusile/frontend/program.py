@@ -67,6 +67,7 @@ class Program(calls.Inlined):
         stored = ending.written | {gift.donor: gift.value for gift in ending.gifts}
         writes = {len(results) + number: array.position for number, array in enumerate(stored)}
         trace.builder.replays_turns = not isinstance(target, CpuTarget)
+        self._result_dtypes = [trace.type_of(value).dtype for value in (*results, *stored.values())]
         trace.builder.finish([*results, *stored.values()], writes)
         self._loops = trace.budget.describe()
         declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols} | trace.builder.counters)
@@ -172,9 +173,11 @@ class Program(calls.Inlined):
             with workspace():
                 module = parse(self.stages[stage])
                 main = reading.functions(module)["main"]
-                arrays = [np.asarray(x, reading.type_of(value).dtype) for x, value in zip(operands, main.arguments)]
-                results = interpret(module, arrays, self._sizes(operands), observe)
+                results = interpret(module, as_arguments(operands, main), self._sizes(operands), observe)
                 writes = main.writes()
+            results = [
+                x if x.dtype == dtype else x.view(dtype)[..., 0] for x, dtype in zip(results, self._result_dtypes)
+            ]
             for number, position in writes.items():
                 assign(operands[position], results[number])
             return tuple(result for number, result in enumerate(results) if number not in writes)
@@ -244,6 +247,15 @@ class Program(calls.Inlined):
             return fail(f"This program does not fit its arguments: {mismatch[0]}.", fix, mismatch[1])
         cause = f"This program was compiled on an assumption that does not hold here: {miss.assumption}."
         return fail(cause, fix, miss.kind)
+
+
+def as_arguments(operands: _Arguments, main: reading.Function) -> list[np.ndarray]:
+    """An array for each argument of a stage's `main`. After `traced`, a complex one is real, with a last axis of 2."""
+    arrays = []
+    for operand, (shape, dtype) in zip(operands, map(reading.type_of, main.arguments)):
+        is_split = len(shape) > np.ndim(operand)
+        arrays.append(np.asarray(operand)[..., None].view(dtype) if is_split else np.asarray(operand, dtype))
+    return arrays
 
 
 def _raise(error: Exception, *operands: Any) -> NoReturn:

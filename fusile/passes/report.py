@@ -57,7 +57,7 @@ def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
     schedules = {name: _schedule(function) for name, function in after.items() if name != "main"}
     counters = {name: hint for name, hint in reading.symbols(fused_module).items() if is_counter(name)}
     kernels = []
-    for (call, within), name in zip(_calls(before["main"], ()), _launches(after["main"].block), strict=True):
+    for (call, within), name in zip(launches(before["main"]), _callees(after["main"].block), strict=True):
         kernel = call.body.function
         turns = sizes.product(step.length if isinstance(step, Scan) else 0 for step in within)
         ops = kernel.ops()
@@ -81,21 +81,22 @@ def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
     return kernels
 
 
-def _calls(function: Function, within: tuple[Control, ...]) -> Iterator[tuple[Call, tuple[Control, ...]]]:
+def launches(function: Function, within: tuple[Control, ...] = ()) -> Iterator[tuple[Call, tuple[Control, ...]]]:
+    """Each call of a kernel in a fused function, with the loops and branches that it is in, the outermost first."""
     for step in function.steps:
         if isinstance(step, Call):
             yield step, within
         elif not isinstance(step, Op):
             for body in step.bodies:
-                yield from _calls(body.function, (*within, step))
+                yield from launches(body.function, (*within, step))
 
 
-def _launches(block: ir.Block) -> Iterator[str]:
+def _callees(block: ir.Block) -> Iterator[str]:
     for operation in block.operations:
         if name := reading.callee(operation):
             yield name
         for region in operation.regions:
-            yield from _launches(region.blocks[0])
+            yield from _callees(region.blocks[0])
 
 
 def _describe_control(step: Control) -> str:
@@ -108,7 +109,7 @@ def describe_idioms(optimized: ir.Module, target: Target) -> list[str]:
     """A line for each idiom and near miss. A formula that is traced many times has one."""
     lines = []
     for idiom, location, is_match, detail in findings(optimized, target):
-        place = f" at {_short_lines(['{}:{}'.format(*line)])}" if (line := reading.source_line(location)) else ""
+        place = f" at {short_lines(['{}:{}'.format(*line)])}" if (line := reading.source_line(location)) else ""
         lines.append(f"{'found' if is_match else 'not matched as'} {idiom}{place}: {detail}")
     return [line + f" (x{count})" * (count > 1) for line, count in Counter(lines).items()]
 
@@ -120,7 +121,7 @@ def explain(kernels: Sequence[Kernel], idioms: Sequence[str]) -> str:
     for kernel in kernels:
         ops = ", ".join(name + f" x{count}" * (count > 1) for name, count in Counter(kernel.ops).items())
         rows = {
-            "source": _short_lines(kernel.lines),
+            "source": short_lines(kernel.lines),
             "fuses": ops,
             "reads": ", ".join(kernel.inputs),
             "writes": ", ".join(kernel.outputs),
@@ -134,7 +135,7 @@ def explain(kernels: Sequence[Kernel], idioms: Sequence[str]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _short_lines(lines: Sequence[str]) -> str:
+def short_lines(lines: Sequence[str]) -> str:
     by_file: dict[str, list[str]] = {}
     for file, _, number in (line.rpartition(":") for line in lines):
         by_file.setdefault(os.path.basename(file), []).append(number)

@@ -1,4 +1,4 @@
-"""`check`: whether a compiled function does what NumPy does, and if not, which stage of the compiler is at fault."""
+"""`check`: whether a compiled function does what NumPy does, and if not, at which stage and which line they part."""
 
 from __future__ import annotations
 
@@ -18,20 +18,23 @@ from fusile.dialects import reading
 from fusile.dialects.context import workspace
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
-from fusile.dialects.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TensorType
+from fusile.dialects.types import FLOAT16, FLOAT32, TensorType
 from fusile.dialects.verify import parse
 from fusile.frontend import trees
 from fusile.frontend.devices import call_on_host
+from fusile.frontend.places import is_library_file, is_own_file
 from fusile.frontend.program import Program
 from fusile.frontend.reach import is_container, walk
 from fusile.passes.target import GpuTarget
 from fusile.tools.call import Call, on_numpy
+from fusile.tools.diagnosis import kernels, nans, passes, rounding, variables
+from fusile.tools.diagnosis.case import Case, Finding
+from fusile.tools.diagnosis.closeness import TOLERANCES, nans_in, own_tolerance, wrong_elements
 from fusile.tools.state import State, snapshot
 
-TOLERANCES = {FLOAT64: 1e-11, FLOAT32: 1e-4, FLOAT16: 4e-3, BFLOAT16: 3e-2}
-"""Relative to an element plus a typical element, since a sum that cancels keeps the rounding error of its terms."""
 _ARITHMETIC = ("reduce", "cumulate", "contract", "scatter")
 
+_STAGES = ("traced", "optimized", "fused")
 _BLAME = {
     "traced": "The trace is the first to differ, before any pass or generated code.",
     "optimized": "A pass is the first to differ: the `traced` stage gives NumPy's answer, and `optimized` does not.",
@@ -53,12 +56,21 @@ class Comparison:
     actual: Any = None
     stage: str | None = None
     """The first stage to differ from NumPy: `traced`, `optimized`, `fused`, or `code` for all that follow."""
+    line: str | None = None
+    """The user's line at which the difference starts, as `file:line`."""
+    kernel: str | None = None
+    """The name of the kernel in which it starts, if `stage` is `code`."""
+    nan_stage: str | None = None
+    """If a result has a NaN, the first stage to give it. NumPy may give it too, and the comparison is then true."""
+    nan_line: str | None = None
+    """The line at which that NaN is born, or None if an input has brought it."""
+    _findings: tuple[Finding, ...] = ()
 
     def __bool__(self) -> bool:
         return self.where is None
 
     def __repr__(self) -> str:
-        return f"{self.message}\n{_BLAME[self.stage]}" if self.stage else self.message
+        return "\n".join([self.message, *([_BLAME[self.stage]] if self.stage else []), *map(str, self._findings)])
 
 
 _Outcome = dict[str, Any] | Exception
@@ -68,6 +80,7 @@ _Outcome = dict[str, Any] | Exception
 def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     """Compare `fn(*args, **kwargs)`, compiled, with NumPy: results, effects on the arguments, and exceptions.
 
+    Printing the comparison names the stage and the line at which a difference starts, and at which a NaN is born.
     `fn` may be jitted or plain. Whatever it writes to is put back.
     """
     call = Call(fn, args, kwargs)
@@ -83,15 +96,84 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
         if any(frame.f_code is Compiled.__init__.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise  # The trace was sound, and there is no program to compare.
         refusal = _compare(expected, error, 0)
-        return refusal or dataclasses.replace(refusal, stage="traced")
+        return refusal or _at_raise(dataclasses.replace(refusal, stage="traced"))
     tolerance = coarsest_tolerance(program)
-    comparison = _compare(expected, observe(lambda: program(*args, **kwargs)), tolerance)
-    if comparison:
+    actual = observe(lambda: program(*args, **kwargs))
+    comparison, case = _compare(expected, actual, tolerance), Case(program, args, kwargs)
+    if not comparison:
+        outcomes = (
+            (name, observe(functools.partial(program._interpret, args, kwargs, stage=name))) for name in _STAGES
+        )
+        stage = next((name for name, outcome in outcomes if not _compare(expected, outcome, tolerance)), "code")
+        comparison = dataclasses.replace(comparison, stage=stage)
+    if isinstance(expected, Exception) or isinstance(actual, Exception):
+        return comparison or _at_raise(comparison)
+    wanted = expected.get(comparison.where or "")
+    if not comparison:
+        comparison = _at_difference(comparison, call, case, tolerance, wanted)
+    return _at_nans(comparison, case, expected, actual)
+
+
+def _at_raise(comparison: Comparison) -> Comparison:
+    """With the line at which one side raises. Our own errors print theirs."""
+    if place := getattr(comparison.actual, "place", None):
+        return dataclasses.replace(comparison, line=f"{place.file}:{place.line}")
+    side, error = ("fusile", comparison.actual) if comparison.actual else ("NumPy", comparison.expected)
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    lines = [line for line in frames if not is_library_file(line[0]) and not is_own_file(line[0])]
+    return _with_finding(comparison, Finding(lines[-1], f"{side} raises it at this line")) if lines else comparison
+
+
+def _at_difference(comparison: Comparison, call: Call, case: Case, tolerance: float, wanted: Any) -> Comparison:
+    if comparison.stage == "traced":
+        finding = variables.first_difference(call, tolerance, wanted)
+    elif comparison.stage == "code":
+        differs = functools.partial(wrong_elements, tolerance=tolerance)
+        finding = kernels.first_wrong_kernel(case, differs, wanted, "It starts") or kernels.last_kernel(case, wanted)
+    else:
+        finding = passes.first_lost_value(case, str(comparison.stage), tolerance, wanted)
+    if finding is None:
         return comparison
-    for stage in ("traced", "optimized", "fused"):
-        if not _compare(expected, observe(functools.partial(program._interpret, args, kwargs, stage=stage)), tolerance):
-            return dataclasses.replace(comparison, stage=stage)
-    return dataclasses.replace(comparison, stage="code")
+    comparison = _with_finding(comparison, finding)
+    if finding.line and comparison.index is not None and own_tolerance(comparison.expected.dtype):
+        largest = rounding.largest_operand(case, finding.line)
+        if abs(complex(comparison.expected) - complex(comparison.actual)) <= tolerance * largest:
+            hint = f"That line adds or subtracts values of up to {largest:.3g}, so this may be their rounding"
+            findings = (*comparison._findings, Finding(None, f"{hint}, laid bare by cancellation, and no fault"))
+            return dataclasses.replace(comparison, _findings=findings)
+    return comparison
+
+
+def _with_finding(comparison: Comparison, finding: Finding) -> Comparison:
+    return dataclasses.replace(comparison, line=finding.place, kernel=finding.kernel, _findings=(finding,))
+
+
+def _at_nans(comparison: Comparison, case: Case, expected: dict[str, Any], actual: dict[str, Any]) -> Comparison:
+    """With where the NaNs in the results come from. Those that NumPy does not give come first."""
+    theirs, ours = ({path: nans_in(x) for path, x in parts.items() if _has_nan(x)} for parts in (expected, actual))
+    if not any(path.startswith("result") or case.program._written for path in theirs | ours):
+        return comparison
+    shared = {path for path in ours if path in theirs and theirs[path].shape == ours[path].shape}
+    new = [path for path in ours if path not in shared or (ours[path] & ~theirs[path]).any()]
+    stage = comparison.stage if new and comparison.stage else "traced"
+    if stage == "code":
+        opening = "A NaN first appears in the generated code,"
+        born = kernels.first_wrong_kernel(case, lambda a, b: nans_in(b) & ~nans_in(a), actual[new[0]], opening)
+        findings = [born] if born else []
+    else:
+        findings = nans.origins_of_nans(case, stage, actual[new[0]] if new else None)
+    if not findings and any(path.startswith("result") for path in ours):  # An input is handed back as it came.
+        inputs = [path for path in theirs if not path.startswith("result")]
+        findings = [Finding(None, f"A NaN comes in with the {path}") for path in inputs[:1]]
+    if not findings:
+        return comparison
+    told = (*comparison._findings, *findings)
+    return dataclasses.replace(comparison, nan_stage=stage, nan_line=findings[0].place, _findings=told)
+
+
+def _has_nan(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic) and own_tolerance(value.dtype)
+    return bool((is_array or isinstance(value, float | complex)) and nans_in(value).any())
 
 
 def _observe(call: Call, state: State, run: Callable[[], Any]) -> _Outcome:
@@ -151,7 +233,7 @@ def _differences(expected: dict[str, Any], actual: dict[str, Any], tolerance: fl
         if _describe(want) != _describe(got):
             message = f"{path} is {_describe(want)} in NumPy, but {_describe(got)} in fusile."
             yield Comparison(message, path, None, want, got)
-        elif isinstance(want, np.ndarray | np.generic | float):
+        elif isinstance(want, np.ndarray | np.generic | float | complex):
             yield from _value_differences(path, np.asarray(want), np.asarray(got), tolerance)
         elif want is not got and not isinstance(want, FunctionType | type) and not trees.same(want, got):
             yield Comparison(f"{path} is {want!r} in NumPy, but {got!r} in fusile.", path, None, want, got)
@@ -166,20 +248,12 @@ def _describe(value: Any) -> str:
 
 
 def _value_differences(path: str, want: np.ndarray, got: np.ndarray, tolerance: float) -> Iterator[Comparison]:
-    own = TOLERANCES.get(want.dtype if want.dtype.isnative else want.dtype.newbyteorder("="))
-    if own is None:
-        wrong = (want != got) & ((want == want) | (got == got))
-    else:
-        tolerance, a, b = max(tolerance, own), want.astype(FLOAT64), got.astype(FLOAT64)
-        magnitudes = np.abs(a[np.isfinite(a) & (a != 0)])
-        with np.errstate(all="ignore"):
-            typical = np.quantile(magnitudes, 0.5, method="lower") if magnitudes.size else 0
-            wrong = ~np.isclose(b, a, tolerance, tolerance * typical, equal_nan=True)
+    own, wrong = own_tolerance(want.dtype), wrong_elements(want, got, tolerance)
     if wrong.any():
         index = tuple(map(int, np.unravel_index(np.argmax(wrong), want.shape)))
         message = (
             f"{path}{f' at {list(index)}' * bool(index)} is {want[index]!s} in NumPy, but {got[index]!s} in fusile."
         )
         message += f" {np.count_nonzero(wrong):,} of {want.size:,} elements differ" * bool(index)
-        message += (f" by more than {tolerance:g}, relatively." if own else ".") * bool(index)
+        message += (f" by more than {max(tolerance, own):g}, relatively." if own else ".") * bool(index)
         yield Comparison(message, path, index, want[index], got[index])

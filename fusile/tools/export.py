@@ -28,7 +28,8 @@ from fusile.frontend.reach import walk
 from fusile.passes.target import GpuTarget
 from fusile.tools import folders, peer
 from fusile.tools.call import Call, on_numpy
-from fusile.tools.check import TOLERANCES, coarsest_tolerance
+from fusile.tools.check import coarsest_tolerance
+from fusile.tools.diagnosis.closeness import TOLERANCES
 
 _PACKAGE = Path(__file__).parents[1]
 _RUNTIME = "errors.py", "dialects/sizes.py", "backends/triton/runtime/**/*.py"

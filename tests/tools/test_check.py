@@ -31,7 +31,8 @@ def test_agreement_over_a_pytree(wrap):
         return {"pair": Pair(x.min(axis=0), x.max() * scale), "rest": [np.log(x), x > 0, None, "text", x.shape]}
 
     comparison = fs.check(wrap(function), X, scale=2.5)
-    assert comparison and comparison.stage is None and str(comparison) == "It agrees with NumPy."
+    assert comparison and comparison.stage is None and comparison.message == "It agrees with NumPy."
+    assert str(fs.check(wrap(function), X + 3, scale=2.5)) == "It agrees with NumPy."
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
