@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks import limits, overheads, scaling, training, transforms, worker
+from benchmarks import overheads, scaling, training, transforms, worker
 from benchmarks.process import Process
 from benchmarks.scientific import timing
 from benchmarks.workloads import Workload
+from fusile.tools import limits
 
 ROUNDS = 3
 OP_COUNTS = (100, 1_000, 10_000)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -81,7 +83,7 @@ class Program(calls.Inlined):
             return self._inline(args, kwargs)
         result = self._run(args, kwargs, self._launch)
         if result is OPERANDS_DIFFER and self._accepts_copies:
-            result = self._run(args, kwargs, lambda *operands: self._launch(*map(_in_c_order, operands)))
+            result = self._run(args, kwargs, lambda *operands: self._launch(*self._in_c_order(operands)))
         if type(result) is Miss:
             raise self._refusal(result, args, kwargs)
         return result
@@ -99,6 +101,21 @@ class Program(calls.Inlined):
         """What fused and which loops were rolled, or why not; and why the function has recompiled, if it has."""
         parts = self._compiled.explain(), "\n".join(self._loops), str(self._recompiles or "")
         return "\n\n".join(filter(None, parts)).rstrip()
+
+    def report(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Path:
+        """Write one HTML page with the source, every stage, the graph, and each kernel's time against its limit.
+
+        The kernels are timed on the arguments that follow `path`, which stay as they are, or else on made-up ones.
+        """
+        from fusile.tools.explorer.page import write_report
+
+        return write_report(self, path, args, kwargs)
+
+    def _repr_svg_(self) -> str:
+        """The graph, which a notebook shows."""
+        from fusile.tools.explorer.drawing import for_notebook
+
+        return for_notebook(self)
 
     def __repr__(self) -> str:
         return f"<Program {self._name}({', '.join(f'{path}: {type_}' for _, path, type_, _ in self._expected)})>"
@@ -186,6 +203,20 @@ class Program(calls.Inlined):
         if type(result) is Miss:
             raise self._refusal(result, args, kwargs)
         return result
+
+    def _paths_of(self, position: int) -> list[str]:
+        """The user's names for what an argument of `main` is made from. A table of constants has none."""
+        arrays = [path for at, path, _, _ in self._expected if at == position]
+        return arrays or self._reads.paths(self._expressions[position])
+
+    @staticmethod
+    def _in_c_order(operands: _Arguments) -> _Arguments:
+        return tuple(
+            np.asarray(x, None if x.dtype.isnative else x.dtype.newbyteorder("="), order="C")
+            if type(x) in PLAIN_ARRAYS
+            else x
+            for x in operands
+        )
 
     def _sizes(self, operands: _Arguments) -> dict[str, int]:
         return dict(zip(self._symbols, operands[len(operands) - len(self._symbols) :]))
@@ -301,9 +332,3 @@ def _check_error(
         error.place = place
         fill_in(error, symbols)
     return error
-
-
-def _in_c_order(operand: Any) -> Any:
-    if type(operand) not in PLAIN_ARRAYS:
-        return operand
-    return np.asarray(operand, None if operand.dtype.isnative else operand.dtype.newbyteorder("="), order="C")

@@ -17,6 +17,7 @@ from fusile.dialects.opdef import Kind, Role
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size
 from fusile.dialects.tile import GRID
+from fusile.dialects.types import FLOAT64
 from fusile.passes import fused
 from fusile.passes.idioms import findings
 from fusile.passes.indexing import REDUCTIONS
@@ -42,6 +43,9 @@ class Kernel:
     _operations: Size = field(repr=False)
     _within: str = field(default="", repr=False)
     _resources: str = field(default="", repr=False)
+    _footprint: Size = field(default=0, repr=False)
+    """The bytes of one turn."""
+    _is_float64: bool = field(default=False, repr=False)
 
 
 def traffic(kernel: Kernel, symbols: Mapping[str, int]) -> tuple[int, int]:
@@ -73,9 +77,11 @@ def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
                 tuple(f"{file}:{line}" for file, line in lines),
                 reading.attribute(kernel.operation, fused.REASON, Kind.TEXT, ""),
                 schedules[name],
-                sizes.substitute(turns * _bytes(kernel, ops), counters),
+                sizes.substitute(turns * (footprint := _bytes(kernel, ops)), counters),
                 sizes.substitute(turns * sizes.total(map(_operations, ops)), counters),
                 ", in ".join(map(_describe_control, reversed(within))),
+                _footprint=sizes.substitute(footprint, counters),
+                _is_float64=any(op.type.dtype == FLOAT64 and _operations(op) != 0 for op in ops),
             )
         )
     return kernels

@@ -94,7 +94,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
             program, compile_seconds = _compile(ours, device)
             args, kwargs, state = ours.args, ours.kwargs, ours.state()
             seconds = _time(lambda: program(*args, **kwargs), state, device.synchronize if device else lambda: None)
-            kernels = _time_kernels(program, ours, state)
+            kernels = time_kernels(program, lambda: program._operands(args, kwargs) or (), state)
         # BLAS threads spin for a while after NumPy has used them, so NumPy comes last.
         with call.within(devices.on_host) as theirs, on_numpy():
             plain, args, kwargs = theirs.plain, theirs.args, theirs.kwargs
@@ -136,13 +136,15 @@ def _time(run: Callable[[], object], state: State, wait: Callable[[], None]) -> 
         return statistics.median(_repeat(lambda: sample(calls), written, _SECONDS, _LEAST_SAMPLES))
 
 
-def _time_kernels(program: Program, call: Call, state: State) -> tuple[KernelTime, ...]:
+def time_kernels(program: Program, operands: Callable[[], tuple[Any, ...]], state: State) -> tuple[KernelTime, ...]:
+    """`state` has what the kernels write, which is put back before each run."""
+
     def sample() -> list[float]:
-        seconds = program._compiled.profile(*program._operands(call.args, call.kwargs) or ())
+        seconds = program._compiled.profile(*operands())
         return seconds + [0.0] * (count - len(seconds))  # It may stop at the last launch that ran.
 
     count = len(program.kernels)
-    symbols = program._sizes(program._operands(call.args, call.kwargs) or ())
+    symbols = program._sizes(operands())
     with state:
         sample()
         samples = _repeat(sample, state.changed(), _SECONDS, _LEAST_SAMPLES)

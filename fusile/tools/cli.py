@@ -18,6 +18,7 @@ from fusile.backends.compile import resolve_target
 from fusile.errors import Error, TraceError
 from fusile.frontend.jit import Jitted, Method, jit
 from fusile.frontend.places import is_library_file
+from fusile.frontend.spec import Spec
 from fusile.passes.target import GpuTarget
 from fusile.tools import info, opt
 from fusile.tools.arguments import load_function, parse_arguments
@@ -93,6 +94,23 @@ def _export(options: argparse.Namespace) -> None:
     )
 
 
+def _explore(options: argparse.Namespace) -> None:
+    from fusile.tools.explorer.page import write_report
+    from fusile.tools.explorer.timing import why_it_cannot_run
+
+    args, kwargs = parse_arguments(options.arg, options.size, filled=False)
+    sizes = [size for value in (*args, *kwargs.values()) if type(value) is Spec for size in value.shape]
+    with _users_code():
+        program = _function(options).compile(*args, **kwargs)
+    can_run = not any(isinstance(size, str) for size in sizes) and not why_it_cannot_run(program)
+    args, kwargs = parse_arguments(options.arg, options.size, filled=True) if can_run else ([], {})
+    with _users_code():
+        page = write_report(
+            program, options.output or f"{options.function.rpartition(':')[2]}.html", tuple(args), kwargs
+        )
+    print(f"Wrote {page}. Open it in a browser.")
+
+
 def _function(options: argparse.Namespace) -> Jitted | Method:
     """The function that the command line names, jitted with its own options but for those given here."""
     function = load_function(options.function)
@@ -156,7 +174,8 @@ def _parser() -> argparse.ArgumentParser:
     dump = command("dump", _dump, "print a function's IR after each stage of the compiler")
     bench = command("bench", _bench, "time a function beside NumPy, and each of its kernels")
     export = command("export", _export, "write a GPU program as a folder that checks and times itself")
-    for subparser in (dump, bench, export):
+    explore = command("explore", _explore, "write an HTML page of a function's stages, graph and kernel times")
+    for subparser in (dump, bench, export, explore):
         subparser.add_argument("function", metavar="FILE.py:NAME", help="a function, jitted or plain")
         subparser.add_argument(
             "--arg",
@@ -175,6 +194,7 @@ def _parser() -> argparse.ArgumentParser:
     dump.add_argument("--explain", action="store_true", help="say what fused, what did not, and why")
     export.add_argument("-o", "--output", required=True, metavar="FOLDER", help="a new or empty one, or a bundle")
     export.add_argument("--compact", action="store_true", help="store large arrays in a small part of their size")
+    explore.add_argument("-o", "--output", metavar="FILE", help="default: NAME.html")
 
     passes = command("opt", _opt, "verify IR text, and run passes on it")
     passes.add_argument("file", nargs="?", default="-", help="default: standard input")
@@ -188,7 +208,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"the next pass: {', '.join(opt.PASSES)}",
     )
     passes.add_argument("--target", default="cpu", help="such as cpu:avx512 or cuda:sm_90 (default: cpu)")
-    for subparser in (dump, bench, export, passes):
+    for subparser in (dump, bench, export, explore, passes):
         subparser.add_argument("--tf32", action="store_true", help="let float32 contractions use TF32 on a GPU")
 
     command("info", _info, "show versions, the CPU, the threads and the disk cache")

@@ -22,6 +22,11 @@ def print_source(tiled: ir.Module, target: GpuTarget) -> str:
     return _Emitter(tiled, target, 0).source
 
 
+def source_locations(tiled: ir.Module, target: GpuTarget) -> dict[str, list[ir.Location]]:
+    """For each kernel, the location of each row of its body."""
+    return {name: printer.locations for name, printer in _Emitter(tiled, target, 0).printers.items()}
+
+
 def make_plan(traced: ir.Module, tiled: ir.Module, target: GpuTarget) -> Plan:
     """The shapes of the arguments and results are known only to `traced`."""
     main = reading.functions(traced)["main"]
@@ -60,10 +65,11 @@ class _Emitter:
         self._sizes: dict[ir.Value, Size] = {}
         self._turns: dict[str, Size] = {}
         self.steps = self._steps(main.block)
-        body = "\n\n".join(
-            KernelPrinter(function, self._surveys[name], name in self._in_place, target.tf32).text()
+        self.printers = {
+            name: KernelPrinter(function, self._surveys[name], name in self._in_place, target.tf32)
             for name, function in functions.items()
-        )
+        }
+        body = "\n\n".join(printer.text() for printer in self.printers.values())
         self.source = preamble(body) + body
 
     def _steps(self, block: ir.Block) -> tuple[Step, ...]:

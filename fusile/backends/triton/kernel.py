@@ -46,6 +46,9 @@ class KernelPrinter:
         self._index = INDEX if not isinstance(reach, int) else "tl.int64" if reach >= 2**31 else None
         """The type that offsets are widened to."""
         self._lines: list[str] = []
+        self.locations: list[ir.Location] = []
+        """Of each row of the function's body."""
+        self._location = ir.Location.unknown()
         self._indent = 1
         self._taken = {*RESERVED, *_BUILTINS, *survey.tuned}
         self._names = {name: name for name in survey.tuned}
@@ -89,6 +92,7 @@ class KernelPrinter:
 
     def _block(self, operations: Iterable[ir.OpView]) -> None:
         for operation in operations:
+            self._location = operation.location
             if operation.operation.name == "scf.for":
                 self._loop(operation)
                 continue
@@ -290,6 +294,7 @@ class KernelPrinter:
 
     def _line(self, text: str) -> None:
         self._lines.append("    " * self._indent + text)
+        self.locations.append(self._location)
 
 
 def _subscript(own: Sequence[str], axes: Sequence[str]) -> str:

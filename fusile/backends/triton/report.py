@@ -7,7 +7,7 @@ from fusile.backends.triton.runtime.architectures import Architecture
 from fusile.backends.triton.runtime.plan import Plan, Variant
 from fusile.backends.triton.runtime.toolchain import Binary, Store
 
-_COMMENTS = {"ttir": "//", "ttgir": "//", "llvm-ir": ";", "ptx": "//", "amdgcn": ";"}
+COMMENTS = {"ttir": "//", "ttgir": "//", "llvm-ir": ";", "ptx": "//", "amdgcn": ";"}
 
 
 def chosen(plan: Plan, architecture: Architecture, store: Store | None = None) -> list[tuple[Variant, Binary]]:
@@ -28,7 +28,7 @@ def stages(plan: Plan, architecture: Architecture, store: Store | None = None) -
     binaries = dict(chosen(plan, architecture, store))
     return {
         name: "\n".join(
-            f"{_COMMENTS[name]} {variant.kernel.name}: {variant.config}\n{binary.texts[name].strip()}\n"
+            f"{COMMENTS[name]} {variant.kernel.name}: {variant.config}\n{binary.texts[name].strip()}\n"
             for variant, binary in binaries.items()
         )
         for name in ("ttir", "ttgir", "llvm-ir", "ptx" if architecture.vendor == "cuda" else "amdgcn")

@@ -55,10 +55,7 @@ class Case:
 
     def name_of(self, position: int) -> str | None:
         """What the user calls an argument of `main`. None for a table of constants."""
-        program = self.program
-        paths = [path for at, path, *_ in program._expected if at == position]
-        paths = paths or [path for text in program._expressions[position:][:1] for path in program._reads.paths(text)]
-        return " or ".join(f"`{path}`" for path in paths) or None
+        return " or ".join(f"`{path}`" for path in self.program._paths_of(position)) or None
 
 
 def line_of(location: ir.Location) -> Line | None:

@@ -45,6 +45,9 @@ def identity() -> str:
 class Compilation:
     """One variant on its way from source to a binary."""
 
+    has_lines = False
+    """Whether LLVM IR and the assembly keep debug locations."""
+
     def __init__(self, source: str, variant: Variant, architecture: Architecture) -> None:
         self._triton = triton = loading.import_triton()
         self._source, self._variant = source, variant
@@ -86,7 +89,7 @@ class Compilation:
         knobs, vendor = self._triton.knobs, sys.modules[type(self._backend).__module__]
         said: list[str] = []
         with (
-            _replaced(vars(knobs.compilation), disable_line_info=True),
+            _replaced(vars(knobs.compilation), disable_line_info=not self.has_lines),
             _replaced(vars(knobs.nvidia), dump_ptxas_log=True),
             _replaced(vars(vendor), **{"print": said.append} if stage == "cubin" else {}),
         ):
