@@ -104,7 +104,7 @@ def _loop(count: int, step: Callable[[int], list[str]]) -> _Loop:
     source = "\n".join(lines).replace("VECTOR", f"<{target.vector_bytes // 4} x float>")
     library = llvm.Library(llvm.to_object(source, target), ["loop"])
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(library["loop"])
-    loop.library = library  # The code lives only as long as its library.
+    vars(loop)["library"] = library  # The code lives only as long as its library.
     return loop
 
 

@@ -53,15 +53,6 @@ def straight(x):
     return c * 2, np.where(x < 100, x, unused)
 
 
-def in_place(x):
-    u = x.copy()
-    for _ in range(3):
-        u[1:] *= 0.5
-        u[:, 1:-1] += np.sin(u[:, 2:])
-        u -= 0.25
-    return u
-
-
 def looped(x):
     def late(v):
         w = np.sin(v) * 2
@@ -84,12 +75,21 @@ def scanned(x):
     return rows @ x.T
 
 
+def rolled(x):
+    u = np.tile(x, (8, 1))
+    for step in range(1, 32):
+        u[:step] *= 0.99
+        u[step] += np.sin(u[step - 1])
+        u -= 0.01
+    return u
+
+
 STAGES = ["traced", "optimized", "fused", "code"]
 
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(
-    ("function", "text"), [(straight, "b = np"), (in_place, "np.sin"), (looped, "np.sin"), (scanned, "np.sin")]
+    ("function", "text"), [(straight, "b = np"), (rolled, "np.sin"), (looped, "np.sin"), (scanned, "np.sin")]
 )
 def test_a_planted_fault_is_traced_to_its_stage_and_line(function, text, stage, plant):
     plant(stage)

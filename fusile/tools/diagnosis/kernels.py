@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -17,13 +18,14 @@ from mlir import ir
 
 from fusile.backends.compile import Compiled, launch_of_fused
 from fusile.backends.operands import Launch
-from fusile.dialects import reading
+from fusile.dialects import counters, reading
 from fusile.dialects.builder import Builder, new_module
 from fusile.dialects.control import Call
 from fusile.dialects.interpreter import Interpreter, evaluate
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op, Step, type_of
 from fusile.dialects.types import Shape
+from fusile.dialects.verify import parse, to_text
 from fusile.errors import CheckFailed
 from fusile.passes import report
 from fusile.tools.diagnosis.case import Case, Finding, line_of, main_of, most_like, on_turn
@@ -45,6 +47,7 @@ class _Fault(NamedTuple):
     result: int
     runs: int
     inputs: list[_Pair]
+    symbols: dict[str, int]
 
 
 def first_wrong_kernel(case: Case, differs: Differs, wanted: Any, opening: str) -> Finding | None:
@@ -61,7 +64,7 @@ def first_wrong_kernel(case: Case, differs: Differs, wanted: Any, opening: str) 
         op = tracker.first_wrong_op(faults[0])
         lines = f" ({report.short_lines(kernel.lines)})" * bool(kernel.lines)
         text = f"{opening} in {kernel.name}{lines}{on_turn(faults[0].runs)}" + ", at this line" * bool(op)
-        return Finding(op and line_of(op.location), text, kernel.name)
+        return Finding(line_of(op.location) if op else None, text, kernel.name)
 
 
 def last_kernel(case: Case, wanted: Any) -> Finding:
@@ -98,13 +101,14 @@ class _SideBySide(Tracker[_Fault]):
         interpreted = Tracker[None](self.symbols).run(kernel, inputs)
         pairs = [_Pair(x.array, x.marks, got) for x, got in zip(interpreted, self._run(self._launches[key], inputs))]
         for number, pair in enumerate(pairs):
-            cause = functools.partial(lambda fault, _: fault, _Fault(step, number, runs, inputs))
+            cause = functools.partial(lambda fault, _: fault, _Fault(step, number, runs, inputs, dict(self.symbols)))
             self.blame(pair, self._differs(pair.array, pair.compiled), cause)
         return pairs
 
     def first_wrong_op(self, fault: _Fault) -> Op | None:
         """The last op of the first line whose value is wrong, on the way to the kernel's wrong result."""
         kernel, expected = fault.call.body.function, {}
+        self.symbols.update(fault.symbols)
         interpreter = Interpreter(self.symbols, lambda op, array: expected.update({op.result: array}))
         interpreter.run(kernel, [x.array for x in fault.inputs])
         producers = {op.result: op for op in kernel.ops()}
@@ -121,7 +125,7 @@ class _SideBySide(Tracker[_Fault]):
 
     def _run(self, launch: Launch, inputs: Sequence[_Pair]) -> list[np.ndarray]:
         arrays = [x.compiled if x.strides else np.array(x.compiled, order="C") for x in inputs]
-        results = launch(*arrays, *(self.symbols[name] for name in self._typical))
+        results = launch(*arrays, *(self.symbols.get(name, 0) for name in sorted(self._typical, key=_as_given)))
         assert results is not None
         return list(map(np.asarray, results))
 
@@ -131,7 +135,7 @@ class _SideBySide(Tracker[_Fault]):
         main = Builder(module)
         arguments = [main.argument(type_of(argument), own) for argument, own in zip(kernel.arguments, strides)]
         main.finish(main.call("kernel0", arguments, list(map(type_of, kernel.results))))
-        return module
+        return _with_counters_given(module)
 
     def _up_to(self, last: Op, kernel: Function, inputs: Sequence[_Pair]) -> ir.Module:
         module = new_module(self._typical)
@@ -140,7 +144,18 @@ class _SideBySide(Tracker[_Fault]):
         for op in kernel.ops():
             values[op.result] = main.copy(op, values)
         main.finish([values[last.result]])
+        return _with_counters_given(module)
+
+
+def _with_counters_given(module: ir.Module) -> ir.Module:
+    """Outside its loop, a kernel must take the loop's counter from the caller, as it does any other symbol."""
+    if not any(map(counters.is_counter, reading.symbols(module))):
         return module
+    return parse(_as_given(to_text(module)))
+
+
+def _as_given(text: str) -> str:
+    return re.sub(rf"\b(?={counters.PREFIX})", "given", text)
 
 
 def _from_other_lines(op: Op, producers: Mapping[ir.Value, Op]) -> Iterator[Op]:

@@ -46,7 +46,8 @@ class Tracked:
 class Tracker(Interpreter, Generic[_Cause]):
     def __init__(self, symbols: Mapping[str, int]) -> None:
         super().__init__(symbols)
-        self.symbols = symbols
+        self.symbols = self._symbols
+        """With the counter of each loop that is running."""
         self.causes: list[_Cause] = []
         """In the order in which they arose."""
         self.runs: Counter[Op] = Counter()
@@ -105,6 +106,8 @@ class Tracker(Interpreter, Generic[_Cause]):
             for shape, dtype in map(type_of, scan.results[count:])
         ]
         for turn in range(sizes.evaluate(scan.length, self.symbols))[:: -1 if scan.reverse else 1]:
+            if counter := scan.body.function.counter:
+                self.symbols[counter] = turn
             rows = [value(rows)[turn, ...] for rows in scan.rows]
             made = self.run(scan.body.function, [*carries, *rows, *map(value, scan.body.captures)])
             carries = made[:count]

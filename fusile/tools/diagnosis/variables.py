@@ -49,6 +49,10 @@ class _Site(NamedTuple):
     name: str
 
 
+class _Marked(Uncompiled):
+    """Traced as a compiled program is, with its loops rolled, and not as in eager mode."""
+
+
 def first_difference(call: Call, tolerance: float, wanted: Any) -> Finding | None:
     """`wanted` is the part of NumPy's answer that the trace gets wrong."""
     copies, numbers = _copies_from_numpy(call), dict[_Site, int]()
@@ -60,7 +64,7 @@ def first_difference(call: Call, tolerance: float, wanted: Any) -> Finding | Non
                 trace.op("again", value.load(), number=numbers.setdefault(site, ~len(numbers)))
 
     with call.state(), _watching(mark):
-        options = resolve_target("cpu"), History(generalizes=False), False, Uncompiled
+        options = resolve_target("cpu"), History(generalizes=False), False, _Marked
         program = call.jitted._trace(call.args, call.kwargs, *options)
     case = Case(program, call.args, call.kwargs)
     with workspace():

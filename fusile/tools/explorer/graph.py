@@ -201,4 +201,4 @@ def _short(type_: TensorType) -> str:
 
 
 def _number(value: np.generic) -> str:
-    return str(value) if value.dtype.kind in "biu" else f"{float(value):.4g}"  # type: ignore[arg-type]
+    return str(value) if value.dtype.kind in "biu" else f"{float(value):.4g}"
