@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import fusile as fs
-from fusile.frontend import limits, trace
+from fusile.frontend import limits
+from fusile.frontend.rolling import budget
 from fusile.passes.tiling import limit
 from tests.frontend.calling import agrees, refusal
 from tests.survive.processes import in_child
@@ -34,7 +35,9 @@ def of_rank(rank):
 def test_the_page_gives_the_limits_that_hold():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text("utf-8")
     held = limits.MOST_AXES, limits.MOST_ARGUMENTS, limits.MOST_SIZE_STEPS, limit.MOST_KERNELS
-    assert all(f"| {number:,} " in page for number in (*held, trace.OP_LIMIT, trace.ITERATION_LIMIT))
+    assert all(
+        f"| {number:,} " in page for number in (*held, budget.OP_LIMIT, budget.TRACE_LIMIT, budget.ITERATION_LIMIT)
+    )
 
 
 @pytest.mark.parametrize("rank", [pytest.param(32, marks=pytest.mark.slow), 64])
@@ -55,7 +58,9 @@ def test_more_functions_at_the_highest_rank():
     agrees(fs.jit(work), of_rank(64), np.array([1, 0]))
     x = of_rank(64)
     assert np.array_equal(fs.grad(lambda x: (x @ x).sum())(x), np.ones((2, 2)) @ x.mT + x.mT @ np.ones((2, 2)))
-    assert np.array_equal(nested(62, lambda x: x @ x, fs.vmap)(x), x @ x)
+    assert np.array_equal(nested(49, lambda x: x @ x, fs.vmap)(of_rank(51)), of_rank(51) @ of_rank(51))
+    with pytest.raises(fs.Error, match="at most 52 axes"):
+        nested(50, lambda x: x @ x, fs.vmap)(of_rank(52))
 
 
 def test_one_axis_too_many():

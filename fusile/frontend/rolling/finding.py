@@ -129,18 +129,20 @@ class Roller:
             steps = [step for piece in pieces[start : start + period] for step in piece.steps]
             return Turn(steps, end, self._outlines) if start + period <= len(pieces) else None
 
-        at = failures = 0
+        at = failures = blanks = 0
         while at < len(pieces):
             periods = self._periods(pieces, at, longest, joined)
             found = next(filter(None, (self._loop(pieces, at, period, joined) for period in periods)), None)
             if found:
                 loop, count = found
                 yield _Piece([loop], pieces[at].start, pieces[at + count - 1].end, 0)
-                at, failures = at + count, 0
+                at, failures, blanks = at + count, 0, 0
             else:
                 # Trying every start of a loop that cannot be rolled would take quadratic time.
                 failures += bool(periods)
-                count = 1 << max(0, failures - _SHORT_PERIOD - 2) if periods else 1
+                # Nor is every long period worth trying at every start, where none has been seen for a while.
+                blanks += not periods and longest > _SHORT_PERIOD
+                count = 1 << max(0, failures - _SHORT_PERIOD - 2) if periods else min(1 + blanks // 64, 64)
                 yield from pieces[at : at + count]
                 at += count
 

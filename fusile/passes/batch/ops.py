@@ -103,7 +103,7 @@ def _region(size: Size, starts: Shape, steps: tuple[int, ...]) -> dict[str, Any]
 def _contract(batch: Batch, name: str, operands: Sequence[Members], subscripts: str) -> ir.Value:
     """An operand that all members share is not repeated, so a batch of vectors meets it as one matrix."""
     label = next((letter for letter in string.ascii_letters if letter not in subscripts), "")
-    require(label, f"{subscripts!r} leaves no label for the batch")
+    require(label, f"a product has at most {len(string.ascii_letters)} axes, so merge some before vmap adds one")
     given, result = subscripts.split("->")
     parts = ",".join(label * x.varies + part for x, part in zip(operands, given.split(",")))
     return batch.b.op(name, *(x.value for x in operands), subscripts=f"{parts}->{label}{result}")
