@@ -11,9 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from mlir import ir
 
 import fusile as fs
 from fusile.backends.cpu import host, llvm, objects, runtime
+from fusile.dialects.context import workspace
+from fusile.errors import RecompileWarning
 from fusile.frontend import rewriting
 from tests.backends.cpu.programs import NOTHING, object_code
 from tests.frontend.calling import refusal
@@ -171,17 +174,25 @@ def test_calls_leave_memory_flat(count):
     whole, at = np.ones(5000), np.array([1, 2])
 
     def step(number):
-        jitted(whole[: 3 + number * 17 % 4990], number / 2, at)
+        jitted(whole[: 3 + number % 50 * 99], number / 2, at)
         if number % 100 == 0:
+            jitted(whole[: 3 + number // 100 % 4990], 1.0, at)
             with pytest.raises(IndexError):
                 jitted(whole, 1.0, at + 9000)
 
-    assert_flat(step, 2000, count, heap=MIB // 4)
+    assert_flat(step, count // 20, count, heap=MIB // 4)
 
 
 @needs_glibc
 def test_code_that_is_unloaded_leaves_memory_flat():
     assert_flat(lambda _: llvm.Library(object_code(NOTHING), ["main"]), 64, 640, heap=MIB)
+
+
+@needs_glibc
+def test_translating_to_llvm_leaves_memory_flat():
+    with workspace():
+        module = ir.Module.parse(f'llvm.mlir.global constant @text("{"x" * 10_000}")')
+        assert_flat(lambda _: llvm.to_llvm_ir(module), 2, 100, heap=MIB // 4)
 
 
 @needs_glibc
@@ -208,5 +219,5 @@ def test_a_thousand_shapes_leave_memory_flat(monkeypatch):
         assert jitted(np.ones(number + 2))[0] == number + 2
 
     monkeypatch.setattr(objects, "_MOST_KEPT", 64)
-    with warnings.catch_warnings(action="ignore", category=fs.RecompileWarning):
+    with warnings.catch_warnings(action="ignore", category=RecompileWarning):
         assert_flat(step, 192, 1024, heap=2 * MIB)

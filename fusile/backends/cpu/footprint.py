@@ -16,7 +16,7 @@ from fusile.backends.operands import out_of_memory
 from fusile.dialects import reading
 from fusile.dialects.counters import given, is_counted
 from fusile.dialects.opdef import Kind
-from fusile.dialects.sizes import Size, evaluate
+from fusile.dialects.sizes import Size, evaluate, total
 from fusile.dialects.tile import ARENA
 from fusile.dialects.types import MOST_BYTES
 
@@ -28,8 +28,8 @@ class Footprint:
     arena: Size = 0
     scratch: frozenset[tuple[Size, Size]] = frozenset()
     """What each thread of a kernel takes, with the kernel's number of programs."""
-    values: frozenset[Size] = frozenset()
-    """The symbolic sizes of all values. One that is fused away takes no memory, but its indices must fit in 64 bits."""
+    values: Size = 0
+    """One of each symbolic type, in all. What is fused away takes no memory, but its indices must not overflow."""
 
     @classmethod
     def of(cls, plan: reading.Function, kernels: Iterable[Needs]) -> Footprint:
@@ -43,14 +43,11 @@ class Footprint:
         steps = (step for function in functions for step in function.steps)
         types = {step.type for step in steps if isinstance(step, reading.Op) and step.results}
         sizes = (type_.size * type_.dtype.itemsize for type_ in types)
-        return replace(
-            self, values=frozenset(size for size in sizes if not isinstance(size, int) and not is_counted(size))
-        )
+        return replace(self, values=total(size for size in sizes if not isinstance(size, int) and not is_counted(size)))
 
     def evaluate(self, symbols: Mapping[str, int]) -> int:
-        largest = max((evaluate(size, symbols) for size in self.values), default=0)
-        if largest > MOST_BYTES:
-            return largest
+        if (values := evaluate(self.values, symbols)) > MOST_BYTES:
+            return values
         threads = runtime.thread_count()
         scratch = (evaluate(size, symbols) * min(evaluate(count, symbols), threads) for size, count in self.scratch)
         return evaluate(self.arena, symbols) + max(scratch, default=0)

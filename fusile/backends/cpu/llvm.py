@@ -15,9 +15,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
 from mlir import ir
-
-# `mlir.dialects.llvm` has the same function, but importing its op classes takes longer than compiling a kernel.
-from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
+from mlir._mlir_libs import _mlirDialectsLLVM
 from mlir.passmanager import PassManager
 
 from fusile.dialects.context import per_context
@@ -31,6 +29,14 @@ Code: TypeAlias = bytes | Sequence[bytes]
 _LOWERING = """builtin.module(cse, convert-scf-to-cf{allow-pattern-rollback=0},
     convert-to-llvm{allow-pattern-rollback=0 filter-dialects=arith,cf,func,math,ub,vector},
     reconcile-unrealized-casts)"""
+
+# The bindings' `translate_module_to_llvmir` never frees the text, so this calls the function of MLIR's C API under it.
+_c_api = ctypes.PyDLL(_mlirDialectsLLVM.__file__)
+_translate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("mlirTranslateModuleToLLVMIRToString", _c_api))
+_free_text = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("LLVMDisposeMessage", _c_api))
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 # llvmlite takes this lock around each call into LLVM. Code generation needs none, given a context and a machine of its
 # own, so it calls the bare function, and holds a lock in `_generating` instead.
@@ -94,7 +100,11 @@ def to_llvm_dialect(module: ir.Module) -> None:
 
 def to_llvm_ir(module: ir.Module) -> str:
     """The text of a module that `to_llvm_dialect` has lowered."""
-    return translate_module_to_llvmir(module.operation)
+    text = _translate(_pointer_in(module.operation._CAPIPtr, b"mlir.ir.Operation._CAPIPtr"))
+    try:
+        return ctypes.string_at(text).decode()
+    finally:
+        _free_text(text)
 
 
 def to_object(llvm_ir: str, target: CpuTarget, level: int = 2) -> bytes:
