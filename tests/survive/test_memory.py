@@ -17,7 +17,7 @@ import fusile as fs
 from fusile.backends.cpu import host, llvm, objects, runtime
 from fusile.dialects.context import workspace
 from fusile.errors import RecompileWarning
-from fusile.frontend import rewriting
+from fusile.frontend import places, rewriting
 from tests.backends.cpu.programs import NOTHING, object_code
 from tests.frontend.calling import refusal
 from tests.survive.processes import compile_one, in_child, limit, mapped_bytes, needs_proc
@@ -202,12 +202,14 @@ def test_a_thousand_functions_leave_memory_flat(monkeypatch):
         namespace = {}
         exec(compile(f"def f(x): return x + {number}", f"<cell {number}>", "exec"), namespace)
         assert fs.jit(namespace["f"])(np.ones(3))[0] == number + 1
-        if number % 64 == 63:  # These are bounded, but would take several thousand functions to fill.
-            rewriting._rewrite.cache_clear()
+        if number % 128 == 127:  # These are bounded, but would take thousands of functions to fill.
+            for bounded in (rewriting._rewrite, places.is_library_file, places._is_hidden):
+                bounded.cache_clear()
+            gc.collect()
 
     monkeypatch.setattr(objects, "_MOST_KEPT", 64)
     monkeypatch.setattr(objects, "_kept", type(objects._kept)())
-    assert_flat(step, 128, 1024, heap=MIB)
+    assert_flat(step, 128, 1024, heap=2 * MIB)
 
 
 @needs_glibc

@@ -23,7 +23,7 @@ def require_few_kernels(functions: Collection[Function]) -> None:
         busiest = next((line for line, _ in lines.most_common() if line), None)
         raise make_error(
             f"This function needs {len(kinds):,} different kernels, and the limit is {MOST_KERNELS:,}. "
-            "A Python loop whose arrays change their shape makes new ones in each turn.",
+            "A Python loop that stays unrolled makes new ones whenever its arrays change their shape.",
             "keep the shapes the same from turn to turn, with a mask in the place of a slice that grows or shrinks.",
             place=busiest and Place(*busiest, "the compiled function"),
         )
