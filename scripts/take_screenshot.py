@@ -18,9 +18,9 @@ def main() -> None:
             page.locator("#source .line", has_text="np.exp").click()
             page.get_by_role("tab", name="asm").click()
             page.locator("#listing[aria-busy=false] .lit").first.wait_for()
-            page.locator("#find").fill("vdivps")
-            page.locator("#find").fill("")
-            page.locator("#find").blur()
+            page.keyboard.press("n")  # To the line's first rows, and then past the constants that it loads.
+            page.keyboard.press("n")
+            page.mouse.move(0, 0)
             page.screenshot(path=PICTURE)
 
 

@@ -20,6 +20,7 @@ from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
 from fusile.dialects.types import FLOAT16, FLOAT32, TensorType
 from fusile.dialects.verify import parse
+from fusile.errors import Error
 from fusile.frontend import trees
 from fusile.frontend.devices import call_on_host
 from fusile.frontend.places import is_library_file, is_own_file
@@ -109,9 +110,12 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     if isinstance(expected, Exception) or isinstance(actual, Exception):
         return comparison or _at_raise(comparison)
     wanted = expected.get(comparison.where or "")
-    if not comparison:
-        comparison = _at_difference(comparison, call, case, tolerance, wanted)
-    return _at_nans(comparison, case, expected, actual)
+    try:
+        comparison = comparison or _at_difference(comparison, call, case, tolerance, wanted)
+        return _at_nans(comparison, case, expected, actual)
+    except (Error, MemoryError) as error:  # The search needs more ops and memory than the call, but the verdict stands.
+        note = Finding(None, f"The search for a line stopped: {str(getattr(error, 'cause', error)).rstrip('.')}")
+        return dataclasses.replace(comparison, _findings=(*comparison._findings, note))
 
 
 def _at_raise(comparison: Comparison) -> Comparison:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from fusile.backends.stages import run_passes
 from fusile.dialects import reading
 from fusile.frontend.program import Program
-from fusile.tools.explorer.graph import PADDING, ROW, Grapher, Node
+from fusile.tools.explorer.graph import PADDING, ROW, TEXT_ROW, Grapher, Node
 from fusile.tools.explorer.layout import Point, Wire
 from fusile.tools.explorer.marks import Marks
 from fusile.tools.explorer.markup import asset, escaped
@@ -76,8 +76,8 @@ def _node(node: Node, marks: Marks) -> Iterator[str]:
     detail = f'<tspan class="detail"> {escaped(node.detail)}</tspan>' * bool(node.detail)
     yield f'<text class="label" x="{width / 2:.0f}" y="15">{escaped(node.label)}{detail}</text>'
     for number, row in enumerate(node.summary):
-        place = f'x="{width / 2:.0f}" y="{ROW + 16 + 15 * number}"'
-        yield f'<text class="{"detail" * number}" {place}>{escaped(row)}</text>'
+        place = f'x="{width / 2:.0f}" y="{ROW + 16 + TEXT_ROW * number}"'
+        yield f'<text class="{"detail" * bool(number)}" {place}>{escaped(row)}</text>'
     if node.kind == "loop":
         right = width - 8
         yield f'<path class="again" d="M{right - 8:.0f} {height - 8:.0f}q8 0 8-8V{ROW + 8}m-4 6l4-6 4 6"/>'

@@ -20,10 +20,10 @@ from fusile.tools.explorer.marks import Line
 
 LETTER = 6.7
 """The width of a character of the monospaced labels."""
-ROW, PADDING = 22, 10
-_LONGEST_NAME = 32
+ROW, TEXT_ROW, PADDING = 22, 15, 10
+_LONGEST_NAME, _MOST_LISTED = 28, 3
 _FEW_STEPS = 12
-"""In a longer program an argument is drawn again at each use, since the edges from one place would hide the rest."""
+"""In a longer program an argument is named at each use, since the edges from one place would hide the rest."""
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Node(Shape):
     lines: Sequence[Line] = ()
     launch: int | None = None
     """For a kernel, its position in `Program.kernels`."""
-    summary: Sequence[str] = ()
+    summary: list[str] = field(default_factory=list)
     """Rows of text, in a kernel whose ops are not drawn."""
     children: list[Node] = field(default_factory=list)
     wires: list[Wire] = field(default_factory=list)
@@ -71,6 +71,11 @@ class _Scope:
             targets = self._wires.setdefault(source, Wire(source, [])).targets
             targets += [target] * (target not in targets[-2:])
 
+    def forget(self, values: Iterable[object]) -> None:
+        """Draw no more edges from these."""
+        for value in values:
+            self.sources.pop(value, None)
+
     def close(self, box: Node, results: Iterable[Iterable[object]], spacing: float) -> Node:
         """Lay it out inside `box`. Each of `results` has the values that may leave by one port."""
         outputs = [self.add(Node(pin="bottom"), values) for values in results]
@@ -101,8 +106,13 @@ class Grapher:
                     scope.add(_terminal("argument", names[positions[value]], value), (), [value])
 
         for step in main.steps:
-            draw_arguments(step.operands)
-            self._step(scope, step)
+            is_listed = isinstance(step, Call) and not self._shows_ops and len(main.steps) > _FEW_STEPS
+            read = [names[positions[x]] for x in dict.fromkeys(step.operands) if x in positions]
+            if is_listed:
+                scope.forget(x for x in step.operands if x in positions)
+            else:
+                draw_arguments(step.operands)
+            self._step(scope, step, read * is_listed)
         writes = main.writes()
         for number, result in enumerate(main.results):
             draw_arguments([result])
@@ -110,13 +120,14 @@ class Grapher:
             scope.add(_terminal("result", names[writes[number]] if number in writes else fresh, result), [result])
         return scope.close(Node(kind="program"), (), ROW)
 
-    def _step(self, scope: _Scope, step: Step) -> None:
+    def _step(self, scope: _Scope, step: Step, arguments: Sequence[str] = ()) -> None:
+        """`arguments` are names to list in a kernel's box."""
         lines = _lines([step])
         match step:
             case Op():
                 node = _op(step, {})
             case Call():
-                node = self._kernel(step.body.function)
+                node = self._kernel(step.body.function, arguments)
             case Scan():
                 node = self._body(
                     step.body, Node(kind="loop", label="loop", detail=f"{step.length} turns", lines=lines)
@@ -144,7 +155,7 @@ class Grapher:
             self._step(scope, step)
         return scope.close(box, ([result] for result in body.results), ROW)
 
-    def _kernel(self, function: Function) -> Node:
+    def _kernel(self, function: Function, arguments: Sequence[str]) -> Node:
         (launch, kernel), ops = next(self._launches), function.ops()
         detail = " ".join([kernel.kind, *self._notes[launch : launch + 1]]).strip()
         tip = f"{kernel.name} writes {', '.join(kernel.outputs)}\nIt is stored because {kernel._reason}"
@@ -154,8 +165,10 @@ class Grapher:
             counts = Counter(op.name for op in ops if op.definition.role not in (Role.SOURCE, Role.REINDEX))
             words = [name + f" ×{count}" * (count > 1) for name, count in counts.most_common(3)]
             box.summary = [", ".join(words + ["…"] * (len(counts) > 3)) or "copy", _short(type_of(function.results[0]))]
+            listed = [f"← {_shortened(name)}" for name in arguments[:_MOST_LISTED]]
+            box.summary += listed + [f"and {len(arguments) - _MOST_LISTED} more"] * (len(arguments) > _MOST_LISTED)
             box.width = max(_text_width(box), LETTER * max(map(len, box.summary)) + 2 * PADDING)
-            box.height = ROW + 38
+            box.height = ROW + 8 + TEXT_ROW * len(box.summary)
             return box
         scope, results = _Scope(function.arguments), set(function.results)
         constants = {op.result: op for op in ops if op.name == "constant" and op.result not in results}
@@ -178,8 +191,12 @@ def _op(op: Op, constants: Mapping[ir.Value, Op]) -> Node:
 
 
 def _terminal(kind: str, name: str, value: ir.Value) -> Node:
-    label = name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
+    label = _shortened(name)
     return _sized(Node(kind=kind, label=label, detail=_short(type_of(value)), tip=f"{name}: {type_of(value)}"))
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
 
 
 def _sized(node: Node) -> Node:

@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 
 _GAP, _WIRE_GAP, _ARRIVAL_GAP = 14, 7, 12
 _SORTING_ROUNDS, _SETTLING_ROUNDS = 3, 4
+_GRAVITY = 0.85
+"""Shapes are drawn towards the middle, or long edges would push a long chain of them ever further aside."""
 _WIRE_WEIGHT = 3
 """A long edge pulls harder than a node does, which keeps it straight."""
 
@@ -126,6 +128,7 @@ def _place_across(layers: list[list[Shape]], links: Sequence[tuple[End, End]]) -
                 shape: sum(end.x for end in ends) / len(ends) if (ends := neighbours[shape] or both[shape]) else shape.x
                 for shape in layer
             }
+            wanted = {shape: x * _GRAVITY if shape.width else x for shape, x in wanted.items()}
             if may_sort:
                 layer.sort(key=wanted.__getitem__)
             _pack(layer, wanted)

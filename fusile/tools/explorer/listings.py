@@ -92,6 +92,9 @@ def _cpu_stages(
 ) -> Iterator[tuple[str, Listing]]:
     # LLVM refuses a call with no location, in a function that has some.
     _relocate(module.operation, lambda location: (source_line(location) or ("", 0))[1])
+    for function in module.body.operations:  # Or a kernel's epilogue would belong to its last op.
+        for block in function.regions[0].blocks if function.regions else ():
+            _relocate(list(block.operations)[-1], lambda _: 0)
     yield "vector", read(module)
     llvm.to_llvm_dialect(module)
     yield "llvm-dialect", read(module)

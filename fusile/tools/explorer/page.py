@@ -97,7 +97,7 @@ def _stage(name: str, listing: Listing) -> Mapping[str, Any]:
 
 
 def _kernel_rows(kernels: list[Kernel], timing: Timing, marks: Marks) -> Iterator[str]:
-    total = sum(timed.seconds for timed in timing.times)
+    longest = max((timed.seconds for timed in timing.times), default=0)
     for launch, kernel in enumerate(kernels):
         lines = [(file, int(line)) for file, _, line in (line.rpartition(":") for line in kernel.lines)]
         moved, operations = traffic(kernel, timing.symbols)
@@ -108,7 +108,7 @@ def _kernel_rows(kernels: list[Kernel], timing: Timing, marks: Marks) -> Iterato
         ]
         if timing.times:
             timed, limit = timing.times[launch], timing.limits[launch]
-            cells.append(_cell(_time(timed.seconds), timed.seconds, "figure", timed.seconds / (total or 1)))
+            cells.append(_cell(_time(timed.seconds), timed.seconds, "figure", timed.seconds / (longest or 1)))
             if limit and timed.seconds:
                 share, unit = limit.seconds / timed.seconds, "GB/s" if limit.name == "bandwidth" else "GFLOP/s"
                 cells.append(_cell(f"{share:.0%}", share, "figure limit", share))

@@ -93,12 +93,13 @@ class _File:
     def __init__(self, path: str, lines: Iterable[int]) -> None:
         self._rows = linecache.getlines(path)
         try:
-            statements = list(_outer_statements(ast.parse("".join(self._rows))))
+            tree = ast.parse("".join(self._rows))
         except (SyntaxError, ValueError):  # It has been edited since it was imported.
-            statements = []
+            tree = ast.Module([], [])
         wanted = set(lines)
-        kept = [statement for statement in statements if not wanted.isdisjoint(_span(statement))]
-        self.shown = sorted(wanted.union(*map(_span, kept)))
+        kept = [statement for statement in _outer_statements(tree) if not wanted.isdisjoint(_span(statement))]
+        classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and not wanted.isdisjoint(_span(node))]
+        self.shown = sorted(wanted.union(*map(_span, kept), (node.lineno for node in classes)))
         nodes = [node for statement in kept for node in ast.walk(statement)]
         self.definitions = [node for node in nodes if isinstance(node, _Definition)]
         self.mentions: defaultdict[int, set[str]] = defaultdict(set)
