@@ -125,7 +125,7 @@ def summary(value: Any, is_static: bool = False) -> str:
         return f"a dict with the keys {trees.abridged(list(value))}"
     if kind in (tuple, list, dict, set):
         is_shown = kind is not dict and len(value) <= _FEW_ITEMS and all(map(trees.is_plain, value))
-        return _abridged(value) if is_shown else f"a {kind.__name__} of {len(value)} items"
+        return _abridged(value) if is_shown else f"a {kind.__name__} of length {len(value)}"
     if trees.is_plain(value):
         return _abridged(value)
     if issubclass(kind, enum.Enum):

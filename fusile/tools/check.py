@@ -139,9 +139,10 @@ def _at_difference(comparison: Comparison, call: Call, case: Case, tolerance: fl
     if finding is None:
         return comparison
     comparison = _with_finding(comparison, finding)
-    if finding.line and comparison.index is not None and own_tolerance(comparison.expected.dtype):
+    theirs, ours = finding.values or (comparison.expected, comparison.actual)
+    if finding.line and comparison.index is not None and own_tolerance(theirs.dtype):
         largest = rounding.largest_operand(case, finding.line)
-        if abs(complex(comparison.expected) - complex(comparison.actual)) <= tolerance * largest:
+        if abs(complex(theirs) - complex(ours)) <= tolerance * largest:
             hint = f"That line adds or subtracts values of up to {largest:.3g}, so this may be their rounding"
             findings = (*comparison._findings, Finding(None, f"{hint}, laid bare by cancellation, and no fault"))
             return dataclasses.replace(comparison, _findings=findings)
@@ -167,8 +168,10 @@ def _at_nans(comparison: Comparison, case: Case, expected: dict[str, Any], actua
     else:
         findings = nans.origins_of_nans(case, stage, actual[new[0]] if new else None)
     if not findings and any(path.startswith("result") for path in ours):  # An input is handed back as it came.
-        inputs = [path for path in theirs if not path.startswith("result")]
-        findings = [Finding(None, f"A NaN comes in with the {path}") for path in inputs[:1]]
+        inputs = [path.partition(" ")[2] for path in theirs if not path.startswith("result")]
+        findings = [
+            Finding(None, f"A NaN comes in with the argument or captured value `{path}`") for path in inputs[:1]
+        ]
     if not findings:
         return comparison
     told = (*comparison._findings, *findings)

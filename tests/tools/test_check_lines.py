@@ -89,7 +89,13 @@ STAGES = ["traced", "optimized", "fused", "code"]
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(
-    ("function", "text"), [(straight, "b = np"), (rolled, "np.sin"), (looped, "np.sin"), (scanned, "np.sin")]
+    ("function", "text"),
+    [
+        (straight, "b = np"),
+        (rolled, "np.sin"),
+        (looped, "np.sin"),
+        pytest.param(scanned, "np.sin", marks=pytest.mark.slow),
+    ],
 )
 def test_a_planted_fault_is_traced_to_its_stage_and_line(function, text, stage, plant):
     plant(stage)
@@ -193,8 +199,19 @@ def test_a_nan_that_an_input_brings():
     assert comparison and (comparison.nan_stage, comparison.nan_line) == ("traced", None)
     assert "`data['x']`, at [1, 2]" in str(comparison)
     assert "`rate`" in str(fs.check(lambda x, rate: x * (rate / 2), X, float("nan")))
-    assert "argument x" in str(fs.check(lambda x: x, holed))
+    assert "value `x`" in str(fs.check(lambda x: x, holed))
     assert str(fs.check(lambda x: x[0] + 1, holed)) == "It agrees with NumPy."
+
+
+def test_the_overflow_behind_a_nan_and_a_formula_that_passes_one_on():
+    def middle(x):
+        e = np.exp(x * 100)
+        share = e / e.sum(axis=1, keepdims=True)
+        return np.median(share, axis=1)
+
+    comparison = fs.check(middle, X)
+    assert comparison and comparison.nan_line == line(middle, "share =") and "divide(inf, inf)" in str(comparison)
+    assert f"{line(middle, 'e =')}\n    e = np.exp" in str(comparison).partition("The infinity comes from exp(")[2]
 
 
 def test_a_nan_in_a_derivative():

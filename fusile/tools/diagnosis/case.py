@@ -24,6 +24,8 @@ class Finding(NamedTuple):
     text: str
     """A sentence, which the line follows."""
     kernel: str | None = None
+    values: tuple[Any, Any] | None = None
+    """The two elements that differ at that line, if they are known."""
 
     @property
     def place(self) -> str | None:

@@ -42,6 +42,11 @@ class Tracked:
     def all_marks(self) -> np.ndarray:
         return np.broadcast_to(_CLEAN, self.array.shape) if self.marks is None else self.marks
 
+    def prefer(self, other: Tracked) -> None:
+        """Take the marks of another value of its shape, wherever that has one."""
+        if other.marks is not None:
+            self.marks = np.where(other.marks == _CLEAN, self.all_marks(), other.marks)
+
 
 class Tracker(Interpreter, Generic[_Cause]):
     def __init__(self, symbols: Mapping[str, int]) -> None:

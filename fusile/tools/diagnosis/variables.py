@@ -117,7 +117,8 @@ class _Pairing(Tracker[Finding]):
             name = site.name if site.name.startswith(_RETURNED) else f"`{site.name}`"
             subject = name + f" at {list(index)}" * (is_element and bool(index))
             text = f"It starts after this line{on_turn(self._counts[site])}, where {subject}"
-            return Finding(site[:2], f"{text} is {theirs!s} in NumPy, but {ours!s} in the trace")
+            text += f" is {theirs!s} in NumPy, but {ours!s} in the trace"
+            return Finding(site[:2], text, values=(theirs, ours) if is_element else None)
 
         self.blame(operands[0], types[0] != types[1] or wrong_elements(want, got, self._tolerance), cause)
 
