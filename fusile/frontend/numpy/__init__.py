@@ -29,6 +29,7 @@ from fusile.frontend.numpy import (  # noqa: F401
     quantiles,
     ranges,
     reductions,
+    requirements,
     selection,
     shapes,
     signals,

@@ -38,6 +38,16 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     return ((x == y) | ((x != x) & (y != y)) if equal_nan else x == y).all()
 
 
+@implements(np.array_equiv)
+def array_equiv(a1: Any, a2: Any) -> Any:
+    x, y = as_tracer(a1), as_tracer(a2)
+    try:
+        values.common_shape(x.sizes, y.sizes)
+    except ValueError:
+        return False
+    return (x == y).all()
+
+
 @implements(np.isin)
 def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tracer:
     found = (as_tracer(element)[..., None] == as_tracer(test_elements).ravel()).any(-1)

@@ -9,10 +9,11 @@ import numpy as np
 
 from fusile.dialects.sizes import Size, product
 from fusile.dialects.types import FLOAT64, INT64
+from fusile.errors import Error
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, is_sequence, to_size
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.algorithms import filled, pick, placed, stored
+from fusile.frontend.numpy.algorithms import branch, filled, pick, placed, stored
 from fusile.frontend.numpy.binning import bin_among_equals, bin_of
 from fusile.frontend.numpy.common import (
     check_cast,
@@ -52,22 +53,30 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Tracer:
             "give `minlength`, a number that every value is below.",
         )
     index = converted(x, INT64)
-    _require_below(index, length)
-    return _counted(index, None if weights is None or 0 in x.sizes else converted(weights, FLOAT64), length)
+    weights = None if weights is None or 0 in x.sizes else converted(weights, FLOAT64)
+    if bounds.is_within(bounds.interval(index.load()), 0, length - 1):
+        return _counted(index, weights, length)
+    if weights is not None:
+        _require_below(index, length)
+        return _counted(index, weights, length)
+    # A bin at each end catches the values out of range, which spares a pass to look for them.
+    counts = _counted(index + 1, None, length + 2)
+    branch(counts[0] + counts[-1] > 0, lambda: _require_below(index, length), lambda: [])
+    return cut(counts, 0, 1, length).copy()
 
 
-def _require_below(index: Tracer, length: Size) -> None:
-    def error(found: int) -> Any:
+def _require_below(index: Tracer, length: Size) -> list[Tracer]:
+    def error(found: int) -> Error:
         if found < 0:
             return fail("'list' argument must have no negative elements", "check the values.", ValueError)
         cause = f"`np.bincount` was given the value {found}, but is compiled for a result of `minlength` counts."
         return fail(cause, "give a `minlength` that every value is below.")
 
-    if not bounds.is_within(bounds.interval(index.load()), 0, length - 1):
-        # As an unsigned number a negative one is the largest, so one pass finds either fault.
-        worst = index.astype(np.uint64).max(initial=0).astype(INT64)
-        failed = ((worst < 0) | (worst >= size_scalar(length))) & (size_scalar(index.sizes[0]) > 0)
-        current().check(failed.load(), worst.load(), error)
+    # As an unsigned number a negative one is the largest, so one pass finds either fault.
+    worst = index.astype(np.uint64).max(initial=0).astype(INT64)
+    failed = ((worst < 0) | (worst >= size_scalar(length))) & (size_scalar(index.sizes[0]) > 0)
+    current().check(failed.load(), worst.load(), error)
+    return []
 
 
 def _counted(index: Tracer, weights: Tracer | None, length: Size) -> Tracer:

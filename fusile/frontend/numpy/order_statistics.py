@@ -13,6 +13,7 @@ from fusile.frontend.numpy.common import converted, np_, size_scalar, without_de
 from fusile.frontend.trace import current
 
 _LONGEST_NETWORK = 32
+_HALVING_PERIOD = 8
 
 
 def neighbours(rows: Tracer, ranks: Tracer) -> tuple[Tracer, Tracer]:
@@ -94,8 +95,8 @@ def _limits(x: Tracer) -> tuple[float, float]:
 def _search(x: Tracer, rank: Tracer, lowest: Tracer, highest: Tracer) -> list[Tracer]:
     """Narrows two elements that bracket the rank. A pass counts those up to a threshold, and finds its neighbours.
 
-    The threshold is in turn where evenly spread data would put the rank, which ends most searches in a dozen passes,
-    and halfway between the ends' bit patterns, which bounds the passes by twice the bits.
+    The threshold is where evenly spread data would put the rank, leaning ever further towards an end that has a streak
+    of staying put. That ends most searches in a dozen passes. Now and then it is `halfway`, which bounds them all.
     """
     least, most = _limits(x)
 
@@ -104,23 +105,24 @@ def _search(x: Tracer, rank: Tracer, lowest: Tracer, highest: Tracer) -> list[Tr
         low, high = np_.where(is_low, x, least), np_.where(is_low, most, x)
         return is_low.sum(-1), low.max(-1, initial=least), high.min(-1, initial=most)
 
-    def narrow(low: Tracer, high: Tracer, before: Tracer, through: Tracer, halves: Tracer) -> list[Tracer]:
-        share = (rank - before + 0.5) / (through - before)
+    def narrow(
+        low: Tracer, high: Tracer, before: Tracer, through: Tracer, streak: Tracer, turn: Tracer
+    ) -> list[Tracer]:
+        ahead, behind = (rank - before + 0.5) * np_.exp2(streak - np_.sign(streak)), through - rank - 0.5
+        share = ahead / (ahead + behind)
         guess = (low.astype(FLOAT64) * (1 - share) + high.astype(FLOAT64) * share).astype(x.dtype)
         threshold = low
-        for candidate, may_use in ((halfway(low, high), True), (guess, ~halves)):
+        for candidate, may_use in ((halfway(low, high), True), (guess, turn % _HALVING_PERIOD != 0)):
             threshold = np_.where((low <= candidate) & (candidate < high) & may_use, candidate, threshold)
         count, under, over = split(threshold)
-        is_under = rank < count
         # The search is over once the threshold falls just before or just after the rank.
-        low = np_.where(is_under, np_.where(count == rank + 1, under, low), over)
-        high = np_.where(is_under, under, np_.where(count == rank, over, high))
-        return [low, high, np_.where(is_under, before, count), np_.where(is_under, count, through), ~halves]
+        if_under = np_.where(count == rank + 1, under, low), under, before, count, np_.minimum(streak, 0) - 1
+        if_over = over, np_.where(count == rank, over, high), count, through, np_.maximum(streak, 0) + 1
+        return [*(np_.where(rank < count, *pair) for pair in zip(if_under, if_over)), turn + 1]
 
-    start = lowest, highest, size_scalar(0), size_scalar(x.sizes[-1])
+    start = lowest, highest, size_scalar(0), size_scalar(x.sizes[-1]), size_scalar(0)
     carries = [Tracer.new(values.broadcast(item.load(), lowest.sizes)) for item in start]
-    halves = Tracer.new(values.constant(False, np.dtype(bool)))
-    value = iterate(lambda low, high, *_: (low < high).any(), narrow, *carries, halves)[0]
+    value = iterate(lambda low, high, *_: (low < high).any(), narrow, *carries, size_scalar(1))[0]
     count, _, over = split(value)
     return [value, np_.where(count > rank + 1, value, over)]
 

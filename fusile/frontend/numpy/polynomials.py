@@ -18,6 +18,7 @@ from fusile.frontend.arrays.dispatch import FUNCTIONS
 from fusile.frontend.numpy.algorithms import filled
 from fusile.frontend.numpy.common import converted, np_, operand, positions, promoted, size_scalar
 from fusile.frontend.numpy.constants import implements_or_folds
+from fusile.frontend.trace import current, fail
 
 POLYNOMIALS = (
     *(np.poly1d, polynomial.Polynomial, polynomial.Chebyshev, polynomial.Legendre),
@@ -77,6 +78,16 @@ def _termwise(combine: Callable[[Tracer, Tracer], Tracer], a1: Any, a2: Any) -> 
 
 implements_or_folds(np.polyadd)(functools.partial(_termwise, operator.add))
 implements_or_folds(np.polysub)(functools.partial(_termwise, operator.sub))
+
+
+@implements_or_folds(np.polymul)
+def polymul(a1: Any, a2: Any) -> Tracer:
+    a, b = (np_.atleast_1d(as_tracer(p)) for p in (a1, a2))
+    cause = "A leading coefficient is zero, so `np.polymul` would give a shorter result than was compiled."
+    for p in (a, b):
+        is_short = (p[:-1][:1] == 0).any().load()
+        current().check(is_short, size_scalar(0).load(), lambda _: fail(cause, "use np.convolve, which keeps it."))
+    return np_.convolve(a, b)
 
 
 @implements_or_folds(np.vander)

@@ -9,7 +9,7 @@ import numpy as np
 from fusile.dialects.sizes import product
 from fusile.dialects.types import INT64, Shape
 from fusile.frontend.arrays import Tracer, layout
-from fusile.frontend.arrays.convert import as_tracer, to_shape
+from fusile.frontend.arrays.convert import as_tracer, is_sequence, to_shape
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import (
@@ -105,6 +105,17 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
 
 def _strides(shape: Shape, order: str) -> Shape:
     return layout.dense_strides(shape, order_for(order, len(shape), []))
+
+
+@implements(np.apply_over_axes)
+def apply_over_axes(func: Any, a: Any, axes: Any) -> Tracer:
+    x = as_tracer(a)
+    for axis in axes if is_sequence(axes) else (axes,):
+        y = as_tracer(func(x, axis := axis_index(axis, x.ndim)))
+        if y.ndim not in (x.ndim, x.ndim - 1):
+            raise ValueError("function is not returning an array of the correct shape")
+        x = y if y.ndim == x.ndim else np_.expand_dims(y, axis)
+    return x
 
 
 @implements(np.apply_along_axis)

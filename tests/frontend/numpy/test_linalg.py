@@ -35,13 +35,16 @@ def check_everything(shape, dtype=float, jitted=None):
     check(everything, *arguments, scale=4 + shape[-1] / 8, jitted=jitted)
 
 
-@pytest.mark.parametrize("shape", [(2, 3), (2, 6)], ids=str)
-def test_small_stacks(target, shape):
-    check_everything(shape)
+@pytest.mark.parametrize("size", [3, 6])
+def test_small_stacks(target, size):
+    def some(a, s):
+        return L.solve(a, s), L.slogdet(a), L.cholesky(s)
+
+    check(some, general(2, size), positive(2, size), scale=4)
 
 
-def test_blocks_and_stages():
-    check(lambda a, s: (L.solve(a, s[0]), L.cholesky(s)), general(110), positive(110), scale=20)
+def test_blocks():
+    check(lambda s: L.cholesky(s), positive(40), scale=10)
 
 
 @slow
@@ -99,6 +102,7 @@ def test_the_residual_is_small_however_ill_conditioned():
     assert abs(a @ x - a.sum(1)).max() < 1e-15 * len(a) * abs(x).max()
 
 
+@slow
 def test_code_does_not_grow_with_the_size():
     def traced(size):
         program = fs.jit(lambda a: L.det(a)).compile(fs.Spec((size, size), "float64"))

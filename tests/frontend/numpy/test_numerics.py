@@ -52,6 +52,9 @@ def test_other_spellings():
         np.linspace(v[0], v[1], 4), np.linspace(v, t, 3)
         np.insert(a, -1, v, 0), np.insert(a, [1], f, 1), np.insert(i, 2, [1.5, 2]), np.insert(v, [1, 1, 0], 7)
         np.insert(a.T, slice(0, 4, 2), 9, 1), np.insert(v, at[0], t), np.insert(v, [], 1), np.insert(v, 5, h)
+        np.polymul(t, v[:1]), np.apply_over_axes(np.sum, a, [0, -1])
+        np.where(np.array_equiv(a, v), 1, np.array_equiv(a, u))
+        np.isfortran(a.T), np.isfortran(v), np.asarray_chkfinite(a), np.require(a, None, "FW"), np.require(i, float)
         np.place(a, a > 0, t[:3]); a
         np.piecewise(i, [i > 0], [lambda x, k: x / k], 2), np.piecewise(h, [h < 0, h > 0], [-1, lambda x: 2 * x])
         np.packbits(u), np.packbits(a > 0, 0, "little"), np.unpackbits(u, count=-3), np.unpackbits(u[:, None], 1, 10)
@@ -114,6 +117,7 @@ def test_misuses():
         np.gradient(a, t, t)
         np.ediff1d(i, h)
         np.cross(a, a)
+        np.asarray_chkfinite(odd)
         np.insert(v, 6, 0)
         np.insert(v, at + 4, 0)
         np.geomspace(t, 1)

@@ -131,6 +131,7 @@ def test_misuses():
         np.quantile(e, 0.5, 0)
         np.median(a, 2)
         np.bincount(i - 1, minlength=9)
+        np.bincount(i - 1, w, 9)
         np.bincount(v, minlength=9)
         np.bincount(u, minlength=9)
         np.histogram(holes)

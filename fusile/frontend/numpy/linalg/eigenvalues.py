@@ -10,11 +10,19 @@ import numpy as np
 from fusile.dialects.types import part_dtype
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.numpy.algorithms import filled, pick, scan, with_no_slope, with_slope
-from fusile.frontend.numpy.common import np_, positions, without_derivative
+from fusile.frontend.numpy.common import np_, without_derivative
 from fusile.frontend.numpy.constants import implements_or_folds
 from fusile.frontend.numpy.linalg.householder import tridiagonal
 from fusile.frontend.numpy.linalg.jacobi import decomposed
-from fusile.frontend.numpy.linalg.operands import hermitian, identity_like, in_double, power_of_two_near, result, square
+from fusile.frontend.numpy.linalg.operands import (
+    columns_of,
+    hermitian,
+    identity_like,
+    in_double,
+    power_of_two_near,
+    result,
+    square,
+)
 from fusile.frontend.numpy.order_statistics import halfway
 
 _TINY = 1e-300
@@ -27,14 +35,18 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Tracer:
     dtype, (a,) = in_double(square(a))
     a = hermitian(a if UPLO.upper() == "U" else a.mT)
     scale = power_of_two_near(a, (-2, -1))
-    found = np_.moveaxis(_bisected(*tridiagonal(without_derivative(a) / scale)), 0, -1) * scale[..., 0]
+    diagonal, beside = tridiagonal(without_derivative(a) / scale)
+    found = bisected(diagonal, beside, columns_of(a)) * scale[..., 0]
     found = np_.where(np_.isfinite(a).all((-2, -1))[..., None], found, np.nan)
     return result(with_slope([found], [a], _slope)[0], part_dtype(dtype))
 
 
-def _bisected(diagonal: Tracer, beside: Tracer) -> Tracer:
-    """Each step halves the floats between an eigenvalue's bounds, so 64 leave one, however small it is."""
-    zeros, squares = filled(0, diagonal, diagonal.sizes), beside * beside
+def bisected(diagonal: Tracer, beside: Tracer, ranks: Tracer) -> Tracer:
+    """The eigenvalues of these `ranks`, along a last axis, of symmetric tridiagonal matrices that lie along axis 0.
+
+    Each step halves the floats between an eigenvalue's bounds, so 64 leave one, however small it is.
+    """
+    zeros, squares = filled(0, diagonal, ranks.sizes + diagonal.sizes[1:]), beside * beside
 
     def count_up_to(shift: Tracer) -> Tracer:
         """There are as many eigenvalues below a shift as there are negative pivots in the shifted matrix."""
@@ -47,10 +59,10 @@ def _bisected(diagonal: Tracer, beside: Tracer) -> Tracer:
 
     def halve(_: Tracer, low: Tracer, high: Tracer) -> list[Tracer]:
         middle = halfway(low, high)
-        is_under = count_up_to(middle) > positions(diagonal.sizes, 0)
+        is_under = count_up_to(middle) > ranks[(..., *[None] * (zeros.ndim - 1))]
         return [np_.where(is_under, low, middle), np_.where(is_under, middle, high)]
 
-    return scan(64, halve, zeros - 1 / _TINY, zeros + 1 / _TINY)[1] + 0.0
+    return np_.moveaxis(scan(64, halve, zeros - 1 / _TINY, zeros + 1 / _TINY)[1] + 0.0, 0, -1)
 
 
 def _slope(_: Sequence[Tracer], inputs: Sequence[Tracer], tangents: Sequence[Tracer]) -> list[Tracer]:

@@ -1,4 +1,4 @@
-"""Householder reflections, with LAPACK's signs: the QR factorisation, and reduction to tridiagonal form."""
+"""Householder reflections, with LAPACK's signs: the QR factorisation, and reduction to two or three diagonals."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.linalg._linalg import QRResult
 
 from fusile.dialects.sizes import Size, minimum
-from fusile.frontend.arrays import Tracer
+from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.dispatch import unsupported
 from fusile.frontend.numpy.algorithms import filled, pick, scan, stored
 from fusile.frontend.numpy.common import cut, np_, size_scalar, squared_size
@@ -66,6 +66,19 @@ def tridiagonal(a: Tracer) -> list[Tracer]:
         return [a - outer, stored(pick(row, -1, k).real), beside[..., 0]]
 
     return scan(a.sizes[-1], reduce, a)[1:]
+
+
+def bidiagonal(a: Tracer) -> Tracer:
+    """A real matrix with the singular values of a tall one: along axis 0, each diagonal entry and then the next."""
+
+    def reduce(k: Tracer, columns: Tracer) -> list[Tracer]:
+        v, tau, on = _reflector(pick(columns, -2, k), k)
+        rows = stored(_reflected(columns, v, tau.conj())).mT
+        v, tau, beside = _reflector(np_.where(columns_of(rows) > k, pick(rows, -2, k), 0), k + 1)
+        return [_reflected(rows, v, tau.conj()).mT, np_.stack([on[..., 0], beside[..., 0]])]
+
+    pairs = scan(a.sizes[-1], reduce, a.mT)[1]
+    return Tracer.new(values.reshape(pairs.load(), (2 * a.sizes[-1], *a.sizes[:-2])))
 
 
 def _reflector(x: Tracer, k: Tracer) -> tuple[Tracer, Tracer, Tracer]:

@@ -14,8 +14,9 @@ from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.numpy.algorithms import filled, with_slope
 from fusile.frontend.numpy.common import NO_VALUE, converted, np_, size_scalar, squared_size, without_derivative
 from fusile.frontend.numpy.constants import implements_or_folds
+from fusile.frontend.numpy.linalg.jacobi import decomposed
 from fusile.frontend.numpy.linalg.operands import adjoint, in_double, result
-from fusile.frontend.numpy.linalg.singular_values import decomposed_with_slope, whole
+from fusile.frontend.numpy.linalg.singular_values import finished, whole
 from fusile.frontend.scalars import from_size
 from fusile.frontend.trace import current, fail
 
@@ -26,7 +27,8 @@ class _Pseudoinverse:
     """Singular values of at most `cutoff` times the largest count as zeros."""
 
     def __init__(self, a: Tracer, cutoff: Any) -> None:
-        u, self.s, v = decomposed_with_slope(a)
+        u, s, v = decomposed(a)
+        self.s = finished(s, a)
         is_kept = self.s > as_tracer(cutoff)[..., None] * self.s.max(-1, keepdims=True, initial=0)
         self._a, self.rank = a, is_kept.sum(-1)
         self._factors = v * np_.where(is_kept, 1 / without_derivative(self.s), 0)[..., None, :], adjoint(u)

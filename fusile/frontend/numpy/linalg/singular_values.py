@@ -12,26 +12,45 @@ from fusile.dialects.types import part_dtype
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import unsupported
-from fusile.frontend.numpy.algorithms import with_no_slope, with_slope
-from fusile.frontend.numpy.common import converted, np_, size_scalar
+from fusile.frontend.numpy.algorithms import filled, with_no_slope, with_slope
+from fusile.frontend.numpy.common import converted, np_, size_scalar, without_derivative
 from fusile.frontend.numpy.constants import are_known, folded, implements_or_folds
+from fusile.frontend.numpy.linalg.eigenvalues import bisected
+from fusile.frontend.numpy.linalg.householder import bidiagonal
 from fusile.frontend.numpy.linalg.jacobi import decomposed
-from fusile.frontend.numpy.linalg.operands import hermitian, identity_like, in_double, matrices, require, result, square
+from fusile.frontend.numpy.linalg.operands import (
+    columns_of,
+    hermitian,
+    identity_like,
+    in_double,
+    matrices,
+    power_of_two_near,
+    require,
+    result,
+    square,
+)
 from fusile.frontend.numpy.linalg.systems import solved
 from fusile.frontend.scalars import concrete
 from fusile.frontend.trace import current, fail
 
 
-def decomposed_with_slope(a: Tracer) -> tuple[Tracer, Tracer, Tracer]:
-    """As `decomposed`, but the singular values have a derivative, and a NaN is NumPy's error."""
+def singular_values(a: Tracer) -> Tracer:
+    """With their negatives, they are the eigenvalues of a bidiagonal form's entries laid beside a diagonal of zeros."""
+    tall = without_derivative(a if current().holds(a.sizes[-2] - a.sizes[-1]) else a.mT)
+    scale = power_of_two_near(tall, (-2, -1))
+    beside = bidiagonal(tall / scale)
+    ranks = size_scalar(beside.sizes[0] - 1) - columns_of(tall)
+    return finished(abs(bisected(filled(0, beside, beside.sizes), beside, ranks)) * scale[..., 0], a)
+
+
+def finished(s: Tracer, a: Tracer) -> Tracer:
+    """The singular values `s` of `a`, with their derivative, and NumPy's outcome if `a` is not finite."""
     require(a == a, "SVD did not converge", "check the matrix for NaN.")
-    u, s, v = decomposed(a)
-    s = np_.where(np_.isfinite(a).all((-2, -1))[..., None], s, np.nan)
-    return u, with_slope([s], [a, u, v], _slope)[0], v
+    return with_slope([np_.where(np_.isfinite(a).all((-2, -1))[..., None], s, np.nan)], [a], _slope)[0]
 
 
 def _slope(_: Sequence[Tracer], inputs: Sequence[Tracer], tangents: Sequence[Tracer]) -> list[Tracer]:
-    u, v = with_no_slope(inputs[1:], inputs[:1], "A second derivative of singular values")
+    u, v = with_no_slope(decomposed(inputs[0])[::2], inputs, "A second derivative of singular values")
     return [(u.conj() * (tangents[0] @ v)).sum(-2).real]
 
 
@@ -43,7 +62,7 @@ def whole(item: Any, is_hermitian: bool) -> Tracer:
 @implements_or_folds(np.linalg.svdvals)
 def svdvals(x: Any, /) -> Tracer:
     dtype, (a,) = in_double(matrices(x))
-    return result(decomposed_with_slope(a)[1], part_dtype(dtype))
+    return result(singular_values(a), part_dtype(dtype))
 
 
 @implements_or_folds(np.linalg.svd)
