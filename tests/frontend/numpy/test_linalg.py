@@ -35,6 +35,7 @@ def check_everything(shape, dtype=float, jitted=None):
     check(everything, *arguments, scale=4 + shape[-1] / 8, jitted=jitted)
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("triton-interpreter", marks=slow)], indirect=True)
 @pytest.mark.parametrize("size", [3, 6])
 def test_small_stacks(target, size):
     def some(a, s):
@@ -96,6 +97,7 @@ def test_symbolic_sizes():
         check_everything(shape, jitted=program)
 
 
+@slow
 def test_the_residual_is_small_however_ill_conditioned():
     a = 1 / (1 + np.add.outer(np.arange(110.0), np.arange(110)))
     x = fs.jit(lambda a, b: L.solve(a, b))(a, a.sum(1))
@@ -111,7 +113,7 @@ def test_code_does_not_grow_with_the_size():
     assert traced(4096) <= traced(1024)
 
 
-@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("size", [2, pytest.param(5, marks=slow)])
 def test_failures_are_linalg_errors(size):
     good, ones = np.eye(size), np.ones((size, size))
     for function, bad, words in [(L.inv, ones, "Singular"), (L.cholesky, ones, "not positive definite")]:
@@ -159,7 +161,8 @@ CASES = [(name, 5, order, 0) for name in LOSSES for order in (1, 2)]
 CASES += [(name, 3, 2, 0) for name in LOSSES] + [(name, 5, 1, 0.3j) for name in LOSSES] + [("solve", 50, 2, 0)]
 
 
-@pytest.mark.parametrize("case", [c if c == CASES[0] else pytest.param(c, marks=slow) for c in CASES], ids=str)
+@slow
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_derivatives_against_jax(case):
     jax = pytest.importorskip("jax")
     name, size, order, twist = case

@@ -19,6 +19,7 @@ ARRAYS = {
 }
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("triton-interpreter", marks=pytest.mark.slow)], indirect=True)
 def test_common_calls(target):
     table = """
         np.interp(a, t, v), np.interp(a, t, odd, -7, h), np.interp(odd, t, v), np.interp(h, t, v, period=3)
@@ -78,6 +79,7 @@ def test_many_points_find_their_bins_whether_or_not_those_are_even():
         check(binned, x, edges, jitted=jitted, scale=1)
 
 
+@pytest.mark.slow
 def test_symbolic_sizes():
     def curves(x):
         return np.gradient(x), np.interp(x, np.arange(len(x)), x), np.insert(x, 1, 0), np.polyder(x)

@@ -20,12 +20,12 @@ ARRAYS = {
 }
 
 
-@pytest.mark.parametrize("target_name", ["cpu", pytest.param("triton-interpreter", marks=slow)])
-def test_common_calls(target_name):
+@pytest.mark.parametrize("target", ["cpu", pytest.param("triton-interpreter", marks=slow)], indirect=True)
+def test_common_calls(target):
     def common(a, b):
         return L.qr(a), L.eigvalsh(a.T @ a), L.lstsq(a, b)
 
-    check(common, ARRAYS["tall"], ARRAYS["y"], scale=10, layout=False, jitted=fs.jit(common, target=target_name))
+    check(common, ARRAYS["tall"], ARRAYS["y"], scale=10, layout=False)
 
 
 SPELLINGS = """

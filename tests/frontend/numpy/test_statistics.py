@@ -31,6 +31,7 @@ METHODS = (
 ).split()
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("triton-interpreter", marks=pytest.mark.slow)], indirect=True)
 def test_quantiles(target):
     table = """
         np.median(a, 1), np.median(v), np.median(long, 1), np.median(u, 0), np.median(holes, 1)
@@ -41,6 +42,7 @@ def test_quantiles(target):
     check_table(table, layout=False, **ARRAYS)
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("triton-interpreter", marks=pytest.mark.slow)], indirect=True)
 def test_counts(target):
     table = """
         np.bincount(i, minlength=9), np.bincount(i, w, 12), np.bincount(np.arange(40) % 3, w)
@@ -108,6 +110,7 @@ def test_a_search_finds_every_rank_among_extremes_and_ties(dtype):
         check(ranked, x, q, jitted=jitted)
 
 
+@pytest.mark.slow
 def test_symbolic_sizes():
     def summary(x):
         return np.median(x), np.histogram(x, 4, (-1, 1)), np.bincount(x > 0, x, 2)
