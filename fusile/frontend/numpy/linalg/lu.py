@@ -30,17 +30,14 @@ class LU(NamedTuple):
     @staticmethod
     def solving(a: Tracer, b: Tracer) -> tuple[LU, Tracer]:
         """`of(a)` and its `solve(b)`. Eliminating in `b` as in more columns of `a` spares putting `lower` together."""
-        a, b, (*stack, size, _) = without_derivative(a), without_derivative(b), a.sizes
+        a, b, size = without_derivative(a), without_derivative(b), a.sizes[-1]
         if values.common_shape(a.sizes[:-2], b.sizes[:-2]) != a.sizes[:-2]:
             lu = LU.of(a)
             return lu, lu.solve(b)
         columns = np_.concatenate([a.mT, stacked_like(b, a.sizes[:-2]).mT], -2)
         lower, rows, order = _in_stages(columns, blocks.STAGES)
-        upper, reduced, side = (
-            cut(rows, len(stack) + 1, 0, size),
-            cut(rows, len(stack) + 1, size, b.sizes[-1]),
-            offsets(a),
-        )
+        upper, reduced = cut(rows, a.ndim - 1, 0, size), cut(rows, a.ndim - 1, size, b.sizes[-1])
+        side = offsets(a)
         lu = LU(np_.where(side < 0, lower.mT, side == 0), np_.where(side < 0, 0, upper), order)
         return lu, solve_upper(upper, reduced)
 
