@@ -137,3 +137,15 @@ def lstm(xs, w_input, w_hidden, bias):
 
     zeros = jnp.zeros((xs.shape[1], w_hidden.shape[1]), xs.dtype)
     return jax.lax.scan(step, (zeros, zeros), xs)[1]
+
+
+def fft(x):
+    return jnp.fft.fft(x)
+
+
+def rfft(x):
+    return jnp.fft.rfft(x)
+
+
+def fft2(x):
+    return jnp.fft.fft2(x)

@@ -227,3 +227,15 @@ def multiply_add(a, b):
 
 def halve_all(tree):
     return {name: 0.5 * array for name, array in tree.items()}
+
+
+def fft(x):
+    return np.fft.fft(x)
+
+
+def rfft(x):
+    return np.fft.rfft(x)
+
+
+def fft2(x):
+    return np.fft.fft2(x)

@@ -197,3 +197,15 @@ def multiply_add(a, b):
 
 def halve_all(tree):
     return dict(zip(tree, torch._foreach_mul(list(tree.values()), 0.5)))
+
+
+def fft(x):
+    return torch.fft.fft(x)
+
+
+def rfft(x):
+    return torch.fft.rfft(x)
+
+
+def fft2(x):
+    return torch.fft.fft2(x)

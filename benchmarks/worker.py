@@ -66,7 +66,7 @@ def load(function: str, path: Path) -> float:
         result = spelling(*arguments)
         seconds.append(time.perf_counter() - before)
         for got, want in zip(leaves(result), expected, strict=True):
-            bound = _TOLERANCES.get(want.dtype, 0) * max(np.abs(want).max(), 1)
+            bound = _TOLERANCES.get(want.real.dtype, 0) * max(np.abs(want).max(), 1)
             np.testing.assert_allclose(np.asarray(got), want, rtol=0, atol=bound, strict=True)
     return min(seconds)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-GROUPS = ("fused", "matmul", "attention", "convolution", "step", "recurrent", "call")
+GROUPS = ("fused", "matmul", "attention", "convolution", "fft", "step", "recurrent", "call")
 
 Inputs = Callable[..., list[Any]]
 
@@ -132,6 +132,16 @@ def _convolution(name: str, sizes: tuple[int, ...], *axes: str, share: float = 1
     return Workload("convolution", name, name.partition("/")[0], sizes, _normal("0133", *axes), work=work)
 
 
+def _fft(name: str, sizes: tuple[int, ...], dtype: type = np.complex128) -> Workload:
+    """The first size is the batch, which alone grows, since the factors of a length decide its speed."""
+
+    def inputs(rng: np.random.Generator, *shape: int) -> list[Any]:
+        real, imag = rng.standard_normal((2, *shape))
+        return [(real + 1j * imag if np.dtype(dtype).kind == "c" else real).astype(dtype)]
+
+    return Workload("fft", name, name.partition("/")[0], sizes, inputs)
+
+
 _UNIT, _LATITUDE, _LONGITUDE = (-1, 1), (-1.5, 1.5), (-3.1, 3.1)
 _PRODUCT = _normal("01", "12")
 
@@ -178,6 +188,13 @@ WORKLOADS = {
         _convolution("conv_strided", (16, 64, 128, 56, 3), "2144", share=1 / 4),
         _convolution("conv_depthwise", (16, 128, 1, 56, 3), "144"),
         _convolution("conv_gradient", (16, 64, 64, 28, 3), "2144", "0233", share=2),
+        _fft("fft/rows", (256, 1024)),
+        _fft("fft/single", (64, 4096), np.complex64),
+        _fft("fft/1000", (256, 1000)),
+        _fft("fft/prime", (16, 10_007)),
+        _fft("fft/long", (1, 1 << 20)),
+        _fft("rfft", (256, 1024), np.float64),
+        _fft("fft2", (1, 512, 512)),
         Workload("step", "transformer_step", "transformer_step", (8, 128, 256), _block, work=_block_flops),
         Workload("step", "mlp_step", "mlp_step", (128, 784, 512, 10), _classifier, work=_mlp_step_flops),
         Workload("recurrent", "lstm", "lstm", (200, 32, 128, 256), _sequence, work=_lstm_flops),
