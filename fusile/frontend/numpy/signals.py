@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from fusile.frontend.numpy.common import converted, cut, np_, positions, working
 from fusile.frontend.numpy.constants import implements_or_folds
 from fusile.frontend.trace import current
 
+_LONG_TAPS, _MOST_BANDS = 1024, 3
+"""More bands mask fewer products, but each has kernels of its own."""
 _ASYMPTOTIC, _SERIES_TERMS, _ASYMPTOTIC_TERMS = 20, 35, 25
 """From where `i0` takes its asymptotic expansion, and the terms that give float64's digits on either side."""
 
@@ -65,7 +68,7 @@ def _correlated(signal: Tracer, taps: Tracer, mode: Any) -> Tracer:
     return Tracer.new(result)
 
 
-def _ends(signal: Tracer, taps: Tracer) -> Tracer:
+def _ends(signal: Tracer, taps: Tracer) -> tuple[Tracer, Tracer]:
     """The sums in which the taps overhang the signal's start, and those in which they overhang its end.
 
     Zeros for what is missing would turn an infinite tap into NaN, and double the work. So the end is joined to the
@@ -73,12 +76,24 @@ def _ends(signal: Tracer, taps: Tracer) -> Tracer:
     """
     (n,), (m,) = signal.sizes, taps.sizes
     joint = np_.concatenate([cut(signal, 0, n - m + 1, m - 1), cut(signal, 0, 0, m - 1)])
-    as_wide = np.int64 if part_dtype(signal.dtype).itemsize == 8 else np.int32  # So that a mask needs no conversion.
-    shift, tap = (positions((size,), 0).astype(as_wide) for size in (m - 1, m))
-    products, is_end = _windows(joint, m) * taps, shift[:, None] < tap[::-1]
-    is_second = positions((2, 1, 1), 0).astype(bool)
-    sums = np_.where(is_second, np_.where(is_end, products, 0), np_.where(is_end, 0, products))
-    return sums.sum(axis=-1, dtype=signal.dtype)
+    windows, bands = _windows(joint, m), min(1 + current().hint(m) // _LONG_TAPS, _MOST_BANDS)
+    heads, tails = [], []
+    for start, stop in itertools.pairwise((m - 1) * band // bands for band in range(bands + 1)):
+        # Only a square of a band's products lies across the joint.
+        products = cut(windows, 0, start, stop - start) * taps
+        head, tail = _triangles(cut(products, 1, m - 1 - stop, stop - start))
+        heads.append(head + cut(products, 1, m - 1 - start, start + 1).sum(axis=1, dtype=signal.dtype))
+        tails.append(tail + cut(products, 1, 0, m - 1 - stop).sum(axis=1, dtype=signal.dtype))
+    return np_.concatenate(heads), np_.concatenate(tails)
+
+
+def _triangles(square: Tracer) -> Tracer:
+    """The sums of the rows after the antidiagonal, and up to it, in one pass."""
+    as_wide = np.int64 if part_dtype(square.dtype).itemsize == 8 else np.int32  # So that a mask needs no conversion.
+    places = positions(square.sizes[:1], 0).astype(as_wide)
+    is_before, is_second = places[:, None] <= places[::-1], positions((2, 1, 1), 0).astype(bool)
+    terms = np_.where(is_second, np_.where(is_before, square, 0), np_.where(is_before, 0, square))
+    return terms.sum(axis=-1, dtype=square.dtype)
 
 
 def _windows(x: Tracer, length: Size) -> Tracer:

@@ -63,7 +63,7 @@ def test_misuses():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["f4", "c16", "i4"])
-@pytest.mark.parametrize(("n", "m"), [(1, 1), (2, 3), (40, 7), (8, 101), (64, 64)])
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (2, 3), (40, 7), (8, 101), (64, 64), (2100, 2050)])
 def test_lengths(n, m, dtype):
     def every_mode(a, v):
         return [function(a, v, mode) for function in (np.convolve, np.correlate) for mode in ("valid", "same", "full")]
