@@ -31,7 +31,7 @@ class Kernel:
     name: str
     """Launches of equal kernels share a name, and one copy of the code."""
     kind: str
-    """map, reduction, contraction, chain, update, scatter, cumulate or sort."""
+    """map, reduction, contraction, chain, whole (an FFT's stages), update, scatter, cumulate or sort."""
     ops: tuple[str, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]

@@ -37,6 +37,16 @@ def test_one_program_serves_any_lengths(target):
         check(smoothed, sample(n, np.float32), sample(m, np.float32, 1), jitted=program)
 
 
+@pytest.mark.slow
+def test_a_program_for_long_taps_serves_short_ones():
+    def full(a, v):
+        return np.correlate(a, v, "full")
+
+    jitted = fs.jit(full, dynamic={"a": {0: "n"}, "v": {0: "m"}})
+    for n, m in [(2200, 2100), (9, 2), (9, 3), (40, 33)]:
+        check(full, sample(n), sample(m, seed=1), jitted=jitted)
+
+
 def test_gradient():
     a, v, g = sample(6), sample(3, seed=1), sample(8, seed=2)
     by_signal, by_taps = fs.grad(lambda a, v: np.convolve(a, v) @ g, (0, 1))(a, v)
