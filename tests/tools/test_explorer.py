@@ -23,6 +23,7 @@ OUTSIDE = r"\b(?:src|href)=\"(?!data:)|url\(|@import|fetch\("
 @pytest.fixture(autouse=True)
 def quick_timings(monkeypatch):
     monkeypatch.setattr("fusile.tools.benchmark._SECONDS", 0)
+    monkeypatch.setattr(timing.limits, "other_work", lambda: 0)
     monkeypatch.setattr(timing, "_fma_peak", lambda: 1e11)
     monkeypatch.setattr(timing, "_bandwidth", lambda footprint: 1e10)
 

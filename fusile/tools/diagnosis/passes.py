@@ -17,13 +17,15 @@ from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
 from fusile.errors import CheckFailed
 from fusile.tools.diagnosis.case import Case, Finding, Line, line_of, main_of, most_like, on_turn
-from fusile.tools.diagnosis.closeness import wrong_elements
+from fusile.tools.diagnosis.closeness import own_tolerance, wrong_elements
 from fusile.tools.diagnosis.tracking import Tracked, Tracker
 
 _MOST_BYTES = 1 << 30
 _NEARBY = 48
 """How far from the last match to look for the next. Both stages go through a loop in the same order."""
-_SAMPLES = 16
+_SAMPLES, _LENIENCE = 16, 10
+_ADJACENT = 6
+"""How far to look for a value that comes of a lost one, and so is most likely lost too."""
 
 
 def first_lost_value(case: Case, stage: str, tolerance: float, wanted: Any) -> Finding | None:
@@ -63,19 +65,27 @@ class _Values(Tracker[None]):
     def has_kind(self, array: np.ndarray, line: Line | None) -> bool:
         return ((array.size, array.dtype), line if self._has_lines else None) in self._arrays
 
-    def has(self, array: np.ndarray, line: Line | None, arrange: Callable[[np.ndarray], np.ndarray]) -> bool:
+    def has(
+        self, array: np.ndarray, line: Line | None, arrange: Callable[[np.ndarray], np.ndarray], reach: int = _NEARBY
+    ) -> bool:
         """Whether some value is close to `array`, once `arrange` has put the elements of both in a row."""
         kind, want = (array.size, array.dtype), arrange(array)
-        sample = slice(None, None, array.size // _SAMPLES + 1)
         for key in ((kind, line), kind):
             arrays, cursor = self._arrays.get(key, []), self._cursors[key]
-            for at in sorted(range(max(cursor - _NEARBY, 0), len(arrays))[: 2 * _NEARBY], key=lambda at: at < cursor):
+            nearby = [*range(cursor, len(arrays))[:reach], *range(cursor)[::-1][:reach]]
+            for at in nearby:
                 got = arrange(arrays[at])
-                is_promising = not wrong_elements(want[sample], got[sample], self._tolerance).all()
-                if is_promising and not wrong_elements(want, got, self._tolerance).any():
+                if self._is_promising(want, got) and not wrong_elements(want, got, self._tolerance).any():
                     self._cursors[key] = at
                     return True
         return False
+
+    def _is_promising(self, want: np.ndarray, got: np.ndarray) -> bool:
+        """A few elements turn most candidates down, at a small part of the cost of comparing all."""
+        step = want.size // _SAMPLES + 1
+        ours, theirs = want[::step].tolist(), got[::step].tolist()
+        slack = _LENIENCE * max(self._tolerance, own_tolerance(want.dtype) or 0) * max(map(abs, ours))
+        return not slack or not any(abs(a - b) > slack for a, b in zip(ours, theirs))
 
 
 class _Matching(Tracker[Finding]):
@@ -91,7 +101,7 @@ class _Matching(Tracker[Finding]):
         if not array.size or is_minor and self._is_order_free:
             return
         parts = [array.real, array.imag] if array.dtype.kind == "c" else [array]
-        if all(later.has(part, line, np.ravel) for part in parts):
+        if all(later.has(part, line, np.ravel, _NEARBY if result.marks is None else _ADJACENT) for part in parts):
             result.marks = None
         elif result.marks is None and later.has_kind(parts[0], line):
             if not (self._is_order_free and all(later.has(part, line, _in_order) for part in parts)):

@@ -27,6 +27,7 @@ from fusile.tools.state import State
 
 _MOST_MADE_UP_BYTES, _MOST_MADE_UP_OPERATIONS = 2 << 30, 2e11
 _LEAST_FOOTPRINT, _MOST_FOOTPRINT = 1 << 14, 1 << 28
+_BUSY = 0.25
 _PASS_ARGUMENTS = "Pass the call's arguments to report, or give each --size, to time it."
 
 _fma_peak = functools.cache(limits.fma_peak)
@@ -61,6 +62,7 @@ def time_program(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]
     layouts = [Layout.of(*each, False, symbols) for each in zip(signature.arguments, signature.strides)]
     if not given and (reason := _against_made_up(program, layouts, symbols)):
         return Timing(f"Not timed: {reason} {_PASS_ARGUMENTS}", symbols)
+    busy = limits.other_work()
     try:
         operands = list(given) if given else [*map(_made_up, layouts), *symbols.values()]
         copies = {number: _copy(operands[number]) for number in signature.written}
@@ -82,6 +84,8 @@ def time_program(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]
         f" A limit is the longer of a kernel's arithmetic at the FMA peak of {cores} core{'s' * (cores > 1)}, and its"
         " bytes at the bandwidth of the cache or memory that they fit. A math function counts as one operation."
     )
+    if busy > _BUSY:
+        note += f" Other work was taking {busy:.0%} of the CPUs, so both are too slow."
     return Timing(note, symbols, times, [_limit(kernel, symbols) for kernel in program.kernels])
 
 
