@@ -107,11 +107,14 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
         )
         stage = next((name for name, outcome in outcomes if not _compare(expected, outcome, tolerance)), "code")
         comparison = dataclasses.replace(comparison, stage=stage)
-    if isinstance(expected, Exception) or isinstance(actual, Exception):
+    if isinstance(expected, Exception):
         return comparison or _at_raise(comparison)
-    wanted = expected.get(comparison.where or "")
     try:
-        comparison = comparison or _at_difference(comparison, call, case, tolerance, wanted)
+        if isinstance(actual, Exception):  # A wrong value may be what fails a check.
+            return _at_difference(_at_raise(comparison), call, case, tolerance, None)
+        comparison = comparison or _at_difference(
+            comparison, call, case, tolerance, expected.get(str(comparison.where))
+        )
         return _at_nans(comparison, case, expected, actual)
     except (Error, MemoryError) as error:  # The search needs more ops and memory than the call, but the verdict stands.
         note = Finding(None, f"The search for a line stopped: {str(getattr(error, 'cause', error)).rstrip('.')}")
@@ -133,7 +136,8 @@ def _at_difference(comparison: Comparison, call: Call, case: Case, tolerance: fl
         finding = variables.first_difference(call, tolerance, wanted)
     elif comparison.stage == "code":
         differs = functools.partial(wrong_elements, tolerance=tolerance)
-        finding = kernels.first_wrong_kernel(case, differs, wanted, "It starts") or kernels.last_kernel(case, wanted)
+        finding = kernels.first_wrong_kernel(case, differs, wanted, "It starts")
+        finding = finding or (None if comparison.line else kernels.last_kernel(case, wanted))
     else:
         finding = passes.first_lost_value(case, str(comparison.stage), tolerance, wanted)
     if finding is None:

@@ -160,6 +160,17 @@ def test_exceptions_have_lines():
     assert fs.check(branchy, X).line == line(branchy, "return")
 
 
+@pytest.mark.parametrize("stage", ["traced", "fused", "code"])
+def test_a_fault_that_shows_as_an_exception(stage, plant):
+    def looked_up(x):
+        position = np.sin(x / 8) * 20
+        return x[0, position.astype(int)]
+
+    plant(stage)
+    comparison = fs.check(looked_up, X)
+    assert (comparison.where, comparison.stage, comparison.line) == ("exception", stage, line(looked_up, "np.sin"))
+
+
 def test_a_nan_that_numpy_gives_too():
     def entropy(x):
         guarded = np.where(x > 0, np.sqrt(x), 0)

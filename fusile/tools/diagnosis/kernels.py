@@ -6,7 +6,6 @@ that is to blame, the values that pass from line to line are then compiled alone
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -53,11 +52,13 @@ class _Fault(NamedTuple):
 def first_wrong_kernel(case: Case, differs: Differs, wanted: Any, opening: str) -> Finding | None:
     """None if the kernels give the right answer when each runs alone."""
     with case.stage("fused") as module:
-        main, tracker, results = main_of(module), _SideBySide(case, reading.symbols(module), differs), []
+        main, tracker = main_of(module), _SideBySide(case, reading.symbols(module), differs)
         arguments = [_Pair(x.array, None, x.array, strides) for x, strides in zip(case.arguments(main), main.strides())]
-        with contextlib.suppress(CheckFailed):
-            results = tracker.run(main, arguments)
-        if not (faults := tracker.causes_of(most_like(results, wanted))):
+        try:
+            faults = tracker.causes_of(most_like(tracker.run(main, arguments), wanted))
+        except CheckFailed:
+            faults = tracker.causes
+        if not faults:
             return None
         calls = [call.results for call, _ in report.launches(main)]
         kernel = case.program.kernels[calls.index(faults[0].call.results)]
