@@ -123,7 +123,7 @@ def test_an_op_or_a_kernel_lights_its_line(page, expect):
     page.locator("#graph .op", has_text="sqrt").click()
     expect(lit).to_contain_text(["np.sqrt"])
     expect(lit).to_have_count(1)
-    page.locator("#kernels tbody tr", has_text="reduction").click()
+    page.locator("#kernels td.reduction").last.click()
     expect(lit).to_contain_text(["np.floor"])
     expect(page.locator("#graph .kernel.cursor")).to_contain_text("reduction")
 

@@ -83,7 +83,7 @@ def _page(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> st
         explanation=escaped(program.explain()),
         data=as_script(data),
         style=asset("page.css") + asset("graph.css"),
-        script=asset("page.js"),
+        script="\n".join(map(asset, ["panes.js", "listing.js", "page.js"])),
     )
 
 
