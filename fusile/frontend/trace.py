@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import re
 import threading
@@ -168,7 +169,7 @@ class Trace:
         self.recipes: dict[Hashable, Any] = {}
         """What each arithmetic operator made of operands of each kind."""
         self._scopes: dict[Frame, Scope] = {}
-        self._check_numbers: dict[Hashable, int] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._locations: dict[object, tuple[ir.Location, object]] = {None: (ir.Location.unknown(), None)}
         self._decided: dict[Size, bool] = {}
 
@@ -265,10 +266,13 @@ class Trace:
     def check(self, failed: ir.Value, detail: ir.Value, make_error: Callable[[int], Error]) -> None:
         """Raise `make_error(detail)` at run time if `failed`. It outlives the trace, so must hold no IR value."""
         place = user_place()
-        # Each turn of a loop gets the same number, or they would differ.
-        number = self._check_numbers.setdefault((_fingerprint(make_error), place), len(self.checks))
-        self.checks += [(make_error, place)] * (number == len(self.checks))
-        self.op("check", failed, detail, number=number)
+        self.op("check", failed, detail, number=self.numbered(self.checks, (make_error, place), make_error, place))
+
+    def numbered(self, items: list[_T], item: _T, function: Callable[..., Any], *facts: Hashable) -> int:
+        """The place in `items` of one that holds a like function and equal facts, so that a loop's turns are alike."""
+        number = self._numbers.setdefault((id(items), _fingerprint(function), *facts), len(items))
+        items += [item] * (number == len(items))
+        return number
 
     def symbol(self, expression: str, hint: int, name: str | None = None) -> Size:
         """A new symbolic size, whose value on each call is the script's `expression`."""
@@ -341,9 +345,12 @@ class Trace:
         self.script.require(condition, assumption + where, place if specializes else None, kind)
 
 
-def _fingerprint(item: Any) -> object:
+def _fingerprint(item: Any, depth: int = 4) -> object:
     """Equal for closures that were made by one line from equal things, and so do the same."""
-    if type(item) is FunctionType and is_own_file(item.__code__.co_filename):
+    if type(item) is FunctionType and depth and is_own_file(item.__code__.co_filename):
         held = [cell.cell_contents for cell in item.__closure__ or ()]
-        return item.__code__, *map(_fingerprint, (*held, *(item.__defaults__ or ())))
+        return item.__code__, *(_fingerprint(x, depth - 1) for x in (*held, *(item.__defaults__ or ())))
+    if type(item) is functools.partial and depth:
+        parts = item.func, *item.args, *item.keywords, *item.keywords.values()
+        return len(item.args), *(_fingerprint(x, depth - 1) for x in parts)
     return (type(item), item) if isinstance(item, int | str | sizes.Expr | np.dtype) else id(item)

@@ -52,9 +52,10 @@ def with_slope(
         results = with_slope(given[:count], inputs, slope)
         return [*results, *slope(results, inputs, tangents)]
 
-    builder.rules.append(Rule("jvp", lambda: [_body(push, types * 2, "jvp", repeats=False)]))
+    rule = Rule("jvp", lambda: [_body(push, types * 2, "jvp", repeats=False)])
+    number = current().numbered(builder.rules, rule, slope, count, *types)
     same = _body(lambda *given: given[:count], types, "custom", repeats=False)
-    return _arrays(builder.apply(_values(arguments), same, rule=len(builder.rules) - 1))
+    return _arrays(builder.apply(_values(arguments), same, rule=number))
 
 
 def with_no_slope(results: _Arrays, inputs: _Arrays, what: str) -> list[Tracer]:

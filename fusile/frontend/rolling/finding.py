@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,7 +14,7 @@ from mlir import ir
 from fusile.dialects.opdef import Role
 from fusile.dialects.types import TensorType
 from fusile.errors import Place
-from fusile.frontend.rolling.loops import Loop, Turn, Unlike, Wiring, longest_loop
+from fusile.frontend.rolling.loops import LONGEST_DELAY, Loop, Turn, Unlike, Wiring, longest_loop
 from fusile.frontend.rolling.rows import Rows
 from fusile.frontend.rolling.steps import Compound, Node, Step, Value
 
@@ -23,7 +22,8 @@ LEAST_TURNS, LEAST_OPS = 8, 256
 """A shorter stretch stays unrolled, so that its turns can fuse with each other."""
 _FEWEST_TURNS, _MANY_OPS = 3, 4000
 """Unless it is so large that compiling it would take long."""
-_SHORT_PERIOD, _LONGEST_PERIOD = 4, 256
+_PERIODS = range(1, 5), range(5, 257)
+_PERIODS_TRIED, _PATIENCE, _FURTHEST = 4, 6, 2048
 _LARGE, _JOINED_COST = 1 << 13, 48
 """Elements, from which a pass over an array is worth so many instructions on each."""
 
@@ -59,6 +59,33 @@ class _Piece(NamedTuple):
     start: int
     end: int
     unrolled: int = 1
+
+
+class _Row:
+    """The pieces of one run."""
+
+    def __init__(self, pieces: list[_Piece], end: int, outlines: dict[Hashable, tuple[int, list[int]]]) -> None:
+        self.pieces, self._end, self._known = pieces, end, outlines
+        self._turns = {(start, 1): Turn(piece.steps, end, outlines) for start, piece in enumerate(pieces)}
+        self.outlines = [turn.outline for turn in self._turns.values()]
+        self._kept = [turn.kept for turn in self._turns.values()]
+
+    def turn(self, start: int, count: int) -> Turn | None:
+        """So many pieces as one turn, if there are."""
+        if (start, count) not in self._turns and start + count <= len(self.pieces):
+            steps = [step for piece in self.pieces[start : start + count] for step in piece.steps]
+            self._turns[start, count] = Turn(steps, self._end, self._known)
+        return self._turns.get((start, count))
+
+    def repeats_until(self, start: int, period: int) -> int:
+        """The last few pieces may keep more than the others, since they hold the last carries."""
+        outlines, kept, last = self.outlines, self._kept, min(len(self.pieces), start + _FURTHEST)
+        for at in range(start + period, last):
+            if outlines[at] != outlines[at - period]:
+                return at
+            if kept[at] != kept[at - period] and at + LONGEST_DELAY < len(kept):
+                return at
+        return last
 
 
 class _Return(Compound):
@@ -115,83 +142,63 @@ class Roller:
     def _rolled(self, pieces: list[_Piece], end: int) -> list[Step]:
         """Short periods go first. So `if step % 100 == 0` gives a loop of 99 turns, in a loop that has the other."""
         count = len(pieces)
-        for longest in (_SHORT_PERIOD, _LONGEST_PERIOD):
-            while len(pieces) > 1 and len(fewer := list(self._sweep(pieces, end, longest))) < len(pieces):
+        row = _Row(pieces, end, self._outlines)
+        for periods in _PERIODS:
+            while len(fewer := list(self._sweep(row, periods))) < len(pieces):
                 pieces = [piece._replace(steps=self._rows.resolved(piece.steps)) for piece in fewer]
+                row = _Row(pieces, end, self._outlines)
         self._outcome.turns += count
         self._outcome.rolled += count - sum(piece.unrolled for piece in pieces)
         self._outcome.unrolled_ops += sum(len(piece.steps) for piece in pieces)
         return [step for piece in pieces for step in piece.steps]
 
-    def _sweep(self, pieces: list[_Piece], end: int, longest: int) -> Iterator[_Piece]:
-        @functools.cache
-        def joined(start: int, period: int) -> Turn | None:
-            steps = [step for piece in pieces[start : start + period] for step in piece.steps]
-            return Turn(steps, end, self._outlines) if start + period <= len(pieces) else None
-
-        at = failures = blanks = 0
+    def _sweep(self, row: _Row, periods: range) -> Iterator[_Piece]:
+        pieces, at, failures, blanks = row.pieces, 0, 0, 0
         while at < len(pieces):
-            periods = self._periods(pieces, at, longest, joined)
-            found = next(filter(None, (self._loop(pieces, at, period, joined) for period in periods)), None)
-            if found:
+            likely = self._likely(row, at, periods)
+            if found := next(filter(None, (self._loop(row, at, period) for period in likely)), None):
                 loop, count = found
                 yield _Piece([loop], pieces[at].start, pieces[at + count - 1].end, 0)
-                at, failures, blanks = at + count, 0, 0
+                failures = blanks = 0
             else:
                 # Trying every start of a loop that cannot be rolled would take quadratic time.
-                failures += bool(periods)
+                failures += bool(likely)
                 # Nor is every long period worth trying at every start, where none has been seen for a while.
-                blanks += not periods and longest > _SHORT_PERIOD
-                count = 1 << max(0, failures - _SHORT_PERIOD - 2) if periods else min(1 + blanks // 64, 64)
+                blanks += not likely and periods.start > 1
+                count = 1 << max(0, failures - _PATIENCE) if likely else min(1 + blanks // 64, 64)
                 yield from pieces[at : at + count]
-                at += count
+            at += count
 
-    def _periods(
-        self, pieces: list[_Piece], at: int, longest: int, joined: Callable[[int, int], Turn | None]
-    ) -> list[int]:
-        """Those with which the turns from `at` on look alike for long enough, the likeliest first."""
-        covered: dict[int, int] = {}
-        periods = range(1 if longest == _SHORT_PERIOD else _SHORT_PERIOD + 1, min(longest, (len(pieces) - at) // 2) + 1)
+    def _likely(self, row: _Row, at: int, periods: range) -> list[int]:
+        """Those with which the pieces from `at` on look alike for long enough, those that reach furthest first."""
+        stops: dict[int, int] = {}
         for period in periods:
-            stop = at + period
-            while stop < min(len(pieces), at + _LONGEST_PERIOD * LEAST_TURNS):
-                this, that = joined(stop, 1), joined(stop - period, 1)
-                assert this and that
-                is_last = stop + _SHORT_PERIOD >= len(pieces)
-                if not (this.matches(that) or is_last and this.outline == that.outline):
-                    break
-                stop += 1
-            if self._is_worth((stop - at) // period, pieces[stop - 1].end - pieces[at].start):
-                covered[period] = stop
-                if len(covered) == _SHORT_PERIOD:
-                    break
-        return sorted(covered, key=lambda period: -covered[period])
+            if at + 2 * period > len(row.pieces) or len(stops) == _PERIODS_TRIED:
+                break
+            if row.outlines[at] == row.outlines[at + period]:
+                stop = row.repeats_until(at, period)
+                if self._is_worth((stop - at) // period, row.pieces[stop - 1].end - row.pieces[at].start):
+                    stops[period] = stop
+        return sorted(stops, key=lambda period: -stops[period])
 
-    def _loop(
-        self,
-        pieces: list[_Piece],
-        at: int,
-        period: int,
-        joined: Callable[[int, int], Turn | None],
-        may_join: bool = True,
-    ) -> tuple[Loop, int] | None:
+    def _loop(self, row: _Row, at: int, period: int, may_join: bool = True) -> tuple[Loop, int] | None:
         """A loop that starts at this piece, and how many pieces it replaces."""
 
         def end_of(count: int) -> int:
-            return pieces[at + count * period - 1].end
+            return row.pieces[at + count * period - 1].end
 
         try:
             turns, wiring, stacked = longest_loop(
-                lambda n: joined(at + n * period, period), end_of, self._type_of, self._may_resize
+                lambda n: row.turn(at + n * period, period), end_of, self._type_of, self._may_resize
             )
         except Unlike as obstacle:
             self._outcome.obstacle = str(obstacle) if period == 1 else self._outcome.obstacle
             return None
-        if may_join and not self._is_worth(len(turns), end_of(len(turns)) - pieces[at].start):
+        if may_join and not self._is_worth(len(turns), end_of(len(turns)) - row.pieces[at].start):
             return None
-        if may_join and not stacked and not self._is_ragged and (factor := _worth_joining(turns, wiring)) > 1:
-            if found := self._loop(pieces, at, period * factor, joined, may_join=False):
-                return found
+        factor = _worth_joining(turns, wiring) if may_join and not stacked and not self._is_ragged else 1
+        if factor > 1 and (joined := self._loop(row, at, period * factor, may_join=False)):
+            return joined
         loop = Loop(turns, wiring, stacked, self._location)
         for slot, stack in zip(stacked, loop.stacks):
             self._rows.add(stack, [turn.outputs[slot] for turn in turns], loop.results)

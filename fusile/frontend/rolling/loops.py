@@ -11,7 +11,7 @@ from mlir import ir
 from fusile.dialects.types import TensorType
 from fusile.frontend.rolling.steps import Compound, Form, Node, Result, Source, Step, Value
 
-LONGEST_DELAY = 4
+LONGEST_DELAY = 8
 """How many turns back a turn may read."""
 OWN = -1
 """In place of a slot, for an operand that is a `Source`, of which each turn has its own."""
@@ -44,9 +44,6 @@ class Turn:
         self.reach = max([x.last for x in slots], default=-1)
         self.kept = tuple(n for n, x in enumerate(outputs) if x.last >= end) if self.reach >= end else ()
         """The slots that are used after the Python loop."""
-
-    def matches(self, other: Turn) -> bool:
-        return self.outline == other.outline and self.kept == other.kept
 
 
 class Carry(NamedTuple):
@@ -160,7 +157,7 @@ def longest_loop(
     wiring, growth = Wiring(ahead), tuple(map(operator.sub, second.lengths, first.lengths))
     resizes, stacked = any(growth), tuple(slot for slot in first.kept if slot in second.kept)
     if resizes and not may_resize:
-        raise Unlike("its slices change length, and it is inside a transform or a compiled loop")
+        raise Unlike("its slices change length, and it is inside a transform")
 
     turns, plain, fault = [first], 0, None
     while (found := turn(len(turns))) and found.outline == first.outline:

@@ -33,6 +33,8 @@ _MOST_FORMS = 8192
 
 @dataclass
 class _Tape:
+    is_transformed: bool = False
+    """Whether a transform may be given its function. None takes a loop whose sizes use its counter."""
     steps: list[Step] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     latest: dict[Site, list[int]] = field(default_factory=dict)
@@ -142,11 +144,12 @@ class TapeBuilder(FlowBuilder):
             elif (cuts := tape.latest[site])[-1] != len(tape.steps):
                 cuts.append(len(tape.steps))
 
-    def taped(self, fill: Callable[..., Sequence[Value]]) -> Callable[..., Sequence[Value]]:
+    def taped(self, fill: Callable[..., Sequence[Value]], is_transformed: bool) -> Callable[..., Sequence[Value]]:
         """For a body that runs the user's code. Passes write theirs directly, as they know them by their values."""
 
         def filled(*parameters: Value) -> Sequence[Value]:
-            self._tapes[frame := self.frames[-1]] = _Tape()
+            *_, outer, frame = self.frames
+            self._tapes[frame] = _Tape(is_transformed or self._is_transformed(outer))
             try:
                 return self._write(fill(*parameters))
             finally:
@@ -189,6 +192,9 @@ class TapeBuilder(FlowBuilder):
     ) -> None:
         super().finish(self._write(results), writes, attributes)
 
+    def _is_transformed(self, frame: Frame) -> bool:
+        return frame not in self._tapes or self._tapes[frame].is_transformed
+
     def _form(self, name: str, operands: Sequence[Value], attributes: dict[str, Any]) -> Form:
         types = [x.form.type if type(x) is Node else self._types[x] for x in operands]
         if name == "constant":  # By bytes, since 0.0 == -0.0 and NaN != NaN.
@@ -228,7 +234,7 @@ class TapeBuilder(FlowBuilder):
         self._require_in_scope(control.operands)
         origins = [*(((x,), self.type_of(x)) for x in carries), *(((), type_) for type_ in others)]
         control.results = [Result(Form(None, {}, type_), first, self.location, frame) for first, type_ in origins]
-        outline = functools.partial(self._outline, has_rules=frame.depth > 0)
+        outline = functools.partial(self._outline, has_rules=self._is_transformed(frame))
         self._tapes[frame].steps.append(Flow(control, outline))
         return list(control.results)
 
@@ -256,12 +262,14 @@ class TapeBuilder(FlowBuilder):
         def make(name: str, *operands: Value, **attributes: Any) -> Node:
             return Node(self._form(name, operands, attributes), operands, self.location, frame)
 
-        may_count = not frame.depth  # No transform takes a loop whose sizes use its counter.
+        may_count = not tape.is_transformed
+        # A body with a counter of its own is like no other, which would keep a loop around it from being rolled.
+        writer = Writer(self, may_count, prefers_gathers=self.replays_turns or frame.depth > 0)
         roller = Roller(Rows(make, self.type_of), self.type_of, may_count, self._budget.outcomes)
         steps, results = roller.roll(tape.steps, tape.runs, results)
         self._budget.require_short(_count(steps))
         try:
-            return [self._local(x, frame) for x in Writer(self, may_count, self.replays_turns).write(steps, results)]
+            return [self._local(x, frame) for x in writer.write(steps, results)]
         except IRError as error:
             place = Place(*line, "") if (line := source_line(self.location)) else None
             raise make_error(str(error), "check the sizes that this line works on.", ValueError, place) from error

@@ -43,12 +43,11 @@ class _Level:
 
 
 class Writer:
-    def __init__(self, builder: TapeBuilder, may_count: bool, replays_turns: bool) -> None:
-        self._b, self._may_count, self._replays_turns = builder, may_count, replays_turns
+    def __init__(self, builder: TapeBuilder, may_count: bool, prefers_gathers: bool) -> None:
+        self._b, self._may_count, self._prefers_gathers = builder, may_count, prefers_gathers
         self._has_counters = False
         """Whether sizes may use the counters of the open loops. If not, a slice that moves is a gather."""
         self._levels: list[_Level] = []
-        self._numbering = itertools.count()
 
     def write(self, steps: Sequence[Step], results: Sequence[Value]) -> list[Value]:
         values: dict[Value, Value] = {}
@@ -70,11 +69,12 @@ class Writer:
 
     def _loop(self, instances: Sequence[Loop], operands: list[Value]) -> list[Value]:
         first, b, count = instances[0], self._b, len(instances[0].following)
-        level = _Level([len(loop.turns) for loop in instances], f"{PREFIX}{next(self._numbering)}")
+        name = f"{PREFIX}{len(b.counters)}"
         if not self._levels:
-            self._has_counters = self._may_count and (first.resizes or not self._replays_turns)
+            self._has_counters = self._may_count and (first.resizes or not self._prefers_gathers)
+        level = _Level([len(loop.turns) for loop in instances], name if self._has_counters else f"j{len(self._levels)}")
         if self._has_counters:
-            b.counters[level.name] = int(level.counts.mean()) // 2
+            b.counters[name] = int(level.counts.mean()) // 2
         length, offset = self._fitted(level.counts.tolist()), self._looked_up(level.firsts)
         columns = zip(*itertools.chain.from_iterable(loop.turns for loop in instances))
 

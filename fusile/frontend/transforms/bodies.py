@@ -130,7 +130,8 @@ def trace_body(
         return made[0].values
 
     own = [type_ for argument in arguments for type_ in argument.types]
-    body = trace.builder.body(own if types is None else types, trace.builder.taped(fill), stem, repeats)
+    taped = trace.builder.taped(fill, is_transformed=not repeats and stem != "branch")
+    body = trace.builder.body(own if types is None else types, taped, stem, repeats)
     trace.locate()
     return body, made[0]
 
