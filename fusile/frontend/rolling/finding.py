@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -134,6 +135,7 @@ class Roller:
             pieces = [_Piece(done[a:b], *span) for a, b, *span in zip(at, at[1:], cuts, cuts[1:]) if b > a]
             if len(pieces) > 1:
                 self._outcome, self._is_ragged = self._outcomes[site], site in ragged
+                self._is_huge = cuts[-1] - cuts[0] >= _MANY_OPS
                 self._location = ir.Location.file(site.place.file, site.place.line, 0)
                 done[first:] = self._rolled(pieces, cuts[-1])
         done += self._rows.resolved(steps[reached:])
@@ -205,7 +207,7 @@ class Roller:
         return loop, len(turns) * period
 
     def _is_worth(self, turns: int, ops: int) -> bool:
-        return is_long(turns, ops) or self._is_ragged and turns > 1
+        return is_long(turns, ops) or turns >= (2 if self._is_ragged else LEAST_TURNS if self._is_huge else math.inf)
 
 
 _position = operator.attrgetter("position")

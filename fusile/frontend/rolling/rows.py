@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from fusile.dialects.types import Shape, TensorType
 from fusile.frontend.rolling.steps import Node, Step, Value
 
+_LONGEST_PERIOD = 256
+
 
 class _Span(NamedTuple):
     """Rows of a stack, each reshaped to `shape`."""
@@ -19,6 +21,15 @@ class _Span(NamedTuple):
     stack: Node
     start: int
     stop: int
+    shape: Shape
+
+
+class _Cell(NamedTuple):
+    """A span within one row of a stack: all of it, or the `inner` rows of it that an inner loop gave."""
+
+    stack: Node
+    row: int
+    inner: tuple[int, int] | None
     shape: Shape
 
 
@@ -95,23 +106,79 @@ class Rows:
             self._add(made, done, may_merge=False)
             return made
 
-        def joined(parts: Sequence[_Span | Value]) -> Value:
-            if len(parts) > 1:
-                return op("concatenate", joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :]), axis=axis)
-            if type(parts[0]) is not _Span:
-                return parts[0]
-            stack, start, stop, shape = parts[0]
-            count, row = stop - start, stack.form.type.shape[1:]
-            rows = op("slice", stack, starts=(start, *[0] * len(row)), steps=(1,) * (len(row) + 1), shape=(count, *row))
-            if count == 1:
-                return op("reshape", rows, shape=shape)
-            if axis:
-                order = (*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1))
-                rows = op("transpose", op("reshape", rows, shape=(count, *shape)), permutation=order)
-            return op("reshape", rows, shape=(*shape[:axis], count * shape[axis], *shape[axis + 1 :]))
-
         parts, axis = self._known[value]
-        return joined(parts)
+        reader, cells, read, at = _Reader(op, axis), list(map(self._cell, parts)), [], 0
+        while at < len(parts):
+            period, count = _repeats(cells, at)
+            if count > 1:
+                read.append(reader.interleaved(cells[at : at + period], count))
+            else:
+                read.append(reader.span(parts[at]) if type(parts[at]) is _Span else parts[at])
+            at += period * count
+        return reader.joined(read, axis)
+
+    def _cell(self, part: _Span | Value) -> _Cell | None:
+        if type(part) is not _Span:
+            return None
+        if (outer := self._known.get(part.stack)) is not None:
+            return _Cell(outer.parts[0].stack, outer.parts[0].start, (part.start, part.stop), part.shape)
+        return _Cell(part.stack, part.start, None, part.shape) if part.stop == part.start + 1 else None
+
+
+def _repeats(cells: Sequence[_Cell | None], at: int) -> tuple[int, int]:
+    """The period and the count with which the cells from `at` on come again, each time a row further on."""
+
+    def follows(earlier: int, later: int) -> bool:
+        return (cell := cells[earlier]) is not None and cells[later] == cell._replace(row=cell.row + 1)
+
+    ahead = range(at + 1, min(len(cells), at + _LONGEST_PERIOD + 1) if cells[at] else 0)
+    if (stop := next((later for later in ahead if follows(at, later)), None)) is None:
+        return 1, 1
+    period = stop - at
+    while stop < len(cells) and follows(stop - period, stop):
+        stop += 1
+    return (period, (stop - at) // period) if stop - at >= 2 * period else (1, 1)
+
+
+class _Reader:
+    """Makes the ops that join rows along `axis`."""
+
+    def __init__(self, op: Callable[..., Value], axis: int) -> None:
+        self._op, self._axis = op, axis
+
+    def joined(self, parts: Sequence[Value], axis: int) -> Value:
+        if (half := len(parts) // 2) == 0:
+            return parts[0]
+        return self._op("concatenate", self.joined(parts[:half], axis), self.joined(parts[half:], axis), axis=axis)
+
+    def span(self, span: _Span) -> Value:
+        return self._merged(self._rows(span.stack, (span.start, span.stop)), (), span.stop - span.start, span.shape)
+
+    def interleaved(self, cells: Sequence[Any], count: int) -> Value:
+        """What a loop has kept in several places on each of `count` turns, in the order that it was kept."""
+        columns = []
+        for stack, row, inner, shape in cells:
+            rows = self._rows(stack, (row, row + count), *filter(None, [inner]))
+            columns.append(self._merged(rows, (count,), inner[1] - inner[0] if inner else 1, shape))
+        turns = self.joined(columns, self._axis + 1)
+        return self._merged(turns, (), count, turns.form.type.shape[1:])
+
+    def _rows(self, stack: Node, *ranges: tuple[int, int]) -> Value:
+        rest = stack.form.type.shape[len(ranges) :]
+        starts, lengths = zip(*((start, stop - start) for start, stop in ranges), *((0, size) for size in rest))
+        return self._op("slice", stack, starts=starts, steps=(1,) * len(starts), shape=lengths)
+
+    def _merged(self, rows: Value, batch: Shape, count: int, shape: Shape) -> Value:
+        """For each index of `batch`, `count` arrays of `shape` end to end."""
+        axis, first = self._axis, len(batch)
+        if count == 1:
+            return self._op("reshape", rows, shape=(*batch, *shape))
+        if axis:
+            order = [*range(first), *range(first + 1, first + 1 + len(shape))]
+            order.insert(first + axis, first)
+            rows = self._op("reshape", rows, shape=(*batch, count, *shape))
+            rows = self._op("transpose", rows, permutation=tuple(order))
+        return self._op("reshape", rows, shape=(*batch, *shape[:axis], count * shape[axis], *shape[axis + 1 :]))
 
 
 def _is_one_row(parts: Sequence[_Span | Value]) -> bool:

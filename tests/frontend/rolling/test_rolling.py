@@ -148,6 +148,19 @@ def test_snapshots_take_only_their_own_memory():
     assert "tensor<100x" not in rolled(simulate, sample(7)).stages["traced"]
 
 
+@pytest.mark.parametrize("every", [2, 20])
+def test_what_unlike_turns_keep_is_joined_in_order(every):
+    def simulate(u):
+        states, ends = [], []
+        for step in range(10 * every):
+            u = u[::-1] - 1 if step % every == 0 else u * 0.5 + step
+            states.append(u + 1)
+            ends.append((u[0], u[-1]))
+        return np.stack(states, axis=1), np.concatenate(states), np.array(ends)
+
+    rolled(simulate, sample(3), most_ops=200)
+
+
 def test_a_recurrence_and_a_later_loop_over_its_list():
     def solve(a, b, d):
         factors, x = [d[0] / b[0]], np.zeros(len(d))
