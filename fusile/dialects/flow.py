@@ -110,7 +110,8 @@ class FlowBuilder(Builder):
             results = [self._local(result, frame) for result in fill(*parameters)]
         finally:
             self.frames.pop().is_open = False
-            inner.finish(results, attributes={COUNTER: codec.encode(Kind.TEXT, counter)} if counter else None)
+            marks = {COUNTER: codec.encode(Kind.TEXT, frame.counter)} if frame.counter else None
+            inner.finish(results, attributes=marks)
             self._functions[name], self._callees[name] = Function(inner.function, self._functions), frame.callees
             self.location = location
         return Body(self._functions[name], frame.captures)

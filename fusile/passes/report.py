@@ -107,7 +107,8 @@ def _callees(block: ir.Block) -> Iterator[str]:
 
 def _describe_control(step: Control) -> str:
     if isinstance(step, Scan):
-        return f"a loop of {step.length} turns"
+        counter = step.body.function.counter
+        return f"a loop of {step.length} turns" + (f", counted by {counter}" if counter else "")
     return "a while loop" if isinstance(step, While) else "a branch"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,6 +72,7 @@ class TapeBuilder(FlowBuilder):
         """The script's expression for each argument of `main`."""
         self.counters: dict[str, int] = {}
         """The symbols that count a loop's turns, each with a typical value."""
+        self.loop_numbers = itertools.count()
         self.replays_turns = False
         """Whether the target runs a loop faster if each turn launches the same kernels on the same memory."""
         self._script, self._budget = script, budget

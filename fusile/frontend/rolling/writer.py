@@ -40,6 +40,8 @@ class _Level:
         self.firsts = np.cumsum(self.counts) - self.counts
         """For each point of the loop around it, its own first."""
         self.point: Value = None
+        self.is_counted = False
+        """Whether a size has changed with its counter."""
 
 
 class Writer:
@@ -69,12 +71,9 @@ class Writer:
 
     def _loop(self, instances: Sequence[Loop], operands: list[Value]) -> list[Value]:
         first, b, count = instances[0], self._b, len(instances[0].following)
-        name = f"{PREFIX}{len(b.counters)}"
         if not self._levels:
             self._has_counters = self._may_count and (first.resizes or not self._prefers_gathers)
-        level = _Level([len(loop.turns) for loop in instances], name if self._has_counters else f"j{len(self._levels)}")
-        if self._has_counters:
-            b.counters[name] = int(level.counts.mean()) // 2
+        level = _Level([len(loop.turns) for loop in instances], f"{PREFIX}{next(b.loop_numbers)}")
         length, offset = self._fitted(level.counts.tolist()), self._looked_up(level.firsts)
         columns = zip(*itertools.chain.from_iterable(loop.turns for loop in instances))
 
@@ -87,17 +86,13 @@ class Writer:
                     for n, wire in zip(range(len(column[0].operands)), wires)
                 ]
                 values += self._step(column, taken)
+            if self._has_counters and level.is_counted:
+                b.frames[-1].counter, b.counters[level.name] = level.name, int(level.counts.mean()) // 2
             return [values[n] for n in (*first.following, *first.stacked)]
 
         b.location = first.location
         self._levels.append(level)
-        body = b.body(
-            [*map(b.type_of, operands[:count]), _COUNTER],
-            turn,
-            "loop",
-            True,
-            level.name if self._has_counters else None,
-        )
+        body = b.body([*map(b.type_of, operands[:count]), _COUNTER], turn, "loop", repeats=True)
         self._levels.pop()
         return b.scan(length, operands[:count], [b.op("iota", shape=(length,))], body)
 
@@ -169,6 +164,7 @@ class Writer:
             return column[point]
         level = self._levels[depth]
         first, second = (self._fitted(column, depth + 1, int(level.firsts[point]) + n) for n in (0, 1))
+        level.is_counted |= first != second
         return first + (second - first) * sizes.symbol(level.name)
 
     def _looked_up(self, column: np.ndarray) -> Value:

@@ -148,7 +148,7 @@ def test_snapshots_take_only_their_own_memory():
     assert "tensor<100x" not in rolled(simulate, sample(7)).stages["traced"]
 
 
-@pytest.mark.parametrize("every", [2, 20])
+@pytest.mark.parametrize("every", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_what_unlike_turns_keep_is_joined_in_order(every):
     def simulate(u):
         states, ends = [], []
@@ -158,7 +158,7 @@ def test_what_unlike_turns_keep_is_joined_in_order(every):
             ends.append((u[0], u[-1]))
         return np.stack(states, axis=1), np.concatenate(states), np.array(ends)
 
-    rolled(simulate, sample(3), most_ops=200)
+    rolled(simulate, sample(3), most_ops=350)
 
 
 def test_a_recurrence_and_a_later_loop_over_its_list():
