@@ -325,3 +325,13 @@ def test_numpys_generators_are_refused_where_a_draw_would_be_frozen():
             fs.jit(function)(np.zeros(2))
     seeded_inside = fs.fori_loop(0, 2, lambda _, x: x + np.random.default_rng(0).random(), np.zeros(1))
     assert seeded_inside == 2 * np.random.default_rng(0).random()
+
+
+def test_a_loops_index_serves_as_a_seed_a_bound_and_a_rate():
+    def turn(i, total):
+        key = fs.random.fold_in(fs.random.key(i), i)
+        drawn = fs.random.uniform(key, maxval=i + 1) + fs.random.randint(key, (), 0, i + 2)
+        return total + drawn + fs.optim.SGD(0.1 * i).lr
+
+    expected = sum(turn(i, 0.0) for i in range(3))
+    np.testing.assert_allclose(fs.fori_loop(0, 3, turn, np.float64(0)), expected, 1e-14)

@@ -36,8 +36,11 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
 
 
 def _hasattr(owner: Any, name: str) -> bool:
-    if issubclass(type(owner), Tracer | Scalar):
-        return hasattr(attributes.type_of(owner), name)
+    if issubclass(type(owner), Tracer):
+        # Even a weak one has a `dtype`, by which code can tell that it cannot be branched on.
+        return hasattr(owner.__class__, name)
+    if type(owner) is Scalar:
+        return hasattr(owner.python_type, name)
     return _getattr(owner, name, _hasattr) is not _hasattr
 
 

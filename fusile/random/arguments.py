@@ -80,18 +80,23 @@ def as_axis(axis: Any, array: Any, name: str) -> int:
     return int(axis) % array.ndim
 
 
+def is_plain_int(value: Any) -> bool:
+    """A loop's index is a Python int too, but one that only the running program knows."""
+    return isinstance(value, int) and not hasattr(value, "dtype")
+
+
 def as_integers(value: Any, name: str) -> Any:
     """A Python int stays one, since it may fit no dtype."""
-    return value if isinstance(value, int) else as_array(value, name, "iu")
+    return value if is_plain_int(value) else as_array(value, name, "iu")
 
 
 def shape_of(integers: Any) -> tuple[int, ...]:
-    return () if isinstance(integers, int) else integers.shape
+    return () if is_plain_int(integers) else integers.shape
 
 
 def wrapped(integers: Any) -> Any:
     """As uint64, modulo 2**64."""
-    return np.uint64(integers % 2**64) if isinstance(integers, int) else integers.astype(np.uint64)
+    return np.uint64(integers % 2**64) if is_plain_int(integers) else integers.astype(np.uint64)
 
 
 def as_word(value: Any, name: str) -> Any:
@@ -99,6 +104,6 @@ def as_word(value: Any, name: str) -> Any:
     value = as_integers(value, name)
     if shape_of(value):
         raise fail(f"`{name}` has the shape {value.shape}.", "pass one integer, or map with fs.vmap.", TypeError)
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+    if is_plain_int(value) and not -(2**63) <= value < 2**64:
         raise fail(f"`{name}` does not fit in 64 bits.", "reduce it with `% 2**64`.", OverflowError)
     return wrapped(value)

@@ -17,6 +17,7 @@ from fusile.random.arguments import (
     as_key,
     as_shape,
     as_word,
+    is_plain_int,
     shape_of,
     wrapped,
 )
@@ -155,7 +156,7 @@ def _width(dtype: np.dtype) -> int:
 
 
 def _rounded(value: Any, name: str, dtype: np.dtype) -> Any:
-    if isinstance(value, int) and abs(value) >= 2**1023:
+    if is_plain_int(value) and abs(value) >= 2**1023:
         raise fail(f"`{name}` is too large for a float.", "pass a smaller number.", OverflowError)
     return as_array(float(value) if isinstance(value, int) else value, name).astype(dtype)
 
