@@ -22,7 +22,7 @@ DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
 TOLERANCES = dict(zip(FLOATS, (2e-3, 1.6e-2, 2e-6, 1e-14)))
 """Relative: two ULP for the types that round once from float32, and a few more for those whose sums are reordered."""
 
-NAMESPACE = {"np": np, "fs": fs, "special": scipy.special, "bfloat16": bfloat16, "inf": np.inf, "nan": np.nan}
+NAMESPACE = dict(np=np, fs=fs, scipy=scipy, special=scipy.special, bfloat16=bfloat16, inf=np.inf, nan=np.nan)
 EXCEPTIONS = (
     np.exceptions.AxisError,
     IndexError,
