@@ -23,14 +23,13 @@ logaddexp logaddexp2 arctan2 copysign vdot inner outer tensordot kron vecdot lin
 broadcast_arrays meshgrid""".split()
 JOINS = "concatenate stack vstack hstack dstack column_stack block".split()
 SPECIAL = "erf erfc ndtr expit log_expit cbrt exp2 expm1 log1p sinc softmax log_softmax logsumexp".split()
-COMPLEX = """negative absolute sign reciprocal square sqrt conjugate angle exp exp2 expm1 log log2 log10 log1p sin cos tan
-arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh sum prod mean var std cumsum cumprod sort_complex cov
+COMPLEX = """negative absolute sign reciprocal square sqrt conjugate angle exp exp2 expm1 log log2 log10 log1p sin cos
+tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh sum prod mean var std cumsum cumprod sort_complex cov
 linalg.norm""".split()
 FOURIER = "fft ifft fft2 ifft2 fftn ifftn hfft irfft irfft2 irfftn".split()
 REAL_FOURIER = "rfft rfft2 rfftn ihfft".split()
-SERIES = (
-    "polynomial.polyval chebyshev.chebval hermite.hermval hermite_e.hermeval laguerre.lagval legendre.legval".split()
-)
+SERIES = """polynomial.polyval chebyshev.chebval hermite.hermval hermite_e.hermeval laguerre.lagval
+legendre.legval""".split()
 MATRICES = [
     "a = x[:, :3] + y[:, 1:]",
     "a = x[:, :3] + 1j * y[:, 1:]",
@@ -87,22 +86,24 @@ LINES = [
     scipy.fft.hfft2(x + 1j * y), scipy.fft.hfftn(x + 1j * y), scipy.fft.ihfft2(x), scipy.fft.ihfftn(x)
     np.fft.fft(x.ravel(), 37, norm="ortho"), np.fft.irfft(x + 1j * y, 7), np.fft.rfft(x, 5, axis=0)
     np.fft.fftfreq(5, y[0, 0]), np.fft.rfftfreq(5, y[0, 1]), np.geomspace(y[0], y[1], 4)
+    scipy.fft.fftfreq(5, y[0, 0]), scipy.fft.rfftfreq(5, y[0, 1]), scipy.fft.fftshift(x), scipy.fft.ifftshift(y)
     [np.convolve(x.ravel(), y[0], mode) for mode in ("full", "same")], np.correlate(x[0] + 1j * y[1], y.ravel())
-    np.linalg.tensorsolve(np.outer(x[0], y[0]) + np.eye(4), y[1]), np.linalg.tensorinv(x[:, :3], 1)
+    np.linalg.tensorsolve(np.outer(x[0], y[0]) + np.diag(y[2]), y[1]), np.linalg.tensorinv(x[:, :3], 1)
     np.cross(x[:, :3], y[:, 1:]), np.linalg.cross(x, y, axis=0), np.cov(x, y, aweights=y[0])
     np.quantile(x, y[0]), np.percentile(x, 30, axis=1), np.nanquantile(x, [0.2, 0.7], 0), np.nanpercentile(x, 50 * y[1])
-    z = np.outer(x, y + 0.3); np.median(z), np.quantile(z, [0.1, 0.75])
-    np.histogram(x, 3, weights=y), np.histogram(x, 4, (-1, 1), density=True, weights=y), np.bincount([0, 2, 0], x[:, 0], 3)
+    z = np.outer(x, y + 0.3); np.median(z), np.quantile(z, [0.1, 0.75]), np.unique_values(x).sum()
+    np.histogram(x, 3, weights=y), np.histogram(x, 4, (-1, 1), density=True, weights=y)
     np.histogram2d(x[0], y[0], 2, weights=y[1]), np.histogramdd(x.T, 2, density=True, weights=y[1])
     np.interp(x, np.sort(y[0]) - 0.5, y[1]), np.interp(x, y[0], y[1], period=0.5), np.gradient(x, y[0].cumsum(), axis=1)
     np.polyval(y[0], x), np.polyadd(x[0], y[:, 0]), np.polysub(x[0], y[:, 0]), np.polymul(x[0], y[0]), np.vander(x[0])
     np.polyder(x[0]), np.polyint(x[0], k=y[0, 0]), np.polyfit(x.ravel(), y.ravel(), 2, w=y[::-1].ravel())
     np.unwrap(9 * x), np.piecewise(x, [x > 0], [np.sin, np.square]), np.apply_over_axes(np.prod, x, [1])
-    np.insert(x, 1, y[0], 0), np.fromiter((v * v for _, v in np.ndenumerate(x)), float)
-    x[y > 0.5].sum(), x[y > 0.5].var(), x[x > 0].prod(), x[y > 0.5].max(), np.log(x[x > 0]).mean(), np.median(x[y > 0.4])
-    z = y.copy(); m = x > 0; z[m] = np.sqrt(x[m]) * y[m]; z[~m] = np.cumsum(x[~m]); np.place(z, y > 0.7, x[0]); z
+    np.bincount([0, 2, 0], x[:, 0], 3), np.insert(x, 1, y[0], 0)
+    np.fromiter((v * v for _, v in np.ndenumerate(x)), float)
+    x[y > 0.5].sum(), x[y > 0.5].var(), x[x > 0].prod(), x[y > 0.5].max(), np.log(x[x > 0]).sum(), np.median(x[x > 0])
+    z = y.copy(); m = x > 0; z[m] = np.sqrt(x[m]) * y[m]; z[~m] = x[~m].cumsum(); np.place(z, y > 0.7, x[0]); z
     np.extract(x > 0, y).sum(), np.compress(y[0] > 0.3, x, 1).prod(1), np.sort(x[y > 0.4])[1], x[y > 0.4] @ y[y > 0.4]
-    np.unique(x)[2], np.unique_all(x)[0][3], np.unique_counts(x)[0][4], np.unique_inverse(x)[0][5], np.unique_values(x).sum()
+    np.unique(x)[2], np.unique_all(x)[0][3], np.unique_counts(x)[0][4], np.unique_inverse(x)[0][5]
     m = x[:, 0] > 0; a = x @ y.T; np.linalg.solve(a[m][:, m], y[m, 0]).sum(), np.polyfit(x[y > 0.3], y[y > 0.3], 1)
     """.strip().splitlines(),
 ]
