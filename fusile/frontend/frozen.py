@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from mlir import ir
 from fusile.frontend.trace import Trace
 from fusile.passes.decompose.panels import SMALL_MATRIX, Cut, pack_before_call
 from fusile.passes.target import CACHE_LINE, CpuTarget, Target
+
+_packed: dict[Hashable, np.ndarray] = {}
+"""All programs share a matrix's panels, which last as long as it does."""
 
 
 def is_frozen(array: Any) -> bool:
@@ -39,27 +43,22 @@ def pack_frozen(trace: Trace, target: Target) -> ir.Module:
     module, cuts = pack_before_call(trace.module, matrices, target)
     for cut in cuts:
         matrix = matrices[cut.position]
-        panels = script.let(script.call(_Panels(cut), matrix.variable))
+        panels = script.let(script.call(functools.partial(_panels_of, cut), matrix.variable))
         script.require(f"{panels} is not None", f"nothing can write `{matrix.path}`")
         trace.operands.append(panels)
     return module
 
 
-class _Panels:
-    """Gives those of a frozen matrix, and remembers the last."""
-
-    def __init__(self, cut: Cut) -> None:
-        self._cut = cut
-        self._last: tuple[Callable[[], Any], np.ndarray] | None = None
-
-    def __call__(self, matrix: Any) -> np.ndarray | None:
-        if (last := self._last) and last[0]() is matrix is not None:
-            return last[1]
-        if not is_frozen(matrix):
-            return None
-        panels = _cut_into_panels(matrix.T if self._cut.is_transposed else matrix, self._cut.width)
-        self._last = weakref.ref(matrix), panels
-        return panels
+def _panels_of(cut: Cut, matrix: Any) -> np.ndarray | None:
+    """None if the matrix is not frozen."""
+    if type(matrix) is not np.ndarray:
+        return None
+    # Even a frozen array's layout can be assigned to.
+    key = id(matrix), matrix.shape, matrix.strides, matrix.dtype, cut.is_transposed, cut.width
+    if (panels := _packed.get(key)) is None and is_frozen(matrix):
+        weakref.finalize(matrix, _packed.pop, key, None)
+        panels = _packed[key] = _cut_into_panels(matrix.T if cut.is_transposed else matrix, cut.width)
+    return panels
 
 
 def _cut_into_panels(matrix: np.ndarray, width: int) -> np.ndarray:

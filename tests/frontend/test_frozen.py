@@ -1,6 +1,8 @@
+import gc
 import pickle
 import re
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -46,6 +48,25 @@ def test_another_matrix_in_its_place_is_seen():
         model.w = make(integers(97, columns, seed=seed))
         np.testing.assert_array_equal(layer(x), x @ model.w, strict=True)
     assert fs.check(layer, x)
+
+
+def test_programs_share_the_panels_for_as_long_as_their_matrix_lives(monkeypatch):
+    made, cut = [], fs.frontend.frozen._cut_into_panels
+
+    def counted(*arguments):
+        made.append(weakref.ref(panels := cut(*arguments)))
+        return panels
+
+    monkeypatch.setattr(fs.frontend.frozen, "_cut_into_panels", counted)
+    model, matrices = types.SimpleNamespace(), [frozen(integers(97, 131, seed=seed)) for seed in range(2)]
+    layer = fs.jit(lambda x: x @ model.w)
+    for x in integers(60, 97), integers(120, 97):
+        for model.w in matrices * 2:
+            np.testing.assert_array_equal(layer(x), x @ model.w, strict=True)
+    assert len(made) == 2
+    del model.w, matrices
+    gc.collect()
+    assert made[1]() is None
 
 
 def test_an_array_that_is_only_marked_read_only_is_read_on_each_call():
