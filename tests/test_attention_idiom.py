@@ -472,3 +472,12 @@ def test_a_classifier_is_no_near_miss():
 
     x = np.ones((64, 64), np.float32)
     assert "attention" not in fs.jit(step).compile(x, x, x, np.zeros(64, int)).explain().replace("test_attention", "")
+
+
+def test_a_finite_mask_over_scores_that_pass_through_integers():
+    def rectified(q):
+        s = q @ q.mT
+        return softmax(np.where(np.tri(256, dtype=bool), s * (s > 0).astype(np.int8), -1e9)) @ q
+
+    q = np.random.default_rng(0).standard_normal((256, 8), np.float32)
+    np.testing.assert_allclose(fs.jit(rectified)(q), rectified(q), atol=1e-4)

@@ -61,6 +61,8 @@ def _bound(t: Terms, term: Term) -> Term | None:
     if len(bounds) < sum(x.dtype != BOOL for x in term.operands):
         return None
     match term.name:
+        case "cast" if term.operands[0].dtype == BOOL:
+            bound = t.constant(1, FLOAT64)
         case "cast" | "negative" | "tanh" | "stop_gradient":
             bound = bounds[0]
         case "add" | "subtract" | "where":
