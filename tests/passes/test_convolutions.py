@@ -1,5 +1,7 @@
 """Convolutions in every spelling against NumPy, and their gradients against the transposes of the same formulas."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -150,6 +152,36 @@ def test_the_gradient_of_windows_that_abut_is_a_reshape():
     expected[:, :, :6] = g.swapaxes(3, 4).reshape(2, 3, 6, 6)
     assert_same(pull(x, g), expected)
     assert len(pull.compile(x, g).kernels) == 1
+
+
+STRIDED = {
+    "overlapping": ((2, 9, 8), lambda x: sliding_window_view(x, (3, 3), (1, 2))[:, ::2, ::2]),
+    "frames": ((2, 300), lambda x: sliding_window_view(x, 40, 1)[:, 3::7]),
+    "few frames": ((2, 60), lambda x: sliding_window_view(x, 40, 1)[:, ::9]),
+    "gaps": ((2, 17), lambda x: sliding_window_view(x, 2, 1)[:, 1::3]),
+    "dilated": ((2, 23), lambda x: sliding_window_view(x, 7, 1)[:, ::2, ::-3]),
+    "one axis abuts": ((2, 9, 7), lambda x: sliding_window_view(x, (3, 2), (1, 2))[:, ::2, ::2]),
+    "backwards": ((3, 90), lambda x: sliding_window_view(x, 12, 1)[1:, ::-5, ::2]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [None, slow({0: {1: "T"}})])
+@pytest.mark.parametrize("name", ["overlapping", "frames", *map(slow, list(STRIDED)[2:])])
+def test_the_gradient_of_strided_windows_stores_none_between_them(target, name, dynamic):
+    shape, view = STRIDED[name]
+
+    def weights(like):
+        return (np.arange(like.size).reshape(like.shape) % 13).astype(np.float32)
+
+    pull = fs.jit(fs.grad(lambda x: (view(x) * weights(view(x))).sum()), dynamic=dynamic)
+    for extra in range(3 if dynamic else 1):
+        x = normal(shape[0], shape[1] + extra, *shape[2:])
+        places = view(np.arange(x.size).reshape(x.shape))
+        expected = np.bincount(places.ravel(), weights(places).ravel(), x.size)
+        assert_same(pull(x), expected.reshape(x.shape).astype(x.dtype))
+    if not dynamic:
+        shapes = re.findall(r"tensor<([\dx]+)xf32>", pull.compile(x).stages["optimized"])
+        assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) == max(x.size, places.size)
 
 
 @pytest.mark.slow

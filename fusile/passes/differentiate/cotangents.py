@@ -15,8 +15,9 @@ from fusile.dialects.reading import Function, Op, Step
 from fusile.passes.differentiate import folds
 from fusile.passes.differentiate.attention import pull_product
 from fusile.passes.differentiate.branches import Key, known_in
-from fusile.passes.differentiate.convolutions import pull_convolution, pull_pooling
+from fusile.passes.differentiate.convolutions import pull_convolution
 from fusile.passes.differentiate.dependence import is_float, sources
+from fusile.passes.differentiate.pooling import pull_pooling
 from fusile.passes.differentiate.scans import ReversedScan
 from fusile.passes.differentiate.slopes import SLOPES, times_slope
 from fusile.passes.differentiate.transposes import TRANSPOSES, Use, is_linear

@@ -43,6 +43,10 @@ def is_small(part: Size, whole: Size) -> bool:
     return excess < 0 if isinstance(excess, int) else not is_nonnegative(excess.terms[0][1])
 
 
+def is_short_window(op: Op) -> bool:
+    return isinstance(length := op.attributes["length"], int) and 0 < length <= _SHORT_WINDOW
+
+
 def _added(rule: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
     return lambda w, use, g, total: w.add(total, rule(w, use, g, **use.op.attributes))
 
@@ -98,7 +102,7 @@ def _add_to_region(
 def _window(w: Writer, use: Use, g: ir.Value, total: ir.Value | None) -> ir.Value:
     axis, length = use.op.attributes["axis"], use.op.attributes["length"]
     shape, rank = use.op.type.shape[:-1], len(use.type.shape)
-    if isinstance(length, int) and 0 < length <= _SHORT_WINDOW:
+    if is_short_window(use.op):
         for shift in range(length):
             part = w.reshape(w.along(g, rank, shift, 1), shape)
             total = _add_to_region(w, use.type, part, total, replaced((0,) * rank, axis, shift), (1,) * rank)
