@@ -123,3 +123,10 @@ def test_products_of_random_shapes(seed):
     x, w, bias = operands(layout, batch * rows, int(2 ** rng.uniform(2, 13)), columns, rng.choice(["f4", "f8"]))
     left = [lambda x: x, abs, lambda x: x[..., ::-1]][seed % 3]
     assert_exact(lambda x, w, bias: dense(left(x), w, bias), x.reshape(batch, rows, -1), w, bias)
+
+
+def test_a_vector_times_a_matrix_of_few_columns_is_a_plain_sum():
+    v, m = np.arange(1000.0, dtype=np.float32) % 7, np.arange(3000.0, dtype=np.float32).reshape(-1, 3) % 5
+    program = fs.jit(np.matmul).compile(v, m)
+    np.testing.assert_array_equal(program(v, m), v @ m, strict=True)
+    assert "fusile.contract" not in program.stages["fused"]

@@ -45,6 +45,8 @@ def sum_products(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
         fastest = _fastest(r, x, part)
         is_large = r.typical(depth) >= _LONG_ROW and r.typical(r.type_of(x).size) >= _LARGE_MATRIX
         thin = fastest in left and fastest in right and not (is_large and _is_only_read(r, x))
+        # Rows that leave lanes idle stream badly, whereas a plain sum can have its vectors along any axis.
+        thin |= r.typical(sizes[fastest]) * op.type.dtype.itemsize < target.vector_bytes
     else:
         thin = len(matrices) < 2
     if not thin and not (isinstance(depth, int) and depth <= _SHORT):
