@@ -166,9 +166,11 @@ class _Chooser:
             if isinstance(extent, int) and extent <= ALWAYS_UNROLLED and name not in simd | self._scalar:
                 wanted.setdefault(name, extent)
         blocks: dict[str, int] = {}
+        # Each copy of a guarded access has branches of its own, which are slow to compile.
+        most = _MOST_COPIES // 2 if any(len(node.expressions) > 1 for node in self._strides) else _MOST_COPIES
         for name, block in wanted.items():
             copies = block * math.prod(blocks.values())
-            if copies <= _MOST_COPIES and copies * self._body_cost(name) <= _MOST_UNROLLED:
+            if copies <= most and copies * self._body_cost(name) <= _MOST_UNROLLED:
                 blocks[name] = block
         return blocks | dict.fromkeys(sorted(self._nest.whole - simd), 2)
 
