@@ -236,3 +236,17 @@ def test_a_near_miss_says_why(formula, reason):
     explanation = fs.jit(formula).compile(normal(2, 2, 4, 4), normal(4, 2, 3, 3)).explain()
     assert "not matched as convolution" in explanation
     assert reason in explanation
+
+
+def test_the_gradients_of_interleaved_slices_are_one_kernel(target):
+    def corners(x):
+        return [x[:, i::2, j::3] for i, j in [(0, 0), (1, 2), (0, 1), (1, 2)]]
+
+    x, gs = normal(2, 6, 12), list(np.rint(9 * normal(4, 2, 3, 4)))
+    gs[0][0, 0, 0] = np.inf
+    expected = np.zeros_like(x)
+    for corner, g in zip(corners(expected), gs):
+        corner += g
+    pull = fs.jit(lambda x, gs: fs.vjp(corners, x)[1](gs)[0])
+    assert_same(pull(x, gs), expected)
+    assert len(pull.compile(x, gs).kernels) == 1

@@ -6,6 +6,8 @@ that touches a few elements adds them in place, so that it costs no more than th
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, is_nonnegative
 from fusile.dialects.types import INT64, Shape, TensorType
 from fusile.passes.differentiate.writer import Values, Writer, replaced
+from fusile.passes.indexing import ALWAYS_UNROLLED
 
 _SHORT_WINDOW = 8
 _SMALL_PART = 8
@@ -93,10 +96,31 @@ def _add_to_region(
     part, region = w.type_of(g), {"starts": starts, "steps": steps}
     if part == whole and all(abs(step) == 1 for step in steps):
         return w.add(total, w.op("slice", g, shape=part.shape, **region))
+    if (stuffed := _stuffed(w, g, whole.shape, starts, steps)) is not None:
+        return w.add(total, stuffed)
     if total is None or not is_small(part.size, whole.size):
         return w.add(total, w.op("update_slice", w.zeros(whole.shape, g), g, **region))
     total, g = w.alike(total, g)
     return w.op("update_slice", total, w.add(w.op("slice", total, shape=part.shape, **region), g), **region)
+
+
+def _stuffed(w: Writer, g: ir.Value, whole: Shape, starts: Shape, steps: tuple[int, ...]) -> ir.Value | None:
+    """For a slice that takes one of every few elements, as `x[1::2]` does: `g` with zeros between its own.
+
+    A choice along new axes fuses with what is added to it, whereas a strided write is a kernel of its own.
+    """
+    part = w.type_of(g).shape
+    if not all(0 < step <= ALWAYS_UNROLLED and size * step == full for size, step, full in zip(part, steps, whole)):
+        return None
+    if math.prod(steps) > _SMALL_PART:
+        return None
+    shape = tuple(itertools.chain(*zip(part, steps)))
+    g = w.spread(g, shape, range(0, len(shape), 2))
+    for axis, (start, step) in enumerate(zip(starts, steps)):
+        if step > 1:
+            phase = w.spread(w.op("size", value=start), shape, ())
+            g = w.scaled(g, w.op("equal", w.positions(shape, 2 * axis + 1), phase))
+    return w.reshape(g, whole)
 
 
 def _window(w: Writer, use: Use, g: ir.Value, total: ir.Value | None) -> ir.Value:
