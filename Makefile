@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-slow test-survive test-install test-browser screenshot lint docs bench gpu-report fuzz
+.PHONY: help demo test test-slow test-survive test-install test-browser screenshot lint docs bench gpu-report fuzz ulp
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -46,6 +46,9 @@ gpu-report: $(VENV)/has-dev  ## Compile every workload for GPUs, and list its re
 
 fuzz: $(VENV)/has-dev  ## Compare 2,000 random programs with NumPy on both back ends; ARGS=--help lists the options
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+ulp: $(VENV)/has-dev  ## Sweep each math function over its whole range, and rewrite the tables in docs/math.md
+	$(BIN)/python -m scripts.measure_ulp --screen --write $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

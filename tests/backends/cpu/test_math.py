@@ -9,6 +9,7 @@ import pytest
 from fusile.backends.cpu.elementwise import apply
 from fusile.dialects.elementwise import ELEMENTWISE
 from fusile.dialects.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from scripts import measure_ulp
 from tests.backends.cpu import accuracy
 from tests.backends.cpu.accuracy import BOUNDS, assert_same
 from tests.backends.cpu.harness import RUNNABLE, Loop
@@ -45,7 +46,10 @@ def arguments(name, dtype, count):
 def test_error_is_within_bound_and_result_within_range(name, dtype):
     if dtype == FLOAT64 and np.finfo(np.longdouble).nmant < 63:
         pytest.skip("the reference needs a long double that is wider than float64")
-    arrays = arguments(name, dtype, 4000 if dtype == FLOAT64 and "erf" in name else 40_000)
+    is_slow = dtype == FLOAT64 and "erf" in name
+    arrays = arguments(name, dtype, 4000 if is_slow else 40_000)
+    if not is_slow:
+        arrays = list(map(np.append, arrays, accuracy.whole_range(name, dtype, 1, np.random.default_rng(2))))
     exact = accuracy.reference(name, *arrays)
     low, high = np.array(RANGES.get(name, (-np.inf, np.inf)), dtype)
     for target in RUNNABLE:
@@ -53,6 +57,12 @@ def test_error_is_within_bound_and_result_within_range(name, dtype):
         errors = accuracy.ulp_errors(name, arrays, actual, exact)
         assert errors.max() <= BOUNDS[name], (target.name, [array[errors.argmax()] for array in arrays])
         assert not np.any((actual < low) | (actual > high))
+
+
+@pytest.mark.slow
+def test_the_sweep_finds_every_function_within_its_bound():
+    """That is, the formulas, half floats and complex numbers too."""
+    assert measure_ulp.main(["--count", "20000"]) == 0
 
 
 @every_dtype

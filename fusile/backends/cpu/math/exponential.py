@@ -33,8 +33,12 @@ def exp(x: Val) -> Val:
     form = FORMATS[x.dtype]
     # At the lower limit `s` is exactly zero, so a very negative `x` never makes a slow subnormal.
     x = clamp(x, -2 * form.bias * _LN2, (form.bias + 2) * _LN2)
-    n, biased = nearest(x, _LOG2_E / 2, form.bias)
     high, low = for_exponents(LN2, x.dtype)
+    if not x.emit.target.has_fma:
+        # Rounded twice at each step, the polynomial needs a shorter range to stay within 2 ULP.
+        n, _ = nearest(x, _LOG2_E)
+        return scale(polynomial(fma(n, -low, fma(n, -high, x)), [1, 1, *coefficients.EXPM1[form.bits]]), n)
+    n, biased = nearest(x, _LOG2_E / 2, form.bias)
     r = fma(n, -2 * low, fma(n, -2 * high, x))
     s = power_of_two(biased)
     return polynomial(r, [1, 1, *coefficients.EXP[form.bits]]) * s * s
