@@ -45,7 +45,7 @@ gpu-report: $(VENV)/has-dev  ## Compile every workload for GPUs, and list its re
 	@$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 fuzz: $(VENV)/has-dev  ## Compare 2,000 random programs with NumPy on both back ends; ARGS=--help lists the options
-	$(BIN)/python -m tests.fuzz $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.fuzz $(ARGS)
 
 ulp: $(VENV)/has-dev  ## Sweep each math function over its whole range, and rewrite the tables in docs/math.md
 	$(BIN)/python -m scripts.measure_ulp --screen --write $(ARGS)

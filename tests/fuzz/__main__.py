@@ -10,10 +10,13 @@ import os
 import sys
 import time
 
+import numpy as np
+
 from fusile.backends import cache
 from fusile.backends.compile import INTERPRETER, resolve_target
 from fusile.backends.cpu.host import can_run
 from tests.backends import random_flow, random_ir
+from tests.fuzz.arguments import Array
 from tests.fuzz.case import Case
 from tests.fuzz.fences import fence_the_pool
 from tests.fuzz.shrink import shrink
@@ -84,6 +87,8 @@ def main(arguments=None):
     os.environ.setdefault("FUSILE_THREADS", "3")  # Shares of a kernel are uneven, on any machine.
     cache.fetch = lambda key, build, *_, **__: build()  # No program comes twice.
     fence_the_pool()
+    # Each worker inherits a loaded runtime and Triton.
+    Case("v0 = -a0", ["v0"], [{"a0": Array(np.ones(2))}]).check("cpu", INTERPRETER)
 
     counts, refusals, failed = collections.Counter(), collections.Counter(), []
     start = shown = time.monotonic()

@@ -111,7 +111,8 @@ class Holes:
 
     def right(self):
         """What the subject can be multiplied by."""
-        inner = self.value("X").shape[-1:]
+        if not (inner := self.value("X").shape[-1:]):
+            raise Unfit
         known = self._some(lambda x: x.shape[-2:][:1] == inner)
         return (
             known if known and self.rng.random() < 0.6 else self._derived("W.mT" if self.value("X").ndim > 1 else "W")

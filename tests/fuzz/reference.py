@@ -13,7 +13,7 @@ import warnings
 
 import numpy as np
 
-from tests.fuzz.rules import RULES, Step, Unfit, is_inexact, widened, within
+from tests.fuzz.rules import PRECONDITIONS, RULES, Step, Unfit, is_inexact, widened, within
 from tests.oracle import NAMESPACE
 
 VARIABLE = re.compile(r"\b[acsvi]\d+\b")
@@ -70,15 +70,14 @@ class Reference:
         return {name: value for name, value in scope.items() if VARIABLE.fullmatch(name)}
 
     def _permit(self, rules, *operands):
-        if _slack(rules, Step(None, operands, operands[0])) is not None:
+        if _slack(rules.split(), Step(None, operands, operands[0])) is not None:
             raise Unfit
 
     def _settle(self, rules, name, function, *operands):
-        try:
-            step = Step(function, operands, original := function(*operands))
-        except np.linalg.LinAlgError as error:
-            raise Unfit from error
-        slack = _slack(rules, step)
+        first = [name for name in rules.split() if name in PRECONDITIONS]
+        _slack(first, step := Step(function, operands, None))
+        step.result = original = function(*operands)
+        slack = _slack([name for name in rules.split() if name not in first], step)
         if self.is_smooth and slack is not None:
             _require_slope(step)
         if slack is not None:
@@ -97,7 +96,7 @@ class Reference:
 
 def _slack(rules, step):
     try:
-        slacks = [slack for name in rules.split() if (slack := RULES[name](step)) is not None]
+        slacks = [slack for name in rules if (slack := RULES[name](step)) is not None]
     except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
         raise Unfit from error  # The statement cannot be evaluated on the other operands that the bound needs.
     return functools.reduce(np.fmax, slacks) if slacks else None

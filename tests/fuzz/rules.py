@@ -15,6 +15,8 @@ import numpy as np
 from tests.oracle import bfloat16
 
 RULES = {}
+PRECONDITIONS = ("occupied", "ordered", "regular", "finite")
+"""These ask only about the operands, so they hold for a statement that raises too."""
 _MATH_ULPS = 8
 """Ours are within 3.5 of the true value, and NumPy's vector loops within 4."""
 

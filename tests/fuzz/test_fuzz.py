@@ -49,7 +49,7 @@ def test_a_seed_gives_the_same_program_in_any_process():
 def written(form):
     for seed in range(300):
         rng = random.Random(seed)
-        writer = Writer(rng, [build(call) for call in random_calls(rng, "")])
+        writer = Writer(rng, [build(call) for call in random_calls(rng, "", allows_large=False)])
         if writer.write(form):
             return "\n".join(writer.lines)
     pytest.fail(f"{form.template} fits no arguments")

@@ -27,6 +27,10 @@ def test_partition_checks_nothing_if_a_symbolic_size_is_zero(target):
 @pytest.mark.parametrize(
     ("source", "argument"),
     [
+        ("v0 = np.nanvar(a0, 0)", np.array(1.0)),
+        ("v0 = np.gradient(a0, edge_order=2)", np.arange(4).astype(bfloat16)),
+        ("v0 = np.isin(a0.T, a0)", np.ones((2, 3))),
+        ("v0 = np.median(a0[a0 != 1])", np.ones(2, complex)),
         ("v0 = np.lexsort([a0, a0])", np.array(1)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0[0]])", np.ones((2, 2), bfloat16)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0])", np.ones((2, 2, 2))),

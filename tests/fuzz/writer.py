@@ -1,7 +1,10 @@
 """Growing a program one statement at a time while NumPy runs it, so that each statement fits the arrays before it."""
 
+import contextlib
 import itertools
 import random
+import resource
+from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from tests.fuzz.rules import Unfit, is_inexact
 from tests.fuzz.vocabulary import FORMS, WEIGHTS
 from tests.oracle import EXCEPTIONS, clone
 
-_MOST_ELEMENTS = 150_000
+_MOST_ELEMENTS, _MOST_BYTES = 150_000, 300 << 20
 _ATTEMPTS = 6
 """At filling a form, so that one which fits few arrays is not much rarer than the others."""
 _TRANSFORMS = {"": 60, "again": 5, "dynamic": 13, "vmap": 9, "scan": 3, "jvp": 4, "vjp": 6}
@@ -79,6 +82,8 @@ class Writer:
 
     def _is_only_mistake(self, line, error):
         """Of two mistakes in a statement, either may be reported. Dtypes, flags and numbers are put right, to see."""
+        if isinstance(error, AttributeError):  # A traced scalar has the few methods that only arrays have in NumPy.
+            return False
         for variables in self.calls:
             for dtype in (np.int64, np.float64):
                 plain = {
@@ -110,6 +115,8 @@ class Writer:
             calls = [reference.run(source, clone(variables) if writes else variables) for variables in self.calls]
         except EXCEPTIONS as error:
             raise Raised from error
+        except MemoryError as error:
+            raise Unfit from error
         if self.depth and reference.inexact:
             raise Unfit
         if writes and self.is_smooth and not all(map(self._is_usable, (calls[0][name] for name in self.arrays()))):
@@ -146,13 +153,26 @@ class Writer:
             raise Unfit
 
 
+@contextlib.contextmanager
+def _little_memory():
+    """A statement that squares a long axis must fail before it fills the machine. Its result is too large anyway."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    with contextlib.suppress(OSError, ValueError):  # Only Linux says how much is in use.
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + _MOST_BYTES, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+
 def _ruled(line, rules):
     return f"{line}  # {rules}" if rules else line
 
 
-def random_calls(rng, transform):
+def random_calls(rng, transform, allows_large=True):
     is_smooth, is_batch = transform in ("jvp", "vjp"), transform in ("vmap", "scan")
-    shape = arguments.random_shape(rng, allows_large=not is_smooth)
+    shape = arguments.random_shape(rng, allows_large and not is_smooth)
     shapes = [shape, *(arguments.related_shape(rng, shape) for _ in range(rng.choice([0, 1, 1, 2])))]
     usual_dtype, usual_kind = arguments.random_dtype(rng), arguments.random_kind(rng)
     calls = [{} for _ in range(rng.choice([2, 2, 3]) if is_batch or transform in ("again", "dynamic") else 1)]
@@ -188,7 +208,7 @@ def random_case(seed):
     rng = random.Random(seed)
     (transform,) = rng.choices(list(_TRANSFORMS), list(_TRANSFORMS.values()))
     is_smooth = transform in ("jvp", "vjp")
-    with quietly():
+    with quietly(), _little_memory():
         calls = random_calls(rng, transform)
         writer = Writer(rng, [arguments.build(call) for call in calls], is_smooth)
         writer.grow(rng.randint(2, 4 if transform else 5))

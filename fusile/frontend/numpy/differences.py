@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import FLOAT64
+from fusile.dialects.types import BFLOAT16, FLOAT64
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, is_sequence
 from fusile.frontend.numpy.common import axis_tuple, converted, cut, np_, operand
@@ -40,6 +40,8 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Tr
     if edge_order > 2:
         raise ValueError("'edge_order' greater than 2 not supported")
     slopes = tuple(_along(f, *pair, edge_order) for pair in zip(axes, spacings))
+    if f.dtype == BFLOAT16:  # NumPy does not know it for a float.
+        slopes = tuple(slope.astype(FLOAT64) for slope in slopes)
     return slopes[0] if len(slopes) == 1 else slopes
 
 

@@ -57,6 +57,8 @@ class _Rows:
             if self.x.kind in "fc" and not self._skips_nan:
                 is_void = is_void | (self.x != self.x).any(-1)
             result = np_.where(is_void, result.dtype.type(np.nan), result)
+            if result.kind == "c" and not self._skips_nan:  # The mean of nothing is 0 / 0 in both parts.
+                result = np_.where(self.count == 0, result.dtype.type(complex(np.nan, np.nan)), result)
         return deliver(Tracer.new(values.reshape(result.load(), leading + self._shape), scalar=True), out)
 
 

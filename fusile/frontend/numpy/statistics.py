@@ -33,7 +33,9 @@ class _Sample:
     def __init__(self, a: Any, axis: Any, dtype: Any, where: Any, skips_nan: bool) -> None:
         x = as_tracer(a)
         self.dtype: DType = as_dtype(dtype) if dtype is not None else x.dtype if x.kind in "fc" else FLOAT64
-        self.axes = axis_tuple(axis, x.ndim)
+        # NumPy skips NaN by way of `sum`, which lets a scalar have the axis 0.
+        is_lenient = skips_nan and x.dtype.kind in "fc" and not x.ndim and axis in (0, -1)
+        self.axes = axis_tuple(None if is_lenient else axis, x.ndim)
         self.mask: Any = True if where is NO_VALUE or where is True else as_mask(where)
         if skips_nan and x.dtype.kind in "fc":
             if not is_inexact(self.dtype):

@@ -157,7 +157,7 @@ def every_binade(dtype, count, rng):
 
 
 def _nearest_right_angles(dtype):
-    """In each binade, the floats that are nearest to a multiple of pi/2, from the continued fraction of ulp / (pi/2)."""
+    """In each binade, the floats nearest to a multiple of pi/2, from the continued fraction of ulp / (pi/2)."""
     info, angles, scale = np.finfo(dtype), [], 2**1400
     with mpmath.workprec(1500):
         turns = int(2 * scale / mpmath.pi)
