@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.fft
 import scipy.special
 from numpy.lib.array_utils import byte_bounds
 

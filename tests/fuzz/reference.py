@@ -16,7 +16,7 @@ import numpy as np
 from tests.fuzz.rules import PRECONDITIONS, RULES, Step, Unfit, is_inexact, widened, within
 from tests.oracle import NAMESPACE
 
-VARIABLE = re.compile(r"\b[acsvi]\d+\b")
+VARIABLE = re.compile(r"(?<![\w.'])[acsvi]\d+\b")
 """An array argument, a body's parameter, a Python number, a statement's result or a loop's index."""
 _RULED = re.compile(r"(?P<indent> *)(?:(?P<name>v\d+) = )?(?P<code>.*?)  # (?P<rules>.*)")
 

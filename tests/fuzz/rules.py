@@ -275,12 +275,22 @@ def _sensitivity(step, trials):
 @rounding_rule
 def stable(step):
     """A backward-stable method gives the exact answer for operands that are off by a few roundings for each term."""
+    return _stable_bound(step, max(max(np.shape(x), default=1) for x in step.operands))
+
+
+@rounding_rule
+def spectral(step):
+    """A fast transform rounds once in each of its passes, and spreads a NaN or an infinity in its own way."""
+    finite(step)
+    return _stable_bound(step, 2 * np.size(step.operands[0]).bit_length())
+
+
+def _stable_bound(step, terms):
     _require(all(map(_is_moderate, step.operands)))
     if step.is_complex:
         finite(step)
     working = step.round_once()
     narrowest = max(float(_limits(x).eps) for x in (step.result, *step.floats))
-    terms = max(max(np.shape(x), default=1) for x in step.operands)
     scale = max(_sensitivity(step, 2).max(initial=0), _finite_size(step.result).max(initial=0))
     integers = max((_finite_size(x).max(initial=0) for x in step.operands if not is_inexact(x)), default=0)
     return (4 * narrowest + (16 + terms) * float(working.eps)) * max(scale, integers) + step.last_place()

@@ -27,6 +27,7 @@ ROOT = Path(__file__).parents[2]
 
 NEVER_DRAWN = {
     "special.sinc": "SciPy calls np.sinc",
+    "np.from_dlpack": "NumPy exports only some layouts and dtypes, and the result is the array itself",
 }
 
 
@@ -60,7 +61,7 @@ def test_every_supported_function_is_drawn():
         text = "\n".join(map(written, dict.fromkeys(FORMS)))
     modules = {module.replace("numpy", "np").removeprefix("scipy."): module for module in MODULES}
     drawn = []
-    for name in {*re.findall(r"\b(?:np|special)(?:\.\w+)+", text), *NEVER_DRAWN}:
+    for name in {*re.findall(r"(?<![\w.])(?:np|special|fft)(?:\.\w+)+", text), *NEVER_DRAWN}:
         prefix, _, member = name.rpartition(".")
         drawn += [entry_point(getattr(importlib.import_module(modules[prefix]), member))] if prefix in modules else []
     missing = [f"{module}.{name}" for module in MODULES for name, x in supported(module).items() if x not in drawn]
