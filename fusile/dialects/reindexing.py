@@ -124,6 +124,12 @@ def slice_source(index: Index, starts: Shape, steps: tuple[int, ...]) -> Index:
     return tuple(start + step * position for position, start, step in zip(index, starts, steps))
 
 
+def _windows(x: np.ndarray, axis: int, length: int) -> np.ndarray:
+    """Unlike NumPy's function, this may give no windows."""
+    shape = (*x.shape[:axis], x.shape[axis] - length + 1, *x.shape[axis + 1 :], length)
+    return np.lib.stride_tricks.as_strided(x, shape, (*x.strides, x.strides[axis]), writeable=False)
+
+
 def _window_type(x: TensorType, axis: int, length: Size) -> TensorType:
     check_axes((axis,), len(x.shape))
     require(not is_nonnegative(length - x.shape[axis] - 1), f"a window of {length} is longer than axis {axis} of {x}")
@@ -179,7 +185,7 @@ OPS = [
         "window",
         {"axis": Kind.INT, "length": Kind.SIZE},
         _window_type,
-        lambda x, axis, length: np.lib.stride_tricks.sliding_window_view(x, length, axis),
+        _windows,
         _window_source,
     ),
 ]

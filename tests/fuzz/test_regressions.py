@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fusile.dialects.context import DEFINITIONS
 from tests.fuzz.arguments import Array
 from tests.fuzz.case import Case
 from tests.oracle import bfloat16
@@ -31,6 +32,10 @@ def test_partition_checks_nothing_if_a_symbolic_size_is_zero(target):
         ("v0 = np.gradient(a0, edge_order=2)", np.arange(4).astype(bfloat16)),
         ("v0 = np.isin(a0.T, a0)", np.ones((2, 3))),
         ("v0 = np.median(a0[a0 != 1])", np.ones(2, complex)),
+        ("v0 = fft.rfft(a0)", np.ones(2, bfloat16)),
+        ("v0 = fft.irfft2(a0)", np.ones((2, 1))),
+        ("v0 = fft.fftn(a0[0])", np.ones(2)),
+        ("v0 = np.linalg.pinv(a0)", np.ones((2, 0), int)),
         ("v0 = np.lexsort([a0, a0])", np.array(1)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0[0]])", np.ones((2, 2), bfloat16)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0])", np.ones((2, 2, 2))),
@@ -39,3 +44,7 @@ def test_partition_checks_nothing_if_a_symbolic_size_is_zero(target):
 )
 def test_odd_operands(source, argument):
     check("cpu", source, [argument])
+
+
+def test_the_interpreter_takes_a_window_that_has_no_place():
+    assert DEFINITIONS["fusile.window"].evaluate(np.ones((2, 0)), axis=1, length=1).shape == (2, 0, 1)

@@ -19,6 +19,7 @@ from fusile.frontend.numpy.common import axis_index, axis_tuple, working
 from fusile.frontend.numpy.fft.axes import KINDS, Kind, along
 from fusile.frontend.numpy.protocols import FINDERS
 from fusile.frontend.scalars import from_size
+from fusile.frontend.trace import current
 
 
 def _find(function: Any) -> Implementation | None:
@@ -35,7 +36,7 @@ def _by_id(module: ModuleType) -> dict[int, Implementation]:
 def _step(kind: Kind, x: Tracer, n: Any, axis: int, norm: Any) -> Tracer:
     if kind.takes_real and x.kind == "c":
         raise TypeError("x must be a real sequence")
-    real = working(part_dtype(x.dtype)) if x.kind in "fc" else FLOAT64
+    real = working(part_dtype(x.dtype)) if x.dtype.kind in "fc" else FLOAT64
     length = kind.length(x.sizes[axis], n)
     result = along(
         kind, x, length, axis, kind.scale(length, norm, real), real if kind.gives_real else complex_dtype(real)
@@ -76,10 +77,13 @@ def _several(kind: Kind, default_axes: tuple[int, ...] | None) -> Callable[..., 
         if kind.takes_real or kind.gives_real:
             if not steps:
                 raise ValueError("at least 1 axis must be transformed")
-            steps[-1] = (kind, *steps[-1][1:])
+            _, n, axis = steps[-1]
+            # Over several axes SciPy takes one coefficient for one point, which over one axis is an error.
+            is_single = kind.gives_real and n is None and current().equal(x.sizes[axis], 1)
+            steps[-1] = (kind, 1 if is_single else n, axis)
         for own, n, axis in steps if kind.gives_real else steps[::-1]:
             x = _step(own, x, n, axis, norm)
-        return x
+        return x[...] if x.is_scalar else x
 
     return transform
 

@@ -53,12 +53,15 @@ def _slope(found: _Arrays, inputs: _Arrays, tangents: _Arrays) -> list[Tracer]:
 
 @implements_or_folds(np.linalg.pinv)
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = NO_VALUE) -> Tracer:
+    given = as_tracer(a).dtype
     dtype, (a,) = in_double(whole(a, hermitian))
     if rcond is not None and rtol is not NO_VALUE:
         raise ValueError("`rtol` and `rcond` can't be both set.")
     if rcond is None:
         by_size = size_scalar(maximum(*a.sizes[-2:])) * np.finfo(dtype).eps
         rcond = 1e-15 if rtol is NO_VALUE else by_size if rtol is None else rtol
+    if given.kind in "biu" and not current().holds(a.sizes[-2] * a.sizes[-1] - 1):
+        dtype = given  # NumPy converts no empty matrix.
     return result(_Pseudoinverse(a, rcond).matrix(), dtype)
 
 
