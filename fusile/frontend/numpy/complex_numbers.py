@@ -91,7 +91,8 @@ implements(np.isrealobj)(lambda x: not iscomplexobj(x))
 
 @implements(np.iscomplex)
 def iscomplex(x: Any) -> Tracer:
-    return as_tracer(x).imag != 0
+    x = as_tracer(x)
+    return x.imag != 0 if x.kind == "c" else np_.zeros(x.shape, bool)[()]
 
 
 @implements(np.isreal)

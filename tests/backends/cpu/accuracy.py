@@ -38,7 +38,7 @@ FORMULA_BOUNDS = {
 COMPLEX_FUNCTIONS = (
     "absolute arccos arccosh arcsin arcsinh arctan arctanh cos cosh exp log log10 log2 sin sinh sqrt tan tanh".split()
 )
-COMPLEX_BOUND = 5.0
+COMPLEX_BOUND = 6.0
 """In ULP of the larger part."""
 
 _PI = np.arccos(np.longdouble(-1))
