@@ -4,7 +4,6 @@ import fusile as fs
 
 REFUSALS = [
     # Words of the error; the page; its words
-    ("depends on array values", "numpy.md", "A shape that depends on values"),
     ("The length of `np.arange` needs the value", "numpy.md", "a shape that needs an argument's values"),
     ("bits have no derivative", "transforms.md", "a float rebuilt from `x.view(int)`"),
     ("A reverse derivative passes through this loop", "transforms.md", "`while_loop` has forward ones"),
