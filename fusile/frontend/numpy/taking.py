@@ -111,7 +111,8 @@ def _strides(shape: Shape, order: str) -> Shape:
 def apply_over_axes(func: Any, a: Any, axes: Any) -> Tracer:
     x = as_tracer(a)
     for axis in axes if is_sequence(axes) else (axes,):
-        y = as_tracer(func(x, axis := axis_index(axis, x.ndim)))
+        axis = axis + x.ndim if axis < 0 else axis
+        y = as_tracer(func(x, axis))
         if y.ndim not in (x.ndim, x.ndim - 1):
             raise ValueError("function is not returning an array of the correct shape")
         x = y if y.ndim == x.ndim else np_.expand_dims(y, axis)
