@@ -59,9 +59,9 @@ def written(form):
 def test_every_supported_function_is_drawn():
     with quietly():
         text = "\n".join(map(written, dict.fromkeys(FORMS)))
-    modules = {module.replace("numpy", "np").removeprefix("scipy."): module for module in MODULES}
+    modules = {module.replace("numpy", "np").replace("scipy.special", "special"): module for module in MODULES}
     drawn = []
-    for name in {*re.findall(r"(?<![\w.])(?:np|special|fft)(?:\.\w+)+", text), *NEVER_DRAWN}:
+    for name in {*re.findall(r"(?<![\w.])(?:np|special|scipy)(?:\.\w+)+", text), *NEVER_DRAWN}:
         prefix, _, member = name.rpartition(".")
         drawn += [entry_point(getattr(importlib.import_module(modules[prefix]), member))] if prefix in modules else []
     missing = [f"{module}.{name}" for module in MODULES for name, x in supported(module).items() if x not in drawn]
