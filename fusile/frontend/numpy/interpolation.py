@@ -11,9 +11,9 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.algorithms import pick
-from fusile.frontend.numpy.binning import bin_of
 from fusile.frontend.numpy.common import check_cast, converted, from_parts, np_, size_scalar
 from fusile.frontend.numpy.constants import implements_or_folds
+from fusile.frontend.numpy.statistics.binning import bin_of
 from fusile.frontend.trace import current
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusile as fs
-from fusile.frontend.numpy.order_statistics import _exchanges
+from fusile.frontend.numpy.statistics.order_statistics import _exchanges
 from tests.oracle import check, check_misuses, check_refusals, check_table, edge_values, sample
 
 RNG = np.random.default_rng(0)

@@ -1,3 +1,12 @@
-"""`np.linalg`'s factorisations, as loops over arrays of fixed shape. Leading axes are a stack of matrices."""
+"""`np.linalg`. Its factorisations are loops over arrays of fixed shape, and leading axes are a stack of matrices."""
 
-from fusile.frontend.numpy.linalg import cholesky, eigenvalues, householder, least_squares, singular_values, systems  # noqa: F401
+from fusile.frontend.numpy.linalg import (  # noqa: F401
+    cholesky,
+    cross,
+    eigenvalues,
+    householder,
+    least_squares,
+    norms,
+    singular_values,
+    systems,
+)

@@ -23,7 +23,7 @@ from fusile.frontend.numpy.linalg.operands import (
     result,
     square,
 )
-from fusile.frontend.numpy.order_statistics import halfway
+from fusile.frontend.numpy.statistics.order_statistics import halfway
 
 _TINY = 1e-300
 

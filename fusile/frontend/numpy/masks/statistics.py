@@ -26,7 +26,7 @@ from fusile.frontend.numpy.masks.selection import (
     rule,
     selections_in,
 )
-from fusile.frontend.numpy.quantiles import Padded
+from fusile.frontend.numpy.statistics.quantiles import Padded
 
 
 @keyword_rule("median nanmedian nanquantile nanpercentile", False)

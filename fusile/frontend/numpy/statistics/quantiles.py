@@ -15,8 +15,8 @@ from fusile.frontend.arrays.convert import as_tracer, weak_type
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.common import NO_VALUE, axis_tuple, converted, deliver, np_, promoted, size_scalar, working
 from fusile.frontend.numpy.constants import implements_or_folds
-from fusile.frontend.numpy.order_statistics import neighbours
-from fusile.frontend.numpy.statistics import weights_along
+from fusile.frontend.numpy.statistics.moments import weights_along
+from fusile.frontend.numpy.statistics.order_statistics import neighbours
 from fusile.frontend.trace import current
 
 

@@ -14,7 +14,6 @@ from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, is_sequence, to_size
 from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.algorithms import branch, filled, pick, placed, stored
-from fusile.frontend.numpy.binning import bin_among_equals, bin_of
 from fusile.frontend.numpy.common import (
     check_cast,
     converted,
@@ -25,6 +24,7 @@ from fusile.frontend.numpy.common import (
     size_scalar,
 )
 from fusile.frontend.numpy.constants import are_known, folded, implements_or_folds
+from fusile.frontend.numpy.statistics.binning import bin_among_equals, bin_of
 from fusile.frontend.scalars import from_size
 from fusile.frontend.trace import current, fail
 
