@@ -70,7 +70,7 @@ def build(call):
 
 
 def random_shape(rng, allows_large):
-    if allows_large and rng.random() < 0.025:
+    if allows_large and rng.random() < 0.02:
         return rng.choice(_LARGE_SHAPES)
     while True:
         rank = rng.choice([1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 4])

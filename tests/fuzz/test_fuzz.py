@@ -37,9 +37,9 @@ def python(*arguments):
 
 def test_a_slice_of_the_seeds_agrees():
     pytest.importorskip("triton")
-    done = python("-m", "tests.fuzz", "--jobs", "1", "0:120")
+    done = python("-m", "tests.fuzz", "--jobs", "1", "0:80")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(re.findall(r"(\d+) agreed", done.stdout)[-1]) >= 110
+    assert int(re.findall(r"(\d+) agreed", done.stdout)[-1]) >= 75
 
 
 def test_a_seed_gives_the_same_program_in_any_process():

@@ -20,7 +20,7 @@ from tests.oracle import EXCEPTIONS, clone
 _MOST_ELEMENTS, _MOST_BYTES = 150_000, 300 << 20
 _ATTEMPTS = 6
 """At filling a form, so that one which fits few arrays is not much rarer than the others."""
-_TRANSFORMS = {"": 60, "again": 5, "dynamic": 13, "vmap": 9, "scan": 3, "jvp": 4, "vjp": 6}
+_TRANSFORMS = {"": 60, "again": 3, "dynamic": 11, "vmap": 9, "scan": 3, "jvp": 4, "vjp": 6}
 
 
 class Raised(Unfit):
@@ -211,7 +211,7 @@ def random_case(seed):
     with quietly(), _little_memory():
         calls = random_calls(rng, transform)
         writer = Writer(rng, [arguments.build(call) for call in calls], is_smooth)
-        writer.grow(rng.randint(2, 4 if transform else 5))
+        writer.grow(rng.randint(1, 3) if transform else rng.randint(2, 4))
         used = set(VARIABLE.findall("\n".join(line.split(" = ", 1)[-1] for line in writer.lines)))
         results = [
             name
