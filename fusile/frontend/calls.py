@@ -35,6 +35,7 @@ from fusile.frontend import (
 from fusile.frontend.arrays import Tracer, known_value, wrap_known
 from fusile.frontend.numpy import lookup
 from fusile.frontend.numpy.polynomials import POLYNOMIALS, evaluate_polynomial
+from fusile.frontend.numpy.protocols import are_known
 from fusile.frontend.outside import Captured, Outside, Source
 from fusile.frontend.places import is_library_class, user_place
 from fusile.frontend.private import is_users, private_copy
@@ -135,7 +136,7 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         if all(type(argument) in (Scalar, *NUMBERS) for argument in args):
             return replay(function, *args)
     if package == "scipy" and type(getattr(function, "__func__", function)) is FunctionType:
-        if libraries.is_unknown((args, kwargs)):
+        if not are_known(args, kwargs):
             return libraries.enter(function, repeatable.name_of(function), _private, *args, **kwargs)
     if package in _TRANSPARENT:
         return _call_transparent(function, package, args, kwargs)

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
 
 from fusile.dialects.types import INT64
 from fusile.errors import Error, TraceError, make_error
-from fusile.frontend.arrays import Tracer, known, values
+from fusile.frontend.arrays import values
+from fusile.frontend.numpy.protocols import are_known, arrays_in
 from fusile.frontend.trace import current, fail
 
 _FIX = "write it with the functions in docs/functions.md, or call it outside the compiled function."
@@ -29,22 +30,10 @@ class Visit:
     """Whether SciPy has been told that it cannot read an array."""
 
 
-def _arrays(value: Any) -> Iterator[Tracer]:
-    if issubclass(type(value), Tracer):
-        yield value
-    for item in value.values() if type(value) is dict else value if type(value) in (list, tuple) else ():
-        yield from _arrays(item)
-
-
-def is_unknown(value: Any) -> bool:
-    """Whether it is, or holds, an array whose values only the program has."""
-    return any(type(x) is not Tracer or not known.is_known(x.load()) for x in _arrays(value))
-
-
 def is_lazy(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether a library asks if an array's values are out of reach, and they are. Many have a copy of that function."""
     asks = type(function) is FunctionType and function.__name__ == "is_lazy_array"
-    if not (asks and "array_api_compat" in function.__module__ and is_unknown(args)):
+    if not (asks and "array_api_compat" in function.__module__) or are_known(args):
         return False
     if visit := current().library:
         visit.is_lazy = True
@@ -81,7 +70,7 @@ def enter(function: Any, name: str, rewritten: Callable[[Any], Any], /, *args: A
 
 def _require_nan_kept(name: str, arguments: Any, result: Any) -> None:
     """SciPy looks for NaN before it computes, unless the array is lazy. So a NaN that vanishes gives a wrong answer."""
-    given, made = ([(x != x).any() for x in _arrays(group) if x.kind in "fc"] for group in (arguments, result))
+    given, made = ([(x != x).any() for x in arrays_in([group]) if x.kind in "fc"] for group in (arguments, result))
     if given:
         failed = functools.reduce(operator.and_, map(operator.invert, made), functools.reduce(operator.or_, given))
         cause = f"`{name}` was given a NaN, for which SciPy has a rule that it does not apply to traced arrays."

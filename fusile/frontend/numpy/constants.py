@@ -6,6 +6,7 @@ Python can then read the result, as in `int(np.linalg.det(np.eye(3)))`, which it
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,15 +17,16 @@ from fusile.frontend.scalars import Scalar
 
 
 def implements_or_folds(function: Any) -> Callable[[F], F]:
-    """`implements`, for a function that writes to no operand unless a keyword says so."""
+    """`implements`, for a function that writes to no operand unless `out` or `overwrite_input` says so."""
 
     def register(implementation: F) -> F:
         @functools.wraps(implementation)
         def choose(*arguments: Any, **keywords: Any) -> Any:
-            writes = "out" in keywords or "overwrite_input" in keywords
-            if writes or not _is_fixed([*arguments, *keywords.values()]):
-                return implementation(*arguments, **keywords)
-            return folded(function, *arguments, **keywords)
+            if _is_fixed([*arguments, *keywords.values()]):
+                positional = list(inspect.signature(implementation).parameters)[: len(arguments)]
+                if {"out", "overwrite_input"}.isdisjoint([*positional, *keywords]):
+                    return folded(function, *arguments, **keywords)
+            return implementation(*arguments, **keywords)
 
         implements(function)(choose)
         return implementation
@@ -35,10 +37,6 @@ def implements_or_folds(function: Any) -> Callable[[F], F]:
 def folded(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """NumPy's own result for known operands. The sizes and Python numbers that they depend on are specialised."""
     return on_known_values(f"`{function.__name__}`", function, arguments, keywords)
-
-
-def are_known(*arrays: Tracer | None) -> bool:
-    return all(x is None or known.is_known(x.load()) for x in arrays)
 
 
 def _is_fixed(item: Any) -> bool:

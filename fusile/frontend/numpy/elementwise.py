@@ -13,6 +13,10 @@ from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy.common import converted, deliver, from_parts, np_, result_dtype, working
+from fusile.frontend.numpy.constants import implements_or_folds
+
+_ASYMPTOTIC, _SERIES_TERMS, _ASYMPTOTIC_TERMS = 20, 35, 25
+"""From where `i0` takes its asymptotic expansion, and the terms that give float64's digits on either side."""
 
 
 @implements(np.round, np.around, method="round")
@@ -48,3 +52,26 @@ def sinc(x: Any) -> Tracer:
     return converted(
         np_.where((abs(square) if x.kind == "c" else square) < 0.01, series, np_.sin(angle) / angle)[()], dtype
     )
+
+
+@implements_or_folds(np.i0)
+def i0(x: Any) -> Tracer:
+    """The Bessel function of Kaiser's window. Both sums have only positive terms."""
+    x = as_tracer(x)
+    if x.kind == "c":
+        raise TypeError("i0 not supported for complex values")
+    dtype = x.dtype if x.dtype.kind == "f" else FLOAT64
+    size = abs(converted(x, FLOAT64))
+    is_small = size < _ASYMPTOTIC
+    small, large = np_.where(is_small, size, 0), np_.where(is_small, _ASYMPTOTIC, size)
+    series = _nested(small * small / 4, [1 / k**2 for k in range(1, _SERIES_TERMS)])
+    expansion = _nested(1 / large, [(2 * k - 1) ** 2 / (8 * k) for k in range(1, _ASYMPTOTIC_TERMS)])
+    return converted(np_.where(is_small, series, np_.exp(large) * expansion / np_.sqrt(2 * np.pi * large)), dtype)
+
+
+def _nested(x: Tracer, ratios: list[float]) -> Any:
+    """The power series that starts at 1, each of whose coefficients is so many times the one before."""
+    total: Any = 1
+    for ratio in reversed(ratios):
+        total = 1 + x * ratio * total
+    return total

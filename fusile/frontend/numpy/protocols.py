@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType
 from typing import Any
 
@@ -79,19 +79,23 @@ def _array_function(_: Tracer, function: Any, types: Any, arguments: tuple[Any, 
 
 def on_known_values(name: str, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """NumPy itself can run any function of arrays that were made inside the traced one. The result is a constant."""
-    if not are_known(arguments, keywords):
+    if "out" in keywords or not are_known(arguments, keywords):
         raise value_dependent(f"the result of {name}") if function in _VALUE_DEPENDENT else unsupported(name)
     return _wrapped(function(*_unwrapped(arguments), **{key: _unwrapped(item) for key, item in keywords.items()}))
 
 
-def are_known(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    return "out" not in keywords and _is_known([arguments, list(keywords.values())])
+def arrays_in(items: Iterable[Any]) -> Iterator[Tracer]:
+    """The traced arrays among `items`, and in its lists, tuples and dicts."""
+    for item in items:
+        if issubclass(kind := type(item), Tracer):
+            yield item
+        elif kind is dict or issubclass(kind, list | tuple):
+            yield from arrays_in(item.values() if kind is dict else item)
 
 
-def _is_known(item: Any) -> bool:
-    if isinstance(item, Tracer):
-        return type(item) is Tracer and known.is_known(item.load())
-    return not isinstance(item, list | tuple) or all(map(_is_known, item))
+def are_known(*items: Any) -> bool:
+    """Whether they hold no array whose values only the program has."""
+    return all(type(x) is Tracer and known.is_known(x.load()) for x in arrays_in(items))
 
 
 def _unwrapped(item: Any) -> Any:

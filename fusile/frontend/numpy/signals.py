@@ -1,4 +1,4 @@
-"""`convolve` and `correlate`, as sums over windows; and the Bessel function of Kaiser's window."""
+"""`convolve` and `correlate`, as sums over windows."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, part_dtype
+from fusile.dialects.types import BOOL, FLOAT32, part_dtype
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer
 from fusile.frontend.numpy.common import converted, cut, np_, positions, working
@@ -18,8 +18,6 @@ from fusile.frontend.trace import current
 
 _LONG_TAPS, _MOST_BANDS = 1024, 3
 """More bands mask fewer products, but each has kernels of its own."""
-_ASYMPTOTIC, _SERIES_TERMS, _ASYMPTOTIC_TERMS = 20, 35, 25
-"""From where `i0` takes its asymptotic expansion, and the terms that give float64's digits on either side."""
 
 
 @implements_or_folds(np.convolve)
@@ -98,26 +96,3 @@ def _triangles(square: Tracer) -> Tracer:
 
 def _windows(x: Tracer, length: Size) -> Tracer:
     return Tracer.new(values.op("window", x.load(), axis=0, length=length))
-
-
-@implements_or_folds(np.i0)
-def i0(x: Any) -> Tracer:
-    """Both sums have only positive terms."""
-    x = as_tracer(x)
-    if x.kind == "c":
-        raise TypeError("i0 not supported for complex values")
-    dtype = x.dtype if x.dtype.kind == "f" else FLOAT64
-    size = abs(converted(x, FLOAT64))
-    is_small = size < _ASYMPTOTIC
-    small, large = np_.where(is_small, size, 0), np_.where(is_small, _ASYMPTOTIC, size)
-    series = _nested(small * small / 4, [1 / k**2 for k in range(1, _SERIES_TERMS)])
-    expansion = _nested(1 / large, [(2 * k - 1) ** 2 / (8 * k) for k in range(1, _ASYMPTOTIC_TERMS)])
-    return converted(np_.where(is_small, series, np_.exp(large) * expansion / np_.sqrt(2 * np.pi * large)), dtype)
-
-
-def _nested(x: Tracer, ratios: list[float]) -> Any:
-    """The power series that starts at 1, each of whose coefficients is so many times the one before."""
-    total: Any = 1
-    for ratio in reversed(ratios):
-        total = 1 + x * ratio * total
-    return total

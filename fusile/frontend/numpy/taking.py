@@ -25,7 +25,7 @@ from fusile.frontend.numpy.common import (
     resized,
     size_scalar,
 )
-from fusile.frontend.trace import current
+from fusile.frontend.trace import current, turns
 
 
 def _indices(indices: Any) -> Tracer:
@@ -121,14 +121,14 @@ def apply_over_axes(func: Any, a: Any, axes: Any) -> Tracer:
 
 @implements(np.apply_along_axis)
 def apply_along_axis(func1d: Any, axis: Any, arr: Any, *args: Any, **kwargs: Any) -> Tracer:
-    """Like any Python loop, this unrolls."""
+    """Like any Python loop, this is traced turn by turn, and then rolled."""
     x = as_tracer(arr)
     axis = axis_index(axis, x.ndim)
     rows = np_.moveaxis(x, axis, -1)
     outer = tuple(map(current().specialize, rows.sizes[:-1]))
     if 0 in outer:
         raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
-    results = [as_tracer(func1d(rows[index], *args, **kwargs)).copy() for index in np.ndindex(outer)]
+    results = [as_tracer(func1d(rows[index], *args, **kwargs)).copy() for index in turns(list(np.ndindex(outer)))]
     first = results[0]
     stacked = np_.stack(results, dtype=first.dtype, casting="unsafe").reshape(outer + first.shape)
     return np_.moveaxis(stacked, range(len(outer), stacked.ndim), range(axis, axis + first.ndim))

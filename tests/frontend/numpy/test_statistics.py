@@ -38,6 +38,7 @@ def test_quantiles(target):
         np.nanmedian(holes, 1, keepdims=True), np.median(e, 0), np.median(e, 1)
         np.quantile(f, p, (0, 2)), np.percentile(long, [5, 50], axis=1), np.nanquantile(holes, q, 1)
         int(np.median(np.arange(5))) + a
+        o = np.zeros(2); np.median(np.arange(4.0).reshape(2, 2), 0, o); o + p
     """
     check_table(table, layout=False, **ARRAYS)
 

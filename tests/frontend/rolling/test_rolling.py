@@ -54,6 +54,10 @@ def test_a_stencil_on_an_argument_has_numpys_very_bits_and_copies_only_margins()
     assert not copies_in_loops(program)
 
 
+def test_the_rows_of_apply_along_axis_are_turns():
+    rolled(lambda x: np.apply_along_axis(lambda row: row[::-1] * row.sum(), 1, x), sample((4, 5, 10)))
+
+
 def test_sizes_may_be_symbolic(target):
     jitted = fs.jit(lambda u: heat(u, 9), dynamic={"u": {0: "N"}})
     for rows in (7, 3, 2):

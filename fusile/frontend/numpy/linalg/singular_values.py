@@ -14,7 +14,7 @@ from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import unsupported
 from fusile.frontend.numpy.algorithms import filled, with_no_slope, with_slope
 from fusile.frontend.numpy.common import converted, np_, size_scalar, without_derivative
-from fusile.frontend.numpy.constants import are_known, folded, implements_or_folds
+from fusile.frontend.numpy.constants import folded, implements_or_folds
 from fusile.frontend.numpy.linalg.eigenvalues import bisected
 from fusile.frontend.numpy.linalg.householder import bidiagonal
 from fusile.frontend.numpy.linalg.jacobi import decomposed
@@ -30,6 +30,7 @@ from fusile.frontend.numpy.linalg.operands import (
     square,
 )
 from fusile.frontend.numpy.linalg.systems import solved
+from fusile.frontend.numpy.protocols import are_known
 from fusile.frontend.scalars import concrete
 from fusile.frontend.trace import current, fail
 

@@ -23,7 +23,7 @@ def _finds(function: Any, method: str | None = None) -> Any:
 
     def register(implementation: Implementation) -> Implementation:
         def call(*arguments: Any, **keywords: Any) -> Any:
-            if are_known(arguments, keywords):
+            if "out" not in keywords and are_known(arguments, keywords):
                 return on_known_values(function.__name__, function, arguments, keywords)
             return implementation(*arguments, **keywords)
 
@@ -131,11 +131,10 @@ def unique(
 def _register_unique(name: str, fields: tuple[str, ...]) -> None:
     """The Array API's forms, which keep NaNs apart and name their results."""
     function = getattr(np, name)
-    named = type(function(np.empty(0)))
 
     def implementation(x: Any, /) -> Any:
         found = unique(x, *(field in fields for field in ("index", "inverse", "counts")), equal_nan=False)
-        return named(*found) if fields else found
+        return type(function(np.empty(0)))(*found) if fields else found
 
     _finds(function)(implementation)
 

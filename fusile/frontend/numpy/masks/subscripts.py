@@ -295,7 +295,7 @@ def _take_along_axis(plain: Implementation, arr: Any, indices: Any, axis: Any = 
     return x[tuple(index if k == axis else own[(..., *[None] * (x.ndim - 1 - k))] for k, own in enumerate(ranks))]
 
 
-@rule("delete", lambda arguments: selections_in(arguments) or not are_known(tuple(arguments[1:2]), {}))
+@rule("delete", lambda arguments: selections_in(arguments) or not are_known(arguments[1:2]))
 def _delete(plain: Implementation, arr: Any, obj: Any, axis: Any = None) -> Tracer:
     x, axis = along(arr, axis)
     extent = parts(x)[1][axis]

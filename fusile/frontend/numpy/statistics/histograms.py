@@ -23,7 +23,8 @@ from fusile.frontend.numpy.common import (
     promoted,
     size_scalar,
 )
-from fusile.frontend.numpy.constants import are_known, folded, implements_or_folds
+from fusile.frontend.numpy.constants import folded, implements_or_folds
+from fusile.frontend.numpy.protocols import are_known
 from fusile.frontend.numpy.statistics.binning import bin_among_equals, bin_of
 from fusile.frontend.scalars import from_size
 from fusile.frontend.trace import current, fail
