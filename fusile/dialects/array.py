@@ -21,6 +21,8 @@ from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, Shape, TensorType
 OVERWRITING = ("replace", "any")
 """A scatter's ways to ignore the old value. Of updates to one place the last stays, or any one of them does."""
 
+SORTS = ("argsort", "sort", "argselect")
+
 
 def _elementwise(row: Elementwise) -> OpDef:
     def infer(*operands: TensorType) -> TensorType:
@@ -130,6 +132,20 @@ def _cumulate(x: Any, combine: str, axis: int) -> Any:
 def _argsort_type(x: TensorType, axis: int) -> TensorType:
     reindexing.check_axes((axis,), len(x.shape))
     return TensorType(x.shape, INT64)
+
+
+def _argsort(x: Any, axis: int) -> Any:
+    return np.argsort(_comparable(x), axis, kind="stable")
+
+
+def _sort_type(x: TensorType, axis: int, run: Size) -> TensorType:
+    return TensorType(_argsort_type(x, axis).shape, x.dtype)
+
+
+def _argselect_type(x: TensorType, axis: int, start: Size, count: Size) -> TensorType:
+    shape = _argsort_type(x, axis).shape
+    reindexing.check_region(shape[axis : axis + 1], (start,), (1,), (count,))
+    return TensorType((*shape[:axis], count, *shape[axis + 1 :]), INT64)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -282,12 +298,22 @@ _STRUCTURED = [
     # Folds from the left, and keeps each partial result.
     OpDef("cumulate", ("x",), _cumulate_type, _ALONG_AXIS, _cumulate),
     # The stable order, with NaN last. A sort is a gather by it.
+    OpDef("argsort", ("x",), _argsort_type, {"axis": Kind.INT}, _argsort),
+    # That gather. Unless `run` is 0 it is a multiple of `tile.SORT_PADDING`, and stretches so long are sorted already.
     OpDef(
-        "argsort",
+        "sort",
         ("x",),
-        _argsort_type,
-        {"axis": Kind.INT},
-        lambda x, axis: np.argsort(_comparable(x), axis, kind="stable"),
+        _sort_type,
+        {"axis": Kind.INT, "run": Kind.SIZE},
+        lambda x, axis, run: np.take_along_axis(x, _argsort(x, axis), axis),
+    ),
+    # A stretch of that order. Only `decompose` makes this and `sort`, for a CPU.
+    OpDef(
+        "argselect",
+        ("x",),
+        _argselect_type,
+        {"axis": Kind.INT, "start": Kind.SIZE, "count": Kind.SIZE},
+        lambda x, axis, start, count: _argsort(x, axis).take(range(start, start + count), axis),
     ),
     # A two-operand einsum in which no label repeats within a part, or appears in only one.
     OpDef("contract", ("lhs", "rhs"), _contract_type, {"subscripts": Kind.TEXT}, _contract),

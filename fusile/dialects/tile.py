@@ -38,6 +38,9 @@ from fusile.dialects.types import (
 
 Axes = tuple[tuple[str, int], ...]
 
+SORT_PADDING = 256
+"""Elements past a row's end that `sort` may use, so that it works in whole vectors."""
+
 GRID = "tile.grid"
 """On a kernel: how many programs there are along each axis."""
 CYCLES = "tile.cycles"
@@ -190,7 +193,12 @@ def _direct_dot(lhs: Type, rhs: Type, accumulator: Type, **method: Any) -> Block
     return result
 
 
-def _argsort(keys: Type, order: Type, length: Size) -> None:
+def _sort(keys: Type, result: Type, length: Size, run: Size) -> None:
+    require(_element(keys) == _element(result), "the keys and the result must have one dtype")
+    require(_element(keys).itemsize >= 4, "keys must have 32 or 64 bits")
+
+
+def _argsort(keys: Type, order: Type, **sizes: Size) -> None:
     require(_element(keys).name in ("uint32", "uint64"), "keys must be uint32 or uint64")
     require(_element(order) == INT64, "the order must be int64")
 
@@ -256,6 +264,17 @@ _KERNEL_OPS = [
     OpDef("scratch", (), _buffer, {"dtype": Kind.DTYPE, "length": Kind.SIZE}),
     # Fills `order` with the stable order of `keys`, which it may overwrite.
     OpDef("argsort", ("keys", "order"), _argsort, {"length": Kind.SIZE}, has_result=False),
+    # The same for `count` ranks from `start` on. Both buffers are twice `length`, and this `order` is three times.
+    OpDef(
+        "argselect",
+        ("keys", "order"),
+        _argsort,
+        dict.fromkeys(("length", "start", "count"), Kind.SIZE),
+        has_result=False,
+    ),
+    # Sorts numbers into `result`. `keys` has `SORT_PADDING` more than `length`, and `result` twice as many as that.
+    # `run` is that of the array op.
+    OpDef("sort", ("keys", "result"), _sort, {"length": Kind.SIZE, "run": Kind.SIZE}, has_result=False),
 ]
 
 _PLAN_OPS = [

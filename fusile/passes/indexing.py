@@ -153,4 +153,8 @@ def step_from_root(op: Op, index: Index, variables: Variables) -> tuple[Index, S
         target, names = variables.indirect(op, index)
         position = Access(index[: len(type_of(op.operands[2]).shape)])
         return target, Step([Access(index), *[position] * len(names)], indirect=names)
+    if op.name == "argselect":
+        axis = op.attributes["axis"]
+        row, bound = variables.sweep([type_of(op.operands[0]).shape[axis]], index)
+        return index, Step([Access((*index[:axis], *row, *index[axis + 1 :]))], bound)
     return index, Step([Access(index)])

@@ -98,6 +98,8 @@ CASES = {
     "argreduce": [([GRID], {"combine": "minimum", "axis": 0})],
     "cumulate": [([GRID], {"combine": "subtract", "axis": 1})],
     "argsort": [([GRID], {"axis": 0})],
+    "sort": [([GRID], {"axis": 0, "run": 0})],
+    "argselect": [([GRID], {"axis": 1, "start": 1, "count": 2})],
     "contract": [
         ([GRID, floats(4)], {"subscripts": "ab,b->a"}),
         ([floats(2, 3, 4), floats(4, 2, 5)], {"subscripts": "bik,kbj->jbi"}),

@@ -111,6 +111,7 @@ CASES = {
     ],
     "argreduce": [case(X, combine="maximum", axis=1)],
     "argsort": [case(X, axis=1)],
+    "argselect": [case(X, axis=1, start=1, count=2)],
     "cumulate": [
         *(case(floats(2, 3), combine=combine, axis=1) for combine in COMBINES),
         case(WITH_ZEROS, combine="multiply", axis=1),
@@ -124,8 +125,8 @@ CASES = {
         case(X, WITH_ZEROS.reshape(2, 2, 3), REPEATED, axes=(1,), combine="multiply"),
     ],
 }
-NOT_BY_DIFFERENCES = {"stop_gradient", "bitcast", "check", "complex", "real", "imag"}
-"""test_derivatives.py and test_complex.py, in tests/frontend/transforms, have these."""
+NOT_BY_DIFFERENCES = {"stop_gradient", "bitcast", "check", "complex", "real", "imag", "sort"}
+"""test_derivatives.py and test_complex.py, in tests/frontend/transforms, have these. `sort` comes after them."""
 
 
 def takes_floats(name):

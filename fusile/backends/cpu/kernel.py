@@ -21,7 +21,9 @@ from fusile.backends.cpu.indices import evaluate, larger, smaller
 from fusile.backends.cpu.interior import find_interior
 from fusile.backends.cpu.loops import Loop, ScratchPlan, flattened, read_body, sweep
 from fusile.backends.cpu.records import find_records
+from fusile.backends.cpu.sorting import lower_sort
 from fusile.dialects import reading
+from fusile.dialects.array import SORTS
 from fusile.dialects.opdef import Kind
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, product, symbols_of
@@ -103,10 +105,8 @@ class _Lowering:
                 scope.values[op.result] = scope.values[op.operands[0]]
             elif op.name == "prefetch":
                 scope.prefetch(op)
-            elif op.name == "argsort":
-                keys, order = (scope.values[operand] for operand in op.operands)
-                length = evaluate(scope.emit, op.attributes["length"], scope.symbols)
-                scope.emit.call(f"fusile_argsort{8 * type_of(op.operands[0]).dtype.itemsize}", [keys, order, length])
+            elif op.name in SORTS:
+                lower_sort(op, scope)
             else:
                 scope.compute(op)
 

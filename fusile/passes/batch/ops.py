@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mlir import ir
 
-from fusile.dialects.array import OPS
+from fusile.dialects.array import OPS, SORTS
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Op
@@ -150,7 +150,7 @@ RULES: dict[str, Callable[..., ir.Value]] = {
         _on_rows(lambda size, **_: {}),
     ),
     **dict.fromkeys(
-        ["window", "concatenate", "argreduce", "cumulate", "argsort"],
+        ["window", "concatenate", "argreduce", "cumulate", *SORTS],
         _on_rows(lambda size, axis, **_: {"axis": axis + 1}),
     ),
     "broadcast": _on_rows(lambda size, shape, axes: {"shape": (size, *shape), "axes": (0, *_after_batch(axes))}),

@@ -12,6 +12,7 @@ from fusile.passes import simplify
 from fusile.passes.decompose.contractions import split_contraction, sum_products, transpose_once
 from fusile.passes.decompose.joins import write_parts
 from fusile.passes.decompose.loops import Loops
+from fusile.passes.decompose.orders import Orders, share_long_sort
 from fusile.passes.decompose.panels import pack_before_loop
 from fusile.passes.decompose.scatters import unorder_scatter
 from fusile.passes.decompose.sorts import merge_sorted_runs
@@ -49,6 +50,10 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["argsort"].append(partial(merge_sorted_runs, target=target))
     else:
         rules["argreduce"].append(search_best_chunk)
+        orders = Orders(module)
+        rules["argsort"].append(orders.select_ranks)
+        rules["gather"].append(orders.sort_values)
+        rules["sort"].append(partial(share_long_sort, target=target))
         rules["contract"] += [accumulate_in_float32, convolution.split_long_sum]
         of_matrices: list[Rule] = [partial(rule, target=target) for rule in (sum_products, split_contraction)]
         of_matrices += [partial(pack_before_loop, target=target), transpose_once]

@@ -12,7 +12,7 @@ from fusile.dialects.control import Call, Control, If, Scan, While
 from fusile.dialects.reading import Function, Op, Step, type_of
 from fusile.dialects.types import BOOL, is_inexact
 
-FLAT = ("floor", "ceil", "trunc", "rint", "floor_divide", "stop_gradient", "argreduce", "argsort")
+FLAT = ("floor", "ceil", "trunc", "rint", "floor_divide", "stop_gradient", "argreduce", "argsort", "argselect")
 """The ops whose slope is 0 wherever they have one."""
 
 _DATA = {"where": slice(1, 3), "gather": slice(1), "scatter": slice(2), "copysign": slice(1)}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from fusile.dialects.array import SORTS
 from fusile.dialects.reading import Op
 from fusile.dialects.reindexing import Index
 from fusile.dialects.sizes import name_of
@@ -20,7 +21,7 @@ Loops = tuple[tuple[str, int], ...]
 TILES = "<tiles>"
 """The loop around a contraction's operand, which is read once for each tile along the other operand."""
 
-_OWN_KERNEL = {"update_slice": "update", "scatter": "scatter", "cumulate": "cumulate", "argsort": "sort"}
+_OWN_KERNEL = {"update_slice": "update", "scatter": "scatter", "cumulate": "cumulate"} | dict.fromkeys(SORTS, "sort")
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from fusile.dialects.array import split_subscripts
+from fusile.dialects.array import SORTS, split_subscripts
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.reindexing import flatten
@@ -85,7 +85,7 @@ class Policy:
         return {
             "scatter": "it is written in place",
             "cumulate": "each of its elements needs the one before",
-            "argsort": "a sort needs its whole row",
+            **dict.fromkeys(SORTS, "a sort needs its whole row"),
         }.get(op.name)
 
     def refusal(self, op: Op, uses: Sequence[Use]) -> str | None:

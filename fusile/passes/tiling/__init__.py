@@ -221,4 +221,4 @@ def _signature(nest: Nest) -> Hashable:
         )
         for node in nest.nodes
     )
-    return nodes, nest.serial, tuple(nest.scratch), nest.atomic, nest.whole
+    return nodes, nest.serial, tuple(nest.scratch), nest.sort, nest.atomic, nest.whole

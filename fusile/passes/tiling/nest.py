@@ -12,7 +12,7 @@ from typing import Any
 
 from mlir import ir
 
-from fusile.dialects.array import OVERWRITING
+from fusile.dialects.array import OVERWRITING, SORTS
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.reindexing import Index, flatten
@@ -22,7 +22,7 @@ from fusile.dialects.types import BOOL, FLOAT32, HALVES, INT64, DType, Shape, co
 from fusile.passes import fused
 from fusile.passes.indexing import IN_PLACE, Access, Step, Variables, step_back, step_from_root
 from fusile.passes.target import GpuTarget, Target
-from fusile.passes.tiling.sort_keys import sort_key
+from fusile.passes.tiling.sort_keys import sort_memory
 
 SUMS = ("reduce", "argreduce", "contract")
 """The kinds of node that bind loop variables."""
@@ -58,6 +58,8 @@ class Nest:
     """The loops of a scatter, cumulate or sort whose order matters."""
     scratch: list[tuple[DType, Size]] = field(default_factory=list)
     """Buffers that are numbered after the kernel's own."""
+    sort: tuple[str, tuple[tuple[str, Size], ...]] | None = None
+    """The op that runs on those between the two stores, and its attributes."""
     atomic: str | None = None
     """The op with which a scatter's store combines atomically."""
     is_chain: bool = False
@@ -297,20 +299,27 @@ class NestBuilder:
         elif root.name != "update_slice":
             position = domain[attributes["axis"]]
             self.nest.serial = _names((position,))
-            if root.name == "argsort":
-                value = self._sort(value, number, position, root.type.shape[attributes["axis"]], domain)
+            if root.name in SORTS:
+                value = self._sort(root, value, number, step.accesses[0].at, position)
             elif self.nest.serial:
                 value = self._node(
                     "cumulate", value.dtype, value, expressions=(position,), detail=attributes["combine"]
                 )
         self._store(number, value, offset, domain, guards)
 
-    def _sort(self, value: Node, number: int, position: Size, length: Size, domain: Index) -> Node:
-        """Stores the row's keys in scratch memory, and gives the load of its order."""
-        key = sort_key(self, value)
-        self.nest.scratch = [(key.dtype, 2 * length), (INT64, 2 * length)]
-        self._store(number + 1, key, position, domain)
-        return self._node("load", INT64, expressions=(position,), detail=number + 2, is_volatile=True)
+    def _sort(self, root: Op, value: Node, number: int, source: Index, position: Size) -> Node:
+        """Stores the row's keys in scratch memory, and gives the load of what the sort makes of them."""
+        sizes = dict(root.attributes)
+        axis = sizes.pop("axis")
+        length = type_of(root.operands[0]).shape[axis]
+        key, self.nest.scratch = sort_memory(self, root.name, value, length)
+        self.nest.sort = root.name, (("length", length), *sizes.items())
+        self.nest.serial = _names(tuple(dict.fromkeys((position, source[axis]))))
+        self._store(number + 1, key, source[axis], source)
+        found = self._node(
+            "load", self.nest.scratch[1][0], expressions=(position,), detail=number + 2, is_volatile=True
+        )
+        return found if found.dtype == root.type.dtype else self.apply("cast", found, dtype=root.type.dtype)
 
     def _store(self, number: int, value: Node, offset: Size, domain: Index, guards: tuple[Size, ...] = ()) -> None:
         store = self._node(

@@ -1,4 +1,4 @@
-"""Unsigned integers that sort as NumPy sorts the values they stand for."""
+"""What a kernel that sorts keeps in scratch memory."""
 
 from __future__ import annotations
 
@@ -6,14 +6,26 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fusile.dialects.types import BOOL, kind_of
+from fusile.dialects.sizes import Size
+from fusile.dialects.tile import SORT_PADDING
+from fusile.dialects.types import BOOL, FLOAT32, INT32, INT64, DType, kind_of
 
 if TYPE_CHECKING:
     from fusile.passes.tiling.nest import NestBuilder, Node
 
 
-def sort_key(nest: NestBuilder, x: Node) -> Node:
-    """NaNs are equal and last, and so are the two zeros equal, so that a stable sort keeps them in order."""
+def sort_memory(nest: NestBuilder, name: str, x: Node, length: Size) -> tuple[Node, list[tuple[DType, Size]]]:
+    """The key of `x` for the op `name`, and the buffers that this op takes."""
+    if name != "sort":
+        key = _unsigned_key(nest, x)
+        return key, [(key.dtype, 2 * length), (INT64, (2 if name == "argsort" else 3) * length)]
+    if x.dtype.itemsize < 4:
+        x = nest.apply("cast", x, dtype=FLOAT32 if kind_of(x.dtype) == "f" else INT32)
+    return x, [(x.dtype, length + SORT_PADDING), (x.dtype, 2 * (length + SORT_PADDING))]
+
+
+def _unsigned_key(nest: NestBuilder, x: Node) -> Node:
+    """It sorts as NumPy sorts `x`: NaNs are equal and last, and the two zeros are equal."""
     size, kind = max(x.dtype.itemsize, 4), kind_of(x.dtype)
     signed, unsigned = np.dtype(f"i{size}"), np.dtype(f"u{size}")
     if kind in "bu":

@@ -69,9 +69,9 @@ class KernelWriter:
     def _statements(self) -> None:
         stores, nest = self._nest.stores, self._nest
         loops = {store: self._real(inner_loops(store, self.schedule.grid)) for store in stores}
-        if nest.scratch:
+        if nest.sort:
             self._stores(loops[stores[0]], stores[:1])
-            self.builder.op("argsort", *self._buffers[-2:], length=nest.scratch[0][1] // 2)
+            self.builder.op(nest.sort[0], *self._buffers[-2:], **dict(nest.sort[1]))
             self._stores(loops[stores[1]], stores[1:])
         else:
             for shared in dict.fromkeys(sorted(loops.values(), key=len)):

@@ -17,7 +17,7 @@ from fusile.tools.diagnosis.tracking import Tracked, Tracker
 
 _MOST_ORIGINS = 3
 _SUMS = ("reduce", "cumulate", "contract", "scatter")
-_FORGETFUL = ("cast", "argreduce", "argsort", "less", "less_equal")
+_FORGETFUL = ("cast", "argreduce", "argsort", "argselect", "less", "less_equal")
 """The ops whose integers or booleans say nothing of a NaN."""
 
 _Test = Callable[[np.ndarray], np.ndarray]

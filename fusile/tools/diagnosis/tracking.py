@@ -145,7 +145,7 @@ class Tracker(Interpreter, Generic[_Cause]):
                 return least(marks[0], attributes.get("axes", attributes.get("axis")))
             case "cumulate":
                 return np.minimum.accumulate(marks[0], attributes["axis"])
-            case "argsort":
+            case "argsort" | "sort" | "argselect":
                 return least(marks[0], attributes["axis"], keepdims=True)
             case "gather":
                 return np.minimum(moved(marks[0], *indices[1:]), min(map(least, marks[1:])))
