@@ -48,12 +48,6 @@ def array_equiv(a1: Any, a2: Any) -> Any:
     return (x == y).all()
 
 
-@implements(np.isin)
-def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tracer:
-    found = (as_tracer(element)[..., None] == as_tracer(test_elements).ravel()).any(-1)
-    return Tracer.new((~found if invert else found).load())
-
-
 def _signed(x: Any) -> Tracer:
     x = as_tracer(x)
     if x.kind == "c":

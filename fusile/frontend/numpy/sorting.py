@@ -6,16 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.types import INT64
+from fusile.dialects.sizes import product
+from fusile.dialects.types import FLOAT64, INT32, INT64
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, to_sizes
 from fusile.frontend.arrays.dispatch import implements
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.common import along, axis_index, converted, np_, promoted, size_scalar
+from fusile.frontend.numpy.algorithms import branch, filled, pick, placed
+from fusile.frontend.numpy.common import along, axis_index, converted, np_, promoted, size_scalar, without_derivative
 from fusile.frontend.trace import current
 
 _SYMBOLIC_STEPS = 32
 """Enough steps of a binary search for an array of symbolic size, so that one program serves all sizes."""
+_CELLS_EACH = 8
+_STEPS_IN_A_CELL = 3
+_LENGTHS_WITH_CELLS = range(64, 1 << 19)
+"""A shorter table has few steps to spare, and the cells of a longer one would leave the cache."""
+_WORTH_CELLS = 1 << 15
+"""Fewer values than this are found before the cells' kernels would have started."""
+_MOST_COMPARED = 48
+"""Comparing a value with so many others, in vectors, takes as long as a search."""
 
 
 @implements(np.argsort, method="argsort")
@@ -91,7 +101,6 @@ def _precedes(x: Tracer, y: Tracer) -> Tracer:
 
 @implements(np.searchsorted, method="searchsorted")
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tracer:
-    """Builds the count of elements before each value, one bit at a time from the highest."""
     table, sought = as_tracer(a), as_tracer(v)
     if side not in ("left", "right"):
         raise ValueError(f"search side must be 'left' or 'right' (got {side!r})")
@@ -102,18 +111,67 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Trac
         if not values.same_shape(sorter.sizes, table.sizes):
             raise ValueError("sorter.size must equal a.size")
         table = table[sorter]
-    dtype, (size,) = promoted(table, sought), table.sizes
-    table, sought = converted(table, dtype), converted(sought, dtype)
+    dtype = promoted(table, sought)
+    table, sought = (converted(without_derivative(x), dtype) for x in (table, sought))
+    size, asked = (current().hint(product(x.sizes)) for x in (table, sought))
+    has_many = size in _LENGTHS_WITH_CELLS and asked >= max(_WORTH_CELLS, 2 * size)
+    search = _search_by_cells if has_many and table.kind != "c" else _search_all
+    return Tracer.new(search(table, sought, side).load(), scalar=True)
+
+
+def _search_all(table: Tracer, sought: Tracer, side: str) -> Tracer:
+    (size,) = table.sizes
     steps = size.bit_length() if isinstance(size, int) else _SYMBOLIC_STEPS
     while not current().holds(2**steps - 1 - size):
         steps += 1
-    count, limit = Tracer.new(values.constant(0, INT64, sought.sizes)), size_scalar(size)
+    return _search(table, sought, side, Tracer.new(values.constant(0, INT64, sought.sizes)), steps)
+
+
+def _search_by_cells(table: Tracer, sought: Tracer, side: str) -> Tracer:
+    """Cuts the table's range into equal cells. Unless one is crowded, a value's cell leaves only a few steps.
+
+    Rounding never reverses two numbers, so all that lies in other cells is on the right side of the value.
+    """
+    cells = _CELLS_EACH * current().hint(table.sizes[0])
+    low, high = (converted(pick(table, 0, size_scalar(at)), FLOAT64) for at in (0, table.sizes[0] - 1))
+    scale = cells / (high - low)
+
+    def cell(x: Tracer) -> Tracer:
+        place = (converted(x, FLOAT64) - low) * scale
+        return np_.where(place < cells, np_.where(place > 0, place, 0), cells).astype(INT32).astype(INT64)
+
+    homes = cell(table)
+    counts = placed(filled(0, homes, (cells + 1,)), 0, homes, filled(1, homes, homes.sizes), "add")
+
+    def nearby() -> list[Tracer]:
+        return [_search(table, sought, side, pick(counts.cumsum() - counts, 0, cell(sought)), _STEPS_IN_A_CELL)]
+
+    is_even = (scale > 0) & (scale < np.inf) & (counts.max() < 2**_STEPS_IN_A_CELL)
+    return branch(is_even, nearby, lambda: [_search_all(table, sought, side)])[0]
+
+
+def _search(table: Tracer, sought: Tracer, side: str, count: Tracer, steps: int) -> Tracer:
+    """Adds to a count of elements that go before each value, one bit at a time from the highest."""
+    limit = size_scalar(table.sizes[0])
     for bit in reversed(range(steps)):
         last = count + (2**bit - 1)
-        element = Tracer.new(values.op("gather", table.load(), last.load(), axes=(0,)))
+        element = pick(table, 0, last)
         is_before = _precedes(element, sought) if side == "left" else ~_precedes(sought, element)
         count = np_.where(is_before & (last < limit), last + 1, count)
-    return Tracer.new(count.load(), scalar=True)
+    return count
+
+
+@implements(np.isin)
+def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tracer:
+    x, tests, hint = as_tracer(element), as_tracer(test_elements).ravel(), current().hint
+    # A search compares in one dtype, and none holds both int64 and uint64.
+    is_exact = promoted(x, tests).kind != "f" or "f" in (x.kind, tests.kind)
+    if is_exact and min(hint(product(x.sizes)), hint(tests.sizes[0])) > _MOST_COMPARED:
+        table = sort(converted(tests, promoted(x, tests)))
+        found = (pick(table, 0, searchsorted(table, x)) == x) & (size_scalar(table.sizes[0]) > 0)
+    else:
+        found = (x[..., None] == tests).any(-1)
+    return Tracer.new((~found if invert else found).load())
 
 
 @implements(np.digitize)

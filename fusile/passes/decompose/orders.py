@@ -9,12 +9,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from mlir import ir
 
 from fusile.dialects import reading
-from fusile.dialects.elementwise import identity
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.sizes import Size, ceil_divide, maximum, minimum
 from fusile.dialects.tile import SORT_PADDING
 from fusile.dialects.types import INT64, Shape
-from fusile.passes.decompose.chunks import padded, span
+from fusile.passes.decompose.chunks import padded, replaced, span
 from fusile.passes.rewrite import Rewriter
 from fusile.passes.target import ENOUGH_ROWS, WORTH_SHARING, CpuTarget
 
@@ -83,7 +82,12 @@ def share_long_sort(r: Rewriter, op: Op, target: CpuTarget) -> ir.Value | None:
     if op.attributes["run"] != 0 or not is_long or dtype.itemsize < 4:  # So few kinds of integer are counted.
         return None
     run = maximum(ceil_divide(length, pieces * SORT_PADDING), 1) * SORT_PADDING
-    rows = padded(r, x, axis, pieces * run, identity("fmin", dtype))
+    if dtype.kind == "f":
+        rows = padded(r, x, axis, pieces * run, dtype.type("nan"))
+    else:  # A number from outside their range would keep integers from being counted.
+        most = r.op("reduce", x, combine="maximum", axes=tuple(range(len(shape))))
+        padding = r.op("broadcast", most, shape=replaced(shape, axis, pieces * run - length), axes=())
+        rows = r.op("concatenate", x, padding, axis=axis)
     cut = r.op("reshape", rows, shape=(*shape[:axis], pieces, run, *shape[axis + 1 :]))
     runs = r.op("reshape", r.op("sort", cut, axis=axis + 1, run=0), shape=r.type_of(rows).shape)
     return r.op("sort", span(r, runs, axis, 0, length), axis=axis, run=run)

@@ -26,7 +26,7 @@ def sort(keys: Row, result: Row, length: Val, run: Val) -> None:
     assert vectors * lanes < SORT_PADDING
     sorter = _Sorter(keys, result, length, vectors, lanes)
     merge = sorter.sort_one_block if is_short else functools.partial(sorter.sort_blocks, run)
-    if is_short or keys.dtype.kind == "f":
+    if is_short or run.known != 0 or keys.dtype.kind == "f":
         return merge()
     low, span = sorter.spread()
     is_dense = (span < emit.resize(length, span.dtype)) & (length < 2**31)  # A tally is as wide as a key.
