@@ -13,6 +13,7 @@ from fusile.dialects.types import BOOL, ELEMENT_NAMES, kind_of
 from fusile.passes.target import NAMED_TARGETS
 from tests.backends.cpu.accuracy import BOUNDS, assert_same, samples
 from tests.backends.cpu.harness import RUNNABLE, Loop, loop_ir, undefined_symbols
+from tests.oracle import check
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 every_dtype = pytest.mark.parametrize("dtype", ELEMENT_NAMES, ids=str)
@@ -121,3 +122,11 @@ def test_every_op_is_lowered_and_calls_no_library(dtype, target):
     text, dtypes = loop_ir(applying(rows), [BOOL, dtype, dtype], target, 4)
     assert dtypes == [BOOL if row.is_predicate else dtype for row in rows]
     assert undefined_symbols(text, target) == []
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_wide_division_is_exact_on_both_sides_of_what_a_float_holds(dtype):
+    sizes = [n + step for n in (1, 4, 2**26, 2**50, 2**51, 2**52, 2**53) for step in (-2, -1, 0, 1)]
+    numbers = np.array(sizes + [-n for n in sizes]).astype(dtype)
+    x, y = (grid.ravel().repeat(32) for grid in np.meshgrid(numbers, numbers))
+    check(lambda x, y: (x // y, x % y, np.fmod(x, y)), x, y)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusile.backends.cpu.emit import Val
-from fusile.backends.cpu.math.floats import at_least, at_most, like, select, unsigned
+from fusile.backends.cpu.math.floats import at_least, at_most, like, select, trunc, unsigned
 from fusile.dialects.types import FLOAT32, FLOAT64, INT32
 
 
@@ -89,12 +89,28 @@ def _truncated(x: Val, y: Val) -> tuple[Val, Val]:
 def _divide(x: Val, y: Val) -> Val:
     """There is no vector instruction for it, but a float of twice the width has a quotient that truncates exactly."""
     emit = x.emit
-    if x.lanes == 1 or x.dtype.itemsize == 8:
+    if x.lanes == 1:
         return x / y
+    if x.dtype.itemsize == 8:
+        return _divide_wide(x, y)
     whole, real = (x.dtype, FLOAT64) if x.dtype.itemsize == 4 else (INT32, FLOAT32)
     to_float, from_float = ("sitofp", "fptosi") if whole == INT32 else ("uitofp", "fptoui")
     a, b = (emit.op(f"arith.{to_float}", real, x.lanes, emit.resize(value, whole)) for value in (x, y))
     return emit.resize(emit.op(f"arith.{from_float}", whole, x.lanes, a / b), x.dtype)
+
+
+def _divide_wide(x: Val, y: Val) -> Val:
+    """Most 64-bit integers, such as indices, fit a float64. Adding them to a float's bits converts them."""
+    emit, offset = x.emit, 2**51 if _is_signed(x) else 0
+    base = emit.constant(2.0**52 + offset, FLOAT64, x.lanes)
+    bits = emit.bitcast(base, x.dtype)
+
+    def in_floats() -> list[Val]:
+        a, b = (emit.bitcast(value + bits, FLOAT64) - base for value in (x, y))
+        return [emit.bitcast(trunc(a / b) + base, x.dtype) - bits]
+
+    is_large = (unsigned((x + offset) | (y + offset)) >> 52).ne(0)
+    return emit.branch(emit.any(is_large), lambda: [x / y], in_floats, [x])[0]
 
 
 def _is_signed(x: Val) -> bool:
