@@ -250,3 +250,9 @@ def test_the_gradients_of_interleaved_slices_are_one_kernel(target):
     pull = fs.jit(lambda x, gs: fs.vjp(corners, x)[1](gs)[0])
     assert_same(pull(x, gs), expected)
     assert len(pull.compile(x, gs).kernels) == 1
+
+
+def test_guarded_strided_loads_are_not_unrolled_for_a_transposed_store():
+    x, g = normal(16, 14, 14), normal(16, 12, 12, 3, 3)
+    pull = fs.jit(lambda x, g: fs.vjp(lambda x: sliding_window_view(x, (3, 3), (1, 2)), x)[1](g)[0])
+    assert pull.compile(x, g).stages["llvm-ir"].count("insertelement") < 300

@@ -46,6 +46,7 @@ class _Chooser:
         self._spans = {node.free.union(node.bound) for node in nest.nodes}
         self._lanes = {name: self._register_lanes(name) for name in self._loops}
         self._cycles, self._body_cost = functools.cache(self._count_cycles), functools.cache(self._count_body)
+        self._lane_by_lane_cost = functools.cache(self._count_lane_by_lane)
 
     def choose(self) -> Schedule:
         nest, target = self._nest, self._target
@@ -142,9 +143,14 @@ class _Chooser:
         for name, step in self._strides[node].items():
             if step == 1 and name != lane and name not in self._scalar:
                 block = self._unroll_of(name, lane)
-                if block and block * self._body_cost(name) <= _MOST_UNROLLED:
+                if block and block * (self._body_cost(name) + self._lane_by_lane_cost(name, lane)) <= _MOST_UNROLLED:
                     return name
         return None
+
+    def _count_lane_by_lane(self, name: str, lane: str) -> int:
+        """The code for a loop's guarded, strided accesses, which no partner turns into whole rows."""
+        guarded = (strides for node, strides in self._strides.items() if len(node.expressions) > 1)
+        return 3 * self._lanes[lane] * sum(name in strides and strides.get(lane, 0) > 1 for strides in guarded)
 
     def _unroll_of(self, name: str, lane: str) -> int | None:
         extent, lanes = self._nest.variables.extents[name], self._lanes[lane]
