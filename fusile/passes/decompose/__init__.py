@@ -24,6 +24,7 @@ from fusile.passes.decompose.sums import (
     split_cumulate,
     split_reduction,
 )
+from fusile.passes.decompose.symmetry import mirror_product
 from fusile.passes.idioms.convolution import rules as convolution
 from fusile.passes.layout import follow_memory_order, transpose_before_broadcast
 from fusile.passes.rewrite import Rule, rewrite
@@ -56,6 +57,6 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["sort"].append(partial(share_long_sort, target=target))
         rules["contract"] += [accumulate_in_float32, convolution.split_long_sum]
         of_matrices: list[Rule] = [partial(rule, target=target) for rule in (sum_products, split_contraction)]
-        of_matrices += [partial(pack_before_loop, target=target), transpose_once]
+        of_matrices += [mirror_product, partial(pack_before_loop, target=target), transpose_once]
         rules["contract"] += map(convolution.unless_convolution, of_matrices)
     return rewrite(module, rules, merge=True, at_roots={"concatenate": write_parts}, scan=loops.index_rows)
