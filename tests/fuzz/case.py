@@ -84,6 +84,7 @@ class _Comparison:
             return Outcome(None, arguments, error)
         if not variables.keys() >= set(self.case.results):
             raise Unfit
+        self.has_empty = not all(map(np.size, variables.values()))  # Such an array has no order to hand on.
         return Outcome([variables[name] for name in self.case.results], arguments)
 
     def follow(self, arguments, results, witnesses):
@@ -127,7 +128,7 @@ class _Calls(_Comparison):
             if len(self.case.calls) == 1 and not self.case.transform:
                 if actual.aliases() != expected.aliases():
                     raise Mismatch("shared memory", f"{actual.aliases()}, not {expected.aliases()}")
-                if actual.layouts() != expected.layouts():
+                if not self.has_empty and actual.layouts() != expected.layouts():
                     raise Mismatch("memory order", f"{actual.layouts()}, not {expected.layouts()}")
 
     def _symbols(self):

@@ -107,7 +107,8 @@ def _is_coarse(step):
 
 @rounding_rule
 def ties(step):
-    """Either zero may win an extremum."""
+    """Either zero may win an extremum, and any of several complex NaNs."""
+    _require(not step.is_complex or sum(np.isnan(x).sum() for x in step.floats) < 2)
     return 0.0 if any(np.any(np.signbit(_parts(x)) & (_parts(x) == 0)) for x in step.floats) else None
 
 

@@ -38,6 +38,7 @@ def test_partition_checks_nothing_if_a_symbolic_size_is_zero(target):
         ("v0 = np.linalg.pinv(a0)", np.ones((2, 0), int)),
         ("v0 = np.iscomplex(a0.T)", np.ones((2, 3))),
         ("v0 = np.apply_over_axes(np.max, a0, [0, -1])", np.array(1)),
+        ("v1 = np.iscomplex(a0)\nv1[0] = a0[0]\nv0 = v1", np.ones(2)),
         ("v0 = np.lexsort([a0, a0])", np.array(1)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0[0]])", np.ones((2, 2), bfloat16)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0])", np.ones((2, 2, 2))),

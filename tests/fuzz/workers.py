@@ -62,6 +62,7 @@ class Worker:
         self.connection.close()
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         faulthandler.enable()
+        faulthandler.register(signal.SIGALRM, chain=True)
         gc.freeze()
         gc.set_threshold(50_000)
         while True:

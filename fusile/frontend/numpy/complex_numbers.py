@@ -92,7 +92,7 @@ implements(np.isrealobj)(lambda x: not iscomplexobj(x))
 @implements(np.iscomplex)
 def iscomplex(x: Any) -> Tracer:
     x = as_tracer(x)
-    return x.imag != 0 if x.kind == "c" else np_.zeros(x.shape, bool)[()]
+    return x.imag != 0 if x.kind == "c" else np_.zeros_like(x, bool, "C")[()]
 
 
 @implements(np.isreal)
