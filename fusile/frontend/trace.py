@@ -9,7 +9,7 @@ import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType
+from types import BuiltinMethodType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -353,4 +353,6 @@ def _fingerprint(item: Any, depth: int = 4) -> object:
     if type(item) is functools.partial and depth:
         parts = item.func, *item.args, *item.keywords, *item.keywords.values()
         return len(item.args), *(_fingerprint(x, depth - 1) for x in parts)
+    if type(item) is BuiltinMethodType and type(item.__self__) is str:  # A message's `format`.
+        return item.__name__, item.__self__
     return (type(item), item) if isinstance(item, int | str | sizes.Expr | np.dtype) else id(item)

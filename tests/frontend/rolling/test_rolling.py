@@ -54,6 +54,13 @@ def test_a_stencil_on_an_argument_has_numpys_very_bits_and_copies_only_margins()
     assert not copies_in_loops(program)
 
 
+def test_turns_are_alike_though_each_makes_its_own_messages():
+    def counts(x):
+        return sum(np.histogram(x / (k + 1), 4, (0, 1))[0] for k in range(9))
+
+    rolled(counts, sample(20), most_ops=200)
+
+
 def test_the_rows_of_apply_along_axis_are_turns():
     rolled(lambda x: np.apply_along_axis(lambda row: row[::-1] * row.sum(), 1, x), sample((4, 5, 10)))
 
