@@ -9,9 +9,8 @@ import numpy as np
 
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
-from fusile.frontend.arrays.dispatch import FUNCTIONS, implements, unsupported
-from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.common import np_, stand_in
+from fusile.frontend.arrays.dispatch import implements, unsupported
+from fusile.frontend.numpy.common import stand_in
 from fusile.frontend.numpy.creation import check_placement
 from fusile.frontend.scalars import Scalar
 
@@ -52,12 +51,3 @@ def _ask_of_model(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 for _function in (np.finfo, np.iinfo):
     implements(_function)(functools.partial(_ask_of_model, _function))
-
-
-@implements(np.asarray_chkfinite)
-def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Tracer:
-    """SciPy checks its arguments with this."""
-    x = FUNCTIONS[np.asarray](a, dtype, order)
-    if x.kind in "fc":
-        bounds.require(~np_.isfinite(x).all(), ValueError, lambda _: "array must not contain infs or NaNs")
-    return x
