@@ -128,6 +128,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if isinstance(function, POLYNOMIALS) and len(args) == 1 and type(args[0]) is Tracer:
         outside().require_unchanged(function)
         return evaluate_polynomial(function, args[0])
+    if function is np.vectorize or type(function) is np.vectorize:
+        return _call_vectorize(function, args, kwargs)
     if package == "fusile":
         return function(*map(containers.opened, args), **kwargs)
     if not kwargs and (number := python_numbers.apply(function, args)) is not NotImplemented:
@@ -143,6 +145,19 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if isinstance(function, _DISPATCHERS) and any(issubclass(type(argument), Tracer) for argument in args):
         return function(*map(containers.opened, args), **kwargs)
     return _call_now(function, args, kwargs)
+
+
+def _call_vectorize(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The function that it wraps is traced, so that a change to what that reads is seen."""
+    from fusile.frontend.transforms.vectorized import vectorized  # It is built on this module.
+
+    if function is np.vectorize or not callable(function.pyfunc):
+        return function(*args, **kwargs)
+    inner = outside().root(function.pyfunc, "pyfunc") if outside().find(function) else function.pyfunc
+    if not are_known(args, kwargs):
+        return vectorized(function, functools.partial(call, inner), args, kwargs)
+    options = {name: getattr(function, name) for name in ("otypes", "excluded", "cache", "signature")}
+    return _call_now(_call_now(np.vectorize, (inner,), options), args, kwargs)
 
 
 def _reader_of(function: Any) -> Captured | None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from types import ModuleType
 from typing import Any
 
 from fusile.errors import TraceError
+from fusile.frontend.arrays import Tracer
 from fusile.frontend.attributes import assign_attribute, delete_attribute, load_attribute, type_of
 from fusile.frontend.calls import call
+from fusile.frontend.numpy.protocols import are_known
 from fusile.frontend.operands import container, operand
 from fusile.frontend.private import is_users
 from fusile.frontend.replacements import is_instance
@@ -33,8 +36,11 @@ __all__ = [
     "match_class",
     "operand",
     "printed",
+    "printed_remainder",
     "start_loop",
 ]
+
+_FIELD = re.compile(r"%[-+ #.\d]*[a-zA-Z%]")
 
 
 def call_unpacking(caller: Any, function: Any, arguments: Any, keywords: Any = None) -> Any:
@@ -87,6 +93,20 @@ def match_class(subject: Any, kind: type, keywords: tuple[str, ...], positional:
 def printed(value: Any) -> Any:
     """What to format in place of `value`, for a string that only `print` sees. That is no reason to specialise."""
     return operand(in_example(value) if sys._getframe(1).f_globals["print"] is print else value)
+
+
+def printed_remainder(left: Any, right: Any) -> Any:
+    """`left % right`, which only `print` sees. A traced value is shown as it is in an f-string."""
+    if type(left) is not str or not active() or sys._getframe(1).f_globals["print"] is not print:
+        return operand(left) % operand(right)
+    right = operand(in_example(right))
+    items = right if type(right) is tuple else (right,)
+    fields = [field for field in _FIELD.finditer(left) if field[0] != "%%"]
+    if len(fields) == len(items):
+        for field, item in reversed(list(zip(fields, items))):
+            if not are_known(item) and (type(item) is not Tracer or item._example() is None):
+                left = f"{left[: field.start()]}%s{left[field.end() :]}"
+    return left % right
 
 
 def caught(error: BaseException) -> BaseException:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import cmath
 import functools
 import math
+import operator
 from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
@@ -18,12 +19,15 @@ from fusile.dialects.types import BOOL, COMPLEX128, FLOAT64, INT64
 from fusile.frontend import calls, operands
 from fusile.frontend.arrays import Tracer, known, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, weak_type
-from fusile.frontend.arrays.dispatch import implements, misuse
+from fusile.frontend.arrays.dispatch import implements, misuse, reporting, unsupported
 from fusile.frontend.arrays.weak import raise_if, weakened
 from fusile.frontend.numpy.common import from_parts, np_, promoted
+from fusile.frontend.numpy.masks.selection import Selection
 from fusile.frontend.trace import current
 
 _LONGEST_LIST = 10_000
+_MOST_DIGITS = 11
+"""Half of a float's bits, times a power of ten up to this one, is exact."""
 _WIDEST = {"b": BOOL, "i": INT64, "u": INT64, "f": FLOAT64, "c": COMPLEX128}
 
 
@@ -35,9 +39,15 @@ def apply(function: Any, arguments: tuple[Any, ...]) -> Any:
         if len(arguments) == 1 and type(arguments[0]) in (GeneratorType, map):
             return calls.call(function, list(operands.operand(arguments[0])))
         arguments = _candidates(function, arguments)
+    elif function is any or function is all:
+        arguments = _truths(function, arguments)
+    elif function is math.dist:
+        arguments = _differences(arguments)
     if not all(map(_is_number, arguments)) or not any(map(_is_unknown, arguments)):
         return NotImplemented
-    return implementation(*arguments) if len(arguments) in _ARITIES.get(function, (1,)) else NotImplemented
+    if len(arguments) not in _ARITIES.get(function, (1,)):
+        return NotImplemented
+    return reporting(implementation, function.__name__)(*arguments)
 
 
 def _is_number(item: Any) -> bool:
@@ -86,6 +96,30 @@ def _integer(convert: Callable[[Any], Any], rounding: Any, item: Any) -> Any:
     return _number(x, INT64)
 
 
+def _round(item: Any, *digits: Any) -> Any:
+    if not digits or digits[0] is None:
+        return _integer(round, np.rint, item)
+    if weak_type(item) is float:
+        return weakened(_rounded_exactly(as_tracer(item), operator.index(digits[0])))
+    if weak_type(item) in (int, bool):
+        scale = 10 ** max(-operator.index(digits[0]), 0)
+        quotient, rest = divmod(item, scale)
+        return (quotient + (2 * rest + quotient % 2 > scale)) * scale
+    return NotImplemented
+
+
+def _rounded_exactly(x: Tracer, digits: int) -> Tracer:
+    """Python rounds x itself, and NumPy a rounded product. They part only where that product lands on a half."""
+    if not 0 <= digits <= _MOST_DIGITS:
+        raise unsupported(f"Rounding a Python float to {digits} digits", "use np.round.")
+    scale = 10.0**digits
+    scaled, high = x * scale, (x.view(INT64) >> 27 << 27).view(FLOAT64)
+    lost = (high * scale - scaled) + (x - high) * scale
+    is_half = abs(scaled - np_.rint(scaled)) == 0.5
+    whole = np_.copysign(np_.rint(np_.where(is_half, scaled + np_.sign(lost) / 2, scaled)), x)
+    return np_.where(abs(scaled) < 2.0**53, whole / scale, x)[()]
+
+
 def _truth(item: Any) -> Any:
     return _number(item, BOOL) if (truth := _in_eager_mode(bool, item)) is None else truth
 
@@ -107,7 +141,31 @@ def _candidates(function: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if current().holds(items.sizes[0] - 1):
             # Only a NaN that comes first is ever kept.
             return items[0], (np.fmin if function is min else np.fmax).reduce(items)
+    if type(items) is Selection and items.ndim == 1 and items.kind != "c":
+        best = (np.fmin if function is min else np.fmax).reduce(items)  # Of nothing, it is a ValueError.
+        return items[0], best
     return tuple(items) if type(items) in (list, tuple) else ()
+
+
+def _truths(function: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A generator is left to Python, since its later items may have effects that must not happen."""
+    items: Any = operands.operand(arguments[0]) if len(arguments) == 1 else None
+    if isinstance(items, Tracer) and items.ndim == 1:
+        return (getattr(items, function.__name__)(),)
+    return tuple(items) if type(items) in (list, tuple) else ()
+
+
+def _quantified(ufunc: Any, *items: Any) -> Any:
+    return _truth(functools.reduce(ufunc, map(as_tracer, items)))
+
+
+def _differences(points: tuple[Any, ...]) -> tuple[Any, ...]:
+    if len(points) != 2 or not all(isinstance(point, list | tuple | Tracer) for point in points):
+        return ()
+    p, q = (_real(operands.listed(point)).astype(FLOAT64) for point in points)
+    if len(p) != len(q):
+        raise misuse(ValueError, "both points must have the same number of dimensions")
+    return tuple(p - q)
 
 
 def _extreme(function: Any, *items: Any) -> Any:
@@ -119,6 +177,9 @@ def _extreme(function: Any, *items: Any) -> Any:
 
     def better(best: Any, item: Any) -> Any:
         wins, dtype = item < best if function is min else item > best, promoted(best, item)
+        for number, other in ((best, item), (item, best)):
+            if type(number) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+                return number if (number < 0) == (function is min) else other
         chosen = Tracer.new(values.op("where", as_value(wins, BOOL), *(as_value(x, dtype) for x in (item, best))))[()]
         return weakened(chosen) if weak_type(best) and weak_type(item) else chosen
 
@@ -150,6 +211,35 @@ def _total(ufunc: Any, *items: Any) -> Tracer:
     """A function that is defined everywhere, and never overflows."""
     result = ufunc(*(_real(item).astype(FLOAT64)[()] for item in items))
     return _number(result, result.dtype)
+
+
+def _length(*items: Any) -> Tracer:
+    return _total(lambda *sides: functools.reduce(np_.hypot, sides[1:], abs(sides[0])), *items)
+
+
+def _is_close(a: Any, b: Any) -> Tracer:
+    return _total(lambda x, y: (x == y) | np_.isfinite(x - y) & (abs(x - y) <= 1e-9 * np_.fmax(abs(x), abs(y))), a, b)
+
+
+def _wide_complex(item: Any) -> Tracer:
+    return as_tracer(item).astype(COMPLEX128)[()]
+
+
+def _of_complex(function: Any, item: Any) -> Tracer:
+    return weakened(function(_wide_complex(item)))
+
+
+def _cmath(ufunc: Any, item: Any, at_infinity: type[Exception] = OverflowError) -> Tracer:
+    """`cmath` raises where a finite number gives none."""
+    result = ufunc(z := _wide_complex(item))
+    cause = "math domain error" if at_infinity is ValueError else "math range error"
+    raise_if(np_.isfinite(z) & ~np_.isfinite(result), at_infinity, cause)
+    return weakened(result)
+
+
+def _rectangular(radius: Any, angle: Any) -> Tracer:
+    r, cosine, sine = _real(radius).astype(FLOAT64)[()], _math(np.cos, angle), _math(np.sin, angle)
+    return weakened(from_parts(r * cosine, np_.where(sine == 0, np_.sign(r) * sine, r * sine)[()]))
 
 
 def _special(name: str) -> Callable[[Tracer], Tracer]:
@@ -190,7 +280,9 @@ _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     complex: _complex,
     bool: _truth,
     int: functools.partial(_integer, int, np.trunc),
-    round: functools.partial(_integer, round, np.rint),
+    round: _round,
+    any: functools.partial(_quantified, np.logical_or),
+    all: functools.partial(_quantified, np.logical_and),
     math.floor: functools.partial(_integer, math.floor, np.floor),
     math.ceil: functools.partial(_integer, math.ceil, np.ceil),
     math.trunc: functools.partial(_integer, math.trunc, np.trunc),
@@ -198,19 +290,25 @@ _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     max: functools.partial(_extreme, max),
     math.log: _log,
     math.pow: _power,
+    math.hypot: _length,
+    math.dist: _length,
+    math.isclose: _is_close,
     math.erf: functools.partial(_total, _special("erf")),
     math.erfc: functools.partial(_total, _special("erfc")),
-    **_by_names(math, "fabs tanh atan asinh cbrt isnan isinf isfinite degrees radians atan2 copysign hypot", _total),
+    **_by_names(math, "fabs tanh atan asinh cbrt isnan isinf isfinite degrees radians atan2 copysign", _total),
     **_by_names(math, "sqrt exp exp2 expm1 sin cos tan asin acos sinh cosh acosh fmod", _math),
     **_by_names(math, "log2 log10 log1p atanh", _math, at_infinity=ValueError),
-    **_by_names(
-        cmath, "sqrt exp log log10 sin cos tan sinh cosh tanh", lambda f, x: weakened(f(as_tracer(x, COMPLEX128)))
-    ),
+    **_by_names(cmath, "sqrt exp sin cos tan sinh cosh tanh asin acos asinh acosh", _cmath),
+    **_by_names(cmath, "log log10 atan atanh", _cmath, at_infinity=ValueError),
+    **_by_names(cmath, "isnan isinf isfinite", _of_complex),
+    cmath.phase: functools.partial(_of_complex, np.angle),
+    cmath.polar: lambda z: (_cmath(abs, z), _of_complex(np.angle, z)),
+    cmath.rect: _rectangular,
 }
 _BY_ID = {id(function): implementation for function, implementation in _IMPLEMENTATIONS.items()}
 """A callable need not be hashable."""
 _ARITIES: dict[Any, Any] = {
-    **dict.fromkeys((min, max), range(1, 1 << 62)),
-    **dict.fromkeys((complex, math.log), (1, 2)),
-    **dict.fromkeys((math.pow, math.atan2, math.copysign, math.hypot, math.fmod), (2,)),
+    **dict.fromkeys((min, max, any, all, math.hypot, math.dist), range(1, 1 << 62)),
+    **dict.fromkeys((complex, round, math.log), (1, 2)),
+    **dict.fromkeys((math.pow, math.atan2, math.copysign, math.fmod, math.isclose, cmath.rect), (2,)),
 }

@@ -18,6 +18,8 @@ from typing import Any
 from fusile.frontend import attributes, calls, operands
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import weak_type
+from fusile.frontend.numpy.common import promoted
+from fusile.frontend.numpy.masks.selection import Selection
 from fusile.frontend.scalars import NUMBERS, Scalar, in_example, replay
 from fusile.frontend.trace import active, current, fail, turns
 
@@ -73,6 +75,8 @@ def _fold(combine: Callable[[Any, Any], Any], items: Any, start: Any) -> Any:
 
 
 def _sum(items: Any, /, start: Any = 0) -> Any:
+    if type(items) is Selection:
+        return start + items.sum(0, promoted(start, items.full))
     items = list(operands.operand(items))
     kinds = set(map(attributes.type_of, (start, *items)))
     if float not in kinds or not kinds.issubset(NUMBERS):

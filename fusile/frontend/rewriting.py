@@ -17,7 +17,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from bytecode import Bytecode, Instr, Label
+from bytecode import BinaryOp, Bytecode, Instr, Label
 from bytecode import __version__ as bytecode_version
 
 from fusile.backends import cache
@@ -141,13 +141,13 @@ def _loop_marks(items: list[Any], hooks: _Hooks, first_line: int) -> dict[int, l
 
 
 def _formatted_for_print(instructions: list[Instr]) -> set[int]:
-    """The ids of the instructions that format part of an f-string which is itself an argument of `print`."""
+    """The ids of the instructions that format an argument of `print`: with `%`, or as part of an f-string."""
     starts = {_span(item)[0] for item in instructions if item.name == "LOAD_GLOBAL" and item.arg == (True, "print")}
     if not starts:
         return set()
     found = set()
     for position, item in enumerate(instructions):
-        if item.name in _FORMATS:
+        if item.name in _FORMATS or item.name == "BINARY_OP" and item.arg == BinaryOp.REMAINDER:
             around = (
                 other
                 for other in instructions[position:]
@@ -216,6 +216,8 @@ def _replace(instruction: Instr, following: Any, hooks: _Hooks, is_printed: bool
         case _ if name in _FORMATS:
             has_spec = name == "FORMAT_WITH_SPEC" or name == "FORMAT_VALUE" and argument & 4
             return [*_at_depth(hooks.printed if is_printed else hooks.operand, 2 if has_spec else 1), instruction]
+        case "BINARY_OP" if is_printed:
+            return _apply(hooks.printed_remainder, 2)
         case "BINARY_OP" if getattr(argument, "name", None) == "SUBSCR":
             return [*_at_depth(hooks.container, 2), instruction]
     if name in _CONTAINERS:

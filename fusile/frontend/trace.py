@@ -46,6 +46,8 @@ class _ThreadState(threading.local):
     eager = False
     inline = False
     """Whether either of the others is set."""
+    eager_transforms = 0
+    """How many transforms and loops of ours have run in eager mode."""
 
 
 thread_state = _ThreadState()

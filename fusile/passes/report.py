@@ -31,7 +31,7 @@ class Kernel:
     name: str
     """Launches of equal kernels share a name, and one copy of the code."""
     kind: str
-    """map, reduction, contraction, chain, whole (an FFT's stages), update, scatter, cumulate or sort."""
+    """map, reduction, contraction, chain, fft, update, scatter, cumulate or sort."""
     ops: tuple[str, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -70,7 +70,7 @@ def describe(fused_module: ir.Module, tiled_module: ir.Module) -> list[Kernel]:
         kernels.append(
             Kernel(
                 name,
-                fused.anchor_of(kernel),
+                "fft" if (anchor := fused.anchor_of(kernel)) == fused.WHOLE else anchor,
                 tuple(_label(op) for op in ops if op.definition.role is not Role.SOURCE) or ("copy",),
                 tuple(str(type_of(argument)) for argument in kernel.arguments),
                 tuple(f"{type_of(result)} in {place}" for result, place in zip(kernel.results, places)),

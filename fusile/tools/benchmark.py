@@ -17,7 +17,7 @@ from fusile.errors import make_error
 from fusile.frontend import devices
 from fusile.frontend.jit import jit
 from fusile.frontend.program import Program
-from fusile.frontend.transforms.transformed import Transformed
+from fusile.frontend.trace import thread_state
 from fusile.passes.report import Kernel, traffic
 from fusile.tools.call import Call, on_numpy
 from fusile.tools.state import Saved, State
@@ -87,6 +87,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
         cause = "The interpreter runs kernels in Python, so its times would say nothing of a GPU's."
         raise make_error(cause, 'time the target "cuda" or "rocm" on a machine that has one.', ValueError)
     device = call.device()
+    eager_before = thread_state.eager_transforms
     with call.state():
         with call.within(
             lambda roots: devices.on_device(roots, device) if device else contextlib.nullcontext()
@@ -99,7 +100,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
         with call.within(devices.on_host) as theirs, on_numpy():
             plain, args, kwargs = theirs.plain, theirs.args, theirs.kwargs
             numpy_seconds = _time(lambda: plain(*args, **kwargs), theirs.state(), lambda: None)
-    is_eager = isinstance(call.plain, Transformed) or " scf." in program.stages["traced"]
+    is_eager = thread_state.eager_transforms > eager_before
     gpu = device.name if device else None
     return Benchmark(call.name, seconds, numpy_seconds, compile_seconds, kernels, gpu, is_eager)
 

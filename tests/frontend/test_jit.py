@@ -387,6 +387,17 @@ def test_a_trace_keeps_no_argument_alive():
         gc.enable()
 
 
+def test_printing_with_percent_shows_a_traced_value_as_an_f_string_does(capsys):
+    @fs.jit
+    def jitted(x, rate):
+        print("%.3f%% at %4.1f" % (x.sum(), rate), "%d" % x[0], 7 % 4, x % 2)  # noqa: UP031
+        return x * rate
+
+    for rate in (0.5, 1.5):
+        assert_same(jitted(np.ones(2), rate), np.full(2, rate))
+    assert capsys.readouterr().out == "traced float64[]% at  0.5 traced float64[] 3 traced float64[2]\n"
+
+
 def test_printing_a_number_does_not_specialise_on_it(capsys):
     @fs.jit
     def jitted(x, rate):

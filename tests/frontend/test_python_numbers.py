@@ -1,3 +1,4 @@
+import cmath
 import math
 
 import numpy as np
@@ -12,6 +13,7 @@ X, K = sample(6, np.float32), np.array([3, 0, 5, -2], np.int16)
 @pytest.fixture(autouse=True)
 def with_math(monkeypatch):
     monkeypatch.setitem(NAMESPACE, "math", math)
+    monkeypatch.setitem(NAMESPACE, "cmath", cmath)
 
 
 def test_conversions_give_pythons_own_numbers(target):
@@ -35,8 +37,42 @@ def test_min_and_max_compare_in_pythons_order(x):
 def test_the_winner_of_min_and_max_has_the_promoted_type():
     found = fs.jit(lambda x, k: (max(x[0], 100), min(k[0], 0.5), max(float(x[0]), 100)))(X, K)
     assert_same(found, (np.float32(100), np.float64(0.5), 100.0))
-    with pytest.raises(OverflowError):
-        fs.jit(lambda k: max(k[0], 100_000))(K)
+
+
+def test_functions_of_several_numbers():
+    table = """
+        max(k[0], 100_000), min(k[0], 100_000), min(-100_000, k[0]), max(-100_000, k[0])
+        any(x > 0), all(x > 0), any(k[1:2]), all(k), any([x[0] > 9, 0]), all((k[0], 2.5))
+        math.hypot(*x[:3]), math.hypot(k[3]), math.dist(x[:2], (1, k[0])), math.isclose(x[0], x[0] + 1e-12)
+        max(x[x > -9]), min(k[k > 0]), sum(x[k[0] > x]), sum(k[k > 0]), sum((k > 0)[k < 9], 2)
+    """
+    check_table(table, x=X, k=K)
+
+
+def test_cmath_takes_real_numbers_too():
+    table = """
+        cmath.sqrt(-abs(x[0])), cmath.log(k[3]), cmath.exp(x[0]) * x, cmath.acos(k[2] + 1j), cmath.isnan(x[0])
+        cmath.phase(k[3]), cmath.polar(x[0] + 1j * x[1]), cmath.rect(x[0], x[1]), cmath.rect(k[3], 0)
+    """
+    check_table(table, x=X, k=K)
+
+
+def test_a_python_complex_number_before_a_float64_scalar_gives_pythons():
+    table = """
+        1j * d[0], 1j * d.sum() * x, (c - d[0]) * x, complex(x[0]) / d[1] * x, complex(x[0]) * np.float64(2) * x
+        d[0] * 1j * x, d[0] * complex(x[0]) * x, 1j * x[0], 1j * d[0, ...] * x
+    """
+    check_table(table, x=X, d=np.array([1.5, 2.0]), c=2j)
+
+
+def test_round_is_pythons_for_its_own_numbers():
+    def rounded(x, k):
+        floats = [round(t, digits) for t in x.tolist() for digits in (0, 1, 2, 11)]
+        return floats, [round(n, digits) for n in k.tolist() for digits in (-1, 2)], round(x[0], 1)
+
+    jitted, k = fs.jit(rounded), np.array([15, 25, -25, 26])
+    for x in ([0.15, 0.25, 2.675], [-0.05, 0.45, 2.5], [1e300, np.inf, -0.004], [1.115, -0.35, 1e14 + 0.25]):
+        assert repr(jitted(np.array(x), k)) == repr(rounded(np.array(x), k))
 
 
 @pytest.mark.parametrize(
@@ -48,6 +84,8 @@ def test_the_winner_of_min_and_max_has_the_promoted_type():
         lambda x: math.exp(x[0]),
         lambda x: math.pow(x[0], -1.5),
         lambda x: 2 % float(x[0]),
+        lambda x: cmath.log(x[0]),
+        lambda x: cmath.exp(min(x[0], 1e4)),
     ],
 )
 def test_what_python_raises_is_raised_when_the_program_runs(function):
@@ -69,6 +107,9 @@ def test_a_shape_or_a_branch_still_needs_a_value():
     table = """
         np.zeros(int(k[0])) -> cannot depend on array values
         1 if float(k[0]) > 0 else 2 -> np.where
+        np.emath.sqrt(k) -> real or complex
+        np.real_if_close(k * 1j) -> real or complex
+        round(float(k[0]), 20) -> np.round
         np.tile(k, 3000).tolist() -> 10,000
     """
     check_refusals(table, k=K)

@@ -30,7 +30,7 @@ func.func @main(%arg0: tensor<256x256xf32>, %arg1: tensor<256x256xf32>, %arg2: t
 }
 
 // ----- between two contractions a map is the epilogue
-// CHECK: @kernel0(%{{.*}}fusile.reason = "it is free as the epilogue
+// CHECK: @kernel0(%{{.*}}fusile.reason = "it finishes one contraction
 // CHECK-NEXT: "fusile.contract"
 // CHECK-NEXT: "fusile.absolute"
 func.func @main(%arg0: tensor<256x256xf32>, %arg1: tensor<256x256xf32>) -> tensor<256x256xf32> {

@@ -49,6 +49,17 @@ def test_a_benchmark_has_every_launch_and_rates_only_where_turns_are_known():
     assert "nan" not in str(result) and "eager transforms" in str(result)
 
 
+def test_a_python_loop_that_is_rolled_is_timed_as_numpy_runs_it():
+    def relax(x):
+        for _ in range(200):
+            x = 0.5 * (x + np.roll(x, 1))
+        return x
+
+    result = fs.benchmark(relax, XS)
+    assert "eager transforms" not in str(result)
+    assert "because its loop or branch passes it on" in fs.jit(relax).compile(XS).explain()
+
+
 def test_a_transform_is_timed_where_it_would_run():
     pytest.importorskip("triton")
     with simulated(compiles=False):

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fusile.dialects.types import BOOL, FLOAT64, INT64
 from fusile.errors import make_error
 from fusile.frontend.arrays import values
@@ -16,6 +18,7 @@ from fusile.frontend.arrays.tracer import Tracer
 from fusile.frontend.trace import current, fail
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift".split()
+_OF_COMPLEX = ("add", "sub", "mul", "truediv", "pow")
 _DIVISIONS = ("truediv", "floordiv", "mod", "divmod")
 
 
@@ -32,11 +35,22 @@ def raise_if(failed: Tracer, kind: type[Exception], cause: str) -> None:
     current().check(failed.load(), values.constant(0, INT64), lambda _: make_error(cause, fix, kind))
 
 
+def _is_double(item: Any) -> bool:
+    return type(item) is np.float64 or type(item) is Tracer and item.is_scalar and item.dtype == FLOAT64
+
+
 def _weakly(name: str, counts: bool) -> Callable[..., Any]:
     """`counts` says that the operator takes a bool for an int."""
-    method, divides = getattr(Tracer, name), name.strip("_").lstrip("ri") in _DIVISIONS
+    method, stem = getattr(Tracer, name), name.strip("_").lstrip("ri")
+    divides, is_reflected, is_complex = stem in _DIVISIONS, name.startswith("__r"), stem in _OF_COMPLEX
 
     def apply(self: Tracer, *others: Any) -> Any:
+        if is_complex and self.is_scalar:
+            # `np.float64` is a float, so Python's complex number on its left takes it, and gives one of Python's.
+            left, right = (others[0], self) if is_reflected else (self, others[0])
+            if weak_type(left) is complex and _is_double(right):
+                right = weakened(Tracer.new(as_tracer(right).load(), scalar=True))
+                self, others = (right, (left,)) if is_reflected else (left, (right,))
         if not self.is_weak or not all(map(weak_type, others)):
             return method(self, *others)
         if name == "__invert__" and self.dtype == BOOL:
@@ -45,7 +59,7 @@ def _weakly(name: str, counts: bool) -> Callable[..., Any]:
         dtype = INT64 if counts and self.dtype == BOOL else self.dtype
         if name in ("__pow__", "__ipow__") and type(others[0]) is int and others[0] < 0 and self.kind != "c":
             dtype = FLOAT64
-        if divides and (is_zero := (self if name.startswith("__r") else others[0]) == 0) is not False:
+        if divides and (is_zero := (self if is_reflected else others[0]) == 0) is not False:
             raise_if(as_tracer(is_zero), ZeroDivisionError, "division by zero")
         return weakened(method(as_tracer(self, dtype), *others))
 

@@ -21,6 +21,7 @@ from fusile.frontend.arrays.dispatch import (
 )
 from fusile.frontend.numpy import creation, segments, special, ufunc_methods, ufuncs
 from fusile.frontend.scalars import Scalar, concrete
+from fusile.frontend.trace import fail
 
 UFUNC_METHODS: dict[str, Implementation] = {
     "__call__": ufuncs.call,
@@ -80,6 +81,9 @@ def _array_function(_: Tracer, function: Any, types: Any, arguments: tuple[Any, 
 def on_known_values(name: str, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """NumPy itself can run any function of arrays that were made inside the traced one. The result is a constant."""
     if "out" in keywords or not are_known(arguments, keywords):
+        if function is np.real_if_close or getattr(function, "__module__", None) == "numpy.lib.scimath":
+            cause = f"Whether {name} gives real or complex numbers depends on values that only the program knows."
+            raise fail(cause, "take `z.real`, or make the operand complex, as in np.sqrt(x + 0j).")
         raise value_dependent(f"the result of {name}") if function in _VALUE_DEPENDENT else unsupported(name)
     return _wrapped(function(*_unwrapped(arguments), **{key: _unwrapped(item) for key, item in keywords.items()}))
 

@@ -24,7 +24,7 @@ from fusile.frontend.arrays.weak import weakened
 from fusile.frontend.jit import is_eager
 from fusile.frontend.numpy.common import without_derivative
 from fusile.frontend.scalars import NUMBERS, Scalar
-from fusile.frontend.trace import active, current
+from fusile.frontend.trace import active, current, thread_state
 from fusile.frontend.transforms import agreement, effects, stepping
 from fusile.frontend.transforms.bodies import Split, invoke, shielded, split, trace_body
 from fusile.frontend.transforms.transformed import run
@@ -80,6 +80,7 @@ def _stopped(x: Any) -> Any:
 
 def _dispatch(name: str, traced: _Function, plain: _Function, *args: Any) -> Any:
     if not active() and is_eager():
+        thread_state.eager_transforms += 1
         return devices.call_on_host(plain, args, {})
     return run(name, traced, *args)
 

@@ -89,6 +89,7 @@ class _Implicit(Jitted):
 
     def _call_slowly(self, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         if is_eager():
+            thread_state.eager_transforms += 1
             return devices.call_on_host(functools.partial(_interpret, self), args, kwargs)
         if self._on_device is not None:
             for _, value in reach.walk({"": (args, kwargs, self._function)}, through_code=True):

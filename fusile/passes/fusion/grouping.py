@@ -99,7 +99,8 @@ class _Grouping:
         self._recent: dict[Shape, list[Group]] = defaultdict(list)
         # The values that must be in memory, each with the position by which it must be there, and why.
         self._pinned = {value: (len(ops), "it reads the array that it is then written into") for value in staged}
-        self._pinned |= {value: (len(ops), "it is a result") for value in main.results}
+        leaves = "it is a result" if main.name == "main" else "its loop or branch passes it on"
+        self._pinned |= {value: (len(ops), leaves) for value in main.results}
         self._overwritten_at = {
             op.operands[0]: position
             for position, op in enumerate(ops)

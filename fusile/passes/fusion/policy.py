@@ -116,7 +116,7 @@ class Policy:
             # A sum of many products would otherwise keep them all until its last kernel.
             products = self._contractions_before(op)
             if any(products > (0 if use.is_prologue else 1) and use.group.has_contraction for use in uses):
-                return "it is free as the epilogue of the contraction before it"
+                return "it finishes one contraction, and the kernel that reads it has another"
             return self._repeats_too_much(op, uses)
         if len(uses) > 1:
             return f"it is read in {len(uses)} places, and would be computed for each"

@@ -148,11 +148,11 @@ def test_transforms_of_one_shape_share_their_code():
 
     z, jitted = noise((8, 32)), fs.jit(steps)
     check(steps, z, jitted=jitted, scale=1000)
-    transforms = [kernel.name for kernel in jitted.compile(z).kernels if kernel.kind == "whole"]
+    transforms = [kernel.name for kernel in jitted.compile(z).kernels if kernel.kind == "fft"]
     assert len(transforms) <= 5 and len(set(transforms)) == 1
 
 
 def test_a_cpu_takes_short_rows_through_all_stages_at_once(target):
     z, jitted = noise((8, 32)), fs.jit(lambda z: fft.fft(z))
     check(lambda z: fft.fft(z), z, jitted=jitted, scale=10)
-    assert [kernel.kind for kernel in jitted.compile(z).kernels] == ["whole"] * (1 if target == "cpu" else 2)
+    assert [kernel.kind for kernel in jitted.compile(z).kernels] == ["fft"] * (1 if target == "cpu" else 2)
