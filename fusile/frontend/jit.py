@@ -323,7 +323,7 @@ class Jitted(calls.Inlined):
                     needed = {
                         subject
                         for subject, size in outside.inputs.generalized.items()
-                        if str(size) in trace.specialized
+                        if str(size) in trace.specialized and subject not in history.fixed
                     }
                     if needed or ending.is_premature:
                         history.fixed |= needed
@@ -339,7 +339,8 @@ class Jitted(calls.Inlined):
                     if outside.duplicated:
                         history.merges = True
                         continue
-                    if not outside.inputs.generalized and not outside.has_varying_numbers:
+                    # A stride outside a named size is a symbol whatever the history, so no other trace would differ.
+                    if not history.generalizes or not outside.inputs.generalized and not outside.has_varying_numbers:
                         wants_count = outside.has_open_count and isinstance(error, TraceError)
                         if not outside.has_numpy_scalars or not (type(error) is TraceError or wants_count):
                             raise

@@ -51,3 +51,9 @@ def test_odd_operands(source, argument):
 
 def test_the_interpreter_takes_a_window_that_has_no_place():
     assert DEFINITIONS["fusile.window"].evaluate(np.ones((2, 0)), axis=1, length=1).shape == (2, 0, 1)
+
+
+@pytest.mark.parametrize("source", ["v0 = a0 ^ a0", "v0 = a0 + len(range(a0.strides[0]))"])
+def test_tracing_ends_for_named_sizes_with_gaps(source):
+    """An error, or a use of the stride, made it start again for ever."""
+    check("cpu", source, [Array(np.ones((3, 3)), steps=(2, -3))], transform="dynamic")
