@@ -166,8 +166,7 @@ def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: 
     x, tests, hint = as_tracer(element), as_tracer(test_elements).ravel(), current().hint
     # A search compares in one dtype, and none holds both int64 and uint64.
     is_exact = promoted(x, tests).kind != "f" or "f" in (x.kind, tests.kind)
-    have_sizes = type(x) is type(tests) is Tracer  # A selection by a mask has none.
-    if is_exact and have_sizes and min(hint(product(x.sizes)), hint(tests.sizes[0])) > _MOST_COMPARED:
+    if is_exact and min(hint(product(x.sizes)), hint(tests.sizes[0])) > _MOST_COMPARED:
         table = sort(converted(tests, promoted(x, tests)))
         found = (pick(table, 0, searchsorted(table, x)) == x) & (size_scalar(table.sizes[0]) > 0)
     else:

@@ -54,3 +54,11 @@ def test_isin_searches_a_large_set(target):
 
     x, tests = (np.r_[RNG.integers(-300, 300, n) / 2, EXTREMES] for n in (193, 150))
     check(members, x.reshape(2, -1), tests, np.arange(200))
+
+
+def test_isin_with_selections():
+    def members(x, tests):
+        found = [np.isin(x, tests[tests > least], invert=invert) for least in (0, 1000) for invert in (False, True)]
+        return found, np.isin(x[x > 0], tests).sum(), np.isin(x[x > 0], np.unique(tests), False, True).sum()
+
+    check(members, np.arange(-100, 100), RNG.integers(-100, 100, 80))

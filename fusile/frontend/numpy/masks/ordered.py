@@ -12,7 +12,8 @@ from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_tracer
 from fusile.frontend.arrays.dispatch import Implementation
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.common import NO_VALUE, along, axis_index, np_
+from fusile.frontend.numpy.algorithms import pick
+from fusile.frontend.numpy.common import NO_VALUE, along, axis_index, np_, size_scalar
 from fusile.frontend.numpy.masks.alignment import assign
 from fusile.frontend.numpy.masks.elementwise import looking_up
 from fusile.frontend.numpy.masks.mask import Mask, count_of
@@ -151,3 +152,13 @@ def _searchsorted(plain: Implementation, a: Any, v: Any, side: str = "left", sor
         return looking_up("v", lambda v: plain(table, v, side), v=v)
     padded = filled(packed(table, 0), _greatest(table))
     return np_.minimum(looking_up("v", lambda v: plain(padded, v, side), v=v), table.shape[0])
+
+
+@keyword_rule("isin")
+def _isin(plain: Implementation, element: Any, test_elements: Any, **rest: Any) -> Tracer:
+    """The empty places among the tests repeat the first test."""
+    tests = as_tracer(test_elements).ravel()
+    if type(tests) is not Selection:
+        return looking_up("element", lambda element: plain(element, tests, **rest), element=element)
+    repeated = filled(tests, pick(parts(packed(tests, 0))[0], 0, size_scalar(0)))
+    return np_.where(tests.size > 0, _isin(plain, element, repeated, **rest), rest.get("invert", False))
