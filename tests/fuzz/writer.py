@@ -184,7 +184,7 @@ def random_calls(rng, transform, allows_large=True):
         kind = usual_kind if rng.random() < 0.8 else arguments.random_kind(rng)
         layout = arguments.random_layout(rng, len(shape), dtype)
         if is_smooth:
-            dtype, kind, layout = np.dtype(np.float64), "fine", {"order": layout.get("order", ())}
+            dtype, kind, layout = np.dtype(np.float64), "fine", {}
         is_shared = is_batch and number and (rng.random() < 0.4 or not shape)
         for call, sizes in zip(calls, resized):
             values = arguments.random_values(rng, tuple(sizes.get(size, size) for size in shape), dtype, kind)
