@@ -188,7 +188,8 @@ class Holes:
         return self.writer.parameter("i", 1)
 
     def turns(self):
-        return self.rng.choice([2, 3, 9, 70, 130])
+        """Enough to be rolled, but for an inner loop: each turn is traced."""
+        return self.rng.choice([2, 3] if self.writer.depth else [2, 3, 9, 70, 130])
 
     def last(self):
         return list(self.writer.body.arrays())[-1]
