@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import sys
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.types import DTYPES
-from fusile.errors import Error, make_error
+from fusile.errors import Error, TraceError, make_error
 from fusile.frontend import (
     attributes,
     containers,
@@ -154,10 +155,11 @@ def _call_vectorize(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if function is np.vectorize or not callable(function.pyfunc):
         return function(*args, **kwargs)
     inner = outside().root(function.pyfunc, "pyfunc") if outside().find(function) else function.pyfunc
-    if not are_known(args, kwargs):
-        return vectorized(function, functools.partial(call, inner), args, kwargs)
-    options = {name: getattr(function, name) for name in ("otypes", "excluded", "cache", "signature")}
-    return _call_now(_call_now(np.vectorize, (inner,), options), args, kwargs)
+    if are_known(args, kwargs):
+        options = {name: getattr(function, name) for name in ("otypes", "excluded", "cache", "signature")}
+        with contextlib.suppress(TraceError):  # Its results may yet depend on an array that it captures.
+            return _call_now(_call_now(np.vectorize, (inner,), options), args, kwargs)
+    return vectorized(function, functools.partial(call, inner), args, kwargs)
 
 
 def _reader_of(function: Any) -> Captured | None:

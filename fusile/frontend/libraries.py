@@ -13,9 +13,12 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from fusile.dialects.types import INT64
 from fusile.errors import Error, TraceError, make_error
 from fusile.frontend.arrays import values
+from fusile.frontend.arrays.dispatch import FUNCTIONS
 from fusile.frontend.numpy.protocols import are_known, arrays_in
 from fusile.frontend.trace import current, fail
 
@@ -56,7 +59,9 @@ def enter(function: Any, name: str, rewritten: Callable[[Any], Any], /, *args: A
         if type(error) is not TraceError:
             raise
         cause = f"`{name}` is not supported in a compiled function. Inside it: {error.cause}"
-        raise make_error(cause, _FIX, place=error.place) from error
+        module, _, own = name.rpartition(".")
+        in_numpy = module == "scipy.linalg" and getattr(np.linalg, own, None) in FUNCTIONS
+        raise make_error(cause, f"use np.linalg.{own}." if in_numpy else _FIX, place=error.place) from error
     except NotImplementedError as error:
         raise fail(f"`{name}` is not supported in a compiled function: {error}", _FIX) from error
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:

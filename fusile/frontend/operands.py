@@ -26,6 +26,8 @@ _SPECIAL = [f"__{name}__" for name in [*_OTHERS, *(side + name for name in _BINA
 _SPECIAL.append("keys")  # `dict(x)` and `**x` call it.
 
 _PLAIN = frozenset({Tracer, Scalar, bool, int, float, str, tuple, list, dict, range, type(None)})
+_HOLD_ARRAYS = ("scipy.", "numpy.polynomial.")
+"""The operators of their objects, such as a sparse matrix, compute at once from arrays that may be edited later."""
 
 
 class Forwarder:
@@ -53,6 +55,8 @@ def container(value: Any) -> Any:
     if known and is_opaque and isinstance(value, Collection) and not isinstance(value, Hashable):
         cause = f"`{known.source.path}` is a {kind.__name__}, whose items a compiled function cannot follow."
         raise fail(cause, "convert it with dict() or list() outside the function.")
+    if is_opaque and kind.__module__.startswith(_HOLD_ARRAYS):
+        trace.outside.require_unchanged(value)
     if kind not in _FORWARDERS:
         _FORWARDERS[kind] = _forwarder_class(kind)
     forwarder = _FORWARDERS[kind]

@@ -232,6 +232,8 @@ def _unary(function: Callable[[Any], Any], spelling: str | None) -> Callable[[Sc
 
 def _binary(function: Callable[[Any, Any], Any], spelling: str, reflected: bool) -> Callable[[Scalar, Any], Any]:
     def method(self: Scalar, other: Any) -> Any:
+        if type(other) is np.float64 and self.python_type is complex and not reflected:
+            other = float(other)  # It is a float, so Python's complex number takes it before NumPy is asked.
         if type(other) is not Scalar and (not isinstance(other, NUMBERS) or isinstance(other, np.generic)):
             return NotImplemented
         return replay(function, *((other, self) if reflected else (self, other)), spelling=spelling)

@@ -255,7 +255,8 @@ def _describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"an array of {TensorType(value.shape, value.dtype)}"
     kind = value if isinstance(value, type) else type(value)
-    return f"a {'NumPy ' * issubclass(kind, np.generic)}{kind.__name__}"
+    name = "NumPy " * issubclass(kind, np.generic) + kind.__name__
+    return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
 
 
 def _value_differences(path: str, want: np.ndarray, got: np.ndarray, tolerance: float) -> Iterator[Comparison]:

@@ -540,3 +540,11 @@ def test_a_library_may_draw_from_a_generator_that_is_seeded_inside():
         return x + np.apply_along_axis(np.random.default_rng(0).permutation, 1, np.eye(3))
 
     assert (fs.jit(function)(np.ones(3)) == function(np.ones(3))).all()
+
+
+def test_an_edit_of_a_sparse_matrix_that_an_operator_read_is_seen():
+    matrix = pytest.importorskip("scipy.sparse").csr_array(np.eye(3))
+    jitted = fs.jit(lambda x: x * (matrix @ np.ones(3)))
+    for expected in (1.0, 2.0):
+        assert_same(jitted(np.ones(3)), np.full(3, expected))
+        matrix.data *= 2

@@ -60,7 +60,7 @@ def test_cmath_takes_real_numbers_too():
 def test_a_python_complex_number_before_a_float64_scalar_gives_pythons():
     table = """
         1j * d[0], 1j * d.sum() * x, (c - d[0]) * x, complex(x[0]) / d[1] * x, complex(x[0]) * np.float64(2) * x
-        d[0] * 1j * x, d[0] * complex(x[0]) * x, 1j * x[0], 1j * d[0, ...] * x
+        d[0] * 1j * x, d[0] * complex(x[0]) * x, 1j * x[0], 1j * d[0, ...] * x, c * np.sqrt(2) * x
     """
     check_table(table, x=X, d=np.array([1.5, 2.0]), c=2j)
 

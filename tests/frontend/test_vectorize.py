@@ -39,6 +39,15 @@ def test_a_change_to_what_the_function_reads_is_seen(monkeypatch):
         check(function, X, jitted=jitted)
 
 
+def test_known_elements_may_choose_among_the_values_of_an_array():
+    def function(x):
+        return np.vectorize(lambda t: x[0, 0] * t if t > 0 else x[1, 1])(np.arange(-1, 3).reshape(2, 2))
+
+    jitted = fs.jit(function)
+    for x in (X, -X):
+        check(function, x, jitted=jitted)
+
+
 def test_a_branch_on_an_element_is_refused():
     with pytest.raises(fs.Error, match="np.where"):
         fs.jit(lambda x: ramp(x))(X)

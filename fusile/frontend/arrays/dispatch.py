@@ -85,5 +85,6 @@ def unsupported(what: str, fix: str | None = None) -> Error:
 def value_dependent(what: str) -> Error:
     return fail(
         f"The shape of {what} depends on array values, which are unknown until the compiled function runs.",
-        "reduce it, or assign it into an array of fixed shape. Or keep the full shape, with np.where(mask, x, 0).",
+        "reduce it, or assign it into an array of fixed shape. Or keep the full shape, with np.where(mask, x, 0). "
+        "docs/numpy.md lists the functions that take such a selection.",
     )

@@ -304,7 +304,7 @@ class Tracer:
             )
         fix = (
             "compute both results and select one with np.where(condition, a, b), run only one with fs.cond, or loop "
-            "with fs.while_loop."
+            "with fs.while_loop. In place of an assert, call fs.require."
         )
         return bool(self._discrete("This condition", fix))
 

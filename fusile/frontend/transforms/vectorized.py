@@ -1,4 +1,4 @@
-"""`np.vectorize` of arrays that only the program knows, as a `vmap` over their elements."""
+"""`np.vectorize` with results that only the program knows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.convert import as_dtype, as_tracer
 from fusile.frontend.arrays.dispatch import misuse, unsupported
 from fusile.frontend.numpy.common import np_
-from fusile.frontend.trace import current
+from fusile.frontend.numpy.protocols import are_known
+from fusile.frontend.trace import current, turns
 from fusile.frontend.transforms.batching import vmap
 
 
@@ -37,7 +38,11 @@ def vectorized(options: Any, function: Callable[..., Any], args: tuple[Any, ...]
         raise misuse(ValueError, "cannot call `vectorize` on size 0 inputs unless `otypes` is set")
     # NumPy finds the dtypes from its own scalars, and then computes with Python's numbers.
     dtypes = list(map(as_dtype, options.otypes or [x.dtype for x in results([row[0] for row in rows])]))
-    columns = vmap(lambda *elements: results([x.item() for x in elements]))(*rows)
+    if are_known(rows):  # The function may then branch on them.
+        each = [results(list(elements)) for elements in turns(list(zip(*(row.tolist() for row in rows))))]
+        columns = [as_tracer(column) for column in zip(*each)]
+    else:
+        columns = vmap(lambda *elements: results([x.item() for x in elements]))(*rows)
     if len(columns) != len(dtypes):
         raise misuse(ValueError, f"`otypes` has {len(dtypes)} entries, but the function gives {len(columns)} results")
     made = tuple(column.astype(dtype).reshape(arrays[0].shape) for column, dtype in zip(columns, dtypes))
