@@ -129,9 +129,9 @@ def _instrumented(source):
         raise Unfit from error
 
 
-def _call(body, *operands):
+def _call(body, *operands, order="C"):
     """A body writes only to its own copies."""
-    return body(*(x.copy() if isinstance(x, np.ndarray) else x for x in operands))
+    return body(*(x.copy(order) if isinstance(x, np.ndarray) else x for x in operands))
 
 
 def _carried(new, old):
@@ -170,7 +170,7 @@ def _while_loop(test, body, state):
 
 
 def _cond(predicate, if_true, if_false, operand):
-    first, second = _call(if_true, operand), _call(if_false, operand)
+    first, second = _call(if_true, operand, order="K"), _call(if_false, operand, order="K")
     return _carried(first, second) if predicate else _carried(second, first)
 
 
