@@ -116,7 +116,7 @@ def test_a_capsule_is_used_once():
     "edit, kind",
     [
         (lambda managed: setattr(managed, "major", 2), BufferError),
-        (lambda managed: setattr(managed.tensor, "code", 5), TypeError),
+        (lambda managed: setattr(managed.tensor, "code", 3), TypeError),
         (lambda managed: setattr(managed.tensor, "lanes", 4), TypeError),
     ],
 )
