@@ -240,3 +240,13 @@ def test_a_sum_of_many_products_keeps_few_of_them():
     program = fs.jit(total).compile(x, ws)
     assert int(re.search(r"tile.arena = (\d+)", program.stages["tiled"])[1]) <= 3 * x.nbytes
     np.testing.assert_allclose(program(x, ws), total(x, ws), atol=1e-3)
+
+
+def test_a_long_sum_over_a_generator_keeps_none_of_its_terms():
+    def blur(x, w):
+        return sum(w[i, j] * x[i : i + 40, j : j + 40] for i in range(13) for j in range(13))
+
+    x = np.arange(52.0 * 52).reshape(52, 52)
+    program = fs.jit(blur).compile(x, x[:13, :13])
+    assert len(program.kernels) <= 4 and "x40x40x" not in program.stages["fused"]
+    np.testing.assert_array_equal(program(x, x[:13, :13]), blur(x, x[:13, :13]))

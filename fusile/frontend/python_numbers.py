@@ -20,7 +20,7 @@ from fusile.frontend import calls, operands
 from fusile.frontend.arrays import Tracer, known, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, weak_type
 from fusile.frontend.arrays.dispatch import implements, misuse, reporting, unsupported
-from fusile.frontend.arrays.weak import raise_if, weakened
+from fusile.frontend.arrays.weak import is_strict, raise_if, weakened
 from fusile.frontend.numpy.common import from_parts, np_, promoted
 from fusile.frontend.numpy.masks.selection import Selection
 from fusile.frontend.trace import current
@@ -28,7 +28,6 @@ from fusile.frontend.trace import current
 _LONGEST_LIST = 10_000
 _MOST_DIGITS = 11
 """Half of a float's bits, times a power of ten up to this one, is exact."""
-_WIDEST = {"b": BOOL, "i": INT64, "u": INT64, "f": FLOAT64, "c": COMPLEX128}
 
 
 def apply(function: Any, arguments: tuple[Any, ...]) -> Any:
@@ -47,7 +46,14 @@ def apply(function: Any, arguments: tuple[Any, ...]) -> Any:
         return NotImplemented
     if len(arguments) not in _ARITIES.get(function, (1,)):
         return NotImplemented
-    return reporting(implementation, function.__name__)(*arguments)
+    return _made_from(reporting(implementation, function.__name__)(*arguments), *arguments)
+
+
+def _made_from(result: Any, *arguments: Any) -> Any:
+    for number in result if type(result) is tuple else (result,):
+        if type(number) is Tracer and number.is_weak and all(number is not given for given in arguments):
+            number.is_strict = is_strict(*arguments)
+    return result
 
 
 def _is_number(item: Any) -> bool:
@@ -87,7 +93,9 @@ def _integer(convert: Callable[[Any], Any], rounding: Any, item: Any) -> Any:
     if (number := _in_eager_mode(convert, item)) is not None:
         return number
     x = _real(item)
-    if x.kind == "f":
+    if x.kind == "f" and not is_strict(item):
+        x = rounding(x)
+    elif x.kind == "f":
         x = rounding(x.astype(FLOAT64))
         raise_if(x != x, ValueError, "cannot convert float NaN to integer")
         raise_if((x < -(2.0**63)) | (x >= 2.0**63), OverflowError, "cannot convert this float to an integer of 64 bits")
@@ -190,11 +198,13 @@ def _math(ufunc: Any, *items: Any, at_infinity: type[Exception] = OverflowError)
     """`math` raises where finite numbers give none, and where a NaN is made."""
     wide = [_real(item).astype(FLOAT64)[()] for item in items]
     result = ufunc(*wide)
+    if not is_strict(*items):
+        return weakened(result)
     given = functools.reduce(np_.maximum, map(abs, wide))
     raise_if((result != result) & (given == given), ValueError, "math domain error")
     cause = "math domain error" if at_infinity is ValueError else "math range error"
     raise_if(np_.isinf(result) & (given < math.inf), at_infinity, cause)
-    return weakened(result)
+    return weakened(result, strict=True)
 
 
 def _log(x: Any, *base: Any) -> Tracer:
@@ -247,7 +257,9 @@ def _special(name: str) -> Callable[[Tracer], Tracer]:
 
 
 def _own_number(x: Tracer) -> Any:
-    return _integer(int, None, x) if x.kind in "iu" else _truth(x) if x.kind == "b" else _number(x, _WIDEST[x.kind])
+    if x.kind in "biu":
+        return _made_from(_truth(x) if x.kind == "b" else _integer(int, None, x), x)
+    return _made_from(_number(x, COMPLEX128 if x.kind == "c" else FLOAT64), x)
 
 
 @implements(method="item")

@@ -6,13 +6,14 @@ import builtins
 import dataclasses
 import functools
 import importlib
+import itertools
 import math
 import operator
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from types import FrameType, MappingProxyType
+from types import FrameType, GeneratorType, MappingProxyType
 from typing import Any
 
 from fusile.frontend import attributes, calls, operands
@@ -77,7 +78,14 @@ def _fold(combine: Callable[[Any, Any], Any], items: Any, start: Any) -> Any:
 def _sum(items: Any, /, start: Any = 0) -> Any:
     if type(items) is Selection:
         return start + items.sum(0, promoted(start, items.full))
-    items = list(operands.operand(items))
+    rest = iter(operands.operand(items))
+    items = list(itertools.islice(rest, 1))
+    if isinstance(rest, GeneratorType) and items and issubclass(type(items[0]), Tracer):
+        # Each term is added within the generator's own turn, so a loop that is rolled need not keep them all.
+        for item in itertools.chain(items, rest):
+            start = operands.operand(start) + operands.operand(item)
+        return start
+    items += rest
     kinds = set(map(attributes.type_of, (start, *items)))
     if float not in kinds or not kinds.issubset(NUMBERS):
         return _fold(operator.add, items, start)

@@ -174,7 +174,7 @@ class Ending:
         script, kind = self._script, type(value)
         if issubclass(kind, Tracer):
             array, number = self._array(export(value)), weak_type(value)
-            return script.call(number, array) if number else array
+            return script.call(number, array) if number and value.is_strict else array
         if kind is np.ndarray:
             return f"{script.constant(value.copy())}.copy()"
         if kind is slice:

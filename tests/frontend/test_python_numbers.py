@@ -113,3 +113,10 @@ def test_a_shape_or_a_branch_still_needs_a_value():
         np.tile(k, 3000).tolist() -> 10,000
     """
     check_refusals(table, k=K)
+
+
+def test_a_loops_own_numbers_raise_nothing_and_leave_as_numpys():
+    def turn(i, total):
+        return total + min(9.0, 1 / i) + min(0.0, math.sqrt(i - 1))
+
+    assert_same(fs.jit(lambda: fs.fori_loop(0, 3, turn, 0.0))(), np.float64(10.5))

@@ -107,7 +107,7 @@ class Tracer:
 
     __slots__ = (
         *("buffer", "steps", "sizes", "dtype", "spacing", "unit", "offset", "writeable", "is_scalar", "is_weak"),
-        *("_loaded", "__weakref__"),
+        *("is_strict", "_loaded", "__weakref__"),
     )
     __array_priority__ = 100
 
@@ -124,6 +124,8 @@ class Tracer:
         self.writeable, self.is_scalar = writeable and not is_scalar, is_scalar
         self.is_weak = False
         """Whether it stands for a Python number, and so takes the dtype of an array that it meets."""
+        self.is_strict = False
+        """Whether that number also raises, and leaves the function, as Python's does. A loop's own numbers do not."""
         self._loaded = (buffer.value, buffer.value)
 
     @staticmethod

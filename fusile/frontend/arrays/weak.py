@@ -22,11 +22,16 @@ _OF_COMPLEX = ("add", "sub", "mul", "truediv", "pow")
 _DIVISIONS = ("truediv", "floordiv", "mod", "divmod")
 
 
-def weakened(result: Any) -> Any:
+def weakened(result: Any, strict: bool = False) -> Any:
     """A scalar that has just been made, or a tuple of them, as Python numbers."""
     for item in result if type(result) is tuple else (result,):
-        item.is_weak = True
+        item.is_weak, item.is_strict = True, strict
     return result
+
+
+def is_strict(*items: Any) -> bool:
+    """Whether a Python number that is made from these comes from an array, and not only from a loop's own numbers."""
+    return any(item.is_strict or not item.is_weak for item in items if type(item) is Tracer)
 
 
 def raise_if(failed: Tracer, kind: type[Exception], cause: str) -> None:
@@ -49,7 +54,7 @@ def _weakly(name: str, counts: bool) -> Callable[..., Any]:
             # `np.float64` is a float, so Python's complex number on its left takes it, and gives one of Python's.
             left, right = (others[0], self) if is_reflected else (self, others[0])
             if weak_type(left) is complex and _is_double(right):
-                right = weakened(Tracer.new(as_tracer(right).load(), scalar=True))
+                right = weakened(Tracer.new(as_tracer(right).load(), scalar=True), strict=True)
                 self, others = (right, (left,)) if is_reflected else (left, (right,))
         if not self.is_weak or not all(map(weak_type, others)):
             return method(self, *others)
@@ -59,9 +64,10 @@ def _weakly(name: str, counts: bool) -> Callable[..., Any]:
         dtype = INT64 if counts and self.dtype == BOOL else self.dtype
         if name in ("__pow__", "__ipow__") and type(others[0]) is int and others[0] < 0 and self.kind != "c":
             dtype = FLOAT64
-        if divides and (is_zero := (self if is_reflected else others[0]) == 0) is not False:
+        strict = is_strict(self, *others)
+        if strict and divides and (is_zero := (self if is_reflected else others[0]) == 0) is not False:
             raise_if(as_tracer(is_zero), ZeroDivisionError, "division by zero")
-        return weakened(method(as_tracer(self, dtype), *others))
+        return weakened(method(as_tracer(self, dtype), *others), strict)
 
     return apply
 

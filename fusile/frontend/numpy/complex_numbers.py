@@ -20,7 +20,7 @@ def _part(name: str, val: Any) -> Any:
     if weak_type(val) and not isinstance(val, Tracer):
         return getattr(val, name)
     if weak_type(val):
-        return weak.weakened(_part(name, as_tracer(val)))
+        return weak.weakened(_part(name, as_tracer(val)), weak.is_strict(val))
     x = as_tracer(val)
     if x.kind == "c":
         dtype = part_dtype(x.dtype)
@@ -53,7 +53,7 @@ implements(method="__set_imag__")(lambda x, item: _set_part("imag", x, item))
 def _conjugate_method(x: Tracer) -> Tracer:
     if x.kind != "c":
         return x
-    return weak.weakened(np_.conjugate(x)) if x.is_weak else np_.conjugate(x)
+    return weak.weakened(np_.conjugate(x), x.is_strict) if x.is_weak else np_.conjugate(x)
 
 
 @implements(np.angle)

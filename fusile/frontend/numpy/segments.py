@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusile.dialects.elementwise import REDUCIBLE
 from fusile.dialects.types import INT64
 from fusile.errors import make_error
 from fusile.frontend.arrays import Tracer, known, values, wrap_known
@@ -28,11 +29,22 @@ def reduceat(ufunc: np.ufunc, /, array: Any, indices: Any, axis: Any = 0, dtype:
     rows, message = np_.moveaxis(Tracer.new(value), axis, 0), f"index {{}} out-of-bounds in {ufunc.__name__}.reduceat"
     bounds.require_within(starts.load(), 0, rows.sizes[0] - 1, IndexError, message.format)
     totals = Tracer.new(values.op("gather", rows.load(), starts.load(), axes=(0,)))
-    if current().holds(starts.sizes[0] - 1):
+    if combine in REDUCIBLE and (step := _even_step(starts)):
+        first, last = (int(start) for start in starts.contents()[[0, -1]])
+        whole = rows[first:last].reshape(starts.shape[0] - 1, step, *rows.shape[1:])
+        parts = (values.op("reduce", part.load(), combine=combine, axes=(1,)) for part in (whole, rows[None, last:]))
+        totals = np_.concatenate(list(map(Tracer.new, parts)))
+    elif current().holds(starts.sizes[0] - 1):
         rest, owners = _overlapping(rows, starts) if _falls(starts) else (rows, _owners(rows, starts))
         spared = np_.concatenate([totals, totals[:1]]).load()
         totals = Tracer.new(values.op("scatter", spared, rest.load(), owners.load(), axes=(0,), combine=combine))[:-1]
     return deliver(np_.moveaxis(totals, 0, axis).astype(result, order="C"), out)
+
+
+def _even_step(starts: Tracer) -> int:
+    """The one length of all segments but the last, if that is known, and else 0."""
+    steps = np.unique(np.diff(starts.contents())) if known.is_known(starts.load()) else ()
+    return max(int(steps[0]), 0) if len(steps) == 1 else 0
 
 
 def _falls(starts: Tracer) -> bool:

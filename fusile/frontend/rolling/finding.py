@@ -27,6 +27,7 @@ _PERIODS = range(1, 5), range(5, 257)
 _PERIODS_TRIED, _PATIENCE, _FURTHEST = 4, 6, 2048
 _LARGE, _JOINED_COST = 1 << 13, 48
 """Elements, from which a pass over an array is worth so many instructions on each."""
+_WORTH_FUSING = 1024
 
 
 class Site(NamedTuple):
@@ -198,6 +199,9 @@ class Roller:
             return None
         if may_join and not self._is_worth(len(turns), end_of(len(turns)) - row.pieces[at].start):
             return None
+        if stacked and not wiring.carries and not self._is_huge and not self._is_ragged and _is_formula(turns[0]):
+            self._outcome.obstacle = "its turns are terms that fuse into what reads them"
+            return None
         factor = _worth_joining(turns, wiring) if may_join and not stacked and not self._is_ragged else 1
         if factor > 1 and (joined := self._loop(row, at, period * factor, may_join=False)):
             return joined
@@ -211,6 +215,14 @@ class Roller:
 
 
 _position = operator.attrgetter("position")
+
+
+def _is_formula(turn: Turn) -> bool:
+    """Whether it only works element by element, on arrays that would be worth not storing."""
+    roles = (step.form.definition and step.form.definition.role for step in turn.steps if isinstance(step, Node))
+    sizes = [output.form.type.size for output in turn.outputs if isinstance(output, Node)]
+    is_plain = all(isinstance(step, Node) for step in turn.steps) and {None, Role.OTHER}.isdisjoint(roles)
+    return is_plain and any(not isinstance(size, int) or size >= _WORTH_FUSING for size in sizes)
 
 
 def _worth_joining(turns: Sequence[Turn], wiring: Wiring) -> int:

@@ -74,7 +74,7 @@ def stop_gradient(x: Any) -> Any:
 
 def _stopped(x: Any) -> Any:
     if isinstance(x, Tracer):
-        return weakened(without_derivative(x)) if x.is_weak else without_derivative(x)
+        return weakened(without_derivative(x), x.is_strict) if x.is_weak else without_derivative(x)
     return copy.copy(x) if isinstance(x, np.ndarray | DeviceArray) else x
 
 

@@ -72,7 +72,7 @@ class Selection(Tracer):
 
 
 def _as_int(count: Tracer) -> Tracer:
-    return weakened(Tracer.new(count.load(), scalar=True))
+    return weakened(Tracer.new(count.load(), scalar=True), strict=True)
 
 
 def selected(full: Tracer, extents: Iterable[Extent]) -> Tracer:
