@@ -120,3 +120,15 @@ def test_a_loops_own_numbers_raise_nothing_and_leave_as_numpys():
         return total + min(9.0, 1 / i) + min(0.0, math.sqrt(i - 1))
 
     assert_same(fs.jit(lambda: fs.fori_loop(0, 3, turn, 0.0))(), np.float64(10.5))
+
+
+def test_numbers_from_arrays_neither_wrap_nor_turn_into_nan():
+    step = fs.jit(lambda k: (int(k[0]) * 6364136223846793005 + 1) % 1000)
+    assert step(np.array([1])) == 6
+    with pytest.raises(OverflowError, match="64 bits"):
+        step(np.array([2]))
+    power = fs.jit(lambda x: float(x[0]) ** float(x[1]))
+    for pair in ([2.0, 0.5], [0.0, -1.0], [1e300, 2.0], [np.inf, 2.0]):
+        check(lambda x: float(x[0]) ** float(x[1]), np.array(pair), jitted=power)
+    with pytest.raises(ValueError, match="complex"):
+        power(np.array([-2.0, 0.5]))

@@ -5,6 +5,8 @@ They compute in 64 bits, and what they give is weak again. Any other use goes th
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,9 @@ from fusile.frontend.trace import current, fail
 _ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift".split()
 _OF_COMPLEX = ("add", "sub", "mul", "truediv", "pow")
 _DIVISIONS = ("truediv", "floordiv", "mod", "divmod")
+_GROWING = {name: getattr(operator, name) for name in ("add", "sub", "mul", "pow")} | {"lshift": lambda x, y: x * 2**y}
+_LARGEST_INT = 2.0**63 * (1 - 2.0**-44)
+"""It leaves room for the roundings of an estimate in floats."""
 
 
 def weakened(result: Any, strict: bool = False) -> Any:
@@ -38,6 +43,19 @@ def raise_if(failed: Tracer, kind: type[Exception], cause: str) -> None:
     """Raise what Python would, when the program runs."""
     fix = "compute with NumPy's scalars and functions, which give an infinity or a NaN instead."
     current().check(failed.load(), values.constant(0, INT64), lambda _: make_error(cause, fix, kind))
+
+
+def _require_range(stem: str, result: Tracer, left: Any, right: Any) -> None:
+    """Python's integers never wrap, and its `**` raises or turns complex where NumPy's gives no finite number."""
+    x, y = (as_tracer(item, FLOAT64) for item in (left, right))
+    if result.kind == "i":
+        is_huge = abs(_GROWING[stem](x, y)) > _LARGEST_INT
+        raise_if(is_huge, OverflowError, "This Python integer comes from an array, and does not fit in 64 bits.")
+    elif stem == "pow":
+        given = (abs(x) < math.inf) & (abs(y) < math.inf)
+        raise_if(given & (x == 0) & (y < 0), ZeroDivisionError, "zero to a negative power")
+        raise_if(given & (abs(result) == math.inf), OverflowError, "Numerical result out of range")
+        raise_if(given & (result != result), ValueError, "This power of a negative Python float would be complex.")
 
 
 def _is_double(item: Any) -> bool:
@@ -67,7 +85,10 @@ def _weakly(name: str, counts: bool) -> Callable[..., Any]:
         strict = is_strict(self, *others)
         if strict and divides and (is_zero := (self if is_reflected else others[0]) == 0) is not False:
             raise_if(as_tracer(is_zero), ZeroDivisionError, "division by zero")
-        return weakened(method(as_tracer(self, dtype), *others), strict)
+        result = method(as_tracer(self, dtype), *others)
+        if strict and stem in _GROWING and result.kind in "if":
+            _require_range(stem, result, *((others[0], self) if is_reflected else (self, others[0])))
+        return weakened(result, strict)
 
     return apply
 
