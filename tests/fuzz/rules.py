@@ -227,7 +227,7 @@ def _sum_bound(step, may_be_exact):
     if step.is_complex:
         finite(step)
     if may_be_exact and _is_coarse(step) and np.all(size * 256 * float(working.eps) < 1) and ties(step) is None:
-        return None if np.all(step.result != 0) else 0.0
+        return None if np.all(_parts(step.result) != 0) else 0.0
     largest = max(map(np.size, step.operands))
     count = _finite_size(step.on(lambda x: np.ones(np.shape(x)) if is_inexact(x) else x)).max(initial=0)
     terms = 4 + min(largest, max(count, largest / max(1, np.size(step.result))))

@@ -2,23 +2,26 @@
 
 import dataclasses
 import re
+import time
 
 import numpy as np
 
 from tests.fuzz.arguments import Array
 from tests.fuzz.reference import VARIABLE
 
-_MOST_TRIALS = 300
+_MOST_TRIALS, _MOST_SECONDS = 300, 60
 
 
 def shrink(case, fails):
-    """Take each simplification under which `fails(case)` still holds, until there is none."""
-    trials, before = 0, None
+    """Take each simplification under which `fails(case)` still holds, until there is none or time is up."""
+    trials, before, deadline = 0, None, time.monotonic() + _MOST_SECONDS
     while before is not case:
         before = case
         for simplify in (_fewer_calls, _fewer_results, _fewer_statements, _fewer_arguments, _smaller, _plainer):
             position = 0
             while position < len(candidates := list(simplify(case))) and trials < _MOST_TRIALS:
+                if time.monotonic() > deadline:
+                    return case
                 trials += 1
                 if fails(candidates[position]):
                     case = candidates[position]

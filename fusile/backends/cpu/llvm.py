@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -43,6 +43,7 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 _lock = ffi.lib._lock._lock
 _emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 _generating: set[threading.Lock] = set()
+_unfreed: deque[tuple[ffi.ObjectRef, object]] = deque()
 
 _idle_machines: defaultdict[tuple[str, str, str, int], list[binding.TargetMachine]] = defaultdict(list)
 _library_numbers = itertools.count()
@@ -219,9 +220,18 @@ def _free_with(owner: object, handle: ffi.ObjectRef, parent: object = None) -> C
     return free
 
 
-@exclusive
 def _free(handle: ffi.ObjectRef, parent: object) -> None:
-    handle._dispose()
+    """The collector may call this in a thread that a fork waits for, with the lock. A job's own end then frees it."""
+    _unfreed.append((handle, parent))
+    if not _generating:
+        _free_all()
+
+
+@exclusive
+def _free_all() -> None:
+    while _unfreed:
+        handle, parent = _unfreed.popleft()
+        handle._dispose()
 
 
 @functools.cache

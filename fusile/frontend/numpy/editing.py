@@ -14,6 +14,8 @@ from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.algorithms import filled, pick, placed
 from fusile.frontend.numpy.common import (
     along,
+    axis_index,
+    check_cast,
     converted,
     cut,
     destination,
@@ -31,7 +33,7 @@ from fusile.frontend.trace import current
 @implements_or_folds(np.insert)
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tracer:
     array = as_tracer(arr)
-    x, axis = along(array, axis)
+    x, axis = along(array, axis if axis is None else axis_index(axis, array.ndim))
     size, new = x.sizes[axis], converted(values, x.dtype)
     places = None if weak_type(obj) is int and not isinstance(obj, Tracer) else _places(obj, x, axis)
     if places is None or places.ravel().sizes == (1,):
@@ -80,6 +82,8 @@ def _interleaved(x: Tracer, new: Tracer, axis: int, places: Tracer) -> Tracer:
 @implements(np.place)
 def place(arr: Any, mask: Any, vals: Any) -> None:
     x, mask = destination(arr), converted(mask, BOOL).ravel()
+    if isinstance(vals, np.ndarray):
+        check_cast(vals.dtype, x.dtype, "safe")
     new = converted(vals, x.dtype).ravel()
     if not current().equal(mask.sizes[0], x.ravel().sizes[0]):
         raise ValueError("place: mask and data must be the same size")

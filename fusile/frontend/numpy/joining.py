@@ -263,7 +263,7 @@ def _rolled(x: Tracer, shift: Any, axis: int) -> Tracer:
 
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: Any = None) -> Tracer:
-    x, axis = along(arr, axis)
+    x, axis = along(arr, axis if axis is None else axis_index(axis, as_tracer(arr).ndim))
     if weak_type(obj) is int:
         place = resolve_integer(to_size(obj), x.sizes[axis], axis)
         kept = concatenate([cut(x, axis, 0, place), cut(x, axis, place + 1, x.sizes[axis] - place - 1)], axis)

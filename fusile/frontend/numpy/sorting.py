@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusile.dialects.sizes import product
-from fusile.dialects.types import FLOAT64, INT32, INT64
+from fusile.dialects.types import BFLOAT16, FLOAT64, INT32, INT64
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, to_sizes
 from fusile.frontend.arrays.dispatch import implements
@@ -111,7 +111,10 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Trac
         if not values.same_shape(sorter.sizes, table.sizes):
             raise ValueError("sorter.size must equal a.size")
         table = table[sorter]
-    dtype = promoted(table, sought)
+    try:
+        dtype = promoted(table, sought)
+    except np.exceptions.DTypePromotionError:
+        dtype = promoted(table.dtype if table.dtype != BFLOAT16 else sought.dtype, FLOAT64)  # NumPy compares objects.
     table, sought = (converted(without_derivative(x), dtype) for x in (table, sought))
     size, asked = (current().hint(product(x.sizes)) for x in (table, sought))
     has_many = size in _LENGTHS_WITH_CELLS and asked >= max(_WORTH_CELLS, 2 * size)

@@ -44,6 +44,7 @@ def _one(name: str, a: Any, n: Any = None, axis: Any = -1, norm: Any = None, out
 
 def _several(name: str, a: Any, s: Any = None, axes: Any = None, norm: Any = None, out: Any = None) -> Tracer:
     x, last = as_tracer(a), name[:-1]
+    x = x[...] if x.is_scalar else x
     steps = _steps(x, s, axes, KINDS[last].gives_real)
     out = None if out is None or _ignores_out(name) else out
     if last == "irfft":
