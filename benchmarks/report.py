@@ -63,10 +63,11 @@ def _groups(run: Run) -> Iterator[_Table | str]:
 
 
 def _overall(run: Run) -> Iterator[str]:
-    if scores := {row.workload.name: row.score for row in run.rows if row.score}:
+    """Fourier transforms stand apart, as the scientific programs do, so that the mean stays one over the same work."""
+    if scores := {row.workload.name: row.score for row in run.rows if row.score and row.workload.group != "fft"}:
         worst = min(scores, key=scores.__getitem__)
         mean = statistics.geometric_mean(scores.values())
-        yield f"All {len(scores)} workloads: geometric mean {mean:.2f}, worst {scores[worst]:.2f} ({worst})."
+        yield f"All {len(scores)} workloads but fft: geometric mean {mean:.2f}, worst {scores[worst]:.2f} ({worst})."
 
 
 def _programs(run: Run) -> Iterator[_Table | str]:

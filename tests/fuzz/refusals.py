@@ -8,6 +8,7 @@ REFUSALS = [
     ("bits have no derivative", "transforms.md", "a float rebuilt from `x.view(int)`"),
     ("A reverse derivative passes through this loop", "transforms.md", "`while_loop` has forward ones"),
     ("which shares memory with", "guide.md", "An array that is written may not otherwise overlap another"),
+    ("passed the limit of 50,000", "limits.md", "Operations in one function, once its Python loops are rolled"),
 ]
 
 
