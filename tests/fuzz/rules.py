@@ -136,6 +136,12 @@ def finite(step):
 
 
 @rule
+def summable(step):
+    """Integers that are added as floats, whose sum would else depend on its order."""
+    _require(is_inexact(step.operands[0]) or _finite_size(step.operands[0]).max(initial=0) < 2**36)
+
+
+@rule
 def occupied(step):
     """NumPy skips some checks of indices for an empty array."""
     _require(np.size(step.operands[0]))
@@ -186,6 +192,12 @@ def ulps(step):
 def flushes(step):
     """SciPy gives zero for some results that are subnormal."""
     return np.where(abs(step.result) < 4 * _limits(step.result).tiny, 4.0 * float(_limits(step.result).tiny), np.nan)
+
+
+@rounding_rule
+def tails(step):
+    """SciPy's `erfc` takes the exponential of a rounded square. Ours is held to its bound against mpmath."""
+    return step.last_place() * np.minimum(_finite_size(step.operands[0]), 30) ** 2
 
 
 @rounding_rule

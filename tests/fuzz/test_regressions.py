@@ -21,6 +21,16 @@ def test_a_load_that_leaves_an_empty_loop_stays_in_its_buffer(target):
     check(target, source, [np.arange(50)], [np.arange(0)], transform="dynamic")
 
 
+def test_a_running_total_stays_inside_a_loop_that_its_operand_ignores(target):
+    rows = Array(np.ones((3, 3, 33), int), order=(1, 2, 0), steps=(-1, 0, -1))
+    check(target, "v0 = np.bitwise_xor.accumulate(a0 + 1, 2).copy()", [rows])
+
+
+def test_contiguity_follows_symbolic_sizes():
+    calls = ([np.ones(shape)] for shape in [(3, 4), (0, 4), (1, 4), (3, 1), (5, 2)])
+    check("cpu", "v0 = np.asarray([np.isfortran(a0.T), a0.flags.f_contiguous])", *calls, transform="dynamic")
+
+
 def test_partition_checks_nothing_if_a_symbolic_size_is_zero(target):
     check(target, "v0 = np.partition(a0, 2, 1)", [np.ones((1, 3))], [np.ones((0, 1))], transform="dynamic")
 
@@ -44,6 +54,9 @@ def test_partition_checks_nothing_if_a_symbolic_size_is_zero(target):
         ("v0 = np.delete(a0[0], 0, 0)", np.ones(2)),
         ("v0 = np.searchsorted(a0, a0.astype('u2'))", np.arange(2).astype(bfloat16)),
         ("v1 = a0.astype(int)\nnp.place(v1, a0, a0)\nv0 = v1", np.ones(2)),
+        ("v0 = np.fft.fftshift(a0[0])", np.ones(2)),
+        ("v0 = np.percentile(a0, 25, -1)", np.ones(1, bfloat16)),
+        ("v0 = np.nanmedian(a0[0], (), keepdims=True)", np.ones(2)),
         ("v0 = np.lexsort([a0, a0])", np.array(1)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0[0]])", np.ones((2, 2), bfloat16)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0])", np.ones((2, 2, 2))),

@@ -10,11 +10,11 @@ import numpy as np
 
 from fusile.dialects.sizes import product
 from fusile.dialects.types import part_dtype
-from fusile.frontend.arrays import Tracer, values
+from fusile.frontend.arrays import Tracer, layout, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_sequence, to_shape, weak_type
 from fusile.frontend.arrays.dispatch import implements, unsupported
 from fusile.frontend.arrays.views import Bitcast, Interleaving
-from fusile.frontend.numpy.common import axis_tuple, is_c, is_fortran, np_, stand_in
+from fusile.frontend.numpy.common import axis_tuple, np_, stand_in
 from fusile.frontend.scalars import from_size
 from fusile.frontend.trace import current
 
@@ -96,8 +96,21 @@ def _through_parts(x: Tracer, dtype: np.dtype) -> Tracer:
 class Flags:
     def __init__(self, x: Tracer) -> None:
         self._array = x
-        self.c_contiguous = self.contiguous = is_c(x)
-        self.f_contiguous = self.fortran = is_fortran(x)
+
+    @property
+    def c_contiguous(self) -> bool:
+        return self._is_dense(range(self._array.ndim))
+
+    @property
+    def f_contiguous(self) -> bool:
+        return self._is_dense(range(self._array.ndim)[::-1])
+
+    contiguous, fortran = c_contiguous, f_contiguous
+
+    def _is_dense(self, order: range) -> bool:
+        """A symbolic size of 0 or 1 can make it so, which takes a guard."""
+        x, equal = self._array, current().equal
+        return layout.is_dense(x.sizes, x.spacing, order, equal) or any(equal(size, 0) for size in x.sizes)
 
     @property
     def writeable(self) -> bool:

@@ -9,13 +9,13 @@ import numpy as np
 from fusile.frontend.arrays import Tracer
 from fusile.frontend.arrays.dispatch import implements, unsupported
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.common import is_c, is_fortran, np_
+from fusile.frontend.numpy.common import np_
 from fusile.frontend.numpy.creation import asarray, check_placement
 
 
 @implements(np.isfortran)
 def isfortran(a: Tracer) -> bool:
-    return is_fortran(a) and not is_c(a)
+    return a.flags.f_contiguous and not a.flags.c_contiguous
 
 
 @implements(np.asarray_chkfinite)

@@ -43,7 +43,7 @@ class Node:
     bound: tuple[str, ...] = ()
     """The loops that a sum or a store runs, outermost first."""
     is_volatile: bool = False
-    """A load of memory that the kernel writes, which must stay inside every loop."""
+    """A running total, or a load of memory that the kernel writes. It must stay inside every loop."""
     free: frozenset[str] = frozenset()
     """The loop variables that it changes with."""
 
@@ -303,7 +303,12 @@ class NestBuilder:
                 value = self._sort(root, value, number, step.accesses[0].at, position)
             elif self.nest.serial:
                 value = self._node(
-                    "cumulate", value.dtype, value, expressions=(position,), detail=attributes["combine"]
+                    "cumulate",
+                    value.dtype,
+                    value,
+                    expressions=(position,),
+                    detail=attributes["combine"],
+                    is_volatile=True,
                 )
         self._store(number, value, offset, domain, guards)
 

@@ -99,6 +99,8 @@ for _name in ("fft", "ifft", "rfft", "irfft"):
 
 def _shifted(x: Tracer, axes: Any, sign: int) -> Tracer:
     axes = range(x.ndim) if axes is None else axes if is_sequence(axes) else [axes]
+    if not len(axes):
+        raise ValueError("there is no axis to shift along")
     shifts = [from_size(sign * (x.sizes[axis_index(axis, x.ndim)] // 2)) for axis in axes]
     return np_.roll(x, shifts, list(axes))
 

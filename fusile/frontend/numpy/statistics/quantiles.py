@@ -13,7 +13,16 @@ from fusile.dialects.types import FLOAT64, INT64, Shape
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.arrays.convert import as_tracer, weak_type
 from fusile.frontend.numpy import bounds
-from fusile.frontend.numpy.common import NO_VALUE, axis_tuple, converted, deliver, np_, promoted, size_scalar, working
+from fusile.frontend.numpy.common import (
+    NO_VALUE,
+    axis_tuple,
+    converted,
+    deliver,
+    np_,
+    result_dtype,
+    size_scalar,
+    working,
+)
 from fusile.frontend.numpy.constants import implements_or_folds
 from fusile.frontend.numpy.statistics.moments import weights_along
 from fusile.frontend.numpy.statistics.order_statistics import neighbours
@@ -40,7 +49,8 @@ class _Rows:
         if present is not None:
             self.count = self.count - self.merged(~present).sum(-1)
         self._shape = self.x.sizes[:-1]
-        if keepdims is not NO_VALUE and keepdims:
+        self._keeps = keepdims is not NO_VALUE and bool(keepdims)
+        if self._keeps:
             self._shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.sizes))
 
     def merged(self, x: Tracer) -> Tracer:
@@ -59,7 +69,7 @@ class _Rows:
             result = np_.where(is_void, result.dtype.type(np.nan), result)
             if result.kind == "c" and not self._skips_nan:  # The mean of nothing is 0 / 0 in both parts.
                 result = np_.where(self.count == 0, result.dtype.type(complex(np.nan, np.nan)), result)
-        return deliver(Tracer.new(values.reshape(result.load(), leading + self._shape), scalar=True), out)
+        return deliver(Tracer.new(values.reshape(result.load(), leading + self._shape), scalar=not self._keeps), out)
 
 
 def _median(
@@ -153,7 +163,7 @@ def _unweighted(rows: _Rows, q: Tracer, method: str, is_weak: bool) -> Tracer:
     if method == "averaged_inverted_cdf":
         share = np_.where(share == 0, 0.5, 1.0).astype(share.dtype)
     # From the nearer end, so that the result is monotonic and reaches both.
-    span, dtype = upper - lower, promoted(lower, 0.5 if is_weak else share)
+    span, dtype = upper - lower, result_dtype(np.multiply, lower, 0.5 if is_weak else share)
     return np_.where(share < 0.5, lower + span * converted(share, dtype), upper - span * converted(1 - share, dtype))
 
 
