@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fusile.dialects.context import DEFINITIONS
+from tests import oracle
 from tests.fuzz.arguments import Array
 from tests.fuzz.case import Case
 from tests.oracle import bfloat16
@@ -57,6 +58,7 @@ def test_partition_checks_nothing_if_a_symbolic_size_is_zero(target):
         ("v0 = np.fft.fftshift(a0[0])", np.ones(2)),
         ("v0 = np.percentile(a0, 25, -1)", np.ones(1, bfloat16)),
         ("v0 = np.nanmedian(a0[0], (), keepdims=True)", np.ones(2)),
+        ("v0 = np.var(a0, 2)", Array(np.ones((2, 2, 1, 1), int), steps=(0, -1, -3, 0))),
         ("v0 = np.lexsort([a0, a0])", np.array(1)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0[0]])", np.ones((2, 2), bfloat16)),
         ("v0 = np.linalg.multi_dot([a0, a0, a0])", np.ones((2, 2, 2))),
@@ -75,3 +77,12 @@ def test_the_interpreter_takes_a_window_that_has_no_place():
 def test_tracing_ends_for_named_sizes_with_gaps(source):
     """An error, or a use of the stride, made it start again for ever."""
     check("cpu", source, [Array(np.ones((3, 3)), steps=(2, -3))], transform="dynamic")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_padding_of_a_short_quotient_stays_out_of_its_sum(dtype):
+    def quotients(pairs):
+        return [((a / b).sum(), (a / b).max(), np.append(a, 0) / np.append(b, 0)) for a, b in pairs]
+
+    pairs = [(np.full(n, 3, dtype), np.full(n, 2, dtype)) for n in (1, 2, 3, 5, 6, 7, 9, 11, 13, 15, 17)]
+    oracle.check(quotients, pairs)

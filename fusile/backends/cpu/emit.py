@@ -214,7 +214,13 @@ class Emitter:
         if sign in _PREDICATES:
             predicate = attr(f"{_PREDICATES[sign][column]} : i64")
             return self.op("arith.cmpi" if column else "arith.cmpf", BOOL, x.lanes, x, y, predicate=predicate)
-        return self.op(f"arith.{_ARITHMETIC[sign][column]}", x.dtype, x.lanes, x, y)
+        result = self.op(f"arith.{_ARITHMETIC[sign][column]}", x.dtype, x.lanes, x, y)
+        if sign == "/" and x.dtype.kind == "f" and x.lanes > 1:
+            # LLVM takes a lane that is known to be 0 / 0, as padding is, for 0, and then drops the mask that hides it.
+            fence = attr('"llvm.arithmetic.fence"')
+            segments = {"operandSegmentSizes": attr("array<i32: 1, 0>"), "op_bundle_sizes": attr("array<i32>")}
+            return self.op("llvm.call_intrinsic", x.dtype, x.lanes, result, intrin=fence, **segments)
+        return result
 
     def select(self, condition: Val, chosen: Operand, otherwise: Operand) -> Val:
         x, y = self.unify(chosen, otherwise, lanes=condition.lanes)

@@ -19,6 +19,7 @@ from fusile.frontend.numpy.common import (
     converted,
     deliver,
     np_,
+    order_for,
     result_dtype,
     squared_size,
     working,
@@ -98,6 +99,8 @@ def _spread(
         sample.dtype = np.result_type(sample.dtype, centre.dtype) if isinstance(mean, Tracer) else sample.dtype
         sample.x = converted(sample.x, working(sample.dtype))
     deviations = (sample.x if dtype is None else a) - centre
+    # Converting has given an order to axes that repeat, which NumPy's subtraction is free to choose.
+    deviations = Tracer.new(deviations.load(), order_for("K", deviations.ndim, [a, centre]), scalar=True)
     sample.dtype = part_dtype(sample.dtype) if dtype is None and a.kind == "c" else sample.dtype
     freedom = sample.count(keepdims) - ddof
     freedom = np_.maximum(as_tracer(freedom), 0) if type(freedom) is not int else max(freedom, 0)
