@@ -43,6 +43,9 @@ class _Sample:
                 raise TypeError("If a is inexact, then dtype must be inexact")
             self.mask = (x == x) & self.mask
         self.x = converted(converted(x, self.dtype), working(self.dtype))
+        if self.x is not x:
+            # NumPy casts inside its ufuncs, which order an axis that repeats otherwise than a copy does.
+            self.x = Tracer.new(self.x.load(), order_for("K", x.ndim, [x]), scalar=x.is_scalar)
 
     def count(self, keepdims: Any) -> Any:
         if self.mask is True:
@@ -99,8 +102,6 @@ def _spread(
         sample.dtype = np.result_type(sample.dtype, centre.dtype) if isinstance(mean, Tracer) else sample.dtype
         sample.x = converted(sample.x, working(sample.dtype))
     deviations = (sample.x if dtype is None else a) - centre
-    # Converting has given an order to axes that repeat, which NumPy's subtraction is free to choose.
-    deviations = Tracer.new(deviations.load(), order_for("K", deviations.ndim, [a, centre]), scalar=True)
     sample.dtype = part_dtype(sample.dtype) if dtype is None and a.kind == "c" else sample.dtype
     freedom = sample.count(keepdims) - ddof
     freedom = np_.maximum(as_tracer(freedom), 0) if type(freedom) is not int else max(freedom, 0)
