@@ -43,7 +43,9 @@ def reduceat(ufunc: np.ufunc, /, array: Any, indices: Any, axis: Any = 0, dtype:
 
 def _even_step(starts: Tracer) -> int:
     """The one length of all segments but the last, if that is known, and else 0."""
-    steps = np.unique(np.diff(starts.contents())) if known.is_known(starts.load()) else []
+    if not known.is_known(starts.load()):
+        return 0
+    steps = np.unique(np.diff(starts.contents()))
     return max(int(steps[0]), 0) if len(steps) == 1 else 0
 
 
