@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-slow test-survive test-install test-browser screenshot lint docs bench gpu-report fuzz ulp
+.PHONY: help demo test test-slow test-survive test-models test-install test-browser screenshot lint docs bench gpu-report fuzz ulp
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -15,10 +15,13 @@ test: $(VENV)/has-dev  ## Run the tests
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-slow: $(VENV)/has-dev  ## Run the slow tests too, and compile every interpreted kernel for an NVIDIA and an AMD GPU
-	$(BIN)/python -m pytest -n 2 -m 'not install and not browser' --compile-every 1 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m 'not install and not browser and not pretrained' --compile-every 1 $(ARGS)
 
 test-survive: $(VENV)/has-dev  ## Test huge arrays, Ctrl-C, a full disk, leaks and the limits, which takes 5 GiB of memory
 	$(BIN)/python -m pytest -m 'not install and not browser' tests/survive $(ARGS)
+
+test-models: $(VENV)/has-dev  ## Compare published models with transformers and ONNX Runtime, which downloads 1.1 GB
+	$(BIN)/python -m pytest -m pretrained $(ARGS)
 
 test-install: $(VENV)/has-dev  ## Install a wheel and a git URL in a new environment, and run them outside the checkout
 	$(BIN)/python -m pytest -m install tests/test_install.py

@@ -30,7 +30,9 @@ __all__ = [
     "require",
     "to_device",
     "data",
+    "models",
     "nn",
+    "onnx",
     "optim",
     "random",
     "tree",
@@ -53,14 +55,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fusile import data, nn, optim
+    from fusile import data, models, nn, onnx, optim
     from fusile.tools.benchmark import benchmark
     from fusile.tools.check import check
 else:
 
     def __getattr__(name: str) -> object:
         """What stands on the compiler loads on first use, which keeps it out of `import fusile`."""
-        if name in ("data", "nn", "optim"):
+        if name in ("data", "models", "nn", "onnx", "optim"):
             return importlib.import_module(f"fusile.{name}")
         if name in ("benchmark", "check"):
             return getattr(importlib.import_module(f"fusile.tools.{name}"), name)

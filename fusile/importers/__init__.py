@@ -1,0 +1,1 @@
+"""Ordinary traceable functions from the files of other frameworks."""

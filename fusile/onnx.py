@@ -1,0 +1,3 @@
+"""Running ONNX models."""
+
+__all__: list[str] = []
