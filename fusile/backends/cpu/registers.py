@@ -28,13 +28,21 @@ def multiply_add(sums: Sequence[Val], width: int, step: Val, left: Factor, right
 
 
 def accumulate(
-    sums: Sequence[Val], width: int, steps: int | Val, left: Factor, right: Factor, unroll: int = 1
+    sums: Sequence[Val],
+    width: int,
+    steps: int | Val,
+    left: Factor,
+    right: Factor,
+    unroll: int = 1,
+    meanwhile: Callable[[Val], None] | None = None,
 ) -> list[Val]:
-    """All the steps, `unroll` to a turn, which is a power of two."""
+    """All the steps, `unroll` to a turn, which is a power of two. `meanwhile` gets each whole turn's first."""
     emit = sums[0].emit
 
     def turn(count: int, step: Val, *now: Val) -> Sequence[Val]:
         after: Sequence[Val] = now
+        if meanwhile and count == unroll:
+            meanwhile(step)
         for number in range(count):
             after = multiply_add(after, width, step + number if number else step, left, right)
         return after

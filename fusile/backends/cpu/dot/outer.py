@@ -9,7 +9,7 @@ With few rows the panels would not repay their cost, and the right operand is st
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from fusile.backends.cpu import registers
@@ -20,7 +20,7 @@ from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import smaller
 from fusile.backends.cpu.loops import sweep
 from fusile.backends.cpu.registers import Factor
-from fusile.passes.tiling.cpu.contraction import FEW_ROWS
+from fusile.passes.target import CACHE_LINE
 
 _SHALLOW = 128
 """Steps, up to which passing the sums through memory on their way to the epilogue is a cost that shows."""
@@ -28,6 +28,10 @@ _LAG = 128
 """Elements by which the prefetch of a streamed operand trails its loads."""
 _FAR = 5
 """Elements of an operand for each byte of the second-level cache, above which it may come from memory."""
+_BRIEF = 256
+"""Rows, up to which waiting for the right operand to come from memory is a cost that shows."""
+_FRACTION = 16
+"""Bits of a fixed-point number."""
 _BURST = 256
 """Bytes of each row to prefetch at once."""
 
@@ -43,6 +47,8 @@ class OuterProducts:
         # The hardware keeps up with a loop that does little but load, and with one that reads from a cache.
         is_busy = m.most > 2 or self._is_far(n) and tile.plain_step(RIGHT) is None
         self._prefetches_stream = is_busy and n.most > self._width and not k.is_whole
+        is_brief = not isinstance(m.extent, int) or m.extent <= _BRIEF
+        self._prefetches_panels = is_brief and not self._is_streamed and not (k.is_whole and n.is_whole)
         self._is_shallow = k.is_whole and k.most <= _SHALLOW and isinstance(n.extent, int) and tile.is_cheap()
         self._reuses_sums = k.is_whole and not self._is_by_columns
         self._sums = tile.memory("sums", (1 if self._reuses_sums else self._strips) * tile.height * tile.pitch)
@@ -118,8 +124,6 @@ class OuterProducts:
             self._emit.branch(tile.is_last, lambda: tile.prefetch_epilogue(row, panel))
             if tile.plain_step(LEFT) == 1 and self._is_far(tile.m):
                 self._prefetch_next_strip(row, panel)
-            if not tile.k.is_whole and tile.m.most <= FEW_ROWS:
-                self._prefetch_next_slab(row, panel)
         if isinstance(live, int):
             return self._accumulate(row, panel.start, 0, [min(lanes, live - at) for at in range(0, live, lanes)], left)
         self._emit.loop(
@@ -139,12 +143,28 @@ class OuterProducts:
         steps = tile.k.at(Span(first, share, share))
         emit.loop(0, tile.height, 1, [], lambda number: tile.prefetch(LEFT, steps | tile.m.at(Span(top + number))))
 
-    def _prefetch_next_slab(self, row: Val, panel: Span) -> None:
-        """Each strip fetches a share, so that memory works behind the arithmetic and packing does not wait for it."""
-        tile, k = self._tile, self._tile.k
-        share, columns = -(-k.block // self._strips), tile.n.at(Span(panel.start, self._width, self._width))
-        first = row / tile.height * share + k.block
-        self._emit.loop(0, share, 1, [], lambda step: tile.prefetch(RIGHT, k.at(Span(first + step)) | columns))
+    def _prefetch_next_panel(self, row: Val, column: int | Val) -> Callable[[Val], None]:
+        """Each strip fetches a share, so that memory works behind the arithmetic and packing does not wait for it.
+
+        The share is spread over the strip's steps, since a burst would stall them. After the last slab comes
+        the first of the next tile, which the same thread is likely to take.
+        """
+        tile, emit, n, k = self._tile, self._emit, self._tile.n, self._tile.k
+        strips = emit.unify(tile.m.length + tile.height - 1, row)[0] / tile.height
+        rate, line = emit.constant(1 << _FRACTION) / strips, CACHE_LINE // tile.dtype.itemsize
+        slab = emit.select(tile.is_last, 0 - k.start, emit.constant(k.block))
+        top = slab + (row / tile.height * k.most * rate >> _FRACTION)
+        left = emit.select(tile.is_last, emit.constant(n.block), 0) + column
+
+        def fetch(step: Val) -> None:
+            at = top + (step * rate >> _FRACTION)
+            if tile.runs_along(RIGHT, n):
+                width = self._width + line  # It may start anywhere in a line.
+                return tile.prefetch(RIGHT, k.at(Span(at)) | n.at(Span(left, width, width)))
+            for first in range(0, self._width, line):
+                tile.prefetch(RIGHT, k.at(Span(at, line, line)) | n.at(Span(left + first + (at & line - 1))))
+
+        return fetch
 
     def _prefetch_stream(self, row: Val, column: int | Val, step: Val) -> None:
         """A strip's share of one step of the next slab. It lags a little, so as to fall in other sets of the cache."""
@@ -172,7 +192,9 @@ class OuterProducts:
         emit.location, count = tile.dot.location, len(lives)
         zeros = registers.zeros(emit, tile.dtype, tile.height * count)
         unroll = self._unroll if count == tile.vectors else 1
-        sums = registers.accumulate(zeros, count, k.length, left, streamed if self._is_streamed else packed, unroll)
+        fetch = self._prefetch_next_panel(row, column) if self._prefetches_panels and unroll > 1 else None
+        right = streamed if self._is_streamed else packed
+        sums = registers.accumulate(zeros, count, k.length, left, right, unroll, fetch)
         if self._is_shallow:
             return self._finish(row, [Span(column + n * lanes, lanes, live) for n, live in enumerate(lives)], sums)
         corner = tile.at(self._sums_of(row), column)
