@@ -54,6 +54,8 @@ from fusile.nn.pooling_layers import (
     MaxPool1d,
     MaxPool2d,
 )
+from fusile.nn.quantized.converting import quantize
+from fusile.nn.quantized.matrix import QuantizedMatrix
 from fusile.nn.resizing import Resize, resize
 from fusile.nn.rotary import rotary
 from fusile.nn.sequential import Sequential
@@ -96,6 +98,7 @@ __all__ = [
     "Module",
     "MultiHeadAttention",
     "Multiply",
+    "QuantizedMatrix",
     "RMSNorm",
     "Resize",
     "Sequential",
@@ -144,6 +147,7 @@ __all__ = [
     "mse",
     "parameters",
     "predict",
+    "quantize",
     "relu",
     "replace",
     "resize",

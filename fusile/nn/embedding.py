@@ -13,6 +13,7 @@ from fusile.nn.errors import bad_value
 from fusile.nn.floats import as_array
 from fusile.nn.module import Array, Module
 from fusile.nn.options import integer
+from fusile.nn.quantized.matrix import QuantizedMatrix
 
 
 class Embedding(Module):
@@ -53,5 +54,5 @@ class Embedding(Module):
         except ValueError as error:
             # Finding the path means searching the model, so it waits for an error. A compiled program raises its own.
             raise layer_error(self, str(error).partition("Embedding ")[2]) from None
-        y = np.take(self.weight, ids, axis=0)
+        y = self.weight[ids] if isinstance(self.weight, QuantizedMatrix) else np.take(self.weight, ids, axis=0)
         return y if self.padding_idx is None else np.where(ids[..., None] == self.padding_idx, fs.stop_gradient(y), y)

@@ -161,14 +161,19 @@ def _matches(path: str, pattern: str) -> bool:
     return path == pattern or fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
 
 
-def _marked(model: Model, patterns: tuple[str, ...], is_frozen: bool) -> Model:
+def chosen_paths(model: Any, patterns: tuple[str, ...]) -> set[str]:
+    """The paths of the arrays at or under any of `patterns`, or of all if there is none."""
     paths = list(arrays(model))
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise bad_type(f"A path is a string, but this is a {type(pattern).__name__}.", "pass each on its own.")
         if not any(_matches(path, pattern) for path in paths):
             raise _unknown(pattern, [part.path for part in walk(model)])
-    chosen = {path for path in paths if not patterns or any(_matches(path, pattern) for pattern in patterns)}
+    return {path for path in paths if not patterns or any(_matches(path, pattern) for pattern in patterns)}
+
+
+def _marked(model: Model, patterns: tuple[str, ...], is_frozen: bool) -> Model:
+    chosen = chosen_paths(model, patterns)
 
     def mark(prefix: str, node: Any) -> Any:
         """Each layer lists its own frozen arrays, so they stay frozen when it is put into another model."""

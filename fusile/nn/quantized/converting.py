@@ -1,0 +1,103 @@
+"""Quantising the matrices of a model."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import fusile as fs
+from fusile.nn.embedding import Embedding
+from fusile.nn.errors import bad_value
+from fusile.nn.linear import Linear
+from fusile.nn.module import Array
+from fusile.nn.paths import KEEP, Model, chosen_paths, joined, map_parts, walk
+from fusile.nn.quantized.blocks import BLOCK_FORMATS
+from fusile.nn.quantized.fitting import nearest
+from fusile.nn.quantized.matrix import QuantizedMatrix
+from fusile.nn.spectral import SpectralNorm
+
+_HALVES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+_SCHEMES = (*_HALVES, "int8", *BLOCK_FORMATS)
+_PIECE = 1 << 20
+"""Weights that are encoded at once. It bounds the memory that quantising takes."""
+
+
+def quantize(model: Model, scheme: str, *patterns: str) -> Model:
+    """A copy of `model` in which the weight of each `Linear` and `Embedding` is a `QuantizedMatrix`.
+
+    `scheme` is bfloat16, float16, int8, q8_0, q6_k, q5_k, q5_1, q5_0, q4_k, q4_1 or q4_0. With `patterns`, only the
+    weights at or under those paths change. One that is quantised already stays as it is. A matrix whose width the
+    scheme's blocks do not divide gets a finer scheme with shorter blocks, or else int8.
+    """
+    if not isinstance(scheme, str) or scheme.lower() not in _SCHEMES:
+        raise bad_value(f"There is no scheme {scheme!r}.", f"use one of {', '.join(_SCHEMES)}.")
+    layers = [("", model), *((part.path, part.value) for part in walk(model))]
+    weights = {joined(path, "weight") for path, layer in layers if isinstance(layer, Linear | Embedding)}
+    if not weights:
+        raise bad_value(f"The {type(model).__name__} has no Linear or Embedding layer to quantise.")
+    # A SpectralNorm makes a new weight from the floats on each call.
+    weights -= {joined(path, "layer.weight") for path, layer in layers if isinstance(layer, SpectralNorm)}
+    weights &= chosen_paths(model, patterns)
+    done: dict[int, QuantizedMatrix] = {}
+
+    def change(path: str, value: Any) -> Any:
+        if path not in weights:
+            return KEEP
+        if id(value) not in done:
+            done[id(value)] = _quantized(path, np.asarray(value), scheme.lower())
+        return done[id(value)]
+
+    return map_parts(change, model)
+
+
+def _quantized(path: str, weight: np.ndarray, scheme: str) -> QuantizedMatrix:
+    rows, width = weight.shape
+    while scheme in BLOCK_FORMATS and width % BLOCK_FORMATS[scheme].length:
+        scheme = BLOCK_FORMATS[scheme].otherwise
+    scales = np.empty((rows, 1), np.float32) if scheme == "int8" else None
+    if block := BLOCK_FORMATS.get(scheme):
+        length, codes = block.length, np.empty((rows, width // block.length, block.size), np.uint8)
+    else:
+        length, codes = width, np.empty(weight.shape, _HALVES.get(scheme, np.int8))
+    # The scales of a block format are float16.
+    limit = float(ml_dtypes.finfo(ml_dtypes.bfloat16 if scheme in ("int8", "bfloat16") else np.float16).max)
+    step = max(_PIECE // width, 1)
+    for start in range(0, rows, step):
+        part = slice(start, start + step)
+        # With one layout and one dtype, every matrix is encoded by the same program.
+        piece = np.require(weight[part], np.float32, ["C", "A"])
+        if not -limit <= piece.min() <= piece.max() <= limit:
+            cause = f"`{path}` has a value that is NaN or beyond ±{limit:g}, which {scheme} cannot hold."
+            raise bad_value(cause, "name the other layers: fs.nn.quantize(model, scheme, *paths).")
+        encoded, scale = _encode(piece.reshape(-1, length), scheme)
+        codes[part] = encoded.reshape(codes[part].shape)
+        if scales is not None:
+            scales[part] = scale
+        _release(weight[part] if weight.flags.c_contiguous else None)
+    _release(weight)
+    return QuantizedMatrix(scheme, codes, scales)
+
+
+@fs.jit(static="scheme", dynamic={"x": {0: "blocks"}})
+def _encode(x: Array, scheme: str) -> tuple[Array, Array | None]:
+    if scheme in _HALVES:
+        return x.astype(_HALVES[scheme]), None
+    if scheme in BLOCK_FORMATS:
+        return BLOCK_FORMATS[scheme].encode(x), None
+    scales = np.abs(x).max(-1, keepdims=True) / 127
+    return nearest(x, scales, -127, 127).astype(np.int8), scales
+
+
+def _release(array: np.ndarray | None) -> None:
+    """If `array` is mapped read-only from a file, give its pages back. They are read again if it is ever used."""
+    source: Any = array
+    while isinstance(source, np.ndarray | memoryview):
+        source = source.base if isinstance(source, np.ndarray) else source.obj
+    if array is None or not isinstance(source, mmap.mmap) or (whole := np.frombuffer(source, np.uint8)).flags.writeable:
+        return
+    start, stop = (bound - whole.ctypes.data for bound in np.lib.array_utils.byte_bounds(array))
+    start -= start % mmap.PAGESIZE
+    source.madvise(mmap.MADV_DONTNEED, start, stop - start)
