@@ -10,15 +10,19 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
-]
+DOWNLOADING_BLOCK = re.compile(r"^```python pretrained\n(.*?)^```", re.MULTILINE | re.DOTALL)
+"""The blocks of a page that need a published model make a script of their own."""
 
 
-def script_of(text):
+def pages_with(blocks):
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    return [page for page in pages if blocks.search(page.read_text("utf-8"))]
+
+
+def script_of(text, blocks=BLOCK):
     """The page with all but its Python blanked, so that a traceback gives the page's line numbers."""
     script = ""
-    for block in BLOCK.finditer(text):
+    for block in blocks.finditer(text):
         script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
     return script
 
@@ -30,9 +34,16 @@ def run(script, folder):
     return outcome.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", pages_with(BLOCK), ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path):
     (tmp_path / page.name).write_text(script_of(page.read_text("utf-8")), "utf-8")
+    run(page.name, tmp_path)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("page", pages_with(DOWNLOADING_BLOCK), ids=lambda page: page.name)
+def test_a_page_runs_with_published_models(page, tmp_path):
+    (tmp_path / page.name).write_text(script_of(page.read_text("utf-8"), DOWNLOADING_BLOCK), "utf-8")
     run(page.name, tmp_path)
 
 

@@ -1,6 +1,17 @@
 """Whole architectures, their published weights, and text generation."""
 
-__all__: list[str] = []
+from fusile.models.gpt2 import GPT2, GPT2Config
+from fusile.models.llama import Llama
+from fusile.models.llama_config import LlamaConfig
+from fusile.models.loading import from_pretrained
+
+__all__ = [
+    "GPT2",
+    "GPT2Config",
+    "Llama",
+    "LlamaConfig",
+    "from_pretrained",
+]
 
 
 def __dir__() -> list[str]:

@@ -28,6 +28,7 @@ _STORED_AS = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
+_READ_AS = {stored: np.dtype(name) for name, stored in _STORED_AS.items()}
 
 Location = str | os.PathLike[str]
 
@@ -94,12 +95,18 @@ def _diagnosis(start: bytes, error: Exception) -> str:
     return "is not a safetensors file, or is truncated."
 
 
+def dtype_in(file: Any, name: str, path: Location) -> np.dtype:
+    """The dtype of a tensor in an opened file."""
+    if (stored := file.get_slice(name).get_dtype()) not in _READ_AS:
+        raise bad_value(f"`{name}` in {path} is {stored}, which fusile cannot read.", "save it as bfloat16.")
+    return _READ_AS[stored]
+
+
 def read(path: Location) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The arrays and the metadata of a file. The arrays are writable copies."""
     with opened(path) as (file, metadata):
         for name in file.keys():
-            if (dtype := file.get_slice(name).get_dtype()) not in _STORED_AS.values():
-                raise bad_value(f"`{name}` in {path} is {dtype}, which fusile cannot read.", "save it as bfloat16.")
+            dtype_in(file, name, path)
         return {name: np.require(file.get_tensor(name), requirements=["A", "W"]) for name in file.keys()}, metadata
 
 

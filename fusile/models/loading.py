@@ -1,0 +1,68 @@
+"""Loading a published model: its config chooses the architecture, which then takes its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fusile.models.configs import Config, refuse_foreign
+from fusile.models.gpt2 import GPT2, GPT2Config
+from fusile.models.llama import Llama
+from fusile.models.llama_config import LlamaConfig
+from fusile.models.mapping import tensors_of
+from fusile.models.sources import read_json, source_of
+from fusile.models.weights import Weights
+from fusile.nn.errors import bad_value
+from fusile.nn.floats import float_dtype
+from fusile.nn.tensor_files import Location
+
+
+class Family(NamedTuple):
+    config: type[Config]
+    heads: Mapping[str, Any]
+    """What builds each of the `architectures` from a config and weights. The first serves a file that names none."""
+
+
+FAMILIES = {
+    "gpt2": Family(GPT2Config, {"GPT2LMHeadModel": GPT2, "GPT2Model": GPT2}),
+    "llama": Family(LlamaConfig, {"LlamaForCausalLM": Llama, "LLaMAForCausalLM": Llama, "LlamaModel": Llama}),
+    "mistral": Family(LlamaConfig, {"MistralForCausalLM": Llama, "MistralModel": Llama}),
+    "qwen2": Family(LlamaConfig, {"Qwen2ForCausalLM": Llama, "Qwen2Model": Llama}),
+    "qwen3": Family(LlamaConfig, {"Qwen3ForCausalLM": Llama, "Qwen3Model": Llama}),
+}
+"""By `model_type`."""
+
+
+def from_pretrained(name_or_folder: Location, *, revision: str | None = None, dtype: Any = None) -> Any:
+    """The model in a folder, or of that name on the Hugging Face hub, at a branch, tag or commit `revision`.
+
+    Its weights are read-only views of the mapped files, in the dtype that they are stored in unless `dtype` is given.
+    """
+    dtype = None if dtype is None else float_dtype(dtype)
+    source = source_of(name_or_folder, revision)
+    path = source.require("config.json", fix="pass the folder that save_pretrained wrote, or gguf_file= for GGUF.")
+    options = read_json(path)
+    refuse_foreign(options, path)
+    family, head = _architecture(options, path)
+    config = family.config.from_dict(options, path)  # Before the weights, so that a refusal costs no download.
+    weights = Weights(tensors_of(source), source, dtype)
+    model = family.heads[head](config, weights)
+    weights.finish()
+    return model
+
+
+def _architecture(options: Mapping[str, Any], origin: object) -> tuple[Family, str]:
+    kind = options.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        found = "has no `model_type`" if kind is None else f"has the `model_type` {kind!r}, which is not supported"
+        raise bad_value(
+            f"{origin} {found}. The architectures are {', '.join(FAMILIES)}.",
+            "for another, export the model to ONNX and load that with fusile.onnx.load.",
+        )
+    family = FAMILIES[kind]
+    heads = options.get("architectures") or list(family.heads)[:1]
+    if not isinstance(heads, list) or not all(isinstance(head, str) for head in heads):
+        raise bad_value(f"{origin}: `architectures` must be a list of names, but is {heads!r}.")
+    if heads[0] not in family.heads:
+        raise bad_value(f"{origin} is of a {heads[0]}, but of {kind} only {', '.join(family.heads)} are supported.")
+    return family, heads[0]
