@@ -1,0 +1,1 @@
+"""GGUF files: their tensors and metadata, and the language models and tokenizers that they hold."""
