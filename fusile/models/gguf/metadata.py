@@ -36,8 +36,8 @@ class Metadata:
     def count(self, key: str, default: Any = REQUIRED, least: int = 1) -> int:
         return self.get(key, default, f"an integer of at least {least}", lambda x: type(x) is int and x >= least)
 
-    def positive(self, key: str, default: Any = REQUIRED) -> float:
-        return self.get(key, default, "a positive number", lambda x: type(x) in (int, float) and 0 < x < math.inf)
+    def number(self, key: str, default: Any = REQUIRED) -> float:
+        return self.get(key, default, "a number of at least 0", lambda x: type(x) in (int, float) and 0 <= x < math.inf)
 
     def flag(self, key: str, default: bool) -> bool:
         return self.get(key, default, "true or false", lambda x: isinstance(x, bool))
@@ -57,12 +57,12 @@ class Metadata:
     def numbers(self, key: str, length: int, default: Any = REQUIRED) -> np.ndarray:
         return self.get(key, default, f"{length:,} numbers", lambda x: isinstance(x, np.ndarray) and len(x) == length)
 
-    def require(self, key: str, *harmless: Any) -> None:
+    def require(self, key: str, harmless: Any) -> None:
         """Refuse an option that is not built, unless its value changes nothing."""
         self._asked.add(key)
-        value = self._values.get(key, harmless[0])
-        if isinstance(value, np.ndarray | list) or value not in harmless:
-            raise self.error(key, f"fusile has built only {harmless[0]!r}")
+        value = self._values.get(key, harmless)
+        if isinstance(value, np.ndarray | list) or value != harmless:
+            raise self.error(key, f"fusile has built only {harmless!r}")
 
     def ignore(self, *keys: str) -> None:
         self._asked.update(keys)

@@ -1,0 +1,46 @@
+"""Whether a model's name means a GGUF file, and which."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from fusile.models.mapping import INDEX, WHOLE
+from fusile.models.sources import source_of
+from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.tensor_files import Location
+
+
+def gguf_path(name_or_folder: Location, revision: str | None, gguf_file: Location | None) -> Path | None:
+    """The file, downloaded if it must be. None for a model that is not in this format."""
+    if gguf_file is not None:
+        if not isinstance(gguf_file, str | os.PathLike):
+            raise bad_type(f"`gguf_file` must be the name of a file, but is a {type(gguf_file).__name__}.")
+        return source_of(name_or_folder, revision).require(os.fspath(gguf_file))
+    if not isinstance(name_or_folder, str | os.PathLike) or not os.fspath(name_or_folder):
+        return None
+    path = Path(os.path.expanduser(name_or_folder))
+    found = _only_model_in(path) if os.path.isdir(path) else path if _is_gguf(path) else None
+    if found is not None and revision is not None:
+        fix = "leave `revision` out, or pass the name of a model on the hub with gguf_file=."
+        raise bad_value(f"{found} is a file, so it has no revision {revision!r}.", fix)
+    return found
+
+
+def _is_gguf(path: Path) -> bool:
+    if path.suffix.lower() == ".gguf":
+        return True
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as stream:  # Some programs keep a model under its hash, with no suffix.
+        return stream.read(4) == b"GGUF"
+
+
+def _only_model_in(folder: Path) -> Path | None:
+    if any(os.path.exists(folder / name) for name in (WHOLE, INDEX)):
+        return None
+    files = sorted(folder.glob("[!.]*.[gG][gG][uU][fF]"))
+    if len(files) > 1:
+        names = ", ".join(file.name for file in files)
+        raise bad_value(f"{folder} holds several GGUF files: {names}.", "pass the path of one.")
+    return files[0] if files else None

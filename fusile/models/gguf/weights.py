@@ -1,0 +1,46 @@
+"""A GGUF file's tensors, for an architecture that asks for them by transformers' names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gguf
+import numpy as np
+
+from fusile import nn
+from fusile.models.gguf.files import GGUFFile, GGUFTensor, as_matrix
+from fusile.models.weights import Weights
+from fusile.nn.module import Array
+
+DIVISORS = "rope_freqs.weight"
+"""Llama 3's scaling of positions, as what each frequency is divided by."""
+
+
+class GGUFWeights(Weights):
+    """A matrix of blocks stays as it is stored, unless a `dtype` is given."""
+
+    def __init__(self, file: GGUFFile, architecture: str, dtype: Any) -> None:
+        super().__init__(file.tensors, file.path, dtype)
+        # A model that claims more blocks than this misses a tensor before it runs out of names.
+        self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(file.tensors) // 4 + 1)
+
+    def prefix(self, prefix: str) -> str:
+        return prefix
+
+    def take(self, name: str, shape: tuple[int, ...], **fresh: Any) -> Array:
+        return super().take(self._names.get_name(name, (".weight", ".bias")) or name, shape)
+
+    def linear(self, name: str, inputs: int, outputs: int, *, bias: bool = True, **layout: Any) -> nn.Linear:
+        """GGUF has a row for each output, even where the original files do not."""
+        return super().linear(name, inputs, outputs, bias=bias)
+
+    def _converted(self, name: str, tensor: GGUFTensor) -> Array:
+        if name == DIVISORS:  # They are no weights, so `dtype` must not round them.
+            return tensor.dequantize()
+        if tensor.data.dtype != np.uint8:
+            return super()._converted(name, tensor.data)
+        if self.dtype is None and len(tensor.shape) == 2:
+            return as_matrix(tensor)
+        floats = tensor.dequantize()
+        floats.flags.writeable = False
+        return super()._converted(name, floats)
