@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fusile.models.configs import Config, refuse_foreign
+from fusile.models.gguf.architectures import model_of
+from fusile.models.gguf.files import read_gguf
+from fusile.models.gguf.locating import gguf_path
 from fusile.models.gpt2 import GPT2, GPT2Config
 from fusile.models.llama import Llama
 from fusile.models.llama_config import LlamaConfig
@@ -33,12 +36,17 @@ FAMILIES = {
 """By `model_type`."""
 
 
-def from_pretrained(name_or_folder: Location, *, revision: str | None = None, dtype: Any = None) -> Any:
+def from_pretrained(
+    name_or_folder: Location, *, revision: str | None = None, dtype: Any = None, gguf_file: Location | None = None
+) -> Any:
     """The model in a folder, or of that name on the Hugging Face hub, at a branch, tag or commit `revision`.
 
     Its weights are read-only views of the mapped files, in the dtype that they are stored in unless `dtype` is given.
+    A GGUF file is named by its path, or by `gguf_file` among the files of the folder or of the hub's model.
     """
     dtype = None if dtype is None else float_dtype(dtype)
+    if gguf := gguf_path(name_or_folder, revision, gguf_file):
+        return model_of(read_gguf(gguf), dtype)
     source = source_of(name_or_folder, revision)
     path = source.require("config.json", fix="pass the folder that save_pretrained wrote, or gguf_file= for GGUF.")
     options = read_json(path)

@@ -53,12 +53,12 @@ def _common_options(file: GGUFFile, metadata: Metadata) -> dict[str, Any]:
     context, vocabulary = metadata.count("context_length"), Metadata(file, "tokenizer.ggml.")
     if 0 < metadata.count("attention.sliding_window", 0, least=0) < context:
         raise metadata.error("attention.sliding_window", "the file does not say which layers have that window")
-    table = file.tensors.get("token_embd.weight")
+    if (table := file.tensors.get("token_embd.weight")) is None:
+        raise bad_value(f"{file.path} lacks the tensor `token_embd.weight`.", "convert the model again.")
     ends = [vocabulary.count(f"{name}_token_id", None, least=0) for name in ("eos", "eot", "eom")]
     ends = [token for token in dict.fromkeys(ends) if token is not None]
     return {
-        # A table that is missing or misshapen is reported when the model takes it.
-        "vocab_size": metadata.count("vocab_size", max(table.shape[0], 1) if table and table.shape else 1),
+        "vocab_size": metadata.count("vocab_size", table.shape[0] if table.shape else 1),
         "max_position_embeddings": context,
         "hidden_size": metadata.count("embedding_length"),
         "num_hidden_layers": metadata.count("block_count"),

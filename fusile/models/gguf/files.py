@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fusile.models.sources import optional
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.quantized.blocks import BLOCK_FORMATS
 from fusile.nn.quantized.matrix import QuantizedMatrix
@@ -43,7 +44,7 @@ class GGUFTensor:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GGUFFile:
-    """A value in `metadata` is a Python number, a bool, a string, an array of numbers, or a list of strings or lists."""
+    """A value in `metadata` is a number, a bool, a string, an array of numbers, or a list of strings or lists."""
 
     path: Path
     metadata: dict[str, Any] = dataclasses.field(repr=False)
@@ -55,6 +56,7 @@ def read_gguf(path: Location) -> GGUFFile:
     if not isinstance(path, str | os.PathLike):
         raise bad_type(f"The path of a GGUF file must be a string or a Path, but is a {type(path).__name__}.")
     path = Path(path).expanduser()
+    optional("gguf", "Reading a GGUF file")
     from fusile.models.gguf.parsing import Reader
 
     try:

@@ -1,7 +1,7 @@
 """The gguf package's reader, held to the file's bounds and made quick.
 
-As it comes, it trusts every count and offset, and makes several NumPy arrays for each item of a list, which takes seconds
-for a vocabulary. The methods that are replaced here are not its public ones, so pyproject.toml bounds its version.
+As it comes, it trusts every count and offset, and makes several NumPy arrays for each item of a list, which takes
+seconds for a vocabulary. The methods that are replaced here are not public, so pyproject.toml bounds its version.
 """
 
 from __future__ import annotations

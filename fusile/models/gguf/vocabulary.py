@@ -77,7 +77,7 @@ def _byte_level(metadata: Metadata, ids: dict[str, int], splitting: Splitting) -
 
 
 def _sentence_piece(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Tokenizer:
-    """SentencePiece joins the neighbours that make the token of the best score, which is BPE with merges in that order."""
+    """SentencePiece joins the neighbours that make the token of the best score, so the scores order the merges."""
     scores = metadata.numbers("scores", len(tokens), np.zeros(len(tokens)))
     ranked = [tokens[index] for index in np.argsort(-scores.astype(np.float64), kind="stable").tolist()]
     merges = [(x[:cut], x[cut:]) for x in ranked for cut in range(1, len(x)) if x[:cut] in ids and x[cut:] in ids]

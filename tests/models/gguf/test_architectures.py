@@ -55,8 +55,8 @@ def written(folder, architecture, metadata, tensors, **others):
     return write(folder / "model.gguf", architecture, metadata | others, tensors)
 
 
-def assert_agrees(model, reference, tolerance=2e-5):
-    tiny.assert_close(model(tiny.tokens()), tiny.logits(reference, tiny.tokens()), tolerance)
+def assert_agrees(model, reference):
+    tiny.assert_close(model(tiny.tokens()), tiny.logits(reference, tiny.tokens()))
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_each_architecture_agrees_with_transformers(tmp_path, architecture, type
 def test_a_mix_of_types_compiles_and_is_never_copied(mixed):
     reference, path = mixed
     model = from_pretrained(path)
-    assert_agrees(fs.jit(model), reference, 2e-4)  # Scores in the hundreds make the softmax magnify rounding.
+    assert_agrees(fs.jit(model), reference)
     for array in nn.arrays(model).values():
         while isinstance(array.base, np.ndarray):
             array = array.base
@@ -108,7 +108,7 @@ def test_a_dtype_decodes_the_blocks_so_that_they_can_train(mixed):
     model = from_pretrained(mixed[1], dtype=np.float32)
     assert {array.dtype.name for array in nn.arrays(model).values()} == {"float32"}
     assert set(nn.parameters(model)) == set(dict(mixed[0].named_parameters()))
-    assert_agrees(model, mixed[0], 2e-4)
+    assert_agrees(model, mixed[0])
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 12}
