@@ -55,7 +55,7 @@ def attention(
             scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
     if causal or window is not None or length is not None:
         scores = np.where(_visible(q.shape[-2], k.shape[-2], causal, window, length), scores, -np.inf)
-    weights = drop(_softmax(scores), real("dropout", dropout, 0, 1), key)
+    weights = drop(masked_softmax(scores), real("dropout", dropout, 0, 1), key)
     y = (weights @ v).astype(dtype, copy=False)
     return y.reshape(*y.shape[:-4], heads, *y.shape[-2:]) if is_grouped else y
 
@@ -84,7 +84,7 @@ def _visible(queries: int, keys: int, causal: bool, window: int | None, length: 
     return visible
 
 
-def _softmax(scores: Array) -> Array:
+def masked_softmax(scores: Array) -> Array:
     """A row that is all -inf gives zeros, and not 0 / 0."""
     top = peak_of(scores, -1)
     e = np.exp(scores - np.where(top == -np.inf, 0, top))

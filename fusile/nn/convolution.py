@@ -49,14 +49,14 @@ def convolve(caller: Any, rank: int, x: Array, weight: Array, bias: Any, groups:
     window = window_for(weight.shape[2:], *options)
     window.require_fit(caller, x)
     kernels = widened(weight)[0].reshape(groups, -1, *weight.shape[1:])
-    return _biased(_contract(x, kernels, window), bias, rank, np.result_type(x, weight))
+    return biased(contract(widened(x)[0], kernels, window), bias, rank, np.result_type(x, weight))
 
 
-def _contract(x: Array, kernels: Array, window: Window) -> Array:
-    """The convolution with kernels of shape (groups, out / groups, in / groups, *size)."""
+def contract(x: Array, kernels: Array, window: Window) -> Array:
+    """The convolution with kernels of shape (groups, out / groups, in / groups, *size), in the operands' dtype."""
     (groups, outputs, inputs), rank = kernels.shape[:3], len(window.size)
-    batch, places, taps = x.shape[: -rank - 1], "HW"[:rank], "hw"[:rank]
-    windows = window.over(widened(x)[0].reshape(*batch, groups, inputs, *x.shape[-rank:]))
+    batch, places, taps = x.shape[: -rank - 1], "HIJKLMN"[:rank], "hijklmn"[:rank]
+    windows = window.over(x.reshape(*batch, groups, inputs, *x.shape[-rank:]))
     y = np.einsum(f"...gc{places}{taps},goc{taps}->...go{places}", windows, kernels, optimize=True)
     return y.reshape(*batch, groups * outputs, *y.shape[-rank:])
 
@@ -95,7 +95,7 @@ def _require_operands(
         raise refusal(caller, f"takes a bias of shape ({outputs},), but was given {getattr(bias, 'shape', bias)}.")
 
 
-def _biased(y: Array, bias: Array | None, rank: int, dtype: Any) -> Array:
+def biased(y: Array, bias: Array | None, rank: int, dtype: Any) -> Array:
     if bias is not None:
         y, dtype = y + bias.reshape(-1, *[1] * rank), np.result_type(dtype, bias)
     return y.astype(dtype, copy=False)
@@ -140,14 +140,24 @@ def conv_transpose2d(
 def convolve_transposed(
     caller: Any, rank: int, x: Array, weight: Array, bias: Any, groups: int, *options: Any
 ) -> Array:
-    """The outputs of each phase, p % stride, are a plain convolution with every stride-th tap of the kernel.
-
-    Zeros between the inputs would give the same result for stride ** rank times the work.
-    """
     groups = whole("groups", groups)
     _require_operands(caller, rank, x, weight, bias, groups, is_transposed=True)
     stride, padding, extra, dilation = transposed_options(rank, *options)
-    tails = [span - side + more for span, side, more in zip(spans(weight.shape[2:], dilation), padding, extra)]
+    window = Window(
+        weight.shape[2:], stride, dilation, tuple((side, side - more) for side, more in zip(padding, extra))
+    )
+    return biased(contract_transposed(caller, x, weight, groups, window), bias, rank, np.result_type(x, weight))
+
+
+def contract_transposed(caller: Any, x: Array, weight: Array, groups: int, window: Window) -> Array:
+    """The transpose of the convolution over `window`, whose padding is cut off. Negative padding at an end adds to it.
+
+    The outputs of each phase, p % stride, are a plain convolution with every stride-th tap of the kernel. Zeros between
+    the inputs would give the same result for stride ** rank times the work.
+    """
+    rank, stride, dilation = len(window.size), window.stride, window.dilation
+    padding = [before for before, _ in window.padding]
+    tails = [span - after for span, (_, after) in zip(spans(window.size, dilation), window.padding)]
     ends = [(size - 1) * step + tail for size, step, tail in zip(x.shape[-rank:], stride, tails)]
     if any(end <= side for end, side in zip(ends, padding)):
         raise refusal(caller, f"has no output for an input of shape {x.shape}.", "use less padding.")
@@ -157,13 +167,12 @@ def convolve_transposed(
         kernels = _phases(kernels, step, gap)
     size, ones = kernels.shape[3:], (1,) * rank
     margins = tuple((taps - 1, max(tail - 1, 0) // step) for taps, tail, step in zip(size, tails, stride))
-    y = _contract(x, kernels, Window(size, ones, ones, margins))
+    y = contract(widened(x)[0], kernels, Window(size, ones, ones, margins))
 
     leading, places = (*x.shape[: -rank - 1], groups * weight.shape[1]), y.shape[-rank:]
     y = np.moveaxis(y.reshape(*leading, *stride, *places), range(-2 * rank, -rank), range(1 - 2 * rank, 0, 2))
     y = y.reshape(*leading, *[count * step for count, step in zip(places, stride)])
-    y = y[(..., *[slice(side, end) for side, end in zip(padding, ends)])]
-    return _biased(y, bias, rank, np.result_type(x, weight))
+    return y[(..., *[slice(side, end) for side, end in zip(padding, ends)])]
 
 
 def _phases(kernels: Array, stride: int, dilation: int) -> Array:

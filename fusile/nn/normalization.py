@@ -16,7 +16,7 @@ from fusile.nn.options import sizes_of
 from fusile.nn.paths import replace
 
 
-def _standardised(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
+def standardised(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
     """(x - mean) / sqrt(variance + eps), the mean and the variance."""
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
@@ -66,7 +66,7 @@ def layer_norm(
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes. They have the sizes `normalized_shape`."""
     x, dtype = widened(x)
     axes = _last_axes(x, _shape(normalized_shape))
-    return narrowed(_affine(_standardised(x, axes, eps)[0], axes, weight, bias), dtype)
+    return narrowed(_affine(standardised(x, axes, eps)[0], axes, weight, bias), dtype)
 
 
 def rms_norm(x: Array, normalized_shape: Any, weight: Array | None = None, eps: float | None = None) -> Array:
@@ -88,7 +88,7 @@ def group_norm(
     batch, channels, *rest = x.shape
     groups = _groups(num_groups, channels)
     grouped = x.reshape(batch, groups, channels // groups, *rest)
-    y = _standardised(grouped, tuple(range(2, grouped.ndim)), eps)[0].reshape(x.shape)
+    y = standardised(grouped, tuple(range(2, grouped.ndim)), eps)[0].reshape(x.shape)
     return narrowed(_affine(y, (1,), weight, bias), dtype)
 
 
@@ -210,7 +210,7 @@ class BatchNorm(Module):
         if count < 2:
             cause = f"needs two values or more for each channel in training, but its input has the shape {x.shape}."
             raise layer_error(self, cause, "choose a batch size that leaves no batch of one, or use a GroupNorm.")
-        y, mean, variance = _standardised(x, axes, self.eps)
+        y, mean, variance = standardised(x, axes, self.eps)
 
         def moved(running: Array, seen: Array) -> Array:
             mixed = (1 - self.momentum) * widened(running)[0] + self.momentum * seen.reshape(running.shape)

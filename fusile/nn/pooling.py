@@ -138,15 +138,20 @@ def _greatest_jvp(rank: int, primals: tuple[Array, Array], tangents: tuple[Array
 
 
 def avg_pool(caller: Any, x: Array, window: Window, count_include_pad: bool) -> Array:
+    counted = tuple((before, before) if count_include_pad else (0, 0) for before, _ in window.padding)
+    return window_means(caller, x, window, counted)
+
+
+def window_means(caller: Any, x: Array, window: Window, counted: tuple[tuple[int, int], ...]) -> Array:
+    """The mean of each window, in which only the `counted` part of the padding counts as zeros."""
     rank = len(window.size)
     require_spatial(caller, x, rank)
     window.require_fit(caller, x)
     x, dtype = widened(x)
     windows = window.over(x)
-    counted = [(before, before) if count_include_pad else (0, 0) for before, _ in window.padding]
-    if tuple(counted) == window.padding:
+    if counted == window.padding:
         return narrowed(windows.mean(axis=_last(rank)), dtype)
-    uncounted = tuple((before - side, after - side) for (before, after), (side, _) in zip(window.padding, counted))
+    uncounted = tuple((before - head, after - tail) for (before, after), (head, tail) in zip(window.padding, counted))
     ones = padded(np.ones(x.shape[-rank:], windows.dtype), counted, 1)
     counts = window._replace(padding=uncounted).over(ones).sum(axis=_last(rank))
     return narrowed(windows.sum(axis=_last(rank)) / counts, dtype)
