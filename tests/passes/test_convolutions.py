@@ -64,6 +64,7 @@ CASES = {
     "filled": (nchw(fill=2.5, pad=3), (1, 3, 7, 8), (8, 3, 3, 3)),
     "sparse": (nchw(stride=3, dilation=2), (2, 4, 13, 11), (9, 4, 2, 3)),
     "shortcut": (nchw(stride=2, pad=0), (3, 9, 7, 8), (16, 9, 1, 1)),
+    "wide shortcut": (nchw(stride=2, pad=0), (2, 9, 7, 8), (65, 9, 1, 1)),
     "patches": (nchw(stride=4, pad=0), (2, 3, 8, 12), (16, 3, 4, 4)),
     "grouped": (grouped, (2, 12, 5, 6), (4, 2, 3, 3, 3)),
     "strided depthwise": (depthwise(stride=2, pad=2), (3, 9, 11, 8), (9, 5, 5)),
@@ -74,6 +75,8 @@ CASES = {
     "deep": (nchw(stride=2), (1, 171, 7, 7), (35, 171, 3, 3)),
     "many terms": (nchw(), (7, 2, 23, 23), (5, 2, 3, 3)),
     "winograd": (nchw(), (3, 35, 22, 25), (41, 35, 3, 3)),
+    "winograd, few pixels": (nchw(), (1, 275, 7, 8), (141, 275, 3, 3)),
+    "winograd, few pixels, channels last": (nhwc(), (1, 8, 7, 275), (3, 3, 275, 141)),
     "winograd, channels last": (nhwc(pad=2), (2, 27, 22, 24), (5, 4, 24, 48)),
 }
 USUAL = ["plain", "im2col", "depthwise"]
@@ -101,7 +104,7 @@ def test_a_convolution_is_one_kernel_with_its_epilogue(target, name):
     program = jitted.compile(x, w)
     assert "found convolution" in program.explain()
     if target == "cpu":
-        assert len(program.kernels) == 1
+        assert len(program.kernels) == (2 if name == "wide shortcut" else 1)  # Its pixels are copied side by side.
         assert ("Winograd" in program.explain()) == ("winograd" in program.stages["tiled"]) == ("winograd" in name)
 
 
@@ -121,10 +124,11 @@ def test_gradients_are_the_transposes(target, name):
     assert "not matched" not in pull.compile(*arguments).explain()
 
 
-def test_winograd_keeps_infinities_and_nans_in_their_windows():
-    convolve, *shapes = CASES["winograd"]
+@pytest.mark.parametrize("name", ["winograd", "winograd, few pixels"])
+def test_winograd_keeps_infinities_and_nans_in_their_windows(name):
+    convolve, *shapes = CASES[name]
     x, w = (normal(*shape) for shape in shapes)
-    x[0, 3, 5, 5], x[1, 0, -1, -1], w[7, 2, 0, 1] = np.inf, np.nan, -np.inf
+    x[0, 3, 5, 5], x[-1, 0, -1, -1], w[7, 2, 0, 1] = np.inf, np.nan, -np.inf
     jitted = fs.jit(convolve, dynamic={"x": {0: "N", 2: "H", 3: "W"}})
     assert "Winograd" in jitted.compile(x, w).explain()
     for part in x, x[:1, :, :5, :2].copy(), x[:0]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mlir import ir
@@ -50,6 +50,15 @@ def cone(ops: Sequence[Op], roots: Iterable[ir.Value], is_given: Callable[[Op], 
             needed.update(op.operands)
             found.append(op)
     return found[::-1]
+
+
+def hoisted(ops: Sequence[Op], names: Collection[str]) -> tuple[list[Op], list[Op]]:
+    """Those of `ops` that can be computed outside the loops over some axes, and the rest."""
+    outside: list[Op] = []
+    inside: list[Op] = []
+    for op in ops:
+        (inside if op.name == "store" or any(name in names for name, _ in op.type.axes) else outside).append(op)
+    return outside, inside
 
 
 def _read_loop(operation: ir.OpView) -> Loop:

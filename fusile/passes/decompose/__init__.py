@@ -55,7 +55,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["argsort"].append(orders.select_ranks)
         rules["gather"].append(orders.sort_values)
         rules["sort"].append(partial(share_long_sort, target=target))
-        rules["contract"] += [accumulate_in_float32, convolution.split_long_sum]
+        rules["contract"] += [accumulate_in_float32, convolution.gather_places, convolution.split_long_sum]
         of_matrices: list[Rule] = [partial(rule, target=target) for rule in (sum_products, split_contraction)]
         of_matrices += [mirror_product, partial(pack_before_loop, target=target), transpose_once]
         rules["contract"] += map(convolution.unless_convolution, of_matrices)

@@ -39,7 +39,7 @@ class DirectTile(Tile):
             for name, lines in (("sums", self._tall), ("packed", self._slab))
         )
         self._slabs([])
-        self.finish(m, self._sums)
+        self.finish(m, self.columns, self._sums)
 
     def _slabs(self, starts: list[Val]) -> None:
         emit = self.emit

@@ -10,7 +10,7 @@ from mlir import ir
 
 from fusile.backends.cpu import casts
 from fusile.backends.cpu.access import pick
-from fusile.backends.cpu.blocks import Scope, Span
+from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch, steps_along
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import Lanes, Position, larger, smaller
@@ -19,6 +19,8 @@ from fusile.dialects.sizes import coefficient_of
 
 _PLANE = 512
 """Elements, from which a step is taken to leave a plane."""
+_LONG_RUN = 256
+"""Elements, from which the hardware's prefetching keeps up."""
 
 
 def prefetch_plane(scope: Scope, ops: Sequence[Op], spans: Spans, name: str | None) -> None:
@@ -61,6 +63,20 @@ class Operand:
     def is_apart(self, stretch: Stretch) -> bool:
         """Whether its steps are planes, and not rows."""
         return max(steps_along(self.ops, stretch.name), default=0) >= _PLANE
+
+    def has_long_runs(self, stretch: Stretch) -> bool:
+        """Whether it is an array as it lies, but for casts, and contiguous for a long way along `stretch`."""
+        load, *rest = self.ops
+        if load.name != "load" or load.attributes["guards"] or any(op.name != "cast" for op in rest):
+            return False
+        is_contiguous = coefficient_of(load.attributes["offset"], stretch.name) == 1
+        return is_contiguous and stretch.has_lanes and stretch.most >= _LONG_RUN
+
+    def block(self, spans: Spans) -> Block:
+        scope = self._scope.child(**spans)
+        for op in self.ops:
+            scope.compute(op)
+        return scope.values[self._value]
 
     def interior(self, side: Side, others: Sequence[str], lanes: int, ahead: str | None) -> Interior:
         """Testing for padding at each element would cost more than all the rest. `others` are its other loops."""

@@ -6,17 +6,18 @@ Vectors run along the channels, which in memory may be the slowest axis. Both st
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from mlir import ir
 
-from fusile.backends.cpu.access import Access, load_transposed
+from fusile.backends.cpu.access import Access, load_transposed, pick
 from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.convolution.operands import Operand, prefetch_plane
 from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch, steps_along
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import Lanes, Position, smaller
-from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened
+from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened, hoisted
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import symbol
 from fusile.dialects.types import INT64, DType
@@ -96,7 +97,7 @@ class Tile:
         planes = [x.name for x in side.stretches[:-1] if x.most > 1 and operand.is_apart(x)]
         inside = operand.interior(side, [], self.lanes, planes[-1] if planes else None)
         if inside.is_padded:
-            self._fill(memory, side.end, inside.fill)
+            self.fill(memory, side.end, inside.fill)
         start = self.at(memory, inside.first)
         inside.side.each(self.lanes, True, lambda at, _, spans: inside.put(self.at(start, at), spans))
 
@@ -109,9 +110,14 @@ class Tile:
         inside = operand.interior(lines, [columns.name], lanes, columns.name if is_turned else None)
         has_gaps |= inside.is_padded
 
-        if not is_turned:
+        in_registers = is_turned and not has_gaps and operand.has_long_runs(inside.side.inner)
+        in_registers &= columns.has_lanes and columns.ragged(lanes) is not None
+
+        if not is_turned or in_registers:
             if has_gaps or panels.width > lanes and columns.ragged(panels.width) != 0:
-                self._fill(panels.memory, panels.lines * round_up(columns.length, panels.width), inside.fill)
+                self.fill(panels.memory, panels.lines * round_up(columns.length, panels.width), inside.fill)
+            if in_registers:
+                return self._turn_in_registers(operand, inside.side, columns, panels)
 
             def one_line(line: Val, _: Span, outer: Spans) -> None:
                 line += inside.first
@@ -134,34 +140,54 @@ class Tile:
                     emit.store(self.at(corner, within * panels.width), vector)
 
             count = smaller(columns.length - first, band)
-            emit.branch(first.eq(0) & has_gaps | (count < band), lambda: self._fill(turned, band * pitch, inside.fill))
+            emit.branch(first.eq(0) & has_gaps | (count < band), lambda: self.fill(turned, band * pitch, inside.fill))
             emit.loop(0, count, 1, [], one_column)
             emit.loop(0, panels.lines if has_gaps else lines.end, band, [], turn)
 
         emit.loop(0, round_up(columns.length, panels.width), band, [], one_band)
 
-    def finish(self, rows: Side, sums: Panels) -> None:
+    def _turn_in_registers(self, operand: Operand, lines: Side, columns: Stretch, panels: Panels) -> None:
+        """With no copy first, as the hardware follows a long run in each column."""
+
+        def some_columns(column: Val, _: Span, outer: Spans) -> None:
+            def square(line: Val, steps: Span, inner: Spans) -> None:
+                block, corner = operand.block(outer | inner), panels.at(line, column)
+                for step in range(steps.size):
+                    vector = block.at({lines.inner.name: step})
+                    self.emit.store(self.at(corner, step * panels.width), pick(vector, range(vector.lanes), self.lanes))
+
+            lines.each(self._band, False, square)
+
+        Side(columns).each(self.lanes, True, some_columns)
+
+    def finish(self, rows: Side, columns: Stretch, sums: Panels) -> None:
         """Take sums through the epilogue, with vectors along whichever side the result is contiguous in."""
-        emit, lanes, across = self.emit, self.lanes, Side(self.columns)
+        emit, lanes, across = self.emit, self.lanes, Side(columns)
         stores = [op for op in self._ops if op.name == "store"]
         ops = self.cone([operand for store in stores for operand in store.operands]) + stores
         rows = rows.joined(ops)
 
-        def piece(pointer: Val, span: Span, spans: Spans) -> None:
-            scope = self.scope.child(**spans)
-            scope.values[self._result] = Block((), {(): emit.load(pointer, self.dtype, span.size)})
+        def computed(outer: Scope, ops: Sequence[Op], spans: Spans) -> Scope:
+            scope = outer.child(**spans)
             for op in ops:
                 scope.compute(op)
+            return scope
+
+        def piece(outer: Scope, ops: Sequence[Op], pointer: Val, span: Span, spans: Spans) -> None:
+            outer.values[self._result] = Block((), {(): emit.load(pointer, self.dtype, span.size)})
+            computed(outer, ops, spans)
 
         if across.is_along(stores) or not rows.is_along(stores, _NEARLY_CONTIGUOUS):
 
             def one_row(row: Val, _: Span, outer: Spans) -> None:
-                across.each(lanes, True, lambda column, span, inner: piece(sums.at(row, column), span, outer | inner))
+                each = partial(piece, self.scope.child(**outer), ops)
+                across.each(lanes, True, lambda column, span, inner: each(sums.at(row, column), span, inner))
 
             return rows.each(1, False, one_row)
 
         band, pitch = self._band, self.pitch_for(sums.lines)
         turned = self.memory("turned", band * pitch)
+        of_columns, of_elements = hoisted(ops, [stretch.name for stretch in self.rows])
 
         def one_column(column: Val, _: Span, outer: Spans) -> None:
             def turn(row: Val) -> None:
@@ -169,17 +195,17 @@ class Tile:
                     emit.store(self.at(self.at(turned, row), number * pitch), vector)
 
             emit.branch((column % band).eq(0), lambda: emit.loop(0, rows.end, band, [], turn))
-            start = self.at(turned, column % band * pitch)
+            start, scope = self.at(turned, column % band * pitch), computed(self.scope, of_columns, outer)
 
             def along(row: Val, span: Span, inner: Spans) -> None:
-                prefetch_plane(self.scope, ops, outer | inner, self.columns.name)
-                piece(self.at(start, row), span, outer | inner)
+                prefetch_plane(self.scope, ops, outer | inner, columns.name)
+                piece(scope, of_elements, self.at(start, row), span, inner)
 
             rows.each(lanes, True, along)
 
         across.each(1, False, one_column)
 
-    def _fill(self, memory: Val, length: int | Val, vector: Val) -> None:
+    def fill(self, memory: Val, length: int | Val, vector: Val) -> None:
         self.emit.loop(0, length, self.lanes, [], lambda at: self.emit.store(self.at(memory, at), vector))
 
     def pitch_for(self, length: int) -> int:

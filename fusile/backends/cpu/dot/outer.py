@@ -206,8 +206,9 @@ class OuterProducts:
         ragged = tile.m.ragged(tile.height)
 
         def row(number: int) -> None:
+            scope = tile.row_scope(top + number)
             for span, value in zip(columns, sums[number * len(columns) :]):
-                tile.finish_vector(top + number, span, value)
+                tile.finish_vector(scope, span, value)
 
         for number in range(tile.height):
             if ragged == 0 or number < (ragged or 1):

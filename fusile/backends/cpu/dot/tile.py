@@ -13,7 +13,7 @@ from fusile.backends.cpu.access import pick
 from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
-from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened, sweep
+from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened, hoisted, sweep
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, coefficient_of
 from fusile.dialects.types import BOOL
@@ -24,6 +24,8 @@ _STEPS_AHEAD = 12
 """How far packing prefetches: its rows are too short and too far apart for the hardware to."""
 _CHEAP = 8
 """Instructions for an element."""
+_LONG = 24
+"""Instructions, from which one vector's chain of them is too long for the processor to overlap with the next's."""
 
 
 class Axis:
@@ -81,6 +83,7 @@ class Tile:
         *outer, self._inner_range = (op for op in self._ops if op.name == "range")
         axes = {bool(op.attributes["simd"]): Axis(op, scope.values[op.operands[0]], scope) for op in outer}
         self.n, self.m = axes[True], axes.get(False) or Axis(None, 0, scope)
+        self._of_rows, self._of_elements = hoisted(self._epilogue, [self.n.name])
         self.k = Axis(self._inner_range, 0, scope)
         self.lanes = self.emit.target.vector_bytes // self.dtype.itemsize
         self.height, self.vectors = register_tile(self.emit.target, self.dtype, self.m.extent, self.n.extent)
@@ -170,18 +173,31 @@ class Tile:
     def finish(self, top: int | Val, count: int | Val, sums: Val) -> None:
         """Take rows of finished sums through the epilogue."""
         emit, n = self.emit, self.n
-        block = min(self.lanes * (2 if self.vectors % 2 == 0 else 1), 64)
+        is_long = sum(op.definition.cost for op in self._of_elements) >= _LONG
+        block = min(self.lanes * (4 if is_long else 2 if self.vectors % 2 == 0 else 1), 64)
 
-        def piece(row: Val, columns: Span) -> None:
-            value = emit.load(self.at(sums, row * self.pitch + columns.start), self.dtype, columns.size)
-            self.finish_vector(top + row, columns, value)
+        def one_row(row: Val) -> None:
+            scope = self.row_scope(top + row)
 
-        emit.loop(0, count, 1, [], lambda row: n.each(block, True, lambda columns: piece(row, columns)))
+            def piece(columns: Span) -> None:
+                value = emit.load(self.at(sums, row * self.pitch + columns.start), self.dtype, columns.size)
+                self.finish_vector(scope, columns, value)
 
-    def finish_vector(self, row: Val, columns: Span, sums: Val) -> None:
-        scope = self.scope.child(**self.m.at(Span(row)), **self.n.at(columns))
+            n.each(block, True, piece)
+
+        emit.loop(0, count, 1, [], one_row)
+
+    def row_scope(self, row: Val) -> Scope:
+        """It holds what the epilogue computes once for a row, such as a batch norm's scale."""
+        scope = self.scope.child(**self.m.at(Span(row)))
+        for op in self._of_rows:
+            scope.compute(op)
+        return scope
+
+    def finish_vector(self, row: Scope, columns: Span, sums: Val) -> None:
+        scope = row.child(**self.n.at(columns))
         scope.values[self._loop.results[0]] = Block((), {(): sums})
-        for op in self._epilogue:
+        for op in self._of_elements:
             scope.compute(op)
 
     def _prefetch(self, ops: Sequence[Op], spans: dict[str, Span]) -> None:

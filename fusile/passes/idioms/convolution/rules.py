@@ -20,6 +20,8 @@ _CHUNK = "Z"
 """The label of the chunks, which also says that a sum is split already."""
 _LEAST_CHUNK = 1024
 """Terms, which outweigh storing a partial sum and adding it later."""
+_WORTH_A_COPY = 64
+"""Results that read each element."""
 
 
 def has_channels(found: Convolution, hints: Mapping[str, int]) -> bool:
@@ -41,6 +43,18 @@ def unless_convolution(rule: Rule) -> Rule:
         return None if isinstance(found, Convolution) and has_channels(found, r.symbols) else rule(r, op)
 
     return guarded
+
+
+def gather_places(r: Rewriter, op: Op) -> ir.Value | None:
+    """Windows of one element under a stride are copied side by side, which leaves a plain product of matrices."""
+    found = convolution_of(op, r.producers.get)
+    if not isinstance(found, Convolution) or found.slides or r.typical(found.outputs) < _WORTH_A_COPY:
+        return None
+    if all(place.step == 1 for place in found.places) or any(tap.step != 1 for tap in found.taps):
+        return None
+    operands = list(op.operands)
+    operands[found.side] = r.op("stored", operands[found.side])
+    return r.op("contract", *operands, **op.attributes)
 
 
 def split_long_sum(r: Rewriter, op: Op) -> ir.Value | None:

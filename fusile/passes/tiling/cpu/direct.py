@@ -22,7 +22,7 @@ _MOST_POINTERS = 8
 """Each row of a register tile keeps its address in a general register."""
 _SLAB_COLUMNS = 192
 """A slab is as long as lets the second-level cache hold this many columns of it."""
-_PACKING, _COPYING = 12, 6
+PACKING, _COPYING = 12, 6
 """Multiply-adds that take as long as packing an element of the right operand, and as copying one of the left."""
 _MOST_ROWS = 1024
 _TYPICAL_COLUMNS = 960
@@ -98,7 +98,7 @@ def schedule_direct(nest: Nest, target: CpuTarget) -> Schedule | None:
         programs = math.prod(math.ceil(trips[name] / tile.get(name, 1)) for name in store.bound)
         tall, wide = math.prod(tile[name] for name in rows), tile[n]
         data = _footprint({name: tile[name] for name in rows} | slab, slides) * (wide if is_depthwise else 1)
-        work = (math.ceil(tall / height) * height + _PACKING) * wide * steps + _COPYING * data + PROGRAM_CYCLES * lanes
+        work = (math.ceil(tall / height) * height + PACKING) * wide * steps + _COPYING * data + PROGRAM_CYCLES * lanes
         crowding = max(data + (tall + steps) * wide, room * (0.25 if is_depthwise else 0.8)) / room
         # A thread that is held up delays the kernel by part of a program.
         return (math.ceil(programs / target.cores) + 0.125) * work * (1 + crowding / (2 if is_depthwise else 8))
@@ -118,7 +118,7 @@ def schedule_direct(nest: Nest, target: CpuTarget) -> Schedule | None:
         (*batch, n, *rows), {name: block for name, block in blocks.items() if block > 1}, frozenset([n])
     )
     schedule.chunks = {name: blocks.get(name, 1) for name in schedule.grid}
-    schedule.cycles = (math.prod(depths) + _PACKING) / lanes
+    schedule.cycles = (math.prod(depths) + PACKING) / lanes
     schedule.is_dot, schedule.dot = True, ("direct_dot", {"slides": encode(slides, [*rows, *node.bound])})
     return schedule
 

@@ -10,7 +10,7 @@ from fusile.dialects.sizes import Size
 from fusile.dialects.types import FLOAT32, DType
 from fusile.passes.target import CpuTarget
 from fusile.passes.tiling.axes import fuse_loops
-from fusile.passes.tiling.cpu.direct import even_blocks, even_parts, register_tile
+from fusile.passes.tiling.cpu.direct import PACKING, even_blocks, even_parts, register_tile
 from fusile.passes.tiling.nest import SUMS, Nest
 from fusile.passes.tiling.schedule import Schedule, own_loops
 from fusile.passes.tiling.slides import encode, find_slides
@@ -39,7 +39,10 @@ def pays(dtype: DType, images: int, places: Sequence[int], taps: Sequence[Size],
         return False
     patches = images * math.prod(math.ceil(length / (POINTS + 1 - size)) for length, size in zip(places, sizes))
     direct = images * math.prod(places) * outputs * (channels * math.prod(sizes) + _DIRECT_RESULT)
-    return direct >= _WORTH_COMPILING and outputs >= 8 and 1.25 * POINTS**2 * _work(patches, channels, outputs) < direct
+    if direct < _WORTH_COMPILING or outputs < 8:
+        return False
+    packing = PACKING * channels * outputs * math.prod(sizes)  # It is most of the work where there are few pixels.
+    return 1.25 * POINTS**2 * _work(patches, channels, outputs) < direct + packing
 
 
 def _work(patches: int, channels: int, outputs: int) -> int:
