@@ -1,3 +1,5 @@
 """Running ONNX models."""
 
-__all__: list[str] = []
+from fusile.importers.onnx.model import Model, load
+
+__all__ = ["Model", "load"]

@@ -319,6 +319,10 @@ class Outside:
 
     def _object(self, value: Any, source: Source) -> Any:
         kind = type(value)
+        if getattr(kind, "_is_immutable_throughout", False):
+            # An imported graph has thousands of parts, and one guard serves for all. Its arrays are constants.
+            self.require_identity(value, source)
+            return value
         exports_memory = any(hasattr(kind, name) for name in ("__array__", "__array_interface__", "__dlpack__"))
         if exports_memory or kind in (bytearray, memoryview, array.array):
             cause = f"`{source.path}` is a {kind.__name__}, whose contents a compiled function cannot follow."

@@ -1,0 +1,151 @@
+"""Running a graph's nodes in turn, on NumPy's arrays or on traced ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import fusile as fs
+from fusile.importers.onnx import schemas
+from fusile.importers.onnx.errors import BadIndex, NeedsValues, Unsupported
+from fusile.importers.onnx.files import ExternalData
+from fusile.importers.onnx.graph import Definition, Graph, Node, Plan, ancestry
+from fusile.importers.onnx.known import is_known
+from fusile.importers.onnx.planning import plan_of
+from fusile.importers.onnx.reading import Reader
+from fusile.importers.onnx.tensors import code_of, is_compiled
+from fusile.nn.errors import BadType, BadValue
+
+_FAULTS = (fs.Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What NumPy raises, in one way or another, for inputs that an operator cannot take."""
+
+
+class Frame:
+    """The values that a graph has made so far, and those of the graphs around it."""
+
+    def __init__(self, constants: Mapping[str, Any], hidden: Mapping[str, Any], values: dict[str, Any]) -> None:
+        self.constants, self.hidden, self.values = constants, hidden, values
+
+    def run(self, graph: Graph) -> list[Any]:
+        for node in graph.nodes:
+            self.add(node)
+        return [self.fetch(name) for name in graph.outputs]
+
+    def add(self, node: Node) -> None:
+        self.values.update(zip(node.outputs, self.evaluate(node)))
+
+    def fetch(self, name: str) -> Any:
+        if not name:
+            return None
+        if name in self.values:
+            return self.values[name]
+        return np.asarray(self.constants[name]) if name in self.constants else self.hidden[name]
+
+    def evaluate(self, node: Node) -> list[Any]:
+        try:
+            if isinstance(node.meaning, Definition):
+                results = _expand(node.meaning, self._inputs(node, {}))
+            else:
+                attributes = {name: self._attribute(value) for name, value in node.attributes.items()}
+                results = node.meaning.function(*self._inputs(node, node.meaning.known), **attributes)
+            results = results if isinstance(results, tuple) else (results,)
+            if len(results) < len(node.outputs):
+                raise Unsupported(f"{len(node.outputs)} outputs")
+            return [each if each is None or isinstance(each, list) else np.asarray(each) for each in results]
+        except _FAULTS as error:
+            raise _blamed(error, node) from error
+
+    def _inputs(self, node: Node, known: Mapping[int, str]) -> list[Any]:
+        inputs = [
+            self._numbers(name, known[position]) if name and position in known else self.fetch(name)
+            for position, name in enumerate(node.inputs)
+        ]
+        for group in node.alike:
+            dtypes = {inputs[n].dtype for n in group if isinstance(inputs[n], np.ndarray | np.generic)}
+            if len(dtypes) > 1:
+                raise TypeError(f"its inputs must have one dtype, but are {' and '.join(sorted(map(str, dtypes)))}")
+        return inputs
+
+    def _numbers(self, name: str, role: str) -> Any:
+        if name in self.constants and name not in self.values:
+            return self.constants[name].tolist()
+        value = self.fetch(name)
+        if not is_known(value):
+            raise NeedsValues(
+                f"its input `{role}` depends on the values of arrays, but must be known when the model is compiled.\n"
+                "Fix: compute it from shapes, constants and small inputs. Under fs.jit, list such an input in static=.",
+                names=[name],
+            )
+        return value.tolist()
+
+    def _attribute(self, value: Any) -> Any:
+        if isinstance(value, Graph):
+            return Body(value, self)
+        return np.asarray(value) if isinstance(value, np.ndarray) else value
+
+
+class Body:
+    """A graph that is an attribute, as a function from its inputs to a list of its outputs."""
+
+    def __init__(self, graph: Graph, outer: Frame) -> None:
+        self.graph, self._outer = graph, outer
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        graph, outer = self.graph, self._outer
+        if len(inputs) != len(graph.inputs):
+            raise ValueError(f"its body has {len(graph.inputs)} inputs, but is given {len(inputs)}")
+        return Frame(outer.constants, outer.hidden, outer.values | dict(zip(graph.inputs, inputs))).run(graph)
+
+
+def run(plan: Plan, hidden: Mapping[str, Any], given: dict[str, Any]) -> list[Any]:
+    """A graph's outputs. `given` has its inputs, and any initializers that are replaced."""
+    frame = Frame(plan.constants, hidden, dict(given))
+    for node in plan.folded:
+        if not frame.values.keys().isdisjoint(filter(None, node.inputs)):
+            frame.add(node)
+    return frame.run(plan.graph)
+
+
+def evaluate(node: Node, arrays: Mapping[str, np.ndarray]) -> list[Any]:
+    return Frame(arrays, {}, {}).evaluate(node)
+
+
+def _expand(definition: Definition, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """Run the function body of an operator that has no function of ours."""
+    types = tuple((code_of(x.dtype), (None,) * x.ndim) if _is_tensor(x) else None for x in inputs)
+    plan = _plan_of_body(definition, types)
+    try:
+        return tuple(run(plan, {}, dict(zip(plan.graph.inputs, inputs))))
+    except NeedsValues as error:
+        needed = ancestry(plan.dependence, error.names)
+        raise NeedsValues(str(error), positions=[n for n, x in enumerate(plan.graph.inputs) if x in needed]) from error
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and is_compiled(value.dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_of_body(definition: Definition, types: tuple[Any, ...]) -> Plan:
+    import onnx
+
+    call, reader = onnx.NodeProto.FromString(definition.node), Reader(ExternalData(None))
+    schema = schemas.schema_of(call.domain, call.op_type, definition.opset)
+    function = schemas.body_of(schema, call, definition.opset, types)
+    plan, arrays = plan_of(reader.function(function, call, {call.domain: definition.opset}), reader.arrays, evaluate)
+    return Plan(plan.graph, arrays, (), plan.dependence)
+
+
+def _blamed(error: Exception, node: Node) -> fs.Error:
+    """The error again, as one of ours that names the node."""
+    cause, fix = getattr(error, "cause", str(error)), getattr(error, "fix", None)
+    if isinstance(error, Unsupported) and not cause.endswith("."):
+        cause = f"{node.op_type} is not supported with {cause}."
+    message = f"In {node.label}: {cause}" + (f"\nFix: {fix}" if fix else "")
+    if isinstance(error, NeedsValues):
+        return NeedsValues(message, [*error.names, *(node.inputs[n] for n in error.positions)])
+    kinds = (Unsupported, Unsupported), (IndexError, BadIndex), (TypeError, BadType), (Exception, BadValue)
+    return next(ours for theirs, ours in kinds if isinstance(error, theirs))(message)

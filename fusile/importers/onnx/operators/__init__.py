@@ -1,0 +1,9 @@
+"""ONNX's operators as NumPy formulas. Each file is one subject, and importing it registers its operators."""
+
+from fusile.importers.onnx.operators import (  # noqa: F401
+    control,
+    sequences,
+    shapes,
+    slicing,
+    sources,
+)
