@@ -13,8 +13,9 @@ import numpy as np
 import fusile as fs
 from fusile.importers.onnx.errors import Unsupported
 from fusile.importers.onnx.graph import Plan, ancestry
+from fusile.importers.onnx.narrow import Narrow, any_dtype_of, is_narrow
 from fusile.importers.onnx.planning import known_inputs
-from fusile.importers.onnx.tensors import dtype_of, is_compiled, is_float
+from fusile.importers.onnx.tensors import is_compiled, is_float
 from fusile.nn.errors import bad_type, bad_value
 
 _WRAPPERS = {"sequence_type": "sequence", "optional_type": "optional"}
@@ -109,7 +110,7 @@ def interface_of(proto: Any, plan: Plan, arrays: Mapping[str, np.ndarray]) -> In
     weights = tuple(name for name in stored if is_float(arrays[name].dtype) and arrays[name].ndim)
     types = {name: ValueType(arrays[name].dtype, arrays[name].shape) for name in weights} | types
     for name in plan.graph.outputs:
-        if name in arrays and not is_compiled(arrays[name].dtype):
+        if name in arrays and not is_compiled(arrays[name].dtype) and not is_narrow(arrays[name].dtype):
             raise _refusal(f"the element type {arrays[name].dtype}", name, plan)
     symbols: dict[str, str] = {}
     for size in (size for type_ in types.values() for size in type_.shape or () if isinstance(size, str)):
@@ -132,7 +133,7 @@ def _declared(value: Any, name: str, plan: Plan) -> ValueType:
     try:
         if kind not in ("tensor_type", None):
             raise Unsupported(f"a value of {kind.replace('_', ' ')}")
-        dtype = dtype_of(proto.tensor_type.elem_type) if proto.tensor_type.elem_type else None
+        dtype = any_dtype_of(proto.tensor_type.elem_type) if proto.tensor_type.elem_type else None
     except Unsupported as error:
         raise _refusal(str(error), name, plan) from None
     shape = tuple(map(_size, proto.tensor_type.shape.dim)) if proto.tensor_type.HasField("shape") else None
@@ -197,4 +198,6 @@ def _owned(value: Any, type_: ValueType, name: str) -> Any:
         return [_owned(item, type_, name) for item in value]
     if type_.dtype is not None and value.dtype != type_.dtype:
         raise bad_type(f"The model declares its output {name!r} as {type_.dtype}, but its nodes make {value.dtype}.")
+    if isinstance(value, Narrow):
+        return Narrow(np.array(value.codes, order="C"), value.dtype)
     return np.array(value, order="C")

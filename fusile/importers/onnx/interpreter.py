@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
-from fusile.importers.onnx import schemas
+from fusile.importers.onnx import narrow, schemas
 from fusile.importers.onnx.errors import BadIndex, NeedsValues, Unsupported
 from fusile.importers.onnx.files import ExternalData
 from fusile.importers.onnx.graph import Definition, Graph, Node, Plan, ancestry
@@ -42,7 +42,7 @@ class Frame:
             return None
         if name in self.values:
             return self.values[name]
-        return np.asarray(self.constants[name]) if name in self.constants else self.hidden[name]
+        return _tensor(narrow.wrapped(self.constants[name])) if name in self.constants else self.hidden[name]
 
     def evaluate(self, node: Node) -> list[Any]:
         try:
@@ -50,11 +50,12 @@ class Frame:
                 results = _expand(node.meaning, self._inputs(node, {}))
             else:
                 attributes = {name: self._attribute(value) for name, value in node.attributes.items()}
-                results = node.meaning.function(*self._inputs(node, node.meaning.known), **attributes)
+                inputs = self._inputs(node, node.meaning.known)
+                results = narrow.apply(node.op_type, node.meaning.function, inputs, attributes)
             results = results if isinstance(results, tuple) else (results,)
             if len(results) < len(node.outputs):
                 raise Unsupported(f"{len(node.outputs)} outputs")
-            return [each if each is None or isinstance(each, list) else np.asarray(each) for each in results]
+            return [each if each is None or isinstance(each, list) else _tensor(each) for each in results]
         except _FAULTS as error:
             raise _blamed(error, node) from error
 
@@ -110,7 +111,7 @@ def run(plan: Plan, hidden: Mapping[str, Any], given: dict[str, Any]) -> list[An
 
 
 def evaluate(node: Node, arrays: Mapping[str, np.ndarray]) -> list[Any]:
-    return Frame(arrays, {}, {}).evaluate(node)
+    return list(map(narrow.unwrapped, Frame(arrays, {}, {}).evaluate(node)))
 
 
 def _expand(definition: Definition, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -122,6 +123,12 @@ def _expand(definition: Definition, inputs: Sequence[Any]) -> tuple[Any, ...]:
     except NeedsValues as error:
         needed = ancestry(plan.dependence, error.names)
         raise NeedsValues(str(error), positions=[n for n, x in enumerate(plan.graph.inputs) if x in needed]) from error
+
+
+def _tensor(value: Any) -> Any:
+    if isinstance(value, narrow.Narrow):
+        return narrow.Narrow(np.asarray(value.codes), value.dtype)
+    return np.asarray(value)
 
 
 def _is_tensor(value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
-from fusile.importers.onnx import interpreter
+from fusile.importers.onnx import interpreter, narrow
 from fusile.importers.onnx.errors import NeedsValues
 from fusile.importers.onnx.files import read_model
 from fusile.importers.onnx.graph import Plan, ancestry
@@ -60,7 +60,7 @@ class Model:
         return {name: self._arrays[name] for name in self._interface.weights}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> list[Any]:
-        return self._apply(lambda jitted: jitted, inputs, named)
+        return list(map(narrow.unwrapped, self._apply(lambda jitted: jitted, inputs, named)))
 
     def compile(self, /, *inputs: Any, target: Any = None, **named: Any) -> fs.Program:
         """The program for these inputs, of which any may be a `Spec`. With none, it is for the declared types."""
@@ -82,7 +82,7 @@ class Model:
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             inputs, named = (), {**inputs[0], **named}
         given = self._interface.bind(inputs, named)
-        values, axes = list(given.values()), self._interface.axes(given)
+        values, axes = list(map(narrow.wrapped, given.values())), self._interface.axes(given)
         while True:
             static = frozenset(name for name in self._fixed if name in given and _is_small(given[name]))
             function = use(self._jitted(len(inputs), tuple(given), axes, static))
@@ -112,6 +112,7 @@ def _jit(
     static: frozenset[str],
 ) -> Any:
     """The model for one spelling of a call, whose first `count` values go by position."""
+    arrays = {name: narrow.wrapped(array) for name, array in arrays.items()}
     absent = dict.fromkeys(name for name in interface.inputs[: interface.required] if name not in names)
 
     def onnx_model(*_inputs: Any, **_named: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.importers.onnx.graph import Graph, Node, Plan, ancestry, dependence_of
+from fusile.importers.onnx.narrow import is_narrow
 from fusile.importers.onnx.registry import Operator
 from fusile.importers.onnx.tensors import frozen, is_compiled, is_float
 
@@ -46,7 +47,7 @@ def known_inputs(nodes: Iterable[Node]) -> list[str]:
 
 def _is_setting(array: np.ndarray) -> bool:
     """Whether the compiler gains by knowing it, as it does an exponent or an index."""
-    if not is_compiled(array.dtype):
+    if not is_compiled(array.dtype) and not is_narrow(array.dtype):
         return True  # It is refused where a node reads it, by that node's name.
     return array.ndim == 0 if is_float(array.dtype) else array.size <= _FEW_INTEGERS
 
@@ -99,5 +100,5 @@ def _constant_outputs(node: Node, arrays: dict[str, np.ndarray], evaluate: _Eval
         return None
     given = [arrays[name] for name in node.inputs if name]
     made = sum(result.nbytes for name, result in zip(node.outputs, results) if name)
-    can_wait = given and all(is_compiled(array.dtype) for array in given)
+    can_wait = given and all(is_compiled(array.dtype) or is_narrow(array.dtype) for array in given)
     return None if can_wait and made > max(_SMALL_BYTES, sum(array.nbytes for array in given)) else results

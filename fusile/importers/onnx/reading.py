@@ -150,6 +150,7 @@ class Reader:
                 call.attribute.append(attribute)
                 call.attribute[-1].name = name
             return Node(op_type, label, Definition(call.SerializeToString(), opset), inputs, outputs, {}, alike)
+        attributes.pop("consumed_inputs", None)  # A hint about memory, in the first opset.
         if "outputs" in operator.signature.parameters:
             attributes["outputs"] = len(outputs)
         inputs = _bound(operator.signature, label, inputs, attributes)

@@ -38,7 +38,7 @@ def _is_copied(size: int, own: int) -> bool:
 
 
 @operator("Reshape")
-def reshape_by_attribute(data: Array, *, shape: Sequence[int], consumed_inputs: Any = None) -> Array:
+def reshape_by_attribute(data: Array, *, shape: Sequence[int]) -> Array:
     return reshape(data, shape)
 
 
