@@ -17,7 +17,7 @@ import numpy as np
 
 from fusile.dialects.types import BOOL, COMPLEX128, FLOAT64, INT64
 from fusile.frontend import calls, operands
-from fusile.frontend.arrays import Tracer, known, values
+from fusile.frontend.arrays import Tracer, known, symbolic, values
 from fusile.frontend.arrays.convert import as_tracer, as_value, weak_type
 from fusile.frontend.arrays.dispatch import implements, misuse, reporting, unsupported
 from fusile.frontend.arrays.weak import is_strict, raise_if, weakened
@@ -265,7 +265,7 @@ def _own_number(x: Tracer) -> Any:
 @implements(method="item")
 def item(x: Tracer, *index: Any) -> Any:
     if not _is_unknown(x):
-        return x.contents("`item()`", "keep it a NumPy value.").item(*index)
+        return _contents(x, "`item()`", "keep it a NumPy value.").item(*index)
     index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
     if not index and not all(current().equal(size, 1) for size in x.sizes):
         raise ValueError("can only convert an array of size 1 to a Python scalar")
@@ -278,8 +278,13 @@ def item(x: Tracer, *index: Any) -> Any:
 def tolist(x: Tracer) -> Any:
     if not _is_unknown(x) or current().hint(math.prod(x.sizes)) > _LONGEST_LIST:
         user = f"`tolist()` of over {_LONGEST_LIST:,} elements"
-        return x.contents(user, "keep it an array, or convert it after the call.").tolist()
+        return _contents(x, user, "keep it an array, or convert it after the call.").tolist()
     return list(map(tolist, x)) if x.ndim else _own_number(x)
+
+
+def _contents(x: Tracer, user: str, fix: str) -> Any:
+    """Its elements for Python's use. Those that are computed from sizes stay symbolic."""
+    return symbolic.numbers_of(x.load()) if known.is_known(x.load()) else x.contents(user, fix)
 
 
 def _by_names(module: Any, names: str, implementation: Callable[..., Any], **options: Any) -> dict[Any, Any]:

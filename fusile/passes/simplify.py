@@ -126,6 +126,18 @@ def read_what_was_written(r: Rewriter, op: Op) -> ir.Value | None:
     return update.operands[1] if all(update.attributes[k] == op.attributes[k] for k in ("starts", "steps")) else None
 
 
+def read_one_of_joined(r: Rewriter, op: Op) -> ir.Value | None:
+    """One number of a list such as a shape, which may be a constant even if the others are not."""
+    joined = r.producer(op.operands[0], "concatenate") if op.type.shape == (1,) else None
+    if joined is None or not isinstance(start := op.attributes["starts"][0], int):
+        return None
+    (length,) = r.type_of(joined.operands[0]).shape
+    if not isinstance(length, int) or not isinstance(r.type_of(op.operands[0]).shape[0], int):
+        return None
+    part, start = (joined.operands[0], start) if start < length else (joined.operands[1], start - length)
+    return r.op("slice", part, starts=(start,), steps=(1,), shape=(1,))
+
+
 def skip_overwritten(r: Rewriter, op: Op) -> ir.Value | None:
     """Not if the earlier update has been read, as both could then not be made in place."""
     base, update = op.operands
@@ -162,6 +174,7 @@ _BY_NAME: list[tuple[str, Rule]] = [
     ("cast", skip_widening),
     ("broadcast transpose reshape slice", merge_reindexings),
     ("slice", read_what_was_written),
+    ("slice", read_one_of_joined),
     ("update_slice", skip_overwritten),
     ("scale", scale_by_constant),
     ("check", drop_passing_check),

@@ -88,7 +88,7 @@ def awaits_numpy_integers(value: ir.Value) -> bool:
     """Whether it will be known in the trace that follows a refusal, which reads NumPy's integers as Python's."""
     inputs, seen = current().outside.inputs.arrays, set[ir.Value]()
     integers = {array.value for array in inputs if isinstance(array.example, np.integer | np.bool_)}
-    for needed, producer in _ancestry(value, seen):
+    for needed, producer in ancestry(value, seen):
         if producer is None and needed not in integers and not is_known(needed):
             return False
         seen.add(needed)
@@ -97,7 +97,7 @@ def awaits_numpy_integers(value: ir.Value) -> bool:
 
 def _dependence(value: ir.Value) -> _Depends:
     verdicts = _knowledge().verdicts
-    for needed, producer in _ancestry(value, verdicts):
+    for needed, producer in ancestry(value, verdicts):
         if producer is None:
             verdicts[needed] = _Depends.ARRAYS
         else:
@@ -110,7 +110,7 @@ def compute(value: ir.Value) -> np.ndarray:
     """The read-only contents of a known value. The sizes and scalars that it depends on are specialised."""
     trace, knowledge = current(), _knowledge()
     arrays = ChainMap({}, knowledge.arrays)
-    for needed, producer in _ancestry(value, arrays, leaves=knowledge.scalars):
+    for needed, producer in ancestry(value, arrays, leaves=knowledge.scalars):
         if producer is None:
             with np.errstate(all="ignore"):
                 arrays[needed] = np.asarray(concrete(knowledge.scalars[needed]), trace.type_of(needed).dtype)
@@ -123,7 +123,7 @@ def compute(value: ir.Value) -> np.ndarray:
     return result
 
 
-def _ancestry(
+def ancestry(
     value: ir.Value, done: Container[ir.Value], leaves: Container[ir.Value] = ()
 ) -> Iterator[tuple[ir.Value, Op | None]]:
     """What `value` depends on, operands first, with each one's op. The caller adds each to `done`."""
