@@ -9,7 +9,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.nn.activations import peak_of
-from fusile.nn.checks import real, whole
+from fusile.nn.checks import broadcast_together, broadcasts_to, real, whole
 from fusile.nn.dropouts import dropout as drop
 from fusile.nn.floats import widened
 from fusile.nn.module import Array
@@ -103,7 +103,7 @@ def _require_operands(q: Array, k: Array, v: Array) -> None:
         wanted = "k and v that differ only in their last axis"
     elif k.shape[-3] == 0 or q.shape[-3] % k.shape[-3]:
         wanted = "a number of heads in q that is a multiple of that in k"
-    elif any(a != b and a != 1 and b != 1 for a, b in zip(q.shape[-4::-1], k.shape[-4::-1])):
+    elif not broadcast_together(q.shape[:-3], k.shape[:-3]):
         wanted = "batch axes that broadcast"
     else:
         return
@@ -118,6 +118,6 @@ def require_mask(caller: Any, mask: Array | None, q: Array, k: Array) -> None:
         cause = f"takes a mask of bools or floats, but it has the dtype {mask.dtype}."
         raise refusal(caller, cause, "pass mask != 0 to keep the keys that it marks with 1.")
     shape = *np.broadcast_shapes(q.shape[:-3], k.shape[:-3]), *q.shape[-3:-1], k.shape[-2]
-    if mask.ndim > len(shape) or any(own != size and own != 1 for own, size in zip(mask.shape[::-1], shape[::-1])):
+    if not broadcasts_to(mask.shape, shape):
         cause = f"takes a mask that broadcasts to the scores' shape {shape}, but it has the shape {mask.shape}."
         raise refusal(caller, cause, "for a mask of shape (batch, keys), pass mask[:, None, None, :].")

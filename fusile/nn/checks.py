@@ -6,6 +6,7 @@ import inspect
 import math
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import fusile as fs
@@ -36,6 +37,15 @@ def real(name: str, value: Any, least: float = 0, most: float = math.inf) -> flo
         bounds = f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
         raise bad_value(f"`{name}` must be {bounds if least > -math.inf else 'finite'}, but is {value}.")
     return number
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    # With `|` a symbolic size meets one condition. With `or`, a program would hold only for the branch that was taken.
+    return len(shape) <= len(target) and all((a == b) | (a == 1) for a, b in zip(shape[::-1], target[::-1]))
+
+
+def broadcast_together(first: Sequence[int], second: Sequence[int]) -> bool:
+    return all((a == b) | (a == 1) | (b == 1) for a, b in zip(first[::-1], second[::-1]))
 
 
 def layer_error(layer: Any, cause: str, fix: str | None = None) -> BadValue:

@@ -14,7 +14,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.nn.activations import peak_of
-from fusile.nn.checks import real
+from fusile.nn.checks import broadcasts_to, real
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array, narrowed, widened
 from fusile.nn.module import Array
@@ -97,7 +97,7 @@ def _probabilities(y: Array) -> Array:
 
 def _factors(name: str, factors: Any, shape: tuple[int, ...]) -> Array:
     factors = as_array(name, factors)
-    if factors.ndim > len(shape) or any(a != b and a != 1 for a, b in zip(factors.shape[::-1], shape[::-1])):
+    if not broadcasts_to(factors.shape, shape):
         raise bad_value(f"`{name}` has the shape {factors.shape}, which does not broadcast to the logits' {shape}.")
     return factors.astype(np.float64)
 

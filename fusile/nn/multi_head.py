@@ -9,7 +9,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.nn.attention import attention, require_mask
-from fusile.nn.checks import layer_error, real, require_axis, whole
+from fusile.nn.checks import broadcast_together, layer_error, real, require_axis, whole
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import float_dtype
 from fusile.nn.linear import Linear
@@ -153,7 +153,7 @@ class MultiHeadAttention(Module):
     def _project(self, x: Array, context: Array, positions: Any, start: Any) -> tuple[Array, Array, Array]:
         q = self._split(self.q_proj(x), self.heads)
         k, v = self._split(self.k_proj(context), self.kv_heads), self._split(self.v_proj(context), self.kv_heads)
-        if any(a != b and a != 1 and b != 1 for a, b in zip(x.shape[-3::-1], context.shape[-3::-1])):
+        if not broadcast_together(x.shape[:-2], context.shape[:-2]):
             raise layer_error(self, f"cannot match the batch of its input {x.shape} with the context {context.shape}.")
         if not self.rotary:
             if positions is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.nn.checks import real
+from fusile.nn.checks import broadcasts_to, real
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import widened
 from fusile.nn.module import Array
@@ -24,8 +24,8 @@ def rotary(x: Array, positions: Any, base: float = 10000, interleaved: bool = Fa
         raise bad_value(f"rotary takes an even number of features on the last axis, but x has the shape {x.shape}.")
     positions, half = np.asarray(positions), x.shape[-1] // 2
     # Plain broadcasting would take (batch, T) for (heads, T).
-    is_aligned = positions.ndim in (0, 1, x.ndim - 1) and positions.ndim < x.ndim
-    if not is_aligned or any(own != size and own != 1 for own, size in zip(positions.shape[::-1], x.shape[-2::-1])):
+    is_aligned = positions.ndim in (0, 1, x.ndim - 1)
+    if not is_aligned or not broadcasts_to(positions.shape, x.shape[:-1]):
         cause = f"rotary cannot match positions of shape {positions.shape} with x of shape {x.shape}."
         raise bad_value(cause, "pass the shape (T,), or (batch, 1, T) for x of shape (batch, heads, T, D).")
     # In float32, the angle at position 1,000,000 would be off by up to 0.03.

@@ -136,3 +136,12 @@ def test_attention_is_its_formula():
 def test_misuse(wrap, changed, words):
     with pytest.raises(fs.Error, match=words):
         wrap(nn.attention)(**{"q": Q, "k": K, "v": V, **changed})
+
+
+def test_a_mask_that_broadcasts_leaves_a_symbolic_size_free_to_be_1():
+    def padded(x, mask):
+        return fs.nn.attention(x, x, x, mask=mask[None, None, None, :])
+
+    program = fs.jit(padded).compile(fs.Spec(("B", 2, "T", 4), "float32"), fs.Spec(("T",), "bool"))
+    x = np.arange(8, dtype=np.float32).reshape(1, 2, 1, 4)
+    assert np.array_equal(program(x, np.ones(1, bool)), x)
