@@ -31,13 +31,13 @@ Positive = Annotated[float, Between(1e-30, 1e30)]
 TokenIds = int | tuple[int, ...] | None
 
 _BOOKKEEPING = re.compile(
-    r"""_.* | .*_version | .*_token_ids? | unsloth_.* | transformers\.js_config
+    r"""_.* | .*_token_ids? | unsloth_.* | transformers(_version|\.js_config)
     | architectures | model_type | name_or_path | (torch_)?dtype | tokenizer_class | prefix | finetuning_task
     | task_specific_params | id2label | label2id | num_labels | problem_type
     # How transformers runs a model, and what it returns.
     | use_cache | return_dict | output_(attentions|hidden_states|past|scores) | torchscript | use_bfloat16
     | tf_legacy_loss | gradient_checkpointing | chunk_size_feed_forward | (attn|cache)_implementation
-    | tie_encoder_decoder | cross_attention_hidden_size
+    | use_flash_(attn|attention)(_2)? | tie_encoder_decoder | cross_attention_hidden_size
     # Settings for generation, which older files keep here.
     | (max|min)_(length|new_tokens) | do_sample | early_stopping | num_(beams|beam_groups|return_sequences)
     | temperature | top_[kp] | typical_p | (diversity|repetition|length)_penalty | (encoder_)?no_repeat_ngram_size
@@ -69,10 +69,7 @@ class Config:
 
     def __post_init__(self) -> None:
         for name, kind in _kinds(type(self)).items():
-            value = getattr(self, name)
-            if (checked := _checked(value, kind)) is _MISFIT:
-                raise bad_value(f"`{name}` must be {_described(kind)}, but is {reprlib.repr(value)}.")
-            object.__setattr__(self, name, checked)
+            object.__setattr__(self, name, _value_of(name, getattr(self, name), kind))
 
     @classmethod
     def from_dict(cls, options: Mapping[str, Any], origin: object = "The config") -> Self:
@@ -90,22 +87,29 @@ class Config:
         """A subclass that has other spellings to read rewrites `options`, and then calls this."""
         options |= {name: options.pop(alias) for alias, name in cls.aliases.items() if alias in options}
         fields = _kinds(cls)
+        known = {name: _value_of(name, value, fields[name]) for name, value in options.items() if name in fields}
         fixed = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}, **cls.fixed}
         for name, value in options.items():
-            if name in fields or name in cls.ignored or _BOOKKEEPING.fullmatch(name):
+            if name in known or name in _REFUSED or name in cls.ignored or _BOOKKEEPING.fullmatch(name):
                 continue
-            if name in fixed or name in _REFUSED:
-                if value is not None and value != fixed.get(name, {}):
+            if name in fixed:
+                if value is not None and value != fixed[name]:
                     raise bad_value(f"`{name}` is {reprlib.repr(value)}, but only {fixed[name]!r} is supported.")
                 continue
             close = difflib.get_close_matches(name, fields, 1, 0.8)
             fix = f"did you mean `{close[0]}`?" if close else "if it does not, remove it from a copy of config.json."
             raise bad_value(f"The option `{name}` is unknown, and may change the model's answers.", fix)
-        return cls(**{name: value for name, value in options.items() if name in fields})
+        return cls(**known)
 
     def _require_multiple(self, name: str, of: str) -> None:
         if getattr(self, name) % getattr(self, of):
             raise bad_value(f"`{name}` must be a multiple of {of}={getattr(self, of)}, but is {getattr(self, name)}.")
+
+
+def require_config(config: Any, kind: type[Config]) -> None:
+    if not isinstance(config, kind):
+        fix = f"make one with {kind.__name__}(...), or with {kind.__name__}.from_dict."
+        raise bad_type(f"This model is built from a {kind.__name__}, but was given a {type(config).__name__}.", fix)
 
 
 def refuse_foreign(options: Mapping[str, Any], origin: object) -> None:
@@ -121,6 +125,12 @@ _MISFIT: Any = object()
 def _kinds(config: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(config, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(config)}
+
+
+def _value_of(name: str, value: Any, kind: Any) -> Any:
+    if (checked := _checked(value, kind)) is _MISFIT:
+        raise bad_value(f"`{name}` must be {_described(kind)}, but is {reprlib.repr(value)}.")
+    return checked
 
 
 def _checked(value: Any, kind: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusile import nn
 from fusile.models.activations import Activation, activate
-from fusile.models.configs import Config, Depth, Probability, Size, TokenIds
+from fusile.models.configs import Config, Depth, Probability, Size, TokenIds, require_config
 from fusile.models.language import LanguageModel, Past, head_of
 from fusile.models.weights import Weights, given_or_fresh
 from fusile.nn.module import Array
@@ -144,11 +144,12 @@ class GPT2(LanguageModel):
     def __init__(
         self, config: GPT2Config, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
     ) -> None:
+        require_config(config, GPT2Config)
         weights = given_or_fresh(weights, key, config.initializer_range, dtype)
         prefix = weights.prefix("transformer.")
         weights.skip(f"{prefix}h.*.attn.bias", f"{prefix}h.*.attn.masked_bias")  # The causal mask, in older files.
-        self.config = config
         self.lm_head = head_of(weights, f"{prefix}wte", config.n_embd, config)
+        self.config = nn.replace(config, tie_word_embeddings=self.lm_head is None)
         self.transformer = Trunk(config, weights, prefix)
 
     @property

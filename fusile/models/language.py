@@ -9,7 +9,7 @@ import numpy as np
 import fusile as fs
 from fusile import nn
 from fusile.models.weights import Weights, assembled
-from fusile.nn.checks import whole
+from fusile.nn.checks import broadcasts_to, whole
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array, float_dtype
 from fusile.nn.module import Array
@@ -148,7 +148,7 @@ class LanguageModel(nn.Module):
 
     def _positions(self, position_ids: Array, tokens: Array) -> Array:
         positions, last = _integers("position_ids", position_ids), self.context_length - 1
-        if positions.shape[1] != tokens.shape[1] or positions.shape[0] != tokens.shape[0] and positions.shape[0] != 1:
+        if positions.shape[1] != tokens.shape[1] or not broadcasts_to(positions.shape, tokens.shape):
             raise bad_value(f"`position_ids` has the shape {positions.shape}, but the tokens have {tokens.shape}.")
         cause = f"`position_ids` must be from 0 to {last}, but one is {{}}."
         fs.require((positions >= 0) & (positions <= last), cause, positions)

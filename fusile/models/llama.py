@@ -8,6 +8,7 @@ import numpy as np
 
 from fusile import nn
 from fusile.models.activations import Activation, activate
+from fusile.models.configs import require_config
 from fusile.models.language import LanguageModel, Past, head_of
 from fusile.models.llama_config import LlamaConfig
 from fusile.models.rope import Rope, Turn
@@ -111,11 +112,12 @@ class Llama(LanguageModel):
     def __init__(
         self, config: LlamaConfig, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
     ) -> None:
+        require_config(config, LlamaConfig)
         weights = given_or_fresh(weights, key, config.initializer_range, dtype)
         prefix = weights.prefix("model.")
         weights.skip("*rotary_emb.inv_freq")  # Older files store what follows from the config.
-        self.config = config
         self.lm_head = head_of(weights, f"{prefix}embed_tokens", config.hidden_size, config)
+        self.config = nn.replace(config, tie_word_embeddings=self.lm_head is None)
         self.model = Trunk(config, weights, prefix)
 
     @property

@@ -116,12 +116,13 @@ class HubSource(Source):
         super().__init__(name)
         self.revision = revision
         self._hub = optional("huggingface_hub", f"{name} is not a folder, and downloading it")
+        self._errors = importlib.import_module("huggingface_hub.errors")
         self._commit: str | None = None
         self._has_answered = False
         self._outage: Unreachable | None = None
 
     def _is_cached(self) -> bool:
-        return self._commit is not None
+        return isinstance(self._hub.try_to_load_from_cache(self.name, "config.json", revision=self._pin), str)
 
     def _first(self, files: tuple[str, ...]) -> Path | None:
         try:
@@ -155,18 +156,18 @@ class HubSource(Source):
             if not self._has_answered:
                 # A download tries again for half a minute. One plain request tells at once whether that is of any use.
                 url = hub.hf_hub_url(self.name, file, revision=self._pin)
+                timeout = importlib.import_module("huggingface_hub.constants").HF_HUB_ETAG_TIMEOUT
                 try:
-                    hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
-                except hub.errors.RemoteEntryNotFoundError:
+                    hub.get_hf_file_metadata(url, timeout=timeout)
+                except self._errors.RemoteEntryNotFoundError:
                     pass  # The download notes that in the cache.
                 self._has_answered = True
             return hub.hf_hub_download(self.name, file, revision=self._pin)
-        except hub.errors.RemoteEntryNotFoundError:
+        except self._errors.RemoteEntryNotFoundError:
             return None
 
     def _explained(self, error: Exception) -> fs.Error:
-        errors = importlib.import_module("huggingface_hub.errors")
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        errors, status = self._errors, getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):
             fix = "ask for access on its page on the hub, and then run `hf auth login` or set HF_TOKEN."
             return FileError(f"{self} is a gated model, and you have no access to it.\nFix: {fix}")

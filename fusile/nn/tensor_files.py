@@ -66,7 +66,7 @@ def opened(path: Location) -> Iterator[tuple[Any, dict[str, str]]]:
         try:
             file = safetensors.safe_open(location, framework="np")
         except safetensors.SafetensorError as error:
-            raise bad_value(f"{path} {_diagnosis(start, error)}") from None
+            raise bad_value(f"{path} {_diagnosis(start, location.stat().st_size, error)}") from None
     except OSError as error:
         raise _file_error("read", path, error) from None
     with file:
@@ -82,11 +82,21 @@ def _require_file(location: Path) -> None:
         raise OSError("it is a folder, not a file" if stat.S_ISDIR(mode) else "it is not a regular file")
 
 
-def _diagnosis(start: bytes, error: Exception) -> str:
+def _diagnosis(start: bytes, size: int, error: Exception) -> str:
     if not start:
         return "is empty."
     if start[8:9] == b"{":
-        return f"is truncated or damaged ({error}).\nFix: copy or save it again."
+        header = int.from_bytes(start[:8], "little")
+        reason = str(error).removeprefix("Error while deserializing header: ")
+        if 8 + header > size:
+            reason = f"it has {size:,} bytes, but claims {header:,} for its header alone"
+        elif "not fully covered" in reason:
+            reason = f"its tensors do not add up to the {size - 8 - header:,} bytes that follow its header"
+        elif "invalid offset" in reason:
+            reason += ", which overlaps another or leaves a gap"
+        return f"is truncated or damaged ({reason}).\nFix: copy or save it again."
+    if start.startswith(b"version https://"):
+        return "is a Git LFS pointer, not the file that it stands for.\nFix: run `git lfs pull`."
     if start.startswith((b"PK\x03\x04", b"\x80")):
         return (
             "is not a safetensors file, but a zip archive or a pickle, as np.savez and torch.save write.\n"

@@ -1,0 +1,146 @@
+"""Loading by name, from a stand-in for the hub on this machine."""
+
+import hashlib
+import http.server
+import sys
+import threading
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+import fusile as fs
+from fusile.models import from_pretrained
+from fusile.models.sources import source_of
+from tests.models import tiny
+
+COMMIT = "c0" * 20
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    """Serves the folder `root/name` as the model `lab/name`, with the headers that the hub sends."""
+
+    def do_HEAD(self):
+        _, _, name, _, revision, file = self.path.split("/", 5)
+        self.server.requests.append((self.command, revision, file))
+        path, data = self.server.root / name / file, b""
+        if name in ("gated", "down"):
+            status, headers = (401, {"X-Error-Code": "GatedRepo"}) if name == "gated" else (503, {})
+        elif not (self.server.root / name).exists():
+            status, headers = 401, {"X-Error-Code": "RepoNotFound"}
+        elif revision not in ("main", "v1", COMMIT):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif not path.exists():
+            status, headers = 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+        else:
+            data = path.read_bytes()
+            status, headers = 200, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": COMMIT}
+        self.send_response(status)
+        for header in {**headers, "Content-Length": len(data)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *message):
+        pass
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hub")
+    tiny.saved(root / "tiny", "llama", max_shard_size="50KB")
+    (root / "tiny" / "pytorch_model.bin").touch()
+    return root
+
+
+@pytest.fixture
+def hub(root, tmp_path, monkeypatch):
+    server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+    server.root, server.requests = root, []
+    threading.Thread(target=server.serve_forever, args=(0.005,)).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    yield server
+    stop(server)
+
+
+def stop(server):
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("revision", [None, "v1"])
+def test_only_what_is_needed_is_downloaded_once_and_from_one_commit(hub, root, revision):
+    model = from_pretrained("lab/tiny", revision=revision)
+    assert np.array_equal(model(tiny.tokens()), from_pretrained(root / "tiny")(tiny.tokens()))
+    needed = ["config.json", *(path.name for path in (root / "tiny").glob("model*"))]
+    assert sorted(file for method, _, file in hub.requests if method == "GET") == sorted(needed)
+    assert {(own, file == "config.json") for _, own, file in hub.requests} == {
+        (revision or "main", True),
+        (COMMIT, False),
+    }
+    hub.requests.clear()
+    assert from_pretrained("lab/tiny", revision=revision).config == model.config
+    assert not hub.requests
+
+
+def test_with_no_network_only_a_cached_model_loads(hub, monkeypatch):
+    config = from_pretrained("lab/tiny").config
+    stop(hub)
+    monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("It waited to try again."))
+    assert from_pretrained("lab/tiny").config == config
+    assert source_of("lab/tiny").find("never_asked_for.json") is None
+    with pytest.raises(ConnectionError, match="hub cannot be reached .*\nFix: connect to the network") as caught:
+        from_pretrained("lab/other")
+    assert isinstance(caught.value, fs.Error)
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(fs.Error, match="HF_HUB_OFFLINE is set"):
+        from_pretrained("lab/tiny")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("lab/tinny", None, "neither a folder nor a model .*\nFix: check the spelling"),
+        ("lab/a--b", None, "neither a folder nor a model"),
+        ("lab/gated", None, "is a gated model.*\nFix: .*hf auth login"),
+        ("lab/down", None, "cannot be reached .*503"),
+        ("lab/tiny", "v2", "has no revision 'v2'"),
+        ("lab/tiny", "../../other", "`revision` must name a branch"),
+        ("./lab/tiny", None, "There is no folder ./lab/tiny"),
+    ],
+)
+def test_a_refusal_is_explained_at_the_first_answer(hub, name, revision, message):
+    with pytest.raises(fs.Error, match=message):
+        from_pretrained(name, revision=revision)
+    assert len(hub.requests) <= 1
+
+
+def test_a_mistyped_folder_that_looks_like_a_name(hub, tmp_path):
+    (tmp_path / "lab" / "tuned").mkdir(parents=True)
+    with pytest.raises(FileNotFoundError, match=r"Did you mean lab/tuned\?"):
+        from_pretrained("lab/tunde")
+
+
+def test_only_a_name_needs_the_hubs_package(root, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert from_pretrained(root / "tiny").context_length == tiny.CONTEXT
+    with pytest.raises(ImportError, match=r"pip install 'fusile\[models\]'"):
+        from_pretrained("lab/tiny")
