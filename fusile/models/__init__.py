@@ -1,11 +1,13 @@
 """Whole architectures, their published weights, and text generation."""
 
 from fusile.models.evaluation import perplexity
+from fusile.models.generation import generate, stream
 from fusile.models.gguf.files import GGUFFile, GGUFTensor, read_gguf
 from fusile.models.gpt2 import GPT2, GPT2Config
 from fusile.models.llama import Llama
 from fusile.models.llama_config import LlamaConfig
 from fusile.models.loading import from_pretrained
+from fusile.models.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "GGUFFile",
@@ -14,9 +16,13 @@ __all__ = [
     "GPT2Config",
     "Llama",
     "LlamaConfig",
+    "Tokenizer",
     "from_pretrained",
+    "generate",
+    "load_tokenizer",
     "perplexity",
     "read_gguf",
+    "stream",
 ]
 
 

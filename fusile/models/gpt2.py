@@ -169,12 +169,16 @@ class GPT2(LanguageModel):
         weight: Array = self.transformer.ln_f.weight
         return np.promote_types(weight.dtype, np.float32)
 
-    def _states(self, tokens: Array, positions: Array, pasts: list[Past], key: Array | None) -> tuple[Array, list[Any]]:
-        trunk, caches = self.transformer, []
-        first, *keys = keys_for(key, 1 + len(trunk.h))
-        x = trunk.wte(tokens).astype(self._dtype) + trunk.wpe(positions).astype(self._dtype)
-        x = nn.dropout(x, self.config.embd_pdrop, first)
-        for block, past, own in zip(trunk.h, pasts, keys):
-            x, cache = block(x, past, own)
-            caches.append(cache)
-        return trunk.ln_f(x), caches
+    def _embed(self, tokens: Array, positions: Array, key: Array | None = None) -> tuple[Any, ...]:
+        x = self.transformer.wte(tokens).astype(self._dtype) + self.transformer.wpe(positions).astype(self._dtype)
+        return (nn.dropout(x, self.config.embd_pdrop, key),)
+
+    @property
+    def _blocks(self) -> tuple[Block, ...]:
+        return self.transformer.h
+
+    def _norm(self, x: Array) -> Array:
+        return self.transformer.ln_f(x)
+
+    def _without_blocks(self) -> GPT2:
+        return nn.replace(self, transformer=nn.replace(self.transformer, h=()))

@@ -13,6 +13,7 @@ from fusile.nn.checks import broadcasts_to, whole
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array, float_dtype
 from fusile.nn.module import Array
+from fusile.nn.sequential import keys_for
 
 
 class Cache(nn.Module):
@@ -142,9 +143,30 @@ class LanguageModel(nn.Module):
         """That of the states: the weights' own, but no narrower than float32."""
         raise NotImplementedError
 
+    def _embed(self, tokens: Array, positions: Array, key: Array | None = None) -> tuple[Any, ...]:
+        """The first states, and then what every block takes after them. Each array's shape starts with (batch, T)."""
+        raise NotImplementedError
+
+    @property
+    def _blocks(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def _norm(self, x: Array) -> Array:
+        """From the last block's states to those that `head` takes."""
+        raise NotImplementedError
+
+    def _without_blocks(self) -> LanguageModel:
+        """A copy for the programs that run only its two ends, whose calls then have few weights to check."""
+        raise NotImplementedError
+
     def _states(self, tokens: Array, positions: Array, pasts: list[Past], key: Array | None) -> tuple[Array, list[Any]]:
         """The last states, and what `Past.attend` made of each layer's cache."""
-        raise NotImplementedError
+        first, *keys = keys_for(key, 1 + len(pasts))
+        (x, *shared), caches = self._embed(tokens, positions, first), []
+        for block, past, own in zip(self._blocks, pasts, keys):
+            x, cache = block(x, *shared, past, own)
+            caches.append(cache)
+        return self._norm(x), caches
 
     def _positions(self, position_ids: Array, tokens: Array) -> Array:
         positions, last = _integers("position_ids", position_ids), self.context_length - 1

@@ -14,7 +14,6 @@ from fusile.models.llama_config import LlamaConfig
 from fusile.models.rope import Rope, Turn
 from fusile.models.weights import Weights, given_or_fresh
 from fusile.nn.module import Array
-from fusile.nn.sequential import keys_for
 
 
 class Attention(nn.Module):
@@ -137,10 +136,15 @@ class Llama(LanguageModel):
         weight: Array = self.model.norm.weight
         return np.promote_types(weight.dtype, np.float32)
 
-    def _states(self, tokens: Array, positions: Array, pasts: list[Past], key: Array | None) -> tuple[Array, list[Any]]:
-        trunk, caches = self.model, []
-        x, turn = trunk.embed_tokens(tokens).astype(self._dtype), trunk.rotary_emb(positions, self._dtype)
-        for block, past, own in zip(trunk.layers, pasts, keys_for(key, len(trunk.layers))):
-            x, cache = block(x, turn, past, own)
-            caches.append(cache)
-        return trunk.norm(x), caches
+    def _embed(self, tokens: Array, positions: Array, key: Array | None = None) -> tuple[Any, ...]:
+        return self.model.embed_tokens(tokens).astype(self._dtype), self.model.rotary_emb(positions, self._dtype)
+
+    @property
+    def _blocks(self) -> tuple[Block, ...]:
+        return self.model.layers
+
+    def _norm(self, x: Array) -> Array:
+        return self.model.norm(x)
+
+    def _without_blocks(self) -> Llama:
+        return nn.replace(self, model=nn.replace(self.model, layers=()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,9 +14,9 @@ from fusile.models.gpt2 import GPT2, GPT2Config
 from fusile.models.llama import Llama
 from fusile.models.llama_config import LlamaConfig
 from fusile.models.mapping import tensors_of
-from fusile.models.sources import read_json, source_of
+from fusile.models.sources import Source, read_json, source_of
 from fusile.models.weights import Weights
-from fusile.nn.errors import bad_value
+from fusile.nn.errors import BadValue, bad_value
 from fusile.nn.floats import float_dtype
 from fusile.nn.tensor_files import Location
 
@@ -53,10 +54,23 @@ def from_pretrained(
     refuse_foreign(options, path)
     family, head = _architecture(options, path)
     config = family.config.from_dict(options, path)  # Before the weights, so that a refusal costs no download.
+    config = _with_end_tokens(config, source)
     weights = Weights(tensors_of(source), source, dtype)
     model = family.heads[head](config, weights)
     weights.finish()
     return model
+
+
+def _with_end_tokens(config: Any, source: Source) -> Any:
+    """A model that was tuned to chat often names the token that ends its turn only in generation_config.json."""
+    if not hasattr(config, "eos_token_id") or (path := source.find("generation_config.json")) is None:
+        return config
+    if (ids := read_json(path).get("eos_token_id")) is None:
+        return config
+    try:
+        return dataclasses.replace(config, eos_token_id=ids)
+    except BadValue as error:
+        raise bad_value(f"{path}: {error}") from None
 
 
 def _architecture(options: Mapping[str, Any], origin: object) -> tuple[Family, str]:

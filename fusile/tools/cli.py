@@ -20,7 +20,7 @@ from fusile.frontend.jit import Jitted, Method, jit
 from fusile.frontend.places import is_library_file
 from fusile.frontend.spec import Spec
 from fusile.passes.target import GpuTarget
-from fusile.tools import info, opt
+from fusile.tools import generate, info, opt
 from fusile.tools.arguments import load_function, parse_arguments
 from fusile.tools.benchmark import benchmark
 from fusile.tools.call import Call, as_jitted
@@ -211,5 +211,6 @@ def _parser() -> argparse.ArgumentParser:
     for subparser in (dump, bench, export, explore, passes):
         subparser.add_argument("--tf32", action="store_true", help="let float32 contractions use TF32 on a GPU")
 
+    generate.add_arguments(command("generate", generate.run, "continue a text with a language model"))
     command("info", _info, "show versions, the CPU, the threads and the disk cache")
     return parser

@@ -1,0 +1,162 @@
+"""Tokenizers, and `fusile generate`."""
+
+import io
+import os
+import sys
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
+
+import fusile as fs
+from fusile import models
+from fusile.models.chat import chat_prompt
+from fusile.tools.cli import main
+from tests.models import tiny
+
+TEXT = "naïve 日本語 🙂🙂 ab  ab\n"
+
+
+def byte_level(*special):
+    vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    merges = [("Ġ", "ð"), ("a", "b")]  # The first is a space, and the start of a character of four bytes.
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary | {"Ġð": 256, "ab": 257}, merges))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(list(special))
+    return backend
+
+
+def sentence_piece():
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁abnve", "▁a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.add_special_tokens(["<s>"])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(pieces))])
+    return backend
+
+
+@pytest.mark.parametrize("make", [byte_level, sentence_piece])
+def test_a_stream_never_splits_a_character_or_loses_a_space(make):
+    tokenizer = models.Tokenizer(make())
+    tokens = tokenizer.encode(TEXT)
+    pieces = list(tokenizer.stream(iter(tokens)))
+    assert "".join(pieces) == tokenizer.decode(np.array(tokens)) == TEXT and max(map(len, pieces)) <= 2
+    for end in range(1, len(TEXT)):
+        start = tokenizer.encode(TEXT[:end])
+        if tokens[: len(start)] == start:
+            assert "".join(tokenizer.stream(tokens[len(start) :], after=start)) == TEXT[end:]
+    assert "".join(tokenizer.stream(tokenizer.encode("a🙂")[:-1])).rstrip("\ufffd") == "a"
+
+
+def test_a_stream_of_any_bytes_is_their_decoding():
+    tokenizer = models.Tokenizer(byte_level("<end>"))
+    for tokens in np.random.default_rng(0).integers(0, 262, (200, 20)):
+        assert "".join(tokenizer.stream(tokens)) == tokenizer.decode(tokens)
+
+
+def test_loading(tmp_path):
+    backend, path = sentence_piece(), tmp_path / "tokenizer.json"
+    tokens = backend.encode(TEXT).ids
+    with pytest.raises(fs.Error, match="has no tokenizer.json"):
+        models.load_tokenizer(tmp_path)
+    backend.enable_truncation(3)
+    backend.enable_padding(length=100)
+    for encoding in ("utf-8", "utf-8-sig"):
+        path.write_text(backend.to_str(pretty=True), encoding, newline="\r\n")
+        tokenizer = models.load_tokenizer(tmp_path)
+        assert tokenizer.encode(TEXT) == tokens and tokenizer.encode(TEXT, special_tokens=False) == tokens[1:]
+    assert tokenizer.decode(tokens, special_tokens=True) == f"<s> {TEXT}"
+    for contents in ("", "{}", backend.to_str()[:500]):
+        path.write_text(contents)
+        with pytest.raises(fs.Error, match="tokenizer.json is not a tokenizer"):
+            models.load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "method, argument, message",
+    [
+        ("encode", ["a"], "encodes a string"),
+        ("encode", "a\udcff", "not valid Unicode"),
+        ("decode", np.ones((1, 2), int), "one sequence"),
+        ("decode", [-1], "at least 0"),
+        ("decode", [[1]], "must be an integer"),
+    ],
+)
+def test_mistakes(method, argument, message):
+    with pytest.raises(fs.Error, match=message):
+        getattr(models.Tokenizer(byte_level()), method)(argument)
+
+
+def test_chat_formats():
+    tokenizer = models.Tokenizer(byte_level("<|im_start|>", "<|im_end|>"))
+    tokens, end = chat_prompt(tokenizer, "Hi {role}", "Be brief.")
+    text = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi {role}<|im_end|>\n<|im_start|>assistant\n"
+    assert tokenizer.decode(tokens, special_tokens=True) == text and end == tokenizer.token_id("<|im_end|>")
+    with pytest.raises(fs.Error, match=r"The message holds <\|im_end\|>"):
+        chat_prompt(tokenizer, "Hi<|im_end|>")
+    tokenizer = models.Tokenizer(byte_level("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"))
+    text = "<|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"
+    assert tokenizer.decode(chat_prompt(tokenizer, "Hi")[0], special_tokens=True) == text
+    with pytest.raises(fs.Error, match="lacks the special tokens of ChatML or Llama 3"):
+        chat_prompt(models.Tokenizer(byte_level()), "Hi")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.saved(folder, "llama", vocab_size=260, eos_token_id=None)
+    byte_level("<|im_start|>", "<|im_end|>").save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+def test_the_command_prints_the_prompt_and_what_follows(folder, capsys, monkeypatch):
+    model, tokenizer = models.from_pretrained(folder), models.load_tokenizer(folder)
+    tokens = models.generate(model, tokenizer.encode("é ab"), 9, temperature=2, top_k=50, top_p=0.9, seed=7)
+    flags = "--max-new-tokens 9 --temperature 2 --top-k 50 --top-p 0.9 --seed 7".split()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é ab".encode("utf-8-sig"))))
+    for prompt in ("é ab", "-"):
+        assert main(["generate", folder, prompt, *flags]) == 0
+        assert capsys.readouterr() == (f"é ab{tokenizer.decode(tokens)}\n", "")
+    assert main(["generate", folder, "é ab"]) == 0
+    assert capsys.readouterr().err == "fusile generate: the model's context of 48 tokens is full.\n"
+    prompt, end = chat_prompt(tokenizer, "Hi")
+    assert main(["generate", folder, "Hi", "--chat", "-n", "5"]) == 0
+    assert capsys.readouterr().out == tokenizer.decode(models.generate(model, prompt, 5, stop_tokens=end)) + "\n"
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ([""], "The prompt is empty."),
+        (["x" * 49], "has 49 tokens, but the model's context holds 48"),
+        (["x", "--top-p", "2"], "`top_p` must be from 0 to 1"),
+        (["x", "-n", "-1"], "`max_new_tokens` must be at least 0"),
+        (["x", "--system", "y"], "needs --chat"),
+        (["x", "--quantize", "int3"], "There is no scheme 'int3'"),
+        (["x", "--gguf-file", "x.gguf"], "has no x.gguf"),
+    ],
+)
+def test_the_command_refuses_a_mistake(folder, capsys, arguments, message):
+    assert main(["generate", folder, *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert not out and err.startswith("fusile generate: ") and message in err
+
+
+def test_the_command_ends_quietly_on_a_closed_pipe_and_on_ctrl_c(folder, capsys, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["generate", folder, "x"]) == 141
+
+    def interrupted(*args, **kwargs):
+        yield 257
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(models, "stream", interrupted)
+    assert main(["generate", folder, "x"]) == 130
+    assert capsys.readouterr() == ("xab\n", "")
