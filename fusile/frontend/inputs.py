@@ -6,6 +6,7 @@ The native launch checks each operand's dtype, shape and strides, so most arrays
 from __future__ import annotations
 
 import itertools
+import mmap
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ SIZES_BEFORE_SYMBOLIC = 3
 
 _base_of = operator.attrgetter("base")
 
+_HOLDERS = (np.ndarray, mmap.mmap, bytes)
+"""What has memory of its own, if it has no base. Any other object may lend out an array's."""
 _FEW_ARRAYS = 5
 _OVERLAP_EFFORT = 100_000
 _GAP_BYTES = 1 << 16
@@ -253,9 +256,23 @@ def own_their_memory(arrays: Sequence[np.ndarray]) -> bool:
     return len(set(map(id, arrays))) == len(arrays) and {*map(type, map(_base_of, arrays))} <= {NoneType}
 
 
+def _are_elsewhere(arrays: Sequence[np.ndarray], count: int) -> bool:
+    """Whether the memory of the rest is known not to be that of the first `count`, which own theirs.
+
+    It spares a call the search for bounds, which takes microseconds for each of a model's mapped weights.
+    """
+    owners = set(map(id, arrays[:count]))
+    for holder in arrays[count:]:
+        while isinstance(holder, np.ndarray) and (base := holder.base) is not None:
+            holder = base.obj if type(base) is memoryview else base
+        if id(holder) in owners or not isinstance(holder, _HOLDERS):
+            return False
+    return True
+
+
 def overlapping_pair(arrays: Sequence[np.ndarray], written: int) -> tuple[int, int] | None:
     """The positions of two arrays that share memory, of which the first is among the first `written`."""
-    if own_their_memory(arrays):
+    if own_their_memory(arrays) or own_their_memory(arrays[:written]) and _are_elsewhere(arrays, written):
         return None
     owners = {id(array if (base := array.base) is None else base): base for array in arrays}
     if len(owners) == len(arrays) and all(
