@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-slow test-survive test-models test-install test-browser screenshot lint docs bench gpu-report fuzz ulp
+.PHONY: help demo test test-slow test-survive test-models test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -43,6 +43,9 @@ docs: $(VENV)/has-dev  ## Rewrite the table of supported functions from the code
 
 bench: $(VENV)/has-bench  ## Time every workload beside NumPy, PyTorch and JAX; ARGS=--help lists the options
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+perplexity: $(VENV)/has-dev  ## Measure how each quantisation scheme changes perplexity; ARGS=--help lists the options
+	@$(BIN)/python -m benchmarks.perplexity $(ARGS)
 
 gpu-report: $(VENV)/has-dev  ## Compile every workload for GPUs, and list its registers, loads and instructions
 	@$(BIN)/python -m benchmarks.gpu $(ARGS)
