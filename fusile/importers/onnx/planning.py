@@ -10,6 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.importers.onnx.graph import Graph, Node, Plan, ancestry, dependence_of
+from fusile.importers.onnx.idioms import restated
 from fusile.importers.onnx.narrow import is_narrow
 from fusile.importers.onnx.registry import Operator
 from fusile.importers.onnx.tensors import frozen, is_compiled, is_float
@@ -25,7 +26,7 @@ def plan_of(graph: Graph, initializers: dict[str, np.ndarray], evaluate: _Evalua
     """The plan, and the arrays of all initializers and folded nodes. `evaluate` gives a node's outputs."""
     arrays, folded = dict(initializers), list[Node]()
     with fs.eager(), np.errstate(all="ignore"):
-        graph = _fold(_pruned(graph, set()), arrays, folded, evaluate, is_main=True)
+        graph = _fold(_pruned(restated(graph), set()), arrays, folded, evaluate, is_main=True)
     nodes = [*folded, *graph.walk()]
     dependence, read = dependence_of(nodes), {*graph.outputs, *(name for node in nodes for name in node.inputs)}
     read.update(name for node in nodes for body in node.bodies for name in body.outputs)

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from fusile import nn
+from fusile.importers.onnx.operators.reductions import log_normaliser
 from fusile.importers.onnx.registry import operator
+from fusile.nn.activations import peak_of
 from fusile.nn.floats import narrowed, widened
 from fusile.nn.module import Array
 from fusile.nn.options import axis_of
@@ -130,6 +132,12 @@ def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
 
 
+def log_softmax(x: Array, axis: int) -> Array:
+    wide = widened(x)[0]
+    shifted = wide - peak_of(wide, axis)
+    return narrowed(shifted - log_normaliser(shifted, (axis,)), x.dtype)
+
+
 def hardmax(x: Array, axis: int) -> Array:
     """1 at the first of the greatest elements, and 0 elsewhere."""
     rows = np.moveaxis(x, axis, -1)
@@ -151,5 +159,5 @@ def _register_over_rows(name: str, function: Callable[[Array, int], Array]) -> N
 
 
 _register_over_rows("Softmax", nn.softmax)
-_register_over_rows("LogSoftmax", nn.log_softmax)
+_register_over_rows("LogSoftmax", log_softmax)
 _register_over_rows("Hardmax", hardmax)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
-from fusile import nn
 from fusile.importers.onnx.operators.elementwise import divide
 from fusile.importers.onnx.operators.options import only
 from fusile.importers.onnx.registry import operator
+from fusile.nn.activations import peak_of
 from fusile.nn.floats import narrowed, widened
 from fusile.nn.module import Array
 from fusile.nn.options import axis_of
@@ -42,6 +42,19 @@ def _mean(x: Array, axes: Axes) -> Array:
     return divide(total, math.prod([x.shape[axis] for axis in axes]))
 
 
+def log_normaliser(shifted: Array, axes: Axes) -> Array:
+    """log(sum(exp(shifted))), where the greatest is 0. Its term of 1 stays out of the sum, which keeps small ones."""
+    ones = (shifted == 0).astype(shifted.dtype)
+    return np.log1p(_total(np.exp(shifted) - ones, axes) + (_total(ones, axes) - 1))
+
+
+def _log_sum_exp(x: Array, axes: Axes) -> Array:
+    x = widened(x)[0]
+    peak = peak_of(x, axes)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    return log_normaliser(x - peak, axes) + peak
+
+
 REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
     "ReduceSum": _total,
     "ReduceMean": _mean,
@@ -52,7 +65,7 @@ REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
     "ReduceL2": lambda x, axes: np.sqrt(_total(np.square(widened(x)[0]), axes)),
     "ReduceSumSquare": lambda x, axes: _total(np.square(x), axes),
     "ReduceLogSum": lambda x, axes: np.log(_total(x, axes)),
-    "ReduceLogSumExp": lambda x, axes: nn.logsumexp(x, axes, keepdims=True),
+    "ReduceLogSumExp": _log_sum_exp,
 }
 """Each keeps the axes that it reduces."""
 
