@@ -8,10 +8,11 @@ import numpy as np
 
 import fusile as fs
 from fusile import nn
+from fusile.models.inputs import flags, integers, require_room
 from fusile.models.weights import Weights, assembled
 from fusile.nn.checks import broadcasts_to, whole
 from fusile.nn.errors import bad_type, bad_value
-from fusile.nn.floats import as_array, float_dtype
+from fusile.nn.floats import float_dtype
 from fusile.nn.module import Array
 from fusile.nn.sequential import keys_for
 
@@ -91,13 +92,12 @@ class LanguageModel(nn.Module):
 
         With a cache, `attention_mask` covers the cached positions and the new ones, and may go on to its capacity.
         """
-        tokens = _integers("tokens", tokens)
+        tokens = integers("tokens", tokens)
         if cache is not None:
             self._require_cache(cache)
         start = 0 if cache is None else cache.length
         end = np.asarray(start + tokens.shape[1])
-        cause = f"The model's context holds {self.context_length} tokens, but it was given {{}}."
-        fs.require(end <= self.context_length, f"{cause}\nFix: shorten the text.", end)
+        require_room(end, self.context_length)
         positions = start + np.arange(tokens.shape[1])[None]
         if position_ids is not None:
             positions = self._positions(position_ids, tokens)
@@ -169,7 +169,7 @@ class LanguageModel(nn.Module):
         return self._norm(x), caches
 
     def _positions(self, position_ids: Array, tokens: Array) -> Array:
-        positions, last = _integers("position_ids", position_ids), self.context_length - 1
+        positions, last = integers("position_ids", position_ids), self.context_length - 1
         if positions.shape[1] != tokens.shape[1] or not broadcasts_to(positions.shape, tokens.shape):
             raise bad_value(f"`position_ids` has the shape {positions.shape}, but the tokens have {tokens.shape}.")
         cause = f"`position_ids` must be from 0 to {last}, but one is {{}}."
@@ -191,34 +191,14 @@ def head_of(weights: Weights, embedding: str, width: int, config: Any) -> nn.Lin
     return weights.linear("lm_head", width, config.vocab_size, bias=False)
 
 
-def _integers(name: str, value: Any) -> Array:
-    if isinstance(value, str) or isinstance(value, list | tuple) and value and isinstance(value[0], str):
-        raise bad_type(f"`{name}` must be integers, but is text.", "encode it with the model's tokenizer.")
-    array = _rectangular(name, value)
-    if array.dtype.kind not in "iu":
-        raise bad_type(f"`{name}` must be integers, but has the dtype {array.dtype}.", "convert it with astype(int).")
-    if array.ndim != 2:
-        fix = f"pass {name}[None] for one sequence." if array.ndim == 1 else None
-        raise bad_value(f"`{name}` must have the shape (batch, positions), but has {array.shape}.", fix)
-    return array
-
-
-def _rectangular(name: str, value: Any) -> Array:
-    if isinstance(value, list | tuple) and len({len(row) for row in value if isinstance(row, list | tuple)}) > 1:
-        raise bad_value(f"The rows of `{name}` differ in length.", "pad them, and pass an `attention_mask`.")
-    return as_array(name, value)
-
-
 def _key_mask(attention_mask: Array, tokens: Array, cache: Cache | None, end: Array) -> Array:
     """Which keys are real tokens, in the shape (batch, 1, 1, keys)."""
-    mask = _rectangular("attention_mask", attention_mask)
+    mask = flags(attention_mask)
     batch, keys = tokens.shape[0], tokens.shape[1] if cache is None else cache.capacity
     if mask.ndim != 2 or mask.shape[0] != batch or (mask.shape[1] != keys if cache is None else mask.shape[1] > keys):
         wanted = f"{tokens.shape}" if cache is None else f"({batch}, positions), with at most {keys} positions"
         raise bad_value(f"`attention_mask` must have the shape {wanted}, but has {mask.shape}.")
-    if mask.dtype != bool:
-        fs.require((mask == 0) | (mask == 1), "`attention_mask` must be 1 at each token and 0 at padding.")
     if cache is not None:
         fs.require(end <= mask.shape[1], "`attention_mask` must cover the cached and the new tokens, {} in all.", end)
         mask = np.pad(mask, ((0, 0), (0, keys - mask.shape[1])))
-    return (mask != 0)[:, None, None, :]
+    return mask[:, None, None, :]

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fusile.models.bert import Bert, BertConfig
+from fusile.models.bert_heads import HEADS
 from fusile.models.configs import Config, refuse_foreign
 from fusile.models.gguf.architectures import model_of
 from fusile.models.gguf.files import read_gguf
@@ -14,6 +16,7 @@ from fusile.models.gpt2 import GPT2, GPT2Config
 from fusile.models.llama import Llama
 from fusile.models.llama_config import LlamaConfig
 from fusile.models.mapping import tensors_of
+from fusile.models.resnet import ResNet, ResNetConfig, ResNetForImageClassification
 from fusile.models.sources import Source, read_json, source_of
 from fusile.models.weights import Weights
 from fusile.nn.errors import BadValue, bad_value
@@ -33,6 +36,10 @@ FAMILIES = {
     "mistral": Family(LlamaConfig, {"MistralForCausalLM": Llama, "MistralModel": Llama}),
     "qwen2": Family(LlamaConfig, {"Qwen2ForCausalLM": Llama, "Qwen2Model": Llama}),
     "qwen3": Family(LlamaConfig, {"Qwen3ForCausalLM": Llama, "Qwen3Model": Llama}),
+    "bert": Family(BertConfig, {"BertModel": Bert, **HEADS}),
+    "resnet": Family(
+        ResNetConfig, {"ResNetModel": ResNet, "ResNetForImageClassification": ResNetForImageClassification}
+    ),
 }
 """By `model_type`."""
 
