@@ -19,7 +19,7 @@ class Definition:
     """A node whose meaning is its schema's function body, which may depend on the types of its inputs."""
 
     node: bytes
-    opset: int
+    opsets: tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -116,8 +116,11 @@ def evaluate(node: Node, arrays: Mapping[str, np.ndarray]) -> list[Any]:
 
 def _expand(definition: Definition, inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Run the function body of an operator that has no function of ours."""
-    types = tuple((code_of(x.dtype), (None,) * x.ndim) if _is_tensor(x) else None for x in inputs)
-    plan = _plan_of_body(definition, types)
+    ranks = tuple((code_of(x.dtype), (None,) * x.ndim) if _is_tensor(x) else None for x in inputs)
+    try:
+        plan = _plan_of_body(definition, ranks)
+    except Unsupported:  # A few bodies are written for given sizes, which then cannot stay symbolic.
+        plan = _plan_of_body(definition, tuple(rank and (rank[0], x.shape) for rank, x in zip(ranks, inputs)))
     try:
         return tuple(run(plan, {}, dict(zip(plan.graph.inputs, inputs))))
     except NeedsValues as error:
@@ -140,9 +143,9 @@ def _plan_of_body(definition: Definition, types: tuple[Any, ...]) -> Plan:
     import onnx
 
     call, reader = onnx.NodeProto.FromString(definition.node), Reader(ExternalData(None))
-    schema = schemas.schema_of(call.domain, call.op_type, definition.opset)
-    function = schemas.body_of(schema, call, definition.opset, types)
-    plan, arrays = plan_of(reader.function(function, call, {call.domain: definition.opset}), reader.arrays, evaluate)
+    opsets = dict(definition.opsets)
+    function = schemas.body_of(call, opsets[call.domain], types)
+    plan, arrays = plan_of(reader.function(function, call, opsets), reader.arrays, evaluate)
     return Plan(plan.graph, arrays, (), plan.dependence)
 
 

@@ -149,7 +149,8 @@ class Reader:
             for name, (attribute, _) in given.items():
                 call.attribute.append(attribute)
                 call.attribute[-1].name = name
-            return Node(op_type, label, Definition(call.SerializeToString(), opset), inputs, outputs, {}, alike)
+            definition = Definition(call.SerializeToString(), tuple(scope.opsets.items()))
+            return Node(op_type, label, definition, inputs, outputs, {}, alike)
         attributes.pop("consumed_inputs", None)  # A hint about memory, in the first opset.
         if "outputs" in operator.signature.parameters:
             attributes["outputs"] = len(outputs)

@@ -80,10 +80,11 @@ def alike_inputs(schema: Any, inputs: tuple[str, ...]) -> tuple[tuple[int, ...],
     return tuple(tuple(group) for group in groups.values() if len(group) > 1)
 
 
-def body_of(schema: Any, node: Any, opset: int, types: Iterable[Any]) -> Any:
+def body_of(node: Any, opset: int, types: Iterable[Any]) -> Any:
     """The `FunctionProto` that defines a node, given each input's element type and shape, or None."""
     import onnx
 
+    schema = schema_of(node.domain, node.op_type, opset)
     versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
     version = max((version for version in versions if version <= opset), default=min(versions))
     if schema.has_function:
