@@ -18,6 +18,7 @@ from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size, typical
 from fusile.dialects.types import TensorType
 from fusile.passes import fused
+from fusile.passes.decoding import decoding_of
 from fusile.passes.liveness import Liveness
 
 Rule: TypeAlias = "Callable[[Rewriter, Op], ir.Value | None]"
@@ -48,6 +49,7 @@ class Rewriter(FlowBuilder):
         self._made: dict[Hashable, ir.Value] | None = {} if merge else None
         self._wholes: dict[Function, tuple[Body, list[int]]] = {}
         self._calls: dict[Hashable, ir.Value] = {}
+        self._decoding: set[ir.Value] = set()
 
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
         form = self.form(name, operands, attributes)
@@ -57,6 +59,8 @@ class Rewriter(FlowBuilder):
                 if (replacement := rule(self, proposed)) is not None:
                     return replacement
         self.read.update(operands)
+        if name == "contract" and len(self.frames) > 1:
+            self._decoding.update(*(decoding_of(x, self.producers.get, self.symbols) for x in operands))
         if self._made is None or name == "empty" or name == "check" and len(self.frames) > 1:
             return super().op(name, *operands, **attributes)
         made = self._made.get(key := (form, operands), _NOTHING)  # A check is made, though it has no result.
@@ -98,9 +102,9 @@ class Rewriter(FlowBuilder):
         return frame
 
     def is_made_again(self, op: Op) -> bool:
-        """So is a huge array that broadcasting made of small ones, which fusion would not have stored."""
+        """So is what fusion would not have stored: a decoded matrix, or a huge array that broadcasting made."""
         is_huge = op.definition.role is Role.MAP and self.typical(op.type.size) * op.type.dtype.itemsize > _HUGE
-        return super().is_made_again(op) or is_huge and self._is_broadcast(op, _DEEPEST)
+        return super().is_made_again(op) or op.result in self._decoding or is_huge and self._is_broadcast(op, _DEEPEST)
 
     def _is_broadcast(self, op: Op | None, depth: int) -> bool:
         if op is None or not depth or op.definition.role is Role.OTHER:

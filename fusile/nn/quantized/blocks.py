@@ -1,4 +1,4 @@
-"""GGUF's block formats, byte for byte. A decoder maps (..., size) bytes to (..., length) float32, and an encoder back."""
+"""GGUF's block formats, byte for byte. A decoder maps (..., size) bytes to (..., length) float32."""
 
 from __future__ import annotations
 

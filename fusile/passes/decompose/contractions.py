@@ -8,6 +8,7 @@ from fusile.dialects.array import split_subscripts
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import product
 from fusile.dialects.types import HALVES
+from fusile.passes.decoding import decoding_of
 from fusile.passes.decompose.chunks import even_chunk, label_sizes, remainder, unused_label, whole_chunks
 from fusile.passes.decompose.sums import accumulate_in_float32, longest_likely
 from fusile.passes.layout import memory_order
@@ -45,6 +46,7 @@ def sum_products(r: Rewriter, op: Op, target: Target) -> ir.Value | None:
         fastest = _fastest(r, x, part)
         is_large = r.typical(depth) >= _LONG_ROW and r.typical(r.type_of(x).size) >= _LARGE_MATRIX
         thin = fastest in left and fastest in right and not (is_large and _is_only_read(r, x))
+        thin = thin and not decoding_of(x, r.producers.get, r.symbols)
         # Rows that leave lanes idle stream badly, whereas a plain sum can have its vectors along any axis.
         thin |= r.typical(sizes[fastest]) * op.type.dtype.itemsize < target.vector_bytes
     else:
@@ -75,6 +77,8 @@ def transpose_once(r: Rewriter, op: Op) -> ir.Value | None:
         return None
     rows, depth, columns = (r.typical(product(map(sizes.__getitem__, axes))) for axes in (own, summed, result[-1]))
     if rows <= FEW_ROWS or columns < _WIDE or rows * depth * columns < _WORTH_A_KERNEL:
+        return None
+    if decoding_of(x, r.producers.get, r.symbols):
         return None
     order = [label for label in part if label not in summed] + summed
     operands = list(op.operands)

@@ -16,6 +16,7 @@ from fusile.dialects.reading import Op
 from fusile.dialects.sizes import product
 from fusile.dialects.types import HALVES, TensorType
 from fusile.passes import simplify
+from fusile.passes.decoding import decoding_of
 from fusile.passes.decompose.chunks import label_sizes, padded, span, unused_label, whole_chunks
 from fusile.passes.rewrite import Rewriter, rewrite
 from fusile.passes.target import CpuTarget
@@ -55,6 +56,8 @@ class _Product(NamedTuple):
 def pack_before_loop(r: Rewriter, op: Op, target: CpuTarget) -> ir.Value | None:
     """Cut a matrix that a loop only reads into panels once, and not again on each turn."""
     if not (found := _by_matrix(r, op, target)) or r.producer(found.matrix, "stored"):
+        return None
+    if decoding_of(found.matrix, r.producers.get, r.symbols):
         return None
     if r.frame_for("contract", [found.matrix]) is r.frame_for("contract", op.operands):
         return None

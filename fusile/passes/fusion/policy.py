@@ -14,6 +14,7 @@ from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.reindexing import flatten
 from fusile.dialects.sizes import division_depth, name_of, symbols_of, typical
 from fusile.dialects.types import contiguous_strides
+from fusile.passes.decoding import decoding_of
 from fusile.passes.fusion.group import Group, Use, names, trips
 from fusile.passes.idioms.convolution.rules import staged_array
 from fusile.passes.idioms.convolution.windows import convolution_of
@@ -64,7 +65,10 @@ class Policy:
         self._factors = {
             self._source(x) for op in self._producers.values() if op.name == "contract" for x in op.operands
         }
-        contractions = (op for op in self._producers.values() if op.name == "contract")
+        contractions = [op for op in self._producers.values() if op.name == "contract"]
+        self._decoding = {
+            value for op in contractions for x in op.operands for value in decoding_of(x, self._producers.get, hints)
+        }
         self._staged = {staged_array(op, self._producers.get, hints, target) for op in contractions}
         self.cones = {argument: self._stored(argument) for argument in arguments}
         for step in steps:
@@ -99,6 +103,8 @@ class Policy:
         expands = is_reindexing and self.size(op.result) > self.size(op.operands[0])
         if any(use.group.weight > MOST_WEIGHT for use in uses) and not expands:
             return "the kernel that reads it is already as long as is useful"
+        if op.result in self._decoding and (all(use.is_prologue for use in uses) or not self.cones[op.result].inputs):
+            return None  # Packed weights are decoded by each product, and their shift counts are constants there.
         if is_reindexing:
             # Nested divisions multiply in length and in the size of their terms, which must fit in 64 bits.
             sources = (step_back(op, use.access, use.group.variables).accesses[0].at for use in uses)

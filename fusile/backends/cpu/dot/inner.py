@@ -6,18 +6,29 @@ register to itself, and its lanes are added at the end. The right operand is rea
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
+
 from fusile.backends.cpu import registers
 from fusile.backends.cpu.blocks import Span
+from fusile.backends.cpu.dot.decoded import Decoder, decoder_for
 from fusile.backends.cpu.dot.tile import LEFT, RIGHT, Tile
 from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import Lanes, Position, smaller
-from fusile.passes.tiling.cpu.contraction import inner_product_tile
+from fusile.passes.tiling.cpu.contraction import inner_product_tile, most_decoded_rows
+
+_SUMS_IN_FLIGHT = 4
 
 
 class InnerProducts:
     def __init__(self, tile: Tile) -> None:
         self._tile, self._emit = tile, tile.emit
+        self._decoder = decoder_for(tile)
         self._height, self._width = inner_product_tile(tile.emit.target, tile.dtype, tile.m.extent)
+        if self._decoder:
+            self._height = min(tile.m.most, most_decoded_rows(tile.emit.target))
+            self._width = 2 if 2 * self._height <= most_decoded_rows(tile.emit.target) else 1
         self._strips = -(-tile.m.most // self._height)
         self._pitch = (-(-tile.k.block // tile.lanes) | 1) * tile.lanes
         self._rows = tile.memory("rows", self._strips * self._height * self._pitch)
@@ -54,28 +65,51 @@ class InnerProducts:
         )
 
     def _accumulate(self, row: Val, column: Val) -> None:
-        tile, emit, k, lanes = self._tile, self._emit, self._tile.k, self._tile.lanes
-        rows, columns = tile.at(self._rows, row * self._pitch), tile.n.clamped(column, self._width)
+        tile, width, lanes = self._tile, self._width, self._tile.lanes
+        rows, columns = tile.at(self._rows, row * self._pitch), tile.n.clamped(column, width)
 
         def left(step: Val, number: int) -> Val:
-            return emit.load(tile.at(rows, step * lanes, number * self._pitch), tile.dtype, lanes)
+            return self._emit.load(tile.at(rows, step * lanes, number * self._pitch), tile.dtype, lanes)
+
+        sums = self._decoded_sums(self._decoder, left, columns) if self._decoder else self._plain_sums(left, columns)
+        corner = tile.at(self._sums, row * tile.pitch + column)
+        totals = [registers.totals(sums[start : start + width]) for start in range(0, len(sums), width)]
+        tile.keep([tile.at(corner, number * tile.pitch) for number in range(self._height)], totals)
+
+    def _plain_sums(self, left: registers.Factor, columns: list[Val]) -> list[Val]:
+        tile, emit, k, lanes = self._tile, self._emit, self._tile.k, self._tile.lanes
 
         def right(live: int | Val) -> registers.Factor:
             return lambda step, n: self._steps(RIGHT, tile.n.at(Span(columns[n])), Span(step * lanes, lanes, live))
 
         width, ragged = self._width, k.ragged(lanes)
         whole = k.length // lanes if isinstance(k.length, int) else k.length / lanes
-        sums = registers.zeros(emit, tile.dtype, self._height * width)
-        sums = registers.accumulate(sums, width, whole, left, right(lanes), 2 if tile.is_cheap(RIGHT) else 1)
-        if ragged != 0:
-            last, rest, _ = emit.unify(whole, k.length - whole * lanes, row)
-            before = sums
-            sums = emit.branch(
-                rest > 0,
-                lambda: registers.multiply_add(before, width, last, left, right(ragged or rest)),
-                lambda: before,
-                before,
-            )
-        corner = tile.at(self._sums, row * tile.pitch + column)
-        totals = [registers.totals(sums[start : start + width]) for start in range(0, len(sums), width)]
-        tile.keep([tile.at(corner, number * tile.pitch) for number in range(self._height)], totals)
+        zeros = registers.zeros(emit, tile.dtype, self._height * width)
+        sums = registers.accumulate(zeros, width, whole, left, right(lanes), 2 if tile.is_cheap(RIGHT) else 1)
+        if ragged == 0:
+            return sums
+        last, rest, _ = emit.unify(whole, k.length - whole * lanes, columns[0])
+        return emit.branch(
+            rest > 0, lambda: registers.multiply_add(sums, width, last, left, right(ragged or rest)), lambda: sums, sums
+        )
+
+    def _decoded_sums(self, decoder: Decoder, left: registers.Factor, columns: list[Val]) -> list[Val]:
+        """A small tile has several sets of sums, which take the vectors in turn, so that none waits for its last."""
+        tile, emit, count = self._tile, self._emit, self._height * self._width
+        vectors = decoder.turn // tile.lanes
+
+        def add(sums: list[Val], step: Val, right: list[Val]) -> list[Val]:
+            return registers.multiply_add(sums, self._width, step, left, lambda _, number: right[number])
+
+        def turn(step: Val, *sums: Val) -> list[Val]:
+            for column in columns:
+                decoder.prefetch(column, step * tile.lanes)
+            now = list(sums)
+            for made in zip(*(decoder.vectors(column, step * tile.lanes) for column in columns)):
+                now = now[count:] + add(now[:count], step + made[0][0], [vector for _, vector in made])
+            return now
+
+        steps = tile.k.length // tile.lanes if isinstance(tile.k.length, int) else tile.k.length / tile.lanes
+        sets = math.gcd(-(-_SUMS_IN_FLIGHT // count), vectors)
+        sums = emit.loop(0, steps, vectors, registers.zeros(emit, tile.dtype, sets * count), turn)
+        return [functools.reduce(operator.add, sums[number::count]) for number in range(count)]

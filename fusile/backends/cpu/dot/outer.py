@@ -14,6 +14,7 @@ from functools import partial
 
 from fusile.backends.cpu import registers
 from fusile.backends.cpu.blocks import Span
+from fusile.backends.cpu.dot.decoded import decoder_for, pack_decoded
 from fusile.backends.cpu.dot.left import Strips, each_band
 from fusile.backends.cpu.dot.tile import LEFT, RIGHT, Axis, Tile
 from fusile.backends.cpu.emit import Val
@@ -85,7 +86,9 @@ class OuterProducts:
             panel = columns.start - columns.start % width
             k.each(min(lanes, 16), False, lambda steps: pack(panel, steps, columns))
 
-        if tile.runs_along(RIGHT, n) or not tile.runs_along(RIGHT, k):
+        if decoder := decoder_for(tile):
+            pack_decoded(tile, decoder, self._panels, width)
+        elif tile.runs_along(RIGHT, n) or not tile.runs_along(RIGHT, k):
             emit.loop(0, k.length, 1, [], lambda step: n.each(width, True, lambda panel: along(step, panel)))
         else:
             n.each(lanes, True, across)

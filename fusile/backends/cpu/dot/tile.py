@@ -123,6 +123,9 @@ class Tile:
         self.emit.location = self.dot.location
         return scope.values[self.dot.operands[side]]
 
+    def prologue(self, side: int) -> list[Op]:
+        return self._prologues[side]
+
     def loads(self, side: int) -> list[Op]:
         return [op for op in self._prologues[side] if op.name == "load"]
 

@@ -12,6 +12,7 @@ from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import fuse_loops, stride
 from fusile.passes.tiling.cpu.loops import PROGRAM_CYCLES
 from fusile.passes.tiling.nest import Nest, Node, cone
+from fusile.passes.tiling.periods import decoding_turn
 from fusile.passes.tiling.schedule import Schedule, crowds_cache, own_loops
 
 MOST_VECTORS = 8
@@ -34,6 +35,7 @@ _TYPICAL = 960
 """Stands for a size that is large or unknown. Most tiles divide it."""
 _MOST_STREAMS = 6
 """Columns of a tile of inner products. Each needs a register for its address, and perhaps one for its scale."""
+_DECODING_REGISTERS = 6
 _MOST_STREAMED = 16
 """Rows of the left operand."""
 _IN_PLACE, _PACKED = 3, 16
@@ -72,6 +74,11 @@ def inner_product_tile(target: CpuTarget, dtype: DType, rows: Size) -> tuple[int
     """How many rows and columns to accumulate, with a register for each sum."""
     height, width = register_tile(target, dtype, rows, _TYPICAL * target.vector_bytes)
     return height, min(width, _MOST_STREAMS)
+
+
+def most_decoded_rows(target: CpuTarget) -> int:
+    """How many sums fit beside the registers that decoding takes. For more rows, a matrix is decoded into panels."""
+    return target.registers - _DECODING_REGISTERS
 
 
 def register_tile(target: CpuTarget, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
@@ -146,6 +153,14 @@ def _runs_along(nest: Nest, operand: Node, name: str) -> bool:
     return all(stride(nest, load, name) <= 1 for load in cone([operand]) if load.kind == "load" and name in load.free)
 
 
+def _decoding_turn(nest: Nest, product: _Product, target: CpuTarget) -> int | None:
+    """If the right operand is decoded along the inner axis, the steps of which a slab must be a multiple."""
+    right, k, nodes = product.right, product.k, list(cone([product.right]))
+    loads = [(x.expressions[0], x.dtype) for x in nodes if x.kind == "load"]
+    sizes, lanes = (size for x in nodes for size in x.expressions), target.vector_bytes // right.dtype.itemsize
+    return decoding_turn(loads, sizes, k, nest.variables.extents[k], right.dtype, lanes)
+
+
 def _orient(nest: Nest, node: Node, target: CpuTarget) -> _Product | None:
     """Choose the right operand, along whose columns vectors run, and leave the sum one loop."""
     store, lanes = nest.stores[0], target.vector_bytes // node.dtype.itemsize
@@ -184,10 +199,12 @@ def _streamed(nest: Nest, product: _Product, tile: tuple[int, int], target: CpuT
     if m and not isinstance(extents[m], int):
         return None
     if not _runs_along(nest, right, n):
-        if rows > min(FEW_ROWS // 2, depth // _STEPS_PER_ROW) or not _runs_along(nest, right, k):
+        turn = _decoding_turn(nest, product, target)
+        most = min(most_decoded_rows(target) if turn else FEW_ROWS // 2, depth // _STEPS_PER_ROW)
+        if rows > most or not (turn or _runs_along(nest, right, k)):
             return None
         slab = min(target.l2_bytes // 2 // rows, 4 * _PAGE) // size
-        return _Limits(_even_part(extents[k], slab, CACHE_LINE), _WIDEST // size, True, _PACKED, 0)
+        return _Limits(_even_part(extents[k], slab, turn or CACHE_LINE), _WIDEST // size, True, _PACKED, 0)
     if rows > (_MOST_STREAMED if columns * depth * size > target.l1_bytes else 2 * tile[0]):
         return None
     loads = [x for x in cone([right]) if x.kind == "load" and {n, k} <= x.free]
@@ -220,7 +237,8 @@ def _packed(nest: Nest, product: _Product, width: int, target: CpuTarget) -> _Li
     else:
         slab = room // (min(8 if is_plain else 12, math.ceil(_trips(nest, n) / width) + 1) * width)
     extent = nest.variables.extents[k]
-    slab = _even_part(extent, min(slab, _DEEPEST, _DEEPEST if isinstance(extent, int) else max(depth, 256)), 4)
+    slab = min(slab, _DEEPEST, _DEEPEST if isinstance(extent, int) else max(depth, 256))
+    slab = _even_part(extent, slab, _decoding_turn(nest, product, target) or 4)
     columns = min(room // min(slab, max(depth, 64)), _WIDEST // size)
     return _Limits(slab, columns, False, _IN_PLACE if is_plain else _PACKED, _PACKED)
 

@@ -79,6 +79,8 @@ def schedule_direct(nest: Nest, target: CpuTarget) -> Schedule | None:
     fills_lanes = outputs > 1 and 2 * outputs >= lanes
     if slides and (is_depthwise or outputs > 1):
         n = max(shared if is_depthwise else own[rhs], key=trips.__getitem__)
+    elif any(x.kind == "load" and x.dtype.kind in "iu" and x.dtype.itemsize < size for x in cone(node.operands)):
+        return None  # A matrix of packed numbers has several loops for one of its axes.
     elif (len(node.bound) > 1 or len(rows) > 2) and fills_lanes and math.prod(trips[x] for x in rows) > lanes:
         n, is_depthwise = max(own[rhs], key=trips.__getitem__), False
     else:
