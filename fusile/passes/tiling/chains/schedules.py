@@ -32,9 +32,9 @@ def register_rows(target: CpuTarget, panel_bytes: int, count: int | None) -> int
     most = min((target.registers - vectors - (1 if target.has_fma else 2)) // vectors, _TALLEST)
 
     def cycles(height: int) -> float:
-        """Eight sums keep the multipliers busy."""
+        """Eight sums would keep the multipliers busy only if no load were ever late."""
         whole, rest = divmod(count or 840, height)
-        return sum(max(each * vectors, 8) + 1 for each in [height] * whole + [rest] * (rest > 0))
+        return sum(max(each * vectors, 10) + 1 for each in [height] * whole + [rest] * (rest > 0))
 
     return min(range(most, 0, -1), key=cycles)
 
