@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import chart, measure, report
 from benchmarks.contenders import CONTENDERS
+from benchmarks.published.cases import CASES as PUBLISHED
 from benchmarks.scientific.cases import CASES
 from benchmarks.workloads import GROUPS, WORKLOADS
 from fusile.tools.tables import duration
@@ -20,6 +21,7 @@ _EXTRAS = {
     "memory": "attention's memory",
     "autotune": "what autotuning gains",
     "training": "epochs of fit",
+    "first_token": "the start and the memory of fusile generate",
 }
 
 
@@ -27,13 +29,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog=f"Workloads: {', '.join(WORKLOADS)}. Scientific programs, which have one size: {', '.join(CASES)}.",
+        epilog=f"Workloads: {', '.join(WORKLOADS)}. Scientific programs, which have one size: {', '.join(CASES)}. "
+        f"Published models, which have one size and their own peers, and download 1.1 GB: {', '.join(PUBLISHED)}.",
     )
     parser.add_argument(
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"a group ({', '.join(GROUPS)}, scientific), a workload, a pattern such as 'softmax*', or "
+        help=f"a group ({', '.join(GROUPS)}, scientific, published), a workload, a pattern such as 'softmax*', or "
         + ", ".join(f"{name!r} for {subject}" for name, subject in _EXTRAS.items())
         + " (default: all)",
     )
@@ -50,10 +53,10 @@ def main() -> int:
     if not 0 < options.scale < math.inf:
         parser.error("--scale must be above 0")
     chosen: list[str] = []
-    for name in options.names or [*GROUPS, "scientific", *_EXTRAS]:
+    suites = {"scientific": list(CASES), "published": list(PUBLISHED)}
+    for name in options.names or [*GROUPS, *suites, *_EXTRAS]:
         members = [workload.name for workload in WORKLOADS.values() if workload.group == name]
-        members = list(CASES) if name == "scientific" else members
-        members = members or fnmatch.filter([*WORKLOADS, *CASES, *_EXTRAS], name)
+        members = members or suites.get(name) or fnmatch.filter([*WORKLOADS, *CASES, *PUBLISHED, *_EXTRAS], name)
         chosen += members or parser.error(f"nothing is named {name!r}")
 
     with measure.running([name for name in CONTENDERS if name in options.only], options.scale) as run:
@@ -61,6 +64,10 @@ def main() -> int:
             _note(workload.name, run.measure(workload).seconds)
         for name in (name for name in CASES if name in chosen):
             _note(name, run.measure_program(name))
+        for name in (name for name in PUBLISHED if name in chosen):
+            _note(name, run.measure_published(name))
+        if "first_token" in chosen:
+            run.measure_first_token()
         if "compile" in chosen and "fusile" in run.start_up:
             run.measure_compile_time()
         if "transforms" in chosen and "fusile" in run.start_up:

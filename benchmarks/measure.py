@@ -13,6 +13,9 @@ from typing import Any
 
 from benchmarks import overheads, scaling, training, transforms, worker
 from benchmarks.process import Process
+from benchmarks.published import start
+from benchmarks.published import timing as published
+from benchmarks.published.cases import GPT2, SMOL
 from benchmarks.scientific import timing
 from benchmarks.workloads import Workload
 from fusile.tools import limits
@@ -64,6 +67,8 @@ class Run:
         self.resident_bytes: list[int] | None = None
         self.programs: dict[str, dict[str, float]] = {}
         """For each scientific program: the seconds of each contender, and of fusile's `first call`."""
+        self.published: dict[str, dict[str, float]] = {}
+        self.starts: dict[str, start.Start] = {}
         self.failures: list[str] = []
         self.other_work = [limits.other_work()]
 
@@ -101,6 +106,16 @@ class Run:
                     found[contender] = min(seconds, found.get(contender, seconds))
         self.other_work.append(limits.other_work())
         return found
+
+    def measure_published(self, name: str) -> dict[str, float]:
+        self.published[name] = self._attempt(name, published.measure, name, ROUNDS) or {}
+        self.other_work.append(limits.other_work())
+        return self.published[name]
+
+    def measure_first_token(self) -> None:
+        for name in (GPT2, SMOL):
+            if found := self._attempt(f"the first token of {name}", start.measure, name, ROUNDS):
+                self.starts[name] = found
 
     def measure_compile_time(self) -> None:
         for name in overheads.PROGRAMS:
@@ -149,11 +164,14 @@ class Run:
             process.close()
 
     def _ask(self, contender: str, subject: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._attempt(f"{contender}, {subject}", self._processes[contender].run, function, *arguments)
+
+    def _attempt(self, subject: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """A failure is recorded and gives None, so that one does not cost the whole run."""
         try:
-            return self._processes[contender].run(function, *arguments)
+            return function(*arguments)
         except Exception as error:
-            self.failures.append(f"{contender}, {subject}: {type(error).__name__}: {str(error).strip()}")
+            self.failures.append(f"{subject}: {type(error).__name__}: {str(error).strip()}")
             print(self.failures[-1], file=sys.stderr)
             return None
 

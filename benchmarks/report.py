@@ -7,6 +7,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.measure import OP_COUNTS, ROUNDS, Row, Run
+from benchmarks.published.cases import CASES as PUBLISHED
+from benchmarks.published.runners import LOADERS
 from benchmarks.scaling import LENGTHS
 from benchmarks.scientific import cases
 from benchmarks.training import CASES, LOOPS, MEMORY_STEPS
@@ -23,7 +25,8 @@ _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 def show(run: Run, markdown: bool) -> None:
-    sections = _machine, _groups, _overall, _programs, _first_calls, _compile_times, _transforms, _scaling, _training
+    sections = [_machine, _groups, _overall, _programs, _published, _starts]
+    sections += [_first_calls, _compile_times, _transforms, _scaling, _training]
     for part in (part for section in sections for part in section(run)):
         print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
     for failure in run.failures:
@@ -83,6 +86,29 @@ def _programs(run: Run) -> Iterator[_Table | str]:
     if gains:
         mean, worst = statistics.geometric_mean(gains.values()), min(gains, key=gains.__getitem__)
         yield f"{len(gains)} programs against NumPy: geometric mean {mean:.2f}, worst {gains[worst]:.2f} ({worst})."
+
+
+def _published(run: Run) -> Iterator[_Table | str]:
+    peers = [library for library in LOADERS if "fusile" not in library]
+    rows = [
+        [name, "×".join(map(str, PUBLISHED[name].shape)), *(_duration(found.get(library)) for library in LOADERS)]
+        + [f"{found[peer] / found['fusile']:.2f}" if peer in found else "-" for peer in peers]
+        for name, found in run.published.items()
+    ]
+    if rows:
+        yield (["published", "input", *LOADERS, *(f"× {peer}" for peer in peers)], rows)
+        yield "Decoding is timed for each token. The peers' weights are float32 in every row."
+
+
+def _starts(run: Run) -> Iterator[_Table]:
+    rows = [
+        [name.partition("/")[2], _duration(found.cold_seconds), _duration(found.warm_seconds)]
+        + [f"{found.weight_bytes / _MIB:.0f} MiB"]
+        + [f"{peak / _MIB:.0f} MiB, {peak / found.weight_bytes:.2f}×" for peak in (found.cold_bytes, found.warm_bytes)]
+        for name, found in run.starts.items()
+    ]
+    if rows:
+        yield (["first token", "empty cache", "warm cache", "weights", "peak, empty cache", "peak, warm cache"], rows)
 
 
 def _cells(row: Row, run: Run) -> list[str]:

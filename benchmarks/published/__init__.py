@@ -1,0 +1,1 @@
+"""Published models, beside transformers on PyTorch and ONNX Runtime."""
