@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import statistics
 import time
 import warnings
@@ -41,7 +42,9 @@ def with_fusile(case: Case, folder: Path) -> Runner:
     if case.quantization:
         model = fs.nn.quantize(model, case.quantization)
     if case.task == "decode":
-        return _decoding(lambda: fs.models.stream(model, case.inputs()[0][0], max_new_tokens=NEW_TOKENS, stop=()))
+        return _decoding(
+            lambda: fs.models.stream(model, case.inputs()[0][0], max_new_tokens=NEW_TOKENS, stop_tokens=())
+        )
     return _one_pass(fs.jit(model), case.inputs())
 
 
@@ -85,8 +88,9 @@ def export_onnx(case: Case, folder: Path) -> None:
 
     if case.model not in PUBLISHED_ONNX:
         module, inputs = _first_output(case, _transformers_model(case)), tuple(map(torch.from_numpy, case.inputs()))
+        logging.disable(logging.WARNING)
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.export(module, inputs, _onnx_file(case, folder), dynamo=False)
+            torch.onnx.export(module, inputs, _onnx_file(case, folder), verbose=False)
 
 
 def _onnx_file(case: Case, folder: Path) -> str:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from benchmarks.process import Process
 from benchmarks.published import runners
@@ -30,6 +32,8 @@ def measure(name: str, rounds: int) -> dict[str, float]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fusile-bench-")))
         libraries = [library for library in runners.LOADERS if has_onnx or "onnx" not in library]
         processes = {library: stack.enter_context(contextlib.closing(Process())) for library in libraries}
+        for process in processes.values():
+            process.run(_keep_locks_local)
         if has_onnx:
             processes["torch"].run(runners.export_onnx, case, folder)
         expected, *others = (process.run(_load, library, name, folder) for library, process in processes.items())
@@ -38,6 +42,11 @@ def measure(name: str, rounds: int) -> dict[str, float]:
             np.testing.assert_allclose(answer, expected, rtol=0, atol=bound)
         times = [[process.run(_time_round) for process in processes.values()] for _ in range(rounds)]
     return dict(zip(libraries, map(min, zip(*times))))
+
+
+def _keep_locks_local() -> None:
+    """A progress bar would make a semaphore, which outlives a process that is killed."""
+    tqdm.set_lock(threading.RLock())
 
 
 def _load(library: str, name: str, folder: Path) -> Any:
