@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import sliding_window_view
 
+from fusile.importers.onnx.operators.options import only
 from fusile.importers.onnx.registry import operator
 from fusile.importers.onnx.tensors import dtype_of
 from fusile.nn.errors import bad_value
@@ -29,17 +30,12 @@ def _transformed(signal: Array, length: int | None, axis: int, inverse: int, one
     return np.stack([y.real, y.imag], axis=-1)
 
 
-def _scalar(value: int | list[int]) -> int:
-    """Exporters often give a scalar the shape (1,)."""
-    return value[0] if isinstance(value, list) else value
-
-
 @operator("DFT", since=20, known=("dft_length", "axis"))
 def dft(
     x: Array, dft_length: int | None = None, axis: int | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Array:
-    axis = normalize_axis_index(-2 if axis is None else _scalar(axis), x.ndim)
-    length = None if dft_length is None else _scalar(dft_length)
+    axis = normalize_axis_index(-2 if axis is None else only("axis", axis), x.ndim)
+    length = None if dft_length is None else only("dft_length", dft_length)
     return narrowed(_transformed(_joined(x), length, axis, inverse, onesided), x.dtype)
 
 
@@ -55,10 +51,12 @@ def stft(
     x: Array, frame_step: int, window: Array | None = None, frame_length: int | None = None, *, onesided: int = 1
 ) -> Array:
     signal = widened(x)[0] if x.ndim == 2 else _joined(x)  # PyTorch exports a real signal with no axis for the parts.
-    length = (signal if window is None else window).shape[-1] if frame_length is None else _scalar(frame_length)
-    if _scalar(frame_step) < 1:
-        raise bad_value(f"`frame_step` must be positive, but is {frame_step}.")
-    frames = sliding_window_view(signal, length, axis=1)[:, :: _scalar(frame_step)]
+    length = (
+        (signal if window is None else window).shape[-1] if frame_length is None else only("frame_length", frame_length)
+    )
+    if (step := only("frame_step", frame_step)) < 1:
+        raise bad_value(f"`frame_step` must be positive, but is {step}.")
+    frames = sliding_window_view(signal, length, axis=1)[:, ::step]
     if window is not None:
         frames = frames * widened(window)[0]
     return narrowed(_transformed(frames, None, 2, 0, onesided), x.dtype)
@@ -69,7 +67,7 @@ def mel_weight_matrix(
     num_mel_bins: int, dft_length: int, sample_rate: Array, lower: Array, upper: Array, *, output_datatype: int = 1
 ) -> Array:
     """A triangle for each band, whose corners are whole bins that lie evenly on the scale log(1 + hertz / 700)."""
-    corners, length = _scalar(num_mel_bins) + 2, _scalar(dft_length)
+    corners, length = only("num_mel_bins", num_mel_bins) + 2, only("dft_length", dft_length)
     low, high = (np.log1p(hertz.astype(np.float64) / 700) for hertz in (lower, upper))
     bins = (length + 1) * 700 * np.expm1(low + np.arange(corners) * ((high - low) / corners)) // sample_rate
     left, peak, right, row = bins[:-2], bins[1:-1], bins[2:], np.arange(length // 2 + 1)[:, None]
