@@ -149,7 +149,7 @@ def window_means(caller: Any, x: Array, window: Window, counted: tuple[tuple[int
     window.require_fit(caller, x)
     x, dtype = widened(x)
     windows = window.over(x)
-    if counted == window.padding:
+    if sum(map(sum, counted)) == sum(map(sum, window.padding)):
         return narrowed(windows.mean(axis=_last(rank)), dtype)
     uncounted = tuple((before - head, after - tail) for (before, after), (head, tail) in zip(window.padding, counted))
     ones = padded(np.ones(x.shape[-rank:], windows.dtype), counted, 1)

@@ -53,7 +53,7 @@ def require_spatial(caller: Any, x: Array, rank: int) -> None:
 
 def padded(x: Array, padding: Sequence[tuple[int, int]], fill: Any = 0) -> Array:
     """`x` with `fill` before and after each of its last axes."""
-    if not any(before or after for before, after in padding):
+    if not sum(before + after for before, after in padding):  # Symbolic padding then meets only one condition.
         return x
     return np.pad(x, [(0, 0)] * (x.ndim - len(padding)) + list(padding), constant_values=fill)
 

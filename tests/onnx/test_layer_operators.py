@@ -1,7 +1,6 @@
 """Products and network layers against ONNX Runtime, where the onnx package's own cases are narrow."""
 
 import itertools
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -51,10 +50,10 @@ class Node:
         return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def assert_like_runtime(model, calls):
+def assert_like_runtime(model, ours, calls):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session, ours = onnxruntime.InferenceSession(model.SerializeToString(), options), fs.onnx.load(model)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     for arguments in calls:
         expected = session.run(None, {given.name: value for given, value in zip(session.get_inputs(), arguments)})
         for result, wanted in zip(ours(*arguments), expected, strict=True):
@@ -232,8 +231,15 @@ FAMILIES = products, convolutions, pools, normalizations, resizes, samplings, re
 NODES = [node for family in FAMILIES for node in family()]
 
 
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
 @pytest.mark.parametrize("node", NODES, ids=repr)
-def test_a_node_gives_what_the_runtime_does(node, is_compiled):
-    with nullcontext() if is_compiled else fs.eager():
-        assert_like_runtime(node.model(), [node.arguments(growth) for growth in range(2)])
+def test_a_node_gives_what_the_runtime_does(node):
+    model = node.model()
+    with fs.eager():
+        assert_like_runtime(model, fs.onnx.load(model), map(node.arguments, range(2)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("node", NODES, ids=repr)
+def test_one_program_serves_every_size(node):
+    model = node.model()
+    assert_like_runtime(model, fs.onnx.load(model).compile(), map(node.arguments, range(4)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fusile as fs
-from fusile.importers.onnx.errors import Unsupported
+from fusile.importers.onnx.operators.options import chosen
 from fusile.importers.onnx.registry import operator
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import narrowed, widened
@@ -54,9 +54,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     supplies = list(alphas), list(betas)
 
     def bound(name: str) -> Activation:
-        if name.lower() not in _ACTIVATIONS:
-            raise Unsupported(f"the activation {name!r}")
-        function, defaults = _ACTIVATIONS[name.lower()]
+        function, defaults = chosen("activation", name.lower(), _ACTIVATIONS)
         parameters = [supply.pop(0) if supply else default for supply, default in zip(supplies, defaults)]
         return lambda x: function(x, *parameters)
 
@@ -105,9 +103,8 @@ def _run(
 ) -> States:
     """The hidden states of all steps, and then the last of each kind of state."""
     x, w, r, b, lengths = inputs
-    if direction not in _DIRECTIONS:
-        raise Unsupported(f"the direction {direction!r}")
-    passes, width, each = len(_DIRECTIONS[direction]), hidden_size or r.shape[-1], len(defaults)
+    reversals = chosen("direction", direction, _DIRECTIONS)
+    passes, width, each = len(reversals), hidden_size or r.shape[-1], len(defaults)
     if x.ndim != 3 or w.shape != (passes, gates * width, x.shape[2]) or r.shape != (passes, gates * width, width):
         cause = f"W of shape {w.shape} and R of shape {r.shape} do not suit an input of shape {x.shape}"
         raise bad_value(f"{cause}, with hidden_size={width} and direction={direction!r}.")
@@ -124,7 +121,7 @@ def _run(
     b = np.zeros((passes, 2, gates * width), x.dtype) if b is None else widened(b)[0].reshape(passes, 2, gates * width)
     starts = [np.zeros((passes, x.shape[1], width), x.dtype) if one is None else time_first(one) for one in initial]
     results = []
-    for index, reverse in enumerate(_DIRECTIONS[direction]):
+    for index, reverse in enumerate(reversals):
         own = _Pass(index, r[index].T, b[index, 1], functions[index * each :], clip)
         start = tuple(state[index] for state in starts)
         last, ys = _scanned(step, own, x @ w[index].T + b[index, 0], start, lengths, reverse)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusile.importers.onnx.errors import Unsupported
+from fusile.importers.onnx.operators.options import chosen
 from fusile.importers.onnx.operators.sampling import cubic_kernel
 from fusile.importers.onnx.registry import operator
 from fusile.nn.errors import bad_value
@@ -41,11 +42,14 @@ class _Change(NamedTuple):
 
 
 def _scaled(length: int, scale: float) -> int:
+    """The product is rounded to float32 first, as in ONNX Runtime, so 0.7 of 10 is 7."""
     numerator, denominator = float(scale).as_integer_ratio()
     if denominator <= 64:
-        return length * numerator // denominator  # A symbol stays one.
-    # In float32, as in ONNX Runtime, 0.7 of 10 is 7.
-    return int(np.float32(range(length).stop) * np.float32(scale))
+        return length * numerator // denominator  # Other sizes can be proved equal to this one.
+    # Veltkamp's split keeps the top 24 bits in Python's own arithmetic, so a symbolic length stays open.
+    product = length * scale
+    spread = product * (2**29 + 1)
+    return math.floor(spread - (spread - product))
 
 
 def _changes(
@@ -53,18 +57,17 @@ def _changes(
 ) -> list[_Change]:
     if bool(scales) == bool(sizes):
         raise bad_value("Exactly one of `scales` and `sizes` must be given.")
-    if len(scales or sizes) != len(axes) or any(scale <= 0 for scale in scales):
+    if len(scales or sizes) != len(axes) or any(scale <= 0 for scale in scales) or any(size < 0 for size in sizes):
         raise bad_value(f"There must be {len(axes)} positive scales or sizes, but they are {list(scales or sizes)}.")
     lengths = [x.shape[axis] for axis in axes]
     if scales:
         sizes = [_scaled(old, scale) for old, scale in zip(lengths, scales)]
     else:
-        scales = [1 if new == old else new / old for old, new in zip(lengths, sizes)]
-        if policy in ("not_larger", "not_smaller"):
-            scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
+        scales = [max(new, 1) / max(old, 1) for old, new in zip(lengths, sizes)]
+        if policy != "stretch":
+            choose = chosen("keep_aspect_ratio_policy", policy, {"not_larger": min, "not_smaller": max})
+            scales = [choose(scales)] * len(axes)
             sizes = [math.floor(old * scale + 0.5) for old, scale in zip(lengths, scales)]
-        elif policy != "stretch":
-            raise Unsupported(f"the keep_aspect_ratio_policy {policy!r}")
     return [_Change(*fields) for fields in zip(axes, lengths, sizes, scales)]
 
 
@@ -77,9 +80,9 @@ def _places(change: _Change, transformation: str, region: Array, dtype: np.dtype
             return output / scale
         case "tf_half_pixel_for_nn":
             return (output + 0.5) / scale
-        case "pytorch_half_pixel" if new == 1:
-            return output
-        case "half_pixel" | "pytorch_half_pixel":
+        case "pytorch_half_pixel":
+            return np.where(new > 1, (output + 0.5) / scale - 0.5, 0)
+        case "half_pixel":
             return (output + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
             return (old - new / scale) / 2 + (output + 0.5) / scale - 0.5
@@ -136,8 +139,7 @@ def resize(
 ) -> Array:
     if mode not in ("nearest", "linear", "cubic"):
         raise Unsupported(f"the mode {mode!r}")
-    if nearest_mode not in _ROUNDINGS:
-        raise Unsupported(f"the nearest_mode {nearest_mode!r}")
+    rounded = chosen("nearest_mode", nearest_mode, _ROUNDINGS)
     axes, transformation = normalize_axis_tuple(axes or range(x.ndim), x.ndim), coordinate_transformation_mode
     is_cropped = transformation == "tf_crop_and_resize"
     if is_cropped and (roi is None or roi.shape != (2 * len(axes),)):
@@ -148,7 +150,8 @@ def resize(
     changes = zip(_changes(x, axes, scales or (), sizes or (), keep_aspect_ratio_policy), regions)
     # The last axis goes first, since its pixels are the dearest to gather, and enlarging the others makes more of them.
     for change, region in sorted(changes, key=lambda pair: -pair[0].axis):
-        if change.scale == 1 and not is_cropped:
+        # To ask whether a spatial size changes would tie a program with symbolic sizes to the answer.
+        if not is_cropped and (scales or change.axis < 2) and (change.scale == 1) & (change.new == change.old):
             continue
         place = _places(change, transformation, region, np.dtype(np.float32) if mode == "nearest" else y.dtype)
         if mode != "nearest":
@@ -156,7 +159,7 @@ def resize(
         elif scales and change.scale % 1 == 0 and (transformation, nearest_mode) in _REPEATING:
             y = np.repeat(y, int(change.scale), change.axis)
         else:
-            y = np.take(y, _ROUNDINGS[nearest_mode](place).astype(np.int64), change.axis, mode="clip")
+            y = np.take(y, rounded(place).astype(np.int64), change.axis, mode="clip")
         if is_cropped:
             is_outside = _along((place < 0) | (place > change.old - 1), change.axis, y)
             y = np.where(is_outside, np.asarray(extrapolation_value).astype(y.dtype), y)

@@ -8,6 +8,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.importers.onnx.errors import Unsupported
+from fusile.importers.onnx.operators.activations import log_softmax
 from fusile.importers.onnx.registry import operator
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import narrowed, widened
@@ -39,7 +40,7 @@ def negative_log_likelihood(
 def softmax_cross_entropy(
     x: Array, labels: Array, weight: Array | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
 ) -> tuple[Array, Array]:
-    logs = fs.nn.log_softmax(widened(x)[0], 1)
+    logs = log_softmax(widened(x)[0], 1)
     loss = negative_log_likelihood(logs, labels, weight, ignore_index=ignore_index, reduction=reduction)
     return narrowed(loss, x.dtype), narrowed(logs, x.dtype)
 
