@@ -15,6 +15,7 @@ from fusile.models.llama import Llama
 from fusile.models.llama_config import LlamaConfig
 from fusile.models.loading import from_pretrained
 from fusile.models.resnet import ResNet, ResNetConfig, ResNetForImageClassification
+from fusile.models.saving import save_pretrained
 from fusile.models.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "load_tokenizer",
     "perplexity",
     "read_gguf",
+    "save_pretrained",
     "stream",
 ]
 

@@ -101,6 +101,10 @@ class Config:
             raise bad_value(f"The option `{name}` is unknown, and may change the model's answers.", fix)
         return cls(**known)
 
+    def _to_options(self) -> dict[str, Any]:
+        """What `_from_options` makes this config of, and transformers reads too."""
+        return {name: getattr(self, name) for name in _kinds(type(self))}
+
     def _require_multiple(self, name: str, of: str) -> None:
         if getattr(self, name) % getattr(self, of):
             raise bad_value(f"`{name}` must be a multiple of {of}={getattr(self, of)}, but is {getattr(self, name)}.")

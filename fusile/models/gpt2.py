@@ -138,6 +138,7 @@ class GPT2(LanguageModel):
     Its files store a block's matrices as (inputs, outputs). Here each is a `Linear`, whose weight is the transpose.
     """
 
+    _stored_transposed = ("transformer.h.*.c_*.weight",)
     config: GPT2Config
     transformer: Trunk
 

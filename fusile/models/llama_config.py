@@ -119,6 +119,20 @@ class LlamaConfig(Config):
         options["rope_parameters"] = _rope(options, options.get("max_position_embeddings", cls.max_position_embeddings))
         return super()._from_options(options)
 
+    def _to_options(self) -> dict[str, Any]:
+        """With the older spelling of the rotary options, since transformers 4 passes over the newer in silence."""
+        options = super()._to_options() | {"num_key_value_heads": self.kv_heads, "head_dim": self.head_width}
+        rope = options.pop("rope_parameters")._to_options()
+        scaling = {name: value for name, value in rope.items() if value != getattr(RopeConfig, name)}
+        scaling.pop("rope_theta", None)
+        options |= {"rope_theta": rope["rope_theta"], "rope_scaling": scaling or None}
+        if self.layer_types is None:
+            del options["layer_types"]
+        if not self.use_sliding_window:
+            del options["max_window_layers"]
+        foreign = {name for name, kinds in _ONLY_IN.items() if self.model_type not in kinds}
+        return {name: value for name, value in options.items() if name not in foreign}
+
 
 def _rope(options: dict[str, Any], context: Any) -> RopeConfig:
     """Takes the rotary options out. Older files have `rope_scaling`, with the rest beside it and not inside."""

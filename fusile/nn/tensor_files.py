@@ -128,7 +128,7 @@ def write(path: Location, arrays: Mapping[str, Any], metadata: Mapping[str, str]
         raise bad_value(f"The metadata key `{VERSION_KEY}` is reserved.")
     tensors = {name: _stored(name, value) for name, value in arrays.items()}
     try:
-        with _replacing(_location(path)) as temporary:
+        with replacing(_location(path)) as temporary:
             safetensors.numpy.save_file(tensors, temporary, {**metadata, VERSION_KEY: str(VERSION)})
     except (OSError, safetensors.SafetensorError) as error:
         raise _file_error("write", path, error) from None
@@ -145,7 +145,7 @@ def _stored(name: str, value: Any) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path) -> Iterator[Path]:
     """A new file beside `target`, which takes its place and its permissions once it is whole on the disk."""
     if not target.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {target.parent}")
