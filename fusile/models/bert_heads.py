@@ -129,6 +129,10 @@ class BertForMaskedLM(_Headed):
     def _take_head(self, weights: Weights) -> None:
         self.cls = {"predictions": Predictions(self.config, weights, "cls.predictions")}
 
+    def _stored(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """transformers wants an untied decoder's bias under both names."""
+        return {"cls.predictions.bias": arrays.get("cls.predictions.decoder.bias"), **arrays}
+
     def _head(self, states: Array, key: Array | None) -> Any:
         return self.cls["predictions"](states, self.bert.embeddings.word_embeddings)
 

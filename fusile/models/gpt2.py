@@ -138,7 +138,6 @@ class GPT2(LanguageModel):
     Its files store a block's matrices as (inputs, outputs). Here each is a `Linear`, whose weight is the transpose.
     """
 
-    _stored_transposed = ("transformer.h.*.c_*.weight",)
     config: GPT2Config
     transformer: Trunk
 
@@ -152,6 +151,9 @@ class GPT2(LanguageModel):
         self.lm_head = head_of(weights, f"{prefix}wte", config.n_embd, config)
         self.config = nn.replace(config, tie_word_embeddings=self.lm_head is None)
         self.transformer = Trunk(config, weights, prefix)
+
+    def _stored(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        return {path: array.T if ".c_" in path else array for path, array in arrays.items()}
 
     @property
     def context_length(self) -> int:

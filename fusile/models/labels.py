@@ -29,3 +29,9 @@ class Labelled(Config):
             options["id2label"] = [names[str(number)] for number in range(len(names))]
             options.setdefault("num_labels", len(names))
         return super()._from_options(options)
+
+    def _to_options(self) -> dict[str, Any]:
+        options = super()._to_options()
+        if (names := options.pop("id2label")) is not None:
+            options |= {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
+        return options

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import json
 import os
 from pathlib import Path
@@ -63,13 +62,14 @@ def _names_of(model: Any) -> tuple[str, str]:
 
 
 def _tensors_of(model: Any) -> dict[str, np.ndarray]:
-    for part in walk(model):
-        if isinstance(part.value, nn.QuantizedMatrix):
-            raise bad_value(f"`{part.path}` is quantised, which transformers could not read.", _OTHER_WAY)
+    """Its arrays by path. An architecture whose files differ from that has a method `_stored`, which converts them."""
     tensors = {path: np.asarray(array) for path, array in nn.arrays(model).items()}
-    for pattern in getattr(model, "_stored_transposed", ()):
-        tensors |= {path: tensors[path].T for path in fnmatch.filter(tensors, pattern)}
-    return tensors
+    for path, part, _ in walk(model):
+        if isinstance(part, nn.QuantizedMatrix):
+            raise bad_value(f"`{path}` is quantised, which transformers could not read.", _OTHER_WAY)
+        if isinstance(part, nn.BatchNorm):  # PyTorch reports a missing counter as an untrained weight.
+            tensors[f"{path}.num_batches_tracked"] = np.zeros((), np.int64)
+    return model._stored(tensors) if hasattr(model, "_stored") else tensors
 
 
 def _require_plain(model: Any, tensors: dict[str, np.ndarray]) -> None:

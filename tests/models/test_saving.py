@@ -13,10 +13,8 @@ from tests.models import tiny
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 16, "rope_theta": 50.0}
 
 
-def reloaded(folder):
-    reference, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
+def reloaded(folder, kind=transformers.AutoModelForCausalLM):
+    reference, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
     return reference
 
@@ -39,6 +37,33 @@ def test_a_changed_model_replaces_the_one_that_it_came_from(kind, options, tmp_p
     tiny.assert_close(from_pretrained(tmp_path)(tokens), model(tokens))
     tiny.assert_close(tiny.logits(reloaded(tmp_path), tokens), model(tokens), 1e-4)
     assert np.array_equal(start(tokens), before)
+
+
+BERT = {"vocab_size": 67, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+RESNET = {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]}
+
+
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        ("BertModel", BERT),
+        ("BertForMaskedLM", BERT),
+        ("BertForMaskedLM", {**BERT, "tie_word_embeddings": False}),
+        ("BertForTokenClassification", {**BERT, "id2label": {0: "O", 1: "PER", 2: "LOC"}}),
+        ("ResNetModel", RESNET),
+        ("ResNetForImageClassification", {**RESNET, "num_labels": 3}),
+    ],
+)
+def test_an_encoder_comes_back_as_it_was(head, options, tmp_path):
+    kind = getattr(transformers, head)
+    start = tiny.randomised(kind(kind.config_class(**options)))
+    start.save_pretrained(tmp_path / "start")
+    save_pretrained(model := from_pretrained(tmp_path / "start"), tmp_path / "new")
+    assert from_pretrained(tmp_path / "new").config == model.config
+    again = reloaded(tmp_path / "new", kind)
+    assert again.config.id2label == start.config.id2label
+    x = torch.tensor(tiny.tokens()) if "Bert" in head else torch.rand(1, 3, 16, 16)
+    assert torch.allclose(again(x)[0], start(x)[0], atol=1e-5)
 
 
 @pytest.fixture
