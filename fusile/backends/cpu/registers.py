@@ -34,15 +34,15 @@ def accumulate(
     left: Factor,
     right: Factor,
     unroll: int = 1,
-    meanwhile: Callable[[Val], None] | None = None,
+    meanwhile: Sequence[Callable[[Val], None]] = (),
 ) -> list[Val]:
-    """All the steps, `unroll` to a turn, which is a power of two. `meanwhile` gets each whole turn's first."""
+    """All the steps, `unroll` to a turn, which is a power of two. Each of `meanwhile` gets a whole turn's first."""
     emit = sums[0].emit
 
     def turn(count: int, step: Val, *now: Val) -> Sequence[Val]:
         after: Sequence[Val] = now
-        if meanwhile and count == unroll:
-            meanwhile(step)
+        for task in meanwhile if count == unroll else ():
+            task(step)
         for number in range(count):
             after = multiply_add(after, width, step + number if number else step, left, right)
         return after

@@ -33,6 +33,7 @@ _BRIEF = 256
 """Rows, up to which waiting for the right operand to come from memory is a cost that shows."""
 _FRACTION = 16
 """Bits of a fixed-point number."""
+_PAGE = 4096
 _BURST = 256
 """Bytes of each row to prefetch at once."""
 
@@ -50,6 +51,7 @@ class OuterProducts:
         self._prefetches_stream = is_busy and n.most > self._width and not k.is_whole
         is_brief = not isinstance(m.extent, int) or m.extent <= _BRIEF
         self._prefetches_panels = is_brief and not self._is_streamed and not (k.is_whole and n.is_whole)
+        self._prefetches_rows = not self._is_streamed and self._has_short_rows()
         self._is_shallow = k.is_whole and k.most <= _SHALLOW and isinstance(n.extent, int) and tile.is_cheap()
         self._reuses_sums = k.is_whole and not self._is_by_columns
         self._sums = tile.memory("sums", (1 if self._reuses_sums else self._strips) * tile.height * tile.pitch)
@@ -138,6 +140,29 @@ class OuterProducts:
         size = axis.extent * self._tile.k.extent
         return not isinstance(size, int) or size >= _FAR * self._emit.target.l2_bytes
 
+    def _has_short_rows(self) -> bool:
+        """Whether the left operand's are done with before the hardware follows them, as a 1x1 convolution's are."""
+        tile = self._tile
+        columns, depth, size = tile.n.extent, tile.k.extent, tile.m.extent * tile.k.extent * tile.dtype.itemsize
+        if not (isinstance(columns, int) and isinstance(depth, int) and isinstance(size, int)):
+            return False
+        is_brief = columns <= _BRIEF and depth * tile.dtype.itemsize < _PAGE
+        return (
+            is_brief and tile.plain_step(LEFT) == 1 and size >= self._emit.target.l2_bytes and not self._is_far(tile.m)
+        )
+
+    def _prefetch_short_rows(self, row: Val, column: int | Val) -> Callable[[Val], None]:
+        """Each panel fetches some rows of the next strip, in step with its own."""
+        tile, line = self._tile, CACHE_LINE // self._tile.dtype.itemsize
+        share = -(-tile.height // max(tile.n.most // self._width, 1))
+        top = row + tile.height + self._emit.unify(column, row)[0] / self._width * share
+
+        def fetch(step: Val) -> None:
+            for number in range(share):
+                tile.prefetch(LEFT, tile.k.at(Span(step, line, line)) | tile.m.at(Span(top + number)))
+
+        return fetch
+
     def _prefetch_next_strip(self, row: Val, panel: Span) -> None:
         """Each panel fetches a share of every row. Rows that are longer than a burst allows, the hardware follows."""
         tile, emit = self._tile, self._emit
@@ -195,9 +220,10 @@ class OuterProducts:
         emit.location, count = tile.dot.location, len(lives)
         zeros = registers.zeros(emit, tile.dtype, tile.height * count)
         unroll = self._unroll if count == tile.vectors else 1
-        fetch = self._prefetch_next_panel(row, column) if self._prefetches_panels and unroll > 1 else None
+        fetches = [self._prefetch_next_panel(row, column)] if self._prefetches_panels and unroll > 1 else []
+        fetches += [self._prefetch_short_rows(row, column)] if self._prefetches_rows and unroll > 1 else []
         right = streamed if self._is_streamed else packed
-        sums = registers.accumulate(zeros, count, k.length, left, right, unroll, fetch)
+        sums = registers.accumulate(zeros, count, k.length, left, right, unroll, fetches)
         if self._is_shallow:
             return self._finish(row, [Span(column + n * lanes, lanes, live) for n, live in enumerate(lives)], sums)
         corner = tile.at(self._sums_of(row), column)
