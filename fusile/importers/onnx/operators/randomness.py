@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-import fusile as fs
 from fusile.importers.onnx.errors import Unsupported
 from fusile.importers.onnx.operators.options import only
 from fusile.importers.onnx.registry import operator
@@ -23,11 +22,10 @@ for name in DRAWS:
     operator(name)(draw)
 
 
-@operator("Dropout", since=12, known=("training",))
-def dropout(x: Array, ratio: Array = None, training: Any = False, *, seed: int = 0) -> tuple[Array, Array]:
-    if only("training_mode", training):
-        message = "in training mode it draws random numbers.\nFix: export the model for inference."
-        fs.require(False if ratio is None else ratio == 0, message)
+@operator("Dropout", since=12, known=("ratio", "training"))
+def dropout(x: Array, ratio: Any = None, training: Any = False, *, seed: int = 0) -> tuple[Array, Array]:
+    if only("training_mode", training) and only("ratio", ratio) != 0:
+        raise Unsupported("in training mode it draws random numbers.\nFix: export the model for inference.")
     return x, np.ones(x.shape, bool)
 
 

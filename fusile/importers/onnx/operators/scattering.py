@@ -104,7 +104,7 @@ def write_cache(cache: Array, update: Array, starts: Array = None, *, axis: int 
     if chosen("mode", mode, {"linear": False, "circular": True}):
         places = places % cache.shape[axis]
     else:
-        fs.require(places >= 0, "The write index {} is negative.", places)
+        fs.require(places >= 0, "TensorScatter is given the negative write index {}.", places)
     key = np.arange(cache.shape[0])[:, None], *[slice(None)] * (axis - 1), places
     return _assigned(cache, key, np.moveaxis(update, axis, 1))
 
@@ -113,7 +113,7 @@ def write_cache(cache: Array, update: Array, starts: Array = None, *, axis: int 
 def reverse_sequences(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
     fs.require({batch_axis, time_axis} == {0, 1}, "One of batch_axis and time_axis must be 0, and the other 1.")
     fits = (lengths >= 0) & (lengths <= x.shape[time_axis])
-    fs.require(fits, "The length {} does not fit the time axis.", lengths)
+    fs.require(fits, "ReverseSequence is given the length {}, which does not fit the time axis.", lengths)
     time, lengths = positions(x, time_axis), lengths[positions(x, batch_axis)]
     sources = np.where(time < lengths, lengths - 1 - time, time)
     return np.take_along_axis(x, np.broadcast_to(sources, x.shape), time_axis)
