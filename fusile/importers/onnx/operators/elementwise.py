@@ -20,10 +20,7 @@ from fusile.nn.paths import is_float
 
 def divide(a: Array, b: Array) -> Array:
     """A quotient of integers is rounded toward zero."""
-    if is_float(a):
-        return a / b
-    floored = a // b
-    return floored + ((floored < 0) & (floored * b != a))
+    return a / b if is_float(a) else (a - np.fmod(a, b)) // b
 
 
 def power(base: Array, exponent: Array) -> Array:

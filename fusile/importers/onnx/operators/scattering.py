@@ -42,6 +42,9 @@ def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
 
 @operator("GatherND")
 def gather_slices(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    fs.require(
+        indices.shape[:batch_dims] == data.shape[:batch_dims], "The data and indices differ in their batch axes."
+    )
     batch = [positions(indices, axis)[..., 0] for axis in range(batch_dims)]
     return data[(*batch, *_coordinates(indices))]
 
@@ -84,12 +87,15 @@ SCATTERS: dict[str, Callable[[Array, Key, Array], Array]] = {
 @operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
+    fs.require(updates.shape == indices.shape, "The updates must have the shape of the indices.")
     return chosen("reduction", reduction, SCATTERS)(data, _elements(data, indices, axis), updates)
 
 
 @operator("ScatterND")
 def scatter_slices(data: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     scatter = chosen("reduction", reduction, SCATTERS)
+    fits = updates.shape == (*indices.shape[:-1], *data.shape[indices.shape[-1] :])
+    fs.require(fits, "The updates must have one slice of the data for each index.")
     if indices.shape[-1] == 0:  # An index with no coordinates stands for the whole of the data.
         return scatter(data[None], (np.zeros(indices.shape[:-1], np.int64),), updates)[0]
     return scatter(data, _coordinates(indices), updates)
