@@ -13,6 +13,7 @@ import fusile as fs
 from fusile.models import from_pretrained
 from fusile.models.sources import source_of
 from tests.models import tiny
+from tests.models.gguf.converting import converted, written
 
 COMMIT = "c0" * 20
 
@@ -144,3 +145,15 @@ def test_only_a_name_needs_the_hubs_package(root, monkeypatch):
     assert from_pretrained(root / "tiny").context_length == tiny.CONTEXT
     with pytest.raises(ImportError, match=r"pip install 'fusile\[models\]'"):
         from_pretrained("lab/tiny")
+
+
+def test_of_a_model_in_gguf_only_the_named_file_is_downloaded(hub, root):
+    folder = root / "packed"
+    folder.mkdir()
+    reference, *contents = converted(folder, "qwen2")
+    written(folder, "qwen2", *contents)
+    model = from_pretrained("lab/packed", gguf_file="model.gguf", revision="v1")
+    tiny.assert_close(model(tiny.tokens()), tiny.logits(reference, tiny.tokens()))
+    assert {request[1:] for request in hub.requests} == {("v1", "model.gguf")}
+    with pytest.raises(fs.Error, match="gguf_file="):
+        from_pretrained("lab/packed")

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import fusile as fs
+from benchmarks import perplexity as benchmark
 from fusile.models import evaluation, from_pretrained, perplexity
 from tests.models import tiny
 
@@ -49,3 +50,10 @@ def test_each_token_is_scored_once_in_the_first_window_that_reaches_it(models, m
 def test_bad_arguments_are_refused(models, tokens, options, message):
     with pytest.raises(fs.Error, match=message):
         perplexity(models[0], tokens, **options)
+
+
+@pytest.mark.pretrained
+def test_the_benchmark_finds_that_eight_bits_cost_little(capsys):
+    benchmark.main(["distilbert/distilgpt2", "--schemes", "q8_0", "--tokens", "129"])
+    label, _, _, change = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert label == "q8_0" and 0 < abs(float(change.rstrip("%"))) < 3

@@ -1,58 +1,16 @@
-import re
-
-import gguf
 import numpy as np
 import pytest
 import torch
 
 import fusile as fs
 from fusile import nn
-from fusile.models import from_pretrained
+from fusile.models import from_pretrained, load_tokenizer
+from fusile.tools.cli import main
 from tests.models import tiny
-from tests.models.gguf.writing import decoded, encoded, write
+from tests.models.gguf.converting import converted, written
 
 WIDE = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
 MIXED = {"embd": "Q6_K", "attn_q": "Q4_K", "attn_k": "Q8_0", "attn_v": "BF16", "gate": "F16", "up|down": "Q4_0"}
-
-
-def converted(folder, architecture, types=None, **options):
-    """transformers' model, whose matrices are rounded to `types`, with the metadata and tensors of its GGUF file."""
-    reference = tiny.saved(folder / "original", architecture, **options)
-    config, tensors = reference.config, {}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for path, parameter in reference.named_parameters():
-        name, values = names.get_name(path, (".weight", ".bias")), parameter.detach().numpy()
-        if architecture == "gpt2" and name.startswith("blk"):
-            values = values.T
-        rows = np.arange(len(values))
-        if architecture == "llama" and re.search("attn_[qk]", name):
-            rows = rows.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
-        kinds = [kind for pattern, kind in (types or {}).items() if re.search(pattern, name) and values.ndim == 2]
-        kind = kinds[0] if kinds else "F32"
-        tensors[name] = encoded(np.ascontiguousarray(values[rows]), kind), kind
-        values[rows] = decoded(*tensors[name])
-    metadata = {
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "block_count": config.num_hidden_layers,
-        "attention.head_count": config.num_attention_heads,
-    }
-    if architecture == "gpt2":
-        metadata["attention.layer_norm_epsilon"] = config.layer_norm_epsilon
-    else:
-        metadata |= {
-            "feed_forward_length": config.intermediate_size,
-            "attention.head_count_kv": config.num_key_value_heads,
-            "attention.key_length": getattr(config, "head_dim", None),
-            "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-            "rope.freq_base": config.rope_parameters["rope_theta"],
-        }
-    return reference, metadata, tensors
-
-
-def written(folder, architecture, metadata, tensors, **others):
-    metadata = {f"{architecture}.{key}": value for key, value in metadata.items()}
-    return write(folder / "model.gguf", architecture, metadata | others, tensors)
 
 
 def assert_agrees(model, reference):
@@ -96,6 +54,28 @@ def test_a_mix_of_types_compiles_and_is_never_copied(mixed):
         while isinstance(array.base, np.ndarray):
             array = array.base
         assert array.nbytes == path.stat().st_size and not array.flags.writeable
+
+
+@pytest.mark.slow
+def test_a_mix_of_types_runs_with_symbolic_sizes_and_under_grad(mixed, target):
+    reference, model, tokens = mixed[0], from_pretrained(mixed[1]), tiny.tokens()
+    assert_agrees(fs.jit(model, dynamic={"tokens": {0: "B", 1: "T"}}), reference)
+    loss = fs.grad(lambda parameters: np.square(nn.replace(model, parameters)(tokens)).mean())
+    found, name = fs.jit(loss)(nn.parameters(model)), "model.layers.0.input_layernorm.weight"
+    reference.zero_grad()
+    reference(torch.tensor(tokens)).logits.square().mean().backward()
+    tiny.assert_close(found[name], reference.get_parameter(name).grad.numpy())
+
+
+def test_the_command_line_continues_a_prompt_from_the_file_alone(tmp_path, llama, capsys):
+    words = ["<unk>", "<s>", "</s>", "▁", *map(chr, range(48, 111))]
+    vocabulary = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": words}
+    path, tokens = written(tmp_path, "llama", *llama[1:], **vocabulary), [1, 3, *map(words.index, "abc")]
+    for _ in range(6):
+        tokens.append(int(tiny.logits(llama[0], [tokens])[0, -1].argmax()))
+    with fs.eager():
+        main(["generate", str(path), "abc", "-n", "6"])
+    assert capsys.readouterr().out == "abc" + load_tokenizer(path).decode(tokens[4:])[1:] + "\n"
 
 
 def test_decoding_with_a_cache_agrees(tmp_path, llama):
