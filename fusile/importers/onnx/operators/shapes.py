@@ -29,7 +29,12 @@ def reshape(data: Array, shape: Sequence[int], *, allowzero: int = 0) -> Array:
             sizes[axis] = own
     if not allowzero and any(size == 0 for size in shape[data.ndim :]):
         raise ValueError(f"the shape {tuple(shape)} copies an axis that {data.shape} lacks")
-    return data.reshape(sizes)
+    return _reshaped(data, sizes)
+
+
+def _reshaped(data: Array, shape: Sequence[int]) -> Array:
+    """Whether a reshape is a view may hang on a size being 1, which a trace would guard. Its copy costs nothing."""
+    return data.copy().reshape(shape)
 
 
 def _is_copied(size: int, own: int) -> bool:
@@ -46,7 +51,7 @@ def reshape_by_attribute(data: Array, *, shape: Sequence[int]) -> Array:
 def flatten(data: Array, *, axis: int = 1) -> Array:
     if not -data.ndim <= axis <= data.ndim:
         raise IndexError(f"the axis {axis} is out of range for {data.ndim} axes")
-    return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
+    return _reshaped(data, (math.prod(data.shape[:axis]), math.prod(data.shape[axis:])))
 
 
 @operator("Squeeze", since=13, known=("axes",))
@@ -90,7 +95,7 @@ def tile(data: Array, repeats: Sequence[int]) -> Array:
         raise ValueError(f"it has {len(repeats)} repeats for {data.ndim} axes")
     pairs = list(zip(repeats, data.shape))
     spread = data.reshape([size for _, own in pairs for size in (1, own)])
-    return np.broadcast_to(spread, [size for pair in pairs for size in pair]).reshape([a * b for a, b in pairs])
+    return _reshaped(np.broadcast_to(spread, [size for pair in pairs for size in pair]), [a * b for a, b in pairs])
 
 
 @operator("Tile", known=("tiles", "axis"))
