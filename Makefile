@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-slow test-survive test-models test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
+.PHONY: help demo test test-slow test-survive test-models test-onnx test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -23,6 +23,9 @@ test-survive: $(VENV)/has-dev  ## Test huge arrays, Ctrl-C, a full disk, leaks a
 test-models: $(VENV)/has-dev  ## Compare published models with transformers and ONNX Runtime, which downloads 1.1 GB
 	$(BIN)/python -m pytest -m pretrained $(ARGS)
 
+test-onnx: $(VENV)/has-dev  ## Compile and run every node test case of the onnx package; ARGS=--help lists the options
+	$(BIN)/python -m tests.onnx.nodes --processes 2 --quiet $(ARGS)
+
 test-install: $(VENV)/has-dev  ## Install a wheel and a git URL in a new environment, and run them outside the checkout
 	$(BIN)/python -m pytest -m install tests/test_install.py
 
@@ -38,8 +41,9 @@ lint: $(VENV)/has-dev  ## Check style, formatting, types and the direction of im
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/has-dev  ## Rewrite the table of supported functions from the code
+docs: $(VENV)/has-dev  ## Rewrite the lists of supported functions and ONNX operators from the code
 	$(BIN)/python -m scripts.list_functions
+	$(BIN)/python -m scripts.list_operators
 
 bench: $(VENV)/has-bench  ## Time every workload beside NumPy, PyTorch and JAX; ARGS=--help lists the options
 	@$(BIN)/python -m benchmarks $(ARGS)

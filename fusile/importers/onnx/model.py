@@ -90,7 +90,7 @@ class Model:
                 return function(*values[: len(inputs)], **dict(zip(named, values[len(inputs) :])))
             except NeedsValues as error:
                 needed = {name for name in ancestry(self._plan.dependence, error.names) if name in given}
-                if needed <= self._fixed or not all(_is_small(given[name]) for name in needed):
+                if needed <= static or not all(_is_small(given[name]) for name in needed):
                     raise
                 self._fixed |= needed
 
@@ -122,4 +122,5 @@ def _jit(
 
     keys = [*range(count), *names[count:]]
     dynamic = {key: dict(own) for key, name, own in zip(keys, names, axes) if name not in static}
-    return fs.jit(onnx_model, target, [key for key, name in zip(keys, names) if name in static], dynamic)
+    fixed = [key for key, name in zip(keys, names) if name in static]
+    return fs.jit(onnx_model, target=target, static=fixed, dynamic=dynamic)

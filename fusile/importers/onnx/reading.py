@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import graphlib
 import inspect
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,11 +14,8 @@ from fusile.importers.onnx import registry, schemas
 from fusile.importers.onnx.errors import Unsupported, invalid
 from fusile.importers.onnx.files import ExternalData
 from fusile.importers.onnx.graph import Definition, Graph, Node
+from fusile.importers.onnx.structure import callee_of, in_order, label_of, require_finite
 from fusile.importers.onnx.tensors import array_of, dense_array_of
-
-_MOST_NODES = 200_000
-"""Functions that each call the next twice would otherwise take for ever to inline."""
-_DEEPEST = 64
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,6 @@ class Scope:
     """The unique name for each of the file's."""
     attributes: Mapping[str, tuple[Any, Scope]] = field(default_factory=dict)
     """Those of the function that it is in, each with the scope in which it was written."""
-    callers: tuple[str, ...] = ()
 
 
 class Reader:
@@ -41,7 +36,6 @@ class Reader:
         self._external = external
         self._functions = {(schemas.domain_of(f), f.name, f.overload): f for f in functions}
         self._uses: dict[str, int] = {}
-        self._count = 0
         self._missing: dict[str, None] = {}
 
     def model(self, proto: Any) -> Graph:
@@ -49,6 +43,7 @@ class Reader:
             raise invalid("it has no graph, or its graph has no outputs")
         # Before version 3 of the format there was only the first opset.
         opsets = schemas.opsets_of(proto.opset_import) or ({"": 1} if proto.ir_version in (1, 2) else {})
+        require_finite(proto.graph.node, self._functions)
         graph = self._graph(proto.graph, Scope(opsets))
         self._require_operators()
         return graph
@@ -98,12 +93,9 @@ class Reader:
         return scope.names[name]
 
     def _read_nodes(self, protos: Sequence[Any], scope: Scope, nodes: list[Node]) -> None:
-        for proto in _in_order(list(protos), scope.names):
-            self._count += 1
-            if self._count > _MOST_NODES:
-                raise Unsupported(f"The model has more than {_MOST_NODES:,} nodes, once its functions are inlined.")
-            inputs = tuple(name and _found(name, scope, f"an input of {_label(proto)}") for name in proto.input)
-            if function := self._functions.get((schemas.domain_of(proto), proto.op_type, proto.overload)):
+        for proto in in_order(list(protos), scope.names):
+            inputs = tuple(name and _found(name, scope, f"an input of {label_of(proto)}") for name in proto.input)
+            if function := self._functions.get(callee_of(proto)):
                 results = self._inline(function, proto, inputs, scope, nodes)
                 for name, result in zip(proto.output, results):
                     if name:
@@ -113,25 +105,20 @@ class Reader:
 
     def _inline(self, function: Any, call: Any, inputs: Sequence[str], outer: Scope, nodes: list[Node]) -> list[str]:
         """Add a function's nodes, and give the names of the results that the call takes."""
-        key = ".".join(filter(None, (function.domain, function.name, function.overload)))
-        if key in outer.callers:
-            raise invalid(f"the function {key} calls itself")
-        if len(outer.callers) >= _DEEPEST:
-            raise Unsupported(f"The model's functions call each other more than {_DEEPEST} deep.")
         if len(inputs) > len(function.input) or len(_trimmed(call.output)) > len(function.output):
-            raise invalid(f"{_label(call)} has more inputs or outputs than its function")
+            raise invalid(f"{label_of(call)} has more inputs or outputs than its function")
         names = ChainMap(dict.fromkeys(function.input, "") | dict(zip(function.input, inputs)))
         opsets = {**outer.opsets, **schemas.opsets_of(function.opset_import)}
-        scope = Scope(opsets, names, callers=(*outer.callers, key))
+        scope = Scope(opsets, names)
         defaults = {attribute.name: (attribute, scope) for attribute in function.attribute_proto}
         scope = replace(scope, attributes=defaults | _attributes_of(call, outer))
         self._read_nodes(function.node, scope, nodes)
         taken = zip(function.output, call.output)
-        return [wanted and _found(name, scope, f"an output of {key}") for name, wanted in taken]
+        return [wanted and _found(name, scope, f"an output of {function.name}") for name, wanted in taken]
 
     def _node(self, proto: Any, inputs: tuple[str, ...], scope: Scope) -> Node | None:
         """None if its operator is missing. Reading goes on, so that one error can name them all."""
-        domain, op_type, label = schemas.domain_of(proto), proto.op_type, _label(proto)
+        domain, op_type, label = schemas.domain_of(proto), proto.op_type, label_of(proto)
         if not isinstance(domain, str) or not isinstance(op_type, str) or domain not in scope.opsets:
             raise invalid(f"{label} is in the domain {domain or 'ai.onnx'!r}, for which no opset is imported")
         opset, given = scope.opsets[domain], _attributes_of(proto, scope)
@@ -178,12 +165,6 @@ class Reader:
         raise invalid(f"the attribute {proto.name!r} of {label} is of no type that an operator takes")
 
 
-def _label(proto: Any) -> str:
-    if proto.name or not proto.output:
-        return f"the {proto.op_type} node {proto.name!r}"
-    return f"the {proto.op_type} node that makes {proto.output[0]!r}"
-
-
 def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names[: max((position + 1 for position, name in enumerate(names) if name), default=0)])
 
@@ -215,25 +196,3 @@ def _bound(
     except TypeError as error:
         raise Unsupported(f"The inputs and attributes of {label} are not supported: {error}.") from None
     return inputs
-
-
-def _reads(node: Any) -> Iterator[str]:
-    """The names that a node, or a body in it, takes from around it."""
-    yield from filter(None, node.input)
-    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {each.name for each in (*body.input, *body.initializer)}
-        own.update(name for inner in body.node for name in inner.output)
-        read = [*(name for inner in body.node for name in _reads(inner)), *(value.name for value in body.output)]
-        yield from (name for name in read if name not in own)
-
-
-def _in_order(nodes: list[Any], defined: Mapping[str, str]) -> list[Any]:
-    """The format asks for nodes in an order in which they can run, but editing tools do not all keep to that."""
-    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name not in defined}
-    needs = {number: [makers[name] for name in _reads(node) if name in makers] for number, node in enumerate(nodes)}
-    if all(earlier < number for number in needs for earlier in needs[number]):
-        return nodes
-    try:
-        return [nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
-    except graphlib.CycleError as error:
-        raise invalid(f"its nodes form a cycle, through {_label(nodes[error.args[1][0]])}") from None

@@ -1,0 +1,201 @@
+"""Calling a model: its inputs, sizes, weights and transforms."""
+
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+
+import fusile as fs
+from tests.onnx.graphs import assert_equal, check, floats, loaded, parsed
+
+W, BIAS, X = floats(3, 4, seed=1), floats(3, seed=2), floats(5, 4)
+LAYER = "layer (float[N, 4] x) => (float[N, 3] y) { t = Transpose(w)  p = MatMul(x, t)  s = Add(p, b)  y = Tanh(s) }"
+
+
+def layer(x, w=W, b=BIAS):
+    return np.tanh(x @ w.T + b)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return loaded(LAYER, w=W, b=BIAS)
+
+
+def test_inputs_go_in_order_or_by_name(model):
+    for outputs in (model(X), model(x=X), model({"x": X}), model(X.tolist()), model(np.asfortranarray(X))):
+        assert_equal(outputs, [layer(X)])
+    assert (model.input_names, model.output_names) == (["x"], ["y"])
+    assert repr(model) == "<ONNX model (x: float32[N, 4]) -> (y: float32[N, 3])>"
+
+
+def test_it_is_an_ordinary_function(model, target):
+    assert_equal(fs.jit(model)(X), [layer(X)])
+    assert_equal(fs.jit(lambda x: model(x=2 * x)[0] + 1)(X), layer(2 * X) + 1)
+
+
+def test_transforms(model):
+    assert_equal(fs.vmap(model)(np.stack([X, -X])), [np.stack([layer(X), layer(-X)])])
+    gradient = fs.grad(lambda x: model(x)[0].sum())
+    assert_equal(gradient(X), (1 - layer(X) ** 2) @ W)
+    with fs.eager():
+        assert_equal(gradient(X), (1 - layer(X) ** 2) @ W)
+    assert_equal(pickle.loads(pickle.dumps(model))(X), [layer(X)])
+
+
+def test_weights_can_be_replaced_and_trained(model):
+    assert_equal(model(X, w=2 * W), [layer(X, w=2 * W)])
+    gradients = fs.grad(lambda weights: model(X, **weights)[0].sum())(model.weights)
+    slope = 1 - layer(X) ** 2
+    assert_equal([gradients["w"], gradients["b"]], [slope.T @ X, slope.sum(0)])
+    with pytest.raises(ValueError, match="read-only"):
+        model.weights["w"][0] = 0
+
+
+def test_compile(model):
+    program = model.compile()
+    assert '"N"' in program.stages["traced"]
+    assert_equal(program(X[:1]), [layer(X[:1])])
+    assert_equal(model.compile(x=fs.Spec((5, 4), "float32"))(x=X), [layer(X)])
+
+
+@pytest.mark.parametrize(
+    "inputs, named, kind, message",
+    [
+        ((), {}, TypeError, r"'x' is missing.\nFix: .* x: float32\[N, 4\]"),
+        ((X, X), {}, TypeError, "has 1 inputs, but 2 are given"),
+        ((X,), {"x": X}, TypeError, "'x' is given twice"),
+        ((X,), {"z": X}, TypeError, "'z' is not an input"),
+        ((X.astype(float),), {}, TypeError, r"'x' is a float32\[N, 4\], but is given float64"),
+        ((X[0],), {}, ValueError, r"given the shape \(4,\)"),
+        ((X[:, :3],), {}, ValueError, r"given the shape \(5, 3\)"),
+        ((X,), {"w": W.T}, ValueError, r"'w' is a float32\[3, 4\]"),
+        ((None,), {}, TypeError, "given a NoneType"),
+        (([[1.0], [2.0, 3.0]],), {}, ValueError, "cannot be made"),
+    ],
+)
+def test_a_call_is_checked(model, inputs, named, kind, message):
+    with pytest.raises(kind, match=message) as raised:
+        model(*inputs, **named)
+    assert isinstance(raised.value, fs.Error)
+
+
+def test_an_initializer_that_is_an_input_is_a_default():
+    text = """g (int64[2] shape, float[6] x, float[1] k) => (float[?, ?] y) {
+        n = Neg(k)  m = Mul(x, n)  y = Reshape(m, shape) }"""
+    model, x = loaded(text, shape=np.array([2, 3]), k=np.float32([2])), floats(6)
+    assert_equal(model(x), [-2 * x.reshape(2, 3)])
+    assert_equal(model(x, k=[3]), [-3 * x.reshape(2, 3)])
+    assert_equal(model(x, np.array([6, 1])), [-2 * x.reshape(6, 1)])
+
+
+SHAPES = """g (float[batch, length, 6] x) => (float[?, ?, ?] y, int64[?, ?] z) <
+    int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] two = {2}, int64[1] open = {-1},
+    int64[1] last = {3}
+> {
+    s = Shape(x)  b = Gather(s, zero)  t = Gather(s, one)  bs = Unsqueeze(b, first)  ts = Unsqueeze(t, first)
+    width = Slice(s, two, last)  half = Div(width, two)  rows = Mul(bs, two)
+    narrow = Cast<to = 6>(rows)  wide = Cast<to = 7>(narrow)
+    heads = Concat<axis = 0>(bs, ts, two, half)  split = Reshape(x, heads)
+    moved = Transpose<perm = [0, 2, 1, 3]>(split)
+    flat = Concat<axis = 0>(wide, ts, open)  y = Reshape(moved, flat)
+    wanted = Concat<axis = 0>(bs, open)  is_open = Equal(wanted, open)  sizes = Where(is_open, one, wanted)
+    steps = Range(zero, t, one)  z = Expand(steps, sizes)
+}"""
+
+
+def test_named_sizes_stay_symbolic(programs):
+    check(parsed(SHAPES), *([floats(*sizes, 6)] for sizes in [(1, 1), (3, 5), (2, 1), (1, 4), (4, 4)]))
+    assert len(programs) == 1
+
+
+def test_sizes_of_one_name_may_differ():
+    text = 'g (float["a b", 2] x, float["a b", 2] y) => (float[?, 2] z) { z = Concat<axis = 0>(x, y) }'
+    check(parsed(text), [floats(2, 2), floats(2, 2)], [floats(1, 2), floats(3, 2)])
+
+
+def test_an_input_that_fixes_a_shape_specialises(programs):
+    text = "g (float[N] x, int64[2] half) => (float[?, ?] y) { shape = Add(half, half)  y = Reshape(x, shape) }"
+    x, shapes = floats(12), np.array([[1, 3], [3, 1], [1, 3]])
+    model = check(parsed(text), *([x, shape] for shape in shapes))
+    assert len(programs) == 2
+    assert_equal(fs.jit(model, static=1)(x, shapes[0]), [x.reshape(2, 6)])
+    with pytest.raises(fs.Error, match="(?s)Reshape node .* `shape` depends on .* static="):
+        fs.jit(model)(x, shapes[0])
+
+
+def test_a_shape_that_depends_on_much_data_is_refused():
+    model = loaded("g (int64[N] x) => (float[?] y) { n = ReduceMax(x)  y = ConstantOfShape(n) }")
+    with pytest.raises(fs.Error, match="ConstantOfShape"):
+        model(np.arange(5000))
+
+
+def test_constant_nodes_cost_nothing():
+    text = "g (float[3] x) => (float[3] y) { t = Transpose(w)  p = MatMul(w, t)  e = Exp(p)  y = MatMul(x, e) }"
+    traced = check(parsed(text, w=W / 2), [BIAS]).compile().stages["traced"]
+    assert "exp" not in traced and traced.count("fusile.contract") == 1
+
+
+def test_weights_are_packed_once():
+    model = loaded("g (float[8, 128] x) => (float[8, 128] y) { y = MatMul(x, w) }", w=floats(128, 128))
+    assert "%arg2" in model.compile().stages["traced"]
+
+
+def test_outputs_belong_to_the_caller():
+    model = loaded("g (float[5, 4] x) => (float[5, 4] x, float[3] b, float[5, 4] y) { y = Identity(x) }", b=BIAS)
+    for output in model(x := X.copy()):
+        output[...] = 0
+    assert_equal(model(x), [X, BIAS, X])
+
+
+@pytest.mark.parametrize(
+    "text, kind, message",
+    [
+        ("y = Add(x, i)", TypeError, "Add node .* float32 and int64"),
+        ("y = Gather(x, i)", IndexError, "out of bounds"),
+        ("y = Reshape(x, i)", ValueError, "In the Reshape node that makes 'y'"),
+        ("y = Identity(i)", TypeError, "declares its output 'y' as float32"),
+    ],
+)
+def test_errors_in_nodes(text, kind, message):
+    with pytest.raises(kind, match=message) as raised:
+        loaded(f"g (float[3] x, int64[1] i) => (float[?] y) {{ {text} }}")(BIAS, [7])
+    assert isinstance(raised.value, fs.Error)
+
+
+def test_slices_clamp_as_onnx_says():
+    text = "g (float[N] x, int64[1] a, int64[1] b, int64[1] c) => (float[?] y) { y = Slice(x, a, b, axes, c) }"
+    bounds = [(-9, -(2**63), -1), (9, -9, -2), (2**63 - 1, 0, -1), (-9, 2**63 - 1, 3), (3, 1, 1)]
+    check(parsed(text, axes=np.array([0])), *([floats(5), *np.array(each)[:, None]] for each in bounds))
+
+
+def test_older_opsets_take_attributes():
+    text = """g (float[1, 5, 4] x) => (float[?, ?, ?] y, float[?, ?] z) {
+        s = Squeeze<axes = [0]>(x)  c = Slice<starts = [1], ends = [9], axes = [0]>(s)
+        a, z = Split<axis = 1, split = [1, 3]>(c)  y = Unsqueeze<axes = [2]>(a) }"""
+    check(parsed(text, opset=9), [X[None]])
+
+
+def test_a_sparse_initializer():
+    proto, arrays = parsed(LAYER, b=BIAS), (np.float32([2, 3]), np.array([[0, 1], [2, 3]]))
+    values, indices = (onnx.numpy_helper.from_array(x, name) for x, name in zip(arrays, "wi"))
+    proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [3, 4]))
+    check(proto, [X])
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("file, error", [("model.onnx", 2e-5), ("model_quantized.onnx", 0.3)])
+def test_minilm_matches_onnx_runtime(file, error, programs):
+    """Quantised, a difference in the last bit can round an activation to the next of its 256 steps."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+    model, session = fs.onnx.load(path), onnxruntime.InferenceSession(path)
+    for shape in [(1, 1), (1, 9), (3, 40)]:
+        tokens = np.random.default_rng(0).integers(1000, 30000, shape)
+        mask = (np.arange(shape[1]) < shape[1] - 5 * np.arange(shape[0])[:, None]).astype(np.int64)
+        inputs = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
+        (actual,), (expected,) = model(**inputs), session.run(None, inputs)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=error, strict=True)
+    assert len(programs) == 1 and "found attention" in programs[0].explain()
