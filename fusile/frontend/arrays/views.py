@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from mlir import ir
 
 from fusile.dialects.sizes import Size
@@ -119,6 +121,37 @@ def _reinterpret(value: ir.Value, dtype: DType) -> ir.Value:
     # The IR's bool has no bits to show, and is a byte that is 0 or 1 in NumPy.
     has_bool = "b" in (dtype.kind, values.dtype_of(value).kind)
     return values.cast(value, dtype) if has_bool else op("bitcast", value, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Regrouping:
+    """The bytes along the last axis as numbers of another size, with the least significant first."""
+
+    dtype: DType
+
+    def read(self, source: ir.Value) -> ir.Value:
+        return _regroup(source, self.dtype)
+
+    def write(self, source: ir.Value, update: ir.Value) -> ir.Value:
+        return _regroup(update, values.dtype_of(source))
+
+
+def _regroup(value: ir.Value, dtype: DType) -> ir.Value:
+    old, new = (np.dtype(f"u{each.itemsize}") for each in (values.dtype_of(value), dtype))
+    bits, (*outer, length) = _reinterpret(value, old), shape_of(value)
+    if new.itemsize < old.itemsize:
+        parts = (*outer, length, old.itemsize // new.itemsize)
+        places = op("multiply", values.positions(parts, len(parts) - 1), values.filled(8 * new.itemsize, parts))
+        bits = op("right_shift", values.spread(bits, parts, tuple(range(len(parts) - 1))), values.cast(places, old))
+        return _reinterpret(values.reshape(values.cast(bits, new), (*outer, length * parts[-1])), dtype)
+    count = new.itemsize // old.itemsize
+    shape, zeros, ones = (*outer, length // count), (0,) * len(outer), (1,) * len(outer)
+
+    def part(number: int) -> ir.Value:
+        own = values.cast(op("slice", bits, starts=(*zeros, number), steps=(*ones, count), shape=shape), new)
+        return op("left_shift", own, values.constant(8 * old.itemsize * number, new, shape)) if number else own
+
+    return _reinterpret(functools.reduce(functools.partial(op, "bitwise_or"), map(part, range(count))), dtype)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects.sizes import product
-from fusile.dialects.types import part_dtype
+from fusile.dialects.sizes import Size, product
+from fusile.dialects.types import Shape, part_dtype
 from fusile.frontend.arrays import Tracer, layout, values
 from fusile.frontend.arrays.convert import as_dtype, as_tracer, as_value, is_sequence, to_shape, weak_type
 from fusile.frontend.arrays.dispatch import implements, unsupported
-from fusile.frontend.arrays.views import Bitcast, Interleaving
+from fusile.frontend.arrays.views import Bitcast, Interleaving, Regrouping
 from fusile.frontend.numpy.common import axis_tuple, np_, stand_in
 from fusile.frontend.scalars import from_size
 from fusile.frontend.trace import current
@@ -67,26 +67,40 @@ def view(x: Tracer, dtype: Any = None, type: Any = None) -> Tracer:
     if dtype != x.dtype and "c" in (dtype.kind, x.kind):
         return _through_parts(x, dtype)
     if dtype.itemsize != x.dtype.itemsize:
-        raise unsupported("A view with another item size", "take the bytes apart with shifts and masks.")
+        return _regrouped(x, dtype)
     result = x[...] if dtype == x.dtype else x.derive(Bitcast(dtype), x.sizes, x.spacing)
     result.dtype = dtype
     return result[()] if x.is_scalar else result
+
+
+def _rows_to_regroup(x: Tracer, dtype: np.dtype) -> tuple[Shape, Size, Shape]:
+    """The outer sizes, the last size and the outer strides in bytes, if NumPy allows a view with that item size."""
+    if not x.ndim:
+        raise ValueError("Changing the dtype of a 0d array is only supported if the itemsize is unchanged")
+    length, equal = x.sizes[-1], current().equal
+    if not equal(x.strides_in_bytes[-1], x.dtype.itemsize) and not equal(length, 1) and 0 not in x.sizes:
+        raise ValueError("To change to a dtype of a different size, the last axis must be contiguous")
+    if not equal(length * x.dtype.itemsize % dtype.itemsize, 0):
+        raise ValueError("When changing to a larger dtype, its size must divide that of the last axis, in bytes.")
+    return x.sizes[:-1], length, x.strides_in_bytes[:-1]
+
+
+def _regrouped(x: Tracer, dtype: np.dtype) -> Tracer:
+    if "b" in (x.kind, dtype.kind) or not x.dtype.isnative:
+        raise unsupported(f"A view of {x.dtype} as {dtype}", "convert it with astype first.")
+    outer, length, steps = _rows_to_regroup(x, dtype)
+    shape = (*outer, length * x.dtype.itemsize // dtype.itemsize)
+    return x.reinterpreted(Regrouping(dtype), dtype, shape, (*steps, dtype.itemsize))
 
 
 def _through_parts(x: Tracer, dtype: np.dtype) -> Tracer:
     """A view between complex numbers and their parts."""
     if part_dtype(dtype).itemsize != part_dtype(x.dtype).itemsize:
         raise unsupported(f"A view of {x.dtype} as {dtype}", "take `x.real` and `x.imag`, or build `a + 1j * b`.")
-    if not x.ndim:
-        raise ValueError("Changing the dtype of a 0d array is only supported if the itemsize is unchanged")
-    (*outer, length), (*steps, step), equal = x.sizes, x.strides_in_bytes, current().equal
-    if step != x.dtype.itemsize and not equal(length, 1) and 0 not in x.sizes:
-        raise ValueError("To change to a dtype of a different size, the last axis must be contiguous")
+    outer, length, steps = _rows_to_regroup(x, dtype)
     if x.kind == "c":
         part = part_dtype(x.dtype)
         return view(x.reinterpreted(Interleaving(), part, (*outer, 2 * length), (*steps, part.itemsize)), dtype)
-    if not equal(length % 2, 0):
-        raise ValueError("When changing to a larger dtype, its size must divide that of the last axis, in bytes.")
     return view(x, part_dtype(dtype)).reinterpreted(
         Interleaving(), dtype, (*outer, length // 2), (*steps, dtype.itemsize)
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusile.nn.module import Array
-from fusile.nn.quantized.fields import grouped, half, half_bytes, merged, pack, unpack, word
+from fusile.nn.quantized.fields import grouped, half, half_bytes, merged, pack, unpack
 from fusile.nn.quantized.fitting import as_half, fit_scale, fit_scale_and_offset, nearest, peak
 
 
@@ -33,7 +33,7 @@ def _joined(*parts: Array) -> Array:
 
 def _five_bits(data: Array) -> Array:
     """32 codes, from a word of their highest bits and then 16 bytes of the rest."""
-    highest = word(data, 0, 4) >> np.arange(32, dtype=np.uint32) & 1
+    highest = data[..., :4].view(np.uint32) >> np.arange(32, dtype=np.uint32) & 1
     return unpack(data[..., 4:], 4, 16) | highest.astype(np.uint8) << 4
 
 

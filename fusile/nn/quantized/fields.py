@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import operator
+import math
 
 import numpy as np
 
@@ -12,12 +11,12 @@ from fusile.nn.module import Array
 
 def grouped(x: Array, *lengths: int) -> Array:
     """The last axis cut into groups of the shape `lengths`."""
-    return x.reshape(*x.shape[:-1], x.shape[-1] // functools.reduce(operator.mul, lengths), *lengths)
+    return x.reshape(*x.shape[:-1], x.shape[-1] // math.prod(lengths), *lengths)
 
 
 def merged(x: Array, axes: int = 2) -> Array:
     """The last `axes` axes as one."""
-    return x.reshape(*x.shape[:-axes], functools.reduce(operator.mul, x.shape[-axes:]))
+    return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:]))
 
 
 def unpack(data: Array, bits: int, run: int) -> Array:
@@ -33,17 +32,11 @@ def pack(fields: Array, bits: int, run: int) -> Array:
     return merged((planes << shifts).sum(-2, dtype=np.uint8))
 
 
-def word(data: Array, start: int, size: int) -> Array:
-    """The little-endian integer of `size` bytes at `start`, on an axis of length 1."""
-    parts = [data[..., start + n : start + n + 1].astype(f"u{size}") << 8 * n for n in range(size)]
-    return functools.reduce(operator.or_, parts)
-
-
 def half(data: Array, start: int) -> Array:
     """The float16 at `start`, as a float32 on an axis of length 1."""
-    return word(data, start, 2).view(np.float16).astype(np.float32)
+    return data[..., start : start + 2].view(np.float16).astype(np.float32)
 
 
 def half_bytes(x: Array) -> Array:
     """The inverse of `half`."""
-    return (x.astype(np.float16).view(np.uint16) >> np.arange(0, 16, 8, dtype=np.uint16)).astype(np.uint8)
+    return x.astype(np.float16).view(np.uint8)

@@ -38,7 +38,7 @@ class QuantizedMatrix(Module):
         size = BLOCK_FORMATS[name].size
         if data.shape[1] % size:
             raise bad_value(f"A row of {data.shape[1]} bytes is not made of {scheme} blocks, which have {size}.")
-        return cls(name, grouped(np.asarray(data), size))
+        return cls(name, grouped(np.ascontiguousarray(data), size))
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -140,9 +140,24 @@ def test_misuses():
     check_misuses(table, **ARGUMENTS)
 
 
+def test_a_view_with_another_item_size():
+    table = """
+        x.view(np.uint8), x[1:].view(np.int16), b.view(np.uint32), b[:, 2:6].view(np.float16), b[:0].view(np.int64)
+        b.view(np.uint16).view(np.int8), b[::2, 1:5].view(np.uint16).strides, x.T[..., :1].view(np.uint8).strides
+        b[:, 1:5].view(np.uint16)[1] = 513
+        x.view(np.uint8)[..., 1] ^= 1
+    """
+    arguments = {
+        "x": np.linspace(1, 2, 6, dtype=np.float32).reshape(2, 3),
+        "b": np.arange(24, dtype="u1").reshape(3, 8),
+    }
+    check_table(table, **arguments)
+    check_misuses("b[:, :3].view(np.uint16)\nb.T.view(np.uint16)\nx[0, 0, ...].view(np.uint8)", **arguments)
+
+
 def test_refusals():
     table = """
-        x.view(np.uint8) -> item size
+        x.view(bool) -> as bool
         np.lib.stride_tricks.sliding_window_view(v, 2, writeable=True) -> writeable
         np.pad(v, 9, "reflect", reflect_type="odd") -> odd reflection
     """
