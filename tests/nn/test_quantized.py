@@ -92,7 +92,7 @@ def test_a_product_with_symbolic_rows(scheme, rows, target):
 
 @pytest.mark.parametrize("scheme", mostly_slow(ERRORS, "q4_0"))
 def test_a_tied_table_is_never_decoded_whole(scheme):
-    model, ids = quantized(Tied(256), scheme), np.array([[7, 299]])
+    model, ids = quantized(Tied(256), scheme, "*"), np.array([[7, 299]])
     program = fs.jit(lambda model, ids: model(ids)).compile(model, ids)
     np.testing.assert_allclose(program(model, ids), model(ids), atol=1e-4)
     assert temporary_bytes(program) < 256 * 256 // 2
@@ -111,7 +111,7 @@ def test_it_saves_and_loads_only_as_the_same_scheme(tmp_path):
     nn.save(model, path)
     loaded = nn.load(fs.tree.map(np.zeros_like, model), path)
     np.testing.assert_array_equal(loaded(np.arange(3)), model(np.arange(3)))
-    with pytest.raises(fs.Error, match="table.weight.codes"):
+    with pytest.raises(fs.Error, match="mix.k_proj.weight.codes"):
         nn.load(quantized(Tied(256), "q4_0"), path)
 
 
@@ -124,6 +124,11 @@ def test_patterns_choose_layers_and_schemes_mix():
     model = quantized(quantized(Tied(32), "int8", "table"), "q4_0")
     assert (repr(model.table.weight), repr(model.mix.k_proj.weight)) == ("int8[300, 32]", "q4_0[32, 32]")
     assert model.mix.new_cache(4).keys.dtype == np.float32
+
+
+def test_a_table_keeps_eight_bits_unless_it_is_named():
+    calls = [("q4_0",), ("int8",), ("bfloat16",), ("q4_0", "*")]
+    assert [quantized(Tied(32), *call).table.weight.scheme for call in calls] == ["q8_0", "q8_0", "bfloat16", "q4_0"]
 
 
 def test_a_shared_weight_stays_shared():

@@ -86,7 +86,9 @@ def _rows_to_regroup(x: Tracer, dtype: np.dtype) -> tuple[Shape, Size, Shape]:
 
 
 def _regrouped(x: Tracer, dtype: np.dtype) -> Tracer:
-    if "b" in (x.kind, dtype.kind) or not x.dtype.isnative:
+    if any(a.tracer.buffer is x.buffer and not a.example.dtype.isnative for a in current().outside.inputs.arrays):
+        raise unsupported("A view of a byte-swapped array with another item size", "take that view before the call.")
+    if "b" in (x.kind, dtype.kind):
         raise unsupported(f"A view of {x.dtype} as {dtype}", "convert it with astype first.")
     outer, length, steps = _rows_to_regroup(x, dtype)
     shape = (*outer, length * x.dtype.itemsize // dtype.itemsize)

@@ -28,9 +28,10 @@ _PIECE = 1 << 20
 def quantize(model: Model, scheme: str, *patterns: str) -> Model:
     """A copy of `model` in which the weight of each `Linear` and `Embedding` is a `QuantizedMatrix`.
 
-    `scheme` is bfloat16, float16, int8, q8_0, q6_k, q5_k, q5_1, q5_0, q4_k, q4_1 or q4_0. With `patterns`, only the
-    weights at or under those paths change. One that is quantised already stays as it is. A matrix whose width the
-    scheme's blocks do not divide gets a finer scheme with shorter blocks, or else int8.
+    `scheme` is bfloat16, float16, int8, q8_0, q6_k, q5_k, q5_1, q5_0, q4_k, q4_1 or q4_0. An `Embedding` gets no fewer
+    bits than q8_0 has, since a head that is tied to it would suffer. With `patterns`, only the weights at or under
+    those paths change, and embeddings are no exception. A weight that is quantised already stays as it is. One whose
+    width the scheme's blocks do not divide gets a finer scheme with shorter blocks, or else int8.
     """
     if not isinstance(scheme, str) or scheme.lower() not in _SCHEMES:
         raise bad_value(f"There is no scheme {scheme!r}.", f"use one of {', '.join(_SCHEMES)}.")
@@ -41,13 +42,15 @@ def quantize(model: Model, scheme: str, *patterns: str) -> Model:
     # A SpectralNorm makes a new weight from the floats on each call.
     weights -= {joined(path, "layer.weight") for path, layer in layers if isinstance(layer, SpectralNorm)}
     weights &= chosen_paths(model, patterns)
+    tables = {id(layer.weight) for _, layer in layers if isinstance(layer, Embedding)}
+    spared = set() if patterns or scheme.lower() in _HALVES else tables
     done: dict[int, QuantizedMatrix] = {}
 
     def change(path: str, value: Any) -> Any:
         if path not in weights:
             return KEEP
         if id(value) not in done:
-            done[id(value)] = _quantized(path, np.asarray(value), scheme.lower())
+            done[id(value)] = _quantized(path, np.asarray(value), "q8_0" if id(value) in spared else scheme.lower())
         return done[id(value)]
 
     return map_parts(change, model)

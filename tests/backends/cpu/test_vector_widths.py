@@ -58,3 +58,13 @@ def test_agrees_with_float64(name):
     results, expected = fs.jit(function)(*operands), function(*(x.astype(np.float64) for x in operands))
     for result, exact in zip(results, expected) if isinstance(results, tuple) else [(results, expected)]:
         np.testing.assert_allclose(result, exact, rtol=0, atol=1e-5 * np.abs(exact).max())
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_packed_weights_are_read_within_their_bytes(rows):
+    rng, data = np.random.default_rng(0), fenced(21 * 288, np.dtype(np.uint8), True).reshape(21, 288)
+    data[...] = rng.integers(0, 256, data.shape)
+    data[:, 1::144] = data[:, 3::144] = 32
+    matrix, x = fs.nn.QuantizedMatrix.from_gguf(data, "Q4_K"), rng.standard_normal((rows, 512), np.float32)
+    exact = x.astype(np.float64) @ matrix.T
+    np.testing.assert_allclose(fs.jit(lambda x: x @ matrix.T)(x), exact, rtol=0, atol=1e-5 * np.abs(exact).max())

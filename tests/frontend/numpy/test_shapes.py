@@ -153,6 +153,7 @@ def test_a_view_with_another_item_size():
     }
     check_table(table, **arguments)
     check_misuses("b[:, :3].view(np.uint16)\nb.T.view(np.uint16)\nx[0, 0, ...].view(np.uint8)", **arguments)
+    check_refusals("x[1:].view(np.uint8) -> byte-swapped", x=np.arange(4, dtype=">i4"))
 
 
 def test_refusals():

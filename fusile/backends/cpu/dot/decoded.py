@@ -6,7 +6,9 @@ turn's, so a vector of codes is one load, a shift count is a constant, and a blo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +24,7 @@ from fusile.backends.cpu.indices import Lanes, Position, smaller
 from fusile.backends.cpu.loops import cone
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
-from fusile.dialects.sizes import Size, symbol
+from fusile.dialects.sizes import Size, is_nonnegative, symbol
 from fusile.dialects.types import FLOAT16, INT64
 from fusile.passes.target import CACHE_LINE
 from fusile.passes.tiling.periods import advance, decoding_turn
@@ -31,6 +33,7 @@ _AHEAD = 2048
 """Bytes by which prefetches lead the loads."""
 _FEWEST_SCALES = 4
 """In a turn, for them to be computed as a vector."""
+_LANE = "_lane"
 
 Steps = tuple[int, ...]
 """For each lane, its step within the turn."""
@@ -60,6 +63,7 @@ class Decoder:
         self._tile, self._emit, self.turn = tile, tile.emit, turn
         self._ops, self._result = tile.prologue(RIGHT), tile.dot.operands[RIGHT]
         self._producers = {op.result: op for op in self._ops}
+        self._extents = {tile.n.name: tile.n.extent, tile.k.name: tile.k.extent // turn, _LANE: tile.lanes}
         self._steps = [tuple(range(first, first + tile.lanes)) for first in range(0, turn, tile.lanes)]
         self._steps.sort(key=self._earliest_with_same_load())
         self._scales = dict(self._find_scales())
@@ -72,18 +76,16 @@ class Decoder:
         tile, emit, scope = self._tile, self._emit, self._scope(column, step)
         made, tables = dict[Hashable, Val](), dict[ir.Value, Val]()
         for scale, (distinct, _) in self._scales.items():
-            ops = self._cone(scale)
             tables[scale] = emit.stack((len(distinct) + tile.lanes) * tile.dtype.itemsize)
             for start in range(0, len(distinct), tile.lanes):
                 steps = (*distinct[start:], *distinct[-1:] * tile.lanes)[: tile.lanes]
-                emit.store(tile.at(tables[scale], start), self._compute(scale, ops, scope, steps, made))
-        ops = cone(self._ops, [self._result], lambda op: op.result in tables)
+                emit.store(tile.at(tables[scale], start), self._compute(scale, (), scope, steps, made))
         for number, steps in enumerate(self._steps):
             for scale, (_, places) in self._scales.items():
                 if (key := (scale, places[number])) not in made:
                     made[key] = emit.load(tile.at(tables[scale], places[number]), tile.dtype)
                 scope.values[scale] = Block((), {(): made[key]})
-            yield steps[0] // tile.lanes, self._compute(self._result, ops, scope, steps, made)
+            yield steps[0] // tile.lanes, self._compute(self._result, tables, scope, steps, made)
 
     def prefetch(self, column: Val, step: Val, ahead: int = _AHEAD) -> None:
         """A turn's share of each array that changes along the inner axis."""
@@ -134,13 +136,29 @@ class Decoder:
     def _is_gathered(self, load: Op) -> bool:
         return any(x in self._producers for x in load.operands[1:])
 
-    def _compute(self, result: ir.Value, ops: list[Op], scope: Scope, steps: Steps, made: dict[Hashable, Val]) -> Val:
+    def _compute(
+        self, result: ir.Value, given: Iterable[ir.Value], scope: Scope, steps: Steps, made: dict[Hashable, Val]
+    ) -> Val:
         """One register of `result`. `made` has what earlier ones computed, much of which it shares."""
-        for op in ops:
+        pending, missing = [result], self._producers.keys() - given
+        while pending:
+            if pending[-1] not in missing:
+                pending.pop()
+                continue
+            op = self._producers[pending[-1]]
+            needed = op.operands
+            if op.name == "where" and needed[0] not in missing:
+                # As between the parts of a concatenation. The other part's loads could not be removed later.
+                known = scope.values[needed[0]].at({}).known
+                needed = needed if known is None else [needed[0], *[needed[1 if known else 2]] * 2]
+            if waiting := [x for x in needed if x in missing]:
+                pending.append(waiting[0])
+                continue
+            missing.remove(op.result)
             if op.name == "bind":
                 scope.compute(op)
                 continue
-            operands = [value.at({}) for x in op.operands if isinstance(value := scope.values.get(x), Block)]
+            operands = [value.at({}) for x in needed if isinstance(value := scope.values.get(x), Block)]
             key = op.result, *operands, *(self._offsets(size, steps) for size in _sizes(op))
             if key not in made:
                 self._emit.location, is_map = op.location, op.definition.role is Role.MAP
@@ -193,6 +211,12 @@ class Decoder:
             offsets = np.subtract(patterns[0], patterns[0][0])
             if op.name == "index":
                 return scalar(0) + emit.constant(offsets, INT64, lanes)
+            slopes = [{b - a for a, b in itertools.pairwise(pattern)} for pattern in patterns]
+            if op.name == "load" and all(len(own) == 1 for own in slopes):
+                offset, *guards = (at.fold(x) + symbol(_LANE) * own.pop() for x, own in zip(_sizes(op), slopes))
+                unproved = tuple(guard for guard in guards if not is_nonnegative(guard, self._extents))
+                memory = replace(_memory(op, scope), offset=offset, guards=unproved)
+                return access.load(memory, Position(emit, at.values, {_LANE: 0}, Lanes(_LANE, lanes, lanes)))
             low, span = int(offsets.min()), int(np.ptp(offsets)) + 1
             if op.name == "load" and not op.attributes["guards"] and span <= 4 * lanes:
                 memory = _memory(op, scope)
@@ -222,8 +246,8 @@ def pack_decoded(tile: Tile, decoder: Decoder, panels: Val, width: int) -> None:
             emit.loop(0, k.length, decoder.turn, [], lambda step: decode(source, place, step))
 
         def transpose(step: Val) -> None:
-            square = Access(tile.at(scratch, step), tile.dtype, symbol("column") * pitch, ())
-            at = Position(emit, {}, {"column": 0}, Lanes("column", lanes, lanes))
+            square = Access(tile.at(scratch, step), tile.dtype, symbol(_LANE) * pitch, ())
+            at = Position(emit, {}, {_LANE: 0}, Lanes(_LANE, lanes, lanes))
             within = first % width
             corner = tile.at(panels, (first - within) * k.block + within, step * width)
             for number, vector in enumerate(access.load_transposed(square, at, lanes)):
