@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from fusile.nn.options import choice
 from fusile.nn.sequential import keys_for
 
 _TENSORFLOW_NAMES = {"gamma": "weight", "beta": "bias"}
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _LEAST_NORM = 1e-12
 
 
@@ -190,18 +192,16 @@ class Bert(nn.Module):
         token_type_ids: Array | None = None,
         key: Array | None = None,
     ) -> Array:
-        """`attention_mask` is 0 at padding, and `token_type_ids` is 0 unless given. A key turns dropout on."""
-        tokens = integers("tokens", tokens)
+        """`attention_mask` is 0 at padding, and `token_type_ids` is 0 unless given. A key turns dropout on.
+
+        `tokens` may also be a dict of all three, with the tokens as "input_ids", which is how `fs.nn.fit` passes them.
+        """
+        tokens, mask, types = _inputs(tokens, attention_mask, token_type_ids)
         require_room(np.asarray(tokens.shape[1]), self.context_length)
-        types, mask = np.zeros((1, 1), np.int64), None
-        if token_type_ids is not None:
-            types = _like(tokens, "token_type_ids", integers("token_type_ids", token_type_ids))
-        if attention_mask is not None:
-            mask = _like(tokens, "attention_mask", flags(attention_mask))[:, None, None, :]
         first, *keys = keys_for(key, 1 + len(self.encoder["layer"]))
-        x = self.embeddings(tokens, types, first)
+        x = self.embeddings(tokens, np.zeros((1, 1), np.int64) if types is None else types, first)
         for block, own in zip(self.encoder["layer"], keys):
-            x = block(x, mask, own)
+            x = block(x, None if mask is None else mask[:, None, None, :], own)
         return x
 
     def pool(self, states: Array) -> Array:
@@ -224,9 +224,9 @@ class Bert(nn.Module):
 
         If `normalize`, each has length 1, so that the product of two is their cosine.
         """
-        pooling, tokens = choice("pooling", pooling, "mean", "max", "cls"), integers("tokens", tokens)
-        states = self(tokens, attention_mask, token_type_ids, key)
-        is_token = np.ones(tokens.shape, bool) if attention_mask is None else flags(attention_mask)
+        pooling = choice("pooling", pooling, "mean", "max", "cls")
+        tokens, mask, types = _inputs(tokens, attention_mask, token_type_ids)
+        states, is_token = self(tokens, mask, types, key), np.ones(tokens.shape, bool) if mask is None else mask
         count = is_token.sum(axis=1, keepdims=True).astype(states.dtype)
         if pooling == "mean":
             vectors = np.where(is_token[..., None], states, 0).sum(axis=1) / np.maximum(count, 1)
@@ -237,6 +237,18 @@ class Bert(nn.Module):
         if not normalize:
             return vectors
         return vectors / np.sqrt(np.maximum(np.square(vectors).sum(axis=1, keepdims=True), _LEAST_NORM**2))
+
+
+def _inputs(tokens: Any, mask: Array | None, types: Array | None) -> tuple[Array, Array | None, Array | None]:
+    if isinstance(tokens, Mapping):
+        if "input_ids" not in tokens or not set(tokens) <= set(_INPUTS):
+            raise bad_value(f"A dict of inputs has the first, and any others, of {_INPUTS}, but has {tuple(tokens)}.")
+        if mask is not None or types is not None:
+            raise bad_value("A dict of inputs was given beside a mask or token types.", "put those in the dict too.")
+        tokens, mask, types = (tokens.get(name) for name in _INPUTS)
+    tokens = integers("tokens", tokens)
+    mask = None if mask is None else _like(tokens, "attention_mask", flags(mask))
+    return tokens, mask, None if types is None else _like(tokens, "token_type_ids", integers("token_type_ids", types))
 
 
 def _like(tokens: Array, name: str, array: Array) -> Array:

@@ -64,6 +64,13 @@ def test_each_head_and_option_gives_transformers_answer(architecture, options, t
         tiny.assert_close(model(*arrays), answers(reference, *arrays)[0])
 
 
+def test_the_inputs_may_be_one_dict(tmp_path):
+    saved(tmp_path)
+    model, batch = from_pretrained(tmp_path), {"token_type_ids": TYPES, "input_ids": TOKENS, "attention_mask": MASK}
+    for call in model, model.embed:
+        np.testing.assert_array_equal(call(batch), call(TOKENS, MASK, TYPES))
+
+
 def test_question_answering_gives_starts_and_ends(tmp_path):
     reference = saved(tmp_path, "BertForQuestionAnswering")
     for found, expected in zip(from_pretrained(tmp_path)(TOKENS, MASK), answers(reference, TOKENS, MASK), strict=True):
@@ -173,6 +180,8 @@ def test_bad_calls(tmp_path):
         (lambda: model(TOKENS, 2 * MASK), "1 at each token"),
         (lambda: model(TOKENS, MASK, TYPES[:2]), "`token_type_ids` has the shape"),
         (lambda: model(TOKENS, MASK, 2 * TYPES), "token_type_embeddings.*ids from 0 to 1"),
+        (lambda: model({"input_ids": TOKENS, "mask": MASK}), "but has .'input_ids', 'mask'"),
+        (lambda: model({"input_ids": TOKENS}, MASK), "put those in the dict"),
         (lambda: model.embed(TOKENS, pooling="sum"), "`pooling` must be one of"),
         (lambda: model.pool(model(TOKENS)), "without a pooler"),
     ]:
