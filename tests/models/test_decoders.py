@@ -143,7 +143,9 @@ def test_each_back_end_runs_a_model(pair, target):
 @pytest.mark.slow
 def test_one_function_takes_models_with_other_options(tmp_path):
     run = fs.jit(lambda model, tokens: model(tokens))
-    for number, (kind, options) in enumerate(OPTIONS):
+    scaled = {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.01}
+    stretched = {"rope_parameters": YARN, "sliding_window": 3}
+    for number, (kind, options) in enumerate([("gpt2", {}), ("gpt2", scaled), ("mistral", {}), ("mistral", stretched)]):
         reference = tiny.saved(tmp_path / str(number), kind, **options)
         found = run(from_pretrained(tmp_path / str(number)), tiny.tokens())
         tiny.assert_close(found, tiny.logits(reference, tiny.tokens()))
