@@ -116,6 +116,8 @@ class LlamaConfig(Config):
     @classmethod
     def _from_options(cls, options: dict[str, Any]) -> Self:
         options = {**_LEFT_OUT.get(str(options.get("model_type")), {}), **options}
+        if options.get("attention_dropout", 0) is None:
+            del options["attention_dropout"]
         options["rope_parameters"] = _rope(options, options.get("max_position_embeddings", cls.max_position_embeddings))
         return super()._from_options(options)
 

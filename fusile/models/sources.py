@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import importlib
 import json
@@ -83,7 +84,7 @@ class Source:
         """The first of these files that the model has, on the disk, or None."""
         try:
             return self._located(files)
-        except Unreachable:
+        except (Unreachable, FileError):
             if self._is_cached():  # What was good enough to download then is good enough to run now.
                 return None
             raise
@@ -118,11 +119,14 @@ class HubSource(Source):
         self._hub = optional("huggingface_hub", f"{name} is not a folder, and downloading it")
         self._errors = importlib.import_module("huggingface_hub.errors")
         self._commit: str | None = None
-        self._has_answered = False
         self._outage: Unreachable | None = None
 
     def _is_cached(self) -> bool:
-        return isinstance(self._hub.try_to_load_from_cache(self.name, "config.json", revision=self._pin), str)
+        try:
+            config = self._hub.try_to_load_from_cache(self.name, "config.json", revision=self._pin)
+        except self._errors.HFValidationError:
+            return False
+        return self._commit is not None or isinstance(config, str)
 
     def _first(self, files: tuple[str, ...]) -> Path | None:
         try:
@@ -149,22 +153,22 @@ class HubSource(Source):
         return Path(path)
 
     def _download(self, file: str) -> str | None:
-        hub = self._hub
+        hub, errors = self._hub, self._errors
         if self._outage:
             raise self._outage
+        timeout = importlib.import_module("huggingface_hub.constants").HF_HUB_ETAG_TIMEOUT
         try:
-            if not self._has_answered:
-                # A download tries again for half a minute. One plain request tells at once whether that is of any use.
-                url = hub.hf_hub_url(self.name, file, revision=self._pin)
-                timeout = importlib.import_module("huggingface_hub.constants").HF_HUB_ETAG_TIMEOUT
-                try:
-                    hub.get_hf_file_metadata(url, timeout=timeout)
-                except self._errors.RemoteEntryNotFoundError:
-                    pass  # The download notes that in the cache.
-                self._has_answered = True
+            # A download tries again for half a minute. One plain request tells at once whether that is of any use.
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):  # The download notes that in the cache.
+                hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self._pin), timeout=timeout)
             return hub.hf_hub_download(self.name, file, revision=self._pin)
-        except self._errors.RemoteEntryNotFoundError:
+        except errors.RemoteEntryNotFoundError:
             return None
+        except errors.HfHubHTTPError as error:
+            # A mirror may not say what it lacks. Of a model that is known to exist, that can only be the file.
+            if error.response.status_code == 404 and self._is_cached():
+                return None
+            raise
 
     def _explained(self, error: Exception) -> fs.Error:
         errors, status = self._errors, getattr(getattr(error, "response", None), "status_code", None)

@@ -36,6 +36,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         else:
             data = path.read_bytes()
             status, headers = 200, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": COMMIT}
+        if self.server.is_mirror and status != 200:
+            status, headers = 404, {}
         self.send_response(status)
         for header in {**headers, "Content-Length": len(data)}.items():
             self.send_header(*header)
@@ -60,7 +62,7 @@ def root(tmp_path_factory):
 @pytest.fixture
 def hub(root, tmp_path, monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.requests = root, []
+    server.root, server.requests, server.is_mirror = root, [], False
     threading.Thread(target=server.serve_forever, args=(0.005,)).start()
     address = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
@@ -87,7 +89,7 @@ def stop(server):
 def test_only_what_is_needed_is_downloaded_once_and_from_one_commit(hub, root, revision):
     model = from_pretrained("lab/tiny", revision=revision)
     assert np.array_equal(model(tiny.tokens()), from_pretrained(root / "tiny")(tiny.tokens()))
-    needed = ["config.json", *(path.name for path in (root / "tiny").glob("model*"))]
+    needed = ["config.json", "generation_config.json", *(path.name for path in (root / "tiny").glob("model*"))]
     assert sorted(file for method, _, file in hub.requests if method == "GET") == sorted(needed)
     assert {(own, file == "config.json") for _, own, file in hub.requests} == {
         (revision or "main", True),
@@ -107,6 +109,23 @@ def test_with_no_network_only_a_cached_model_loads(hub, monkeypatch):
     with pytest.raises(ConnectionError, match="hub cannot be reached .*\nFix: connect to the network") as caught:
         from_pretrained("lab/other")
     assert isinstance(caught.value, fs.Error)
+
+
+def test_a_mirror_that_answers_every_fault_with_a_plain_404(hub):
+    hub.is_mirror = True
+    assert from_pretrained("lab/tiny").context_length == tiny.CONTEXT
+    assert source_of("lab/tiny").find("chat_template.jinja") is None
+    with pytest.raises(FileNotFoundError, match="lab/tiny has no tokenizer.json"):
+        source_of("lab/tiny").require("tokenizer.json")
+    with pytest.raises(FileNotFoundError, match="neither a folder nor a model"):
+        from_pretrained("lab/tinny")
+
+
+def test_a_cached_model_loads_when_the_hub_no_longer_gives_it(hub, tmp_path):
+    from_pretrained("lab/tiny")
+    hub.root = tmp_path
+    assert from_pretrained("lab/tiny").context_length == tiny.CONTEXT
+    assert source_of("lab/tiny").find("chat_template.jinja") is None
 
 
 def test_offline_mode_is_named(hub, monkeypatch):

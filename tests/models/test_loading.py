@@ -135,6 +135,7 @@ def test_bookkeeping_changes_nothing(llama):
     harmless = {
         "_name_or_path": "x",
         "top_k": 5,
+        "attention_dropout": None,
         "unsloth_fixed": True,
         "quantization_config": None,
         "pruned_heads": {},
