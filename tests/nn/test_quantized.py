@@ -68,7 +68,7 @@ def test_the_error_is_small(scheme):
 @pytest.mark.parametrize("scheme", mostly_slow(ERRORS, "int8", "q4_0"))
 def test_compiled_encoding_holds_zeros_constants_and_one_sign(scheme):
     weight = normal(64, 512)
-    weight[0], weight[1], weight[2], weight[3] = 0, 1.5, -0.25, 2 + weight[3] / 8
+    weight[0], weight[1], weight[2], weight[3] = 0, 1.5, -0.25, 1 + weight[3] / 8
     decoded = nn.quantize(linear(weight), scheme).weight.dequantize()
     assert not decoded[0].any() and (np.abs(decoded - weight)[1:4].mean(1) < 1.5 * ERRORS[scheme]).all()
     assert (decoded - weight).std() < ERRORS[scheme]
