@@ -141,6 +141,7 @@ CASES = [
     *(Node("TopK", 11, WHOLE // 4, [2], axis=1, largest=n, outputs=2) for n in (0, 1)),
     Node("TopK", 11, i64([-(2**63), 0, 2**63 - 1]), [3], outputs=2),
     Node("TopK", 11, X, [0], outputs=2),
+    *(Node("TopK", 11, SPECIAL, [3], largest=n, outputs=2) for n in (0, 1)),
     Node("TopK", 9, X, k=3, outputs=2),
     *(Node("Cast", 13, f32([-2.7, -0.5, 0, 0.5, 99.9]), to=to) for to in (TensorProto.INT8, TensorProto.BOOL)),
     Node("Cast", 13, i64([200, -129, 2**40 + 5]), to=TensorProto.INT8),

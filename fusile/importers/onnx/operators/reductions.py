@@ -118,13 +118,15 @@ def log_cumsum_exp(x: Array, *, axis: int = 0) -> Array:
 
 @operator("TopK", since=10, known=("k",))
 def top(x: Array, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
-    """The results are always sorted, and of equal elements the first comes first."""
+    """The results are always sorted. NaN is the greatest, and of equal elements the first comes first."""
     axis, k = axis_of(x.shape, axis), only("k", k)
     fs.require(0 <= k <= x.shape[axis], "k must lie between 0 and the size of the axis.")
-    keys = _working(x)
+    keys, before = _working(x), (slice(None),) * axis
     if largest:
-        keys = -keys if is_float(x) else ~keys  # The least integer has no negative, nor has an unsigned one.
-    places = np.argsort(keys, axis, stable=True)[(*[slice(None)] * axis, slice(k))]
+        size, backward = x.shape[axis], np.argsort(np.flip(keys, axis), axis, stable=True)
+        places = size - 1 - np.flip(backward[(*before, slice(size - k, None))], axis)
+    else:
+        places = np.argsort(keys, axis, stable=True)[(*before, slice(k))]
     return np.take_along_axis(x, places, axis), places
 
 
