@@ -266,7 +266,7 @@ def test_what_onnx_runtime_lacks(case):
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        (Node("RandomNormalLike", 13, X), "cannot draw random numbers"),
+        (Node("RandomNormalLike", 13, X), "not supported"),
         (Node("Dropout", 13, X, None, np.array(True)), "training mode"),
         (Node("Dropout", 6, X), "training mode"),
         (Node("Cast", 13, X, to=TensorProto.STRING), "string"),

@@ -109,9 +109,12 @@ def variadic(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     return apply
 
 
-for table, adapt in ((UNARY, unary), (BINARY, binary), (VARIADIC, variadic)):
-    for name, function in table.items():
-        operator(name)(adapt(function))
+for name in UNARY:
+    operator(name)(unary(UNARY[name]))
+for name in BINARY:
+    operator(name)(binary(BINARY[name]))
+for name in VARIADIC:
+    operator(name)(variadic(VARIADIC[name]))
 
 
 @operator("Mean")

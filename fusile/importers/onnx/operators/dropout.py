@@ -1,8 +1,8 @@
-"""Dropout at inference. A model is a function of its inputs alone, so whatever draws random numbers is refused."""
+"""Dropout at inference. A model is a function of its inputs alone, so it draws no random numbers."""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -10,16 +10,6 @@ from fusile.importers.onnx.errors import Unsupported
 from fusile.importers.onnx.operators.options import only
 from fusile.importers.onnx.registry import operator
 from fusile.nn.module import Array
-
-DRAWS = "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"
-
-
-def draw(*inputs: Any, **attributes: Any) -> NoReturn:
-    raise Unsupported("a model cannot draw random numbers.\nFix: draw them outside it, and make them an input.")
-
-
-for name in DRAWS:
-    operator(name)(draw)
 
 
 @operator("Dropout", since=12, known=("ratio", "training"))
