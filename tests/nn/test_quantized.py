@@ -165,3 +165,13 @@ def test_mapped_weights_keep_their_values(tmp_path, access):
 def test_misuse(call, message):
     with pytest.raises(fs.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("rows", mostly_slow([1, 20], 1))
+def test_one_program_serves_matrices_of_any_size(rows):
+    project = fs.jit(
+        lambda x, codes: x @ nn.QuantizedMatrix("q4_0", codes).T, dynamic={"x": {1: "K"}, "codes": {0: "N", 1: "B"}}
+    )
+    for shape in [(70, 512), (3, 32), (19, 4384)]:
+        matrix, x = quantized(linear(normal(*shape)), "q4_0").weight, normal(rows, shape[1])
+        assert_close(project(x, matrix.codes), x @ matrix.T)
