@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import fusile as fs
 from fusile import nn
@@ -83,3 +84,26 @@ def test_a_fresh_model_knows_nothing(build, config):
     matrices = [array for array in nn.arrays(model).values() if array.ndim == 2]
     assert len({array.flat[0] for array in matrices}) == len(matrices)
     assert all(0.008 < array.std() < 0.024 for array in matrices)
+
+
+class Undropped(nn.Module):
+    model: GPT2
+
+    def __call__(self, tokens):
+        return self.model(tokens)
+
+
+@pytest.mark.pretrained
+def test_a_published_model_takes_pytorchs_steps():
+    name, tokens = "distilbert/distilgpt2", np.array([[464, 3139, 286, 4881, 318, 6342, 13]])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name)
+    optimizer, expected = torch.optim.SGD(reference.parameters(), 1e-4), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        (value := reference(torch.tensor(tokens), labels=torch.tensor(tokens)).loss).backward()
+        optimizer.step()
+        expected.append(value.item())
+    start, pair = Undropped(from_pretrained(name)), (tokens[:, :-1], tokens[:, 1:])
+    _, history = nn.fit(start, pair, loss=nn.cross_entropy, optimizer=fs.optim.SGD(1e-4), epochs=3)
+    assert history["loss"] == pytest.approx(expected, rel=1e-4)
+    assert expected[2] < 0.95 * expected[0]
