@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusile as fs
-from tests.oracle import bfloat16, sample
+from tests.oracle import assert_same, bfloat16, sample
 
 SHAPES = {
     "panels over several slabs": ("nn", 70, 2100, 53),
@@ -130,3 +130,13 @@ def test_a_vector_times_a_matrix_of_few_columns_is_a_plain_sum():
     program = fs.jit(np.matmul).compile(v, m)
     np.testing.assert_array_equal(program(v, m), v @ m, strict=True)
     assert "fusile.contract" not in program.stages["fused"]
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1030, 132, 49), (37, 20, 197)])
+def test_an_epilogue_with_work_for_each_row_and_a_long_formula(rows, depth, columns):
+    def formula(x, w, variance):
+        return np.tanh(x @ w / 1024 * (1 / np.sqrt(variance + 1)))
+
+    x, w = sample((rows, depth), np.float32), sample((depth, columns), np.float32, seed=1)
+    variance = np.arange(rows, dtype=np.float32)[:, None]
+    assert_same(fs.jit(formula)(x, w, variance), formula(x, w, variance))

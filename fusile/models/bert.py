@@ -160,6 +160,10 @@ def weights_for(config: BertConfig, weights: Weights | None, key: Array | None, 
     return weights
 
 
+def has_pooler(weights: Weights) -> bool:
+    return isinstance(weights, FreshWeights) or f"{weights.prefix('bert.')}pooler.dense.weight" in weights
+
+
 class Bert(nn.Module):
     """Maps tokens of shape (batch, T) to states of shape (batch, T, width). `Bert(config, key=key)` is random."""
 
@@ -177,8 +181,9 @@ class Bert(nn.Module):
         self.config = config
         self.embeddings = Embeddings(config, weights, f"{prefix}embeddings")
         self.encoder = {"layer": tuple(Block(config, weights, f"{prefix}encoder.layer.{depth}") for depth in depths)}
-        has_pooler = isinstance(weights, FreshWeights) or f"{prefix}pooler.dense.weight" in weights
-        self.pooler = Dense(weights.linear(f"{prefix}pooler.dense", width, width), "tanh") if has_pooler else None
+        self.pooler = None
+        if has_pooler(weights):
+            self.pooler = Dense(weights.linear(f"{prefix}pooler.dense", width, width), "tanh")
 
     @property
     def context_length(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusile import nn
 from fusile.models.activations import Activation, activate
-from fusile.models.bert import Bert, BertConfig, weights_for
+from fusile.models.bert import Bert, BertConfig, has_pooler, weights_for
 from fusile.models.weights import Weights, assembled
 from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
@@ -68,11 +68,9 @@ class BertForTokenClassification(_Classifier):
 class BertForSequenceClassification(_Classifier):
     """Its logits have the shape (batch, num_labels)."""
 
-    def __init__(
-        self, config: BertConfig, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
-    ) -> None:
-        super().__init__(config, weights, dtype=dtype, key=key)
-        if weights is not None and self.bert.pooler is None:
+    def _take_head(self, weights: Weights) -> None:
+        super()._take_head(weights)
+        if not has_pooler(weights):
             raise bad_value(f"{weights.origin} lacks the tensor `bert.pooler.dense.weight`, which its head reads.")
 
     def _head(self, states: Array, key: Array | None) -> Any:

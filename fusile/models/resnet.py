@@ -154,8 +154,8 @@ class ResNet(nn.Module):
         """`fs.nn.apply` runs the batch norms on the batch's own statistics."""
         x, channels = as_array("pixels", pixels), self.config.num_channels
         if not is_float(x):
-            fix = "scale and normalise them as the model's preprocessor_config.json says."
-            raise bad_type(f"`pixels` must be floats, but has the dtype {x.dtype}.", fix)
+            cause = f"`pixels` must be floats, but has the dtype {x.dtype}."
+            raise bad_type(cause, "scale and normalise them as the model's preprocessor_config.json says.")
         if x.ndim != 4 or x.shape[1] != channels:
             is_last = x.ndim > 2 and x.shape[-1] == channels
             fix = "pass np.moveaxis(pixels, -1, -3)." if is_last else "pass pixels[None]." if x.ndim == 3 else None

@@ -5,6 +5,7 @@ These blocks are far too large for registers, so their ops are lowered on demand
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from mlir import ir
@@ -177,7 +178,8 @@ class Tile:
         """Take rows of finished sums through the epilogue."""
         emit, n = self.emit, self.n
         is_long = sum(op.definition.cost for op in self._of_elements) >= _LONG
-        block = min(self.lanes * (4 if is_long else 2 if self.vectors % 2 == 0 else 1), 64)
+        widest = math.gcd(n.block // self.lanes, 4)  # It leaves no masked piece, but at the end of the axis.
+        block = min(self.lanes * (widest if is_long else 2 if self.vectors % 2 == 0 else 1), 64)
 
         def one_row(row: Val) -> None:
             scope = self.row_scope(top + row)
