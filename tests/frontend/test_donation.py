@@ -148,6 +148,18 @@ def test_whether_memory_is_reused_changes_from_call_to_call(target, tmp_path):
             assert function(fresh := ramp(4), ramp(4)) is fresh
 
 
+def test_an_array_that_owns_its_memory_is_reused_beside_a_map_but_not_beside_a_loan_of_itself(tmp_path):
+    jitted = fs.jit(lambda x, y: x + y[::-1], donate="x")
+    np.save(tmp_path / "y.npy", ramp(4))
+    mapped = np.load(tmp_path / "y.npy", mmap_mode="r")
+    for y in (mapped, np.asarray(mapped)[:], np.frombuffer(mapped.tobytes(), mapped.dtype)):
+        assert jitted(x := ramp(4).copy(), y) is x
+    for lend in (lambda x: x[:], np.frombuffer, np.from_dlpack, np.lib.stride_tricks.as_strided):
+        x = ramp(4).copy()
+        np.testing.assert_array_equal(jitted(x, lend(x)), ramp(4) + ramp(4)[::-1])
+        np.testing.assert_array_equal(x, ramp(4))
+
+
 @dataclasses.dataclass
 class Model:
     w: np.ndarray
