@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import importlib
 import json
+import logging
 import os
 import re
 from pathlib import Path, PurePosixPath
@@ -161,6 +162,7 @@ class HubSource(Source):
             # A download tries again for half a minute. One plain request tells at once whether that is of any use.
             with contextlib.suppress(errors.RemoteEntryNotFoundError):  # The download notes that in the cache.
                 hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self._pin), timeout=timeout)
+            logging.getLogger(__name__).info("Fetching %s of %s", file, self)
             return hub.hf_hub_download(self.name, file, revision=self._pin)
         except errors.RemoteEntryNotFoundError:
             return None

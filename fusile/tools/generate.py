@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import logging
 import sys
 from collections.abc import Iterator
 
@@ -44,8 +46,9 @@ def run(options: argparse.Namespace) -> None:
         raise Error("The prompt is empty.")
 
     origin = {"revision": options.revision, "gguf_file": options.gguf_file}
-    model = models.from_pretrained(options.model, **origin)
-    tokenizer = models.load_tokenizer(options.model, **origin)
+    with _naming_downloads():
+        model = models.from_pretrained(options.model, **origin)
+        tokenizer = models.load_tokenizer(options.model, **origin)
     if options.quantize:
         model = nn.quantize(model, options.quantize)
     prompt, stops = tokenizer.encode(text), None
@@ -73,6 +76,20 @@ def run(options: argparse.Namespace) -> None:
     print(unprinted, flush=True)
     if len(prompt) + len(made) == model.context_length:
         print(f"fusile generate: the model's context of {model.context_length:,} tokens is full.", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _naming_downloads() -> Iterator[None]:
+    """The hub's client draws its progress bars only on a terminal. A log gets a line for each file instead."""
+    logger, handler = logging.getLogger("fusile.models.sources"), logging.StreamHandler(sys.stderr)
+    level = logger.level
+    logger.setLevel(level if sys.stderr.isatty() else logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _read_prompt() -> str:

@@ -14,6 +14,7 @@ import fusile as fs
 from fusile import models
 from fusile.frontend.program import Program
 from fusile.models import decoding
+from tests.backends.triton.simulated import simulated
 from tests.models import tiny
 
 PROMPT = [5, 9, 60, 3, 3, 41, 17]
@@ -208,6 +209,15 @@ def test_the_gpu_back_end(llama):
     for options in ({}, {"temperature": 2, "top_k": 9, "top_p": 0.9, "seed": 0}):
         found = generated(model, [PROMPT, [4]], 3, **options, target="triton-interpreter")
         assert found == generated(model, [PROMPT, [4]], 3, **options)
+
+
+@pytest.mark.slow
+def test_weights_and_a_growing_cache_on_a_device(llama, monkeypatch):
+    model = fs.tree.map(np.copy, llama[0])
+    monkeypatch.setattr(decoding, "_LEAST_ROOM", 1)
+    with simulated(compiles=False):
+        for tokens in (PROMPT, [PROMPT, [4]]):
+            assert generated(model, tokens, 4, target="cuda") == generated(model, tokens, 4)
 
 
 @pytest.mark.slow

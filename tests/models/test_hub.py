@@ -12,6 +12,7 @@ from huggingface_hub import constants
 import fusile as fs
 from fusile.models import from_pretrained
 from fusile.models.sources import source_of
+from fusile.tools.cli import main
 from tests.models import tiny
 from tests.models.gguf.converting import converted, written
 
@@ -176,3 +177,9 @@ def test_of_a_model_in_gguf_only_the_named_file_is_downloaded(hub, root):
     assert {request[1:] for request in hub.requests} == {("v1", "model.gguf")}
     with pytest.raises(fs.Error, match="gguf_file="):
         from_pretrained("lab/packed")
+
+
+def test_the_command_names_each_download_where_it_draws_no_bar(hub, capsys):
+    assert main(["generate", "lab/tiny", "Hello"]) == 1
+    first, *_, last = capsys.readouterr().err.partition("fusile generate:")[0].splitlines()
+    assert (first, last) == ("Fetching config.json of lab/tiny", "Fetching tokenizer.json of lab/tiny")
