@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -32,13 +33,14 @@ class Node:
     def __repr__(self):
         return f"{self.op}-{self.opset}({', '.join(f'{name}={value}' for name, value in self.attributes.items())})"
 
-    def model(self):
+    def model(self, dtype=np.float32):
         helper, names = onnx.helper, ["" if given is None else f"x{n}" for n, given in enumerate(self.inputs)]
         pairs, results = list(zip(names, self.inputs)), [f"y{n}" for n in range(self.outputs)]
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         graph = helper.make_graph(
             [helper.make_node(self.op, names, results, **self.attributes)],
             self.op,
-            [helper.make_tensor_value_info(name, 1, given) for name, given in pairs if isinstance(given, tuple)],
+            [helper.make_tensor_value_info(name, code, given) for name, given in pairs if isinstance(given, tuple)],
             [helper.make_empty_tensor_value_info(name) for name in results],
             [onnx.numpy_helper.from_array(given, name) for name, given in pairs if isinstance(given, np.ndarray)],
         )
@@ -243,3 +245,141 @@ def test_a_node_gives_what_the_runtime_does(node):
 def test_one_program_serves_every_size(node):
     model = node.model()
     assert_like_runtime(model, fs.onnx.load(model).compile(), map(node.arguments, range(4)))
+
+
+def run(node, *arguments):
+    with fs.eager():
+        return fs.onnx.load(node.model())(*arguments or node.arguments())
+
+
+IMAGE, CHANNELS, VARIANCE = (2, 4, 5, 6), [uniform((4,), low, 1) for low in (-1, -2, -3)], uniform((4,), 1, 2)
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        (
+            Node("BatchNormalization", IMAGE, *CHANNELS, VARIANCE, is_test=1, consumed_inputs=[0], opset=1),
+            Node("BatchNormalization", IMAGE, *CHANNELS, VARIANCE),
+        ),
+        (
+            Node("BatchNormalization", IMAGE, *CHANNELS, VARIANCE, outputs=5, opset=9),
+            Node("BatchNormalization", IMAGE, *CHANNELS, VARIANCE, outputs=3, training_mode=1),
+        ),
+        (
+            Node("GroupNormalization", IMAGE, array([1, 2]), array([3, 4]), num_groups=2, opset=18),
+            Node("GroupNormalization", IMAGE, array([1, 1, 2, 2]), array([3, 3, 4, 4]), num_groups=2),
+        ),
+        (
+            Node("Upsample", IMAGE, height_scale=2.0, width_scale=1.5, mode="bilinear", opset=1),
+            Node("Upsample", IMAGE, array([1, 1, 2, 1.5]), mode="linear", opset=9),
+        ),
+        (Node("Gemm", (2, 3), (3, 4), (4,), broadcast=1, opset=6), Node("Gemm", (2, 3), (3, 4), (4,))),
+        (Node("LpPool", IMAGE, p=3.0, kernel_shape=[2, 2], opset=1), Node("LpPool", IMAGE, p=3, kernel_shape=[2, 2])),
+    ],
+    ids=repr,
+)
+def test_a_version_that_the_runtime_lacks_agrees_with_a_later_one(old, new):
+    for result, expected in zip(run(old), run(new)):
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def test_a_recurrence_takes_the_batch_first():
+    def lstm(x, h, c, layout):
+        weights = uniform((2, 16, 5), -1, 1), uniform((2, 16, 4), -1, 1), None, array([2, 6, 1], np.int32)
+        options = {"hidden_size": 4, "direction": "bidirectional", "layout": layout, "outputs": 3}
+        return run(Node("LSTM", x.shape, *weights, h, c, **options), x)
+
+    inputs = uniform((6, 3, 5), -1, 1), uniform((2, 3, 4), -1, 1), uniform((2, 3, 4), -2, 1)
+    (y, h, c), swapped = lstm(*inputs, 0), lstm(*[x.swapaxes(0, 1) for x in inputs], 1)
+    for result, expected in zip(swapped, [y.transpose(2, 0, 1, 3), h.swapaxes(0, 1), c.swapaxes(0, 1)]):
+        np.testing.assert_allclose(result, expected, atol=1e-6, strict=True)
+
+
+SMOOTH = [
+    Node("Gemm", (3, 4), (5, 4), (5,), transB=1, alpha=0.5),
+    Node("Conv", (2, 2, 3, 4, 3), (2, 2, 2, 3, 1), (2,), auto_pad="SAME_LOWER"),
+    Node("ConvTranspose", (1, 2, 5), (2, 3, 4), strides=[2], pads=[1, 2]),
+    Node("MaxPool", IMAGE, kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1),
+    Node("AveragePool", IMAGE, kernel_shape=[2, 3], pads=[1, 0, 0, 2]),
+    Node("LayerNormalization", IMAGE, (6,), (6,)),
+    Node("LRN", IMAGE, size=2),
+    Node("Resize", IMAGE, None, array([1, 1, 1.5, 0.7]), mode="cubic"),
+    Node("GridSample", IMAGE, (2, 3, 3, 2)),
+    Node("RoiAlign", IMAGE, (2, 4), ints(1, 0), sampling_ratio=2),
+    Node("GRU", (4, 2, 3), (1, 6, 3), (1, 6, 2), (1, 12), hidden_size=2),
+    Node("Attention", IMAGE, (2, 2, 7, 6), (2, 2, 7, 3), (5, 7), is_causal=1, opset=23),
+    Node("STFT", (1, 12, 1), array(2, np.int64), (4,)),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("node", SMOOTH, ids=repr)
+def test_halves_are_rounded_once(node, dtype):
+    halves = [x.astype(dtype) for x in node.arguments()]
+    with fs.eager():
+        (y,) = fs.onnx.load(node.model(dtype))(*halves)
+    (expected,) = run(node, *[x.astype(np.float32) for x in halves])
+    assert y.dtype == dtype and y.tobytes() == expected.astype(dtype).tobytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("node", SMOOTH, ids=repr)
+def test_gradients_are_those_of_finite_differences(node):
+    model = fs.onnx.load(node.model(np.float64))
+    point, direction = ([x.astype(np.float64) for x in node.arguments(seed)] for seed in (0, 1))
+
+    def loss(arguments):
+        return np.sin(model(*arguments)[0]).sum()
+
+    slope = sum(np.vdot(gradient, step) for gradient, step in zip(fs.grad(loss)(point), direction))
+    with fs.eager():
+        ahead, behind = (loss([x + h * step for x, step in zip(point, direction)]) for h in (1e-6, -1e-6))
+    assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("node", SMOOTH, ids=repr)
+def test_triton_agrees(node):
+    pytest.importorskip("triton")
+    (y,) = fs.onnx.load(node.model(), target="triton-interpreter")(*node.arguments())
+    np.testing.assert_allclose(y, run(node)[0], rtol=1e-4, atol=2e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    "node, words",
+    [
+        (Node("Conv", IMAGE, (2, 3, 3, 3)), "does not match its channels"),
+        (Node("Conv", IMAGE, (2, 4, 3, 3), kernel_shape=[2, 2]), "kernel_shape"),
+        (Node("Conv", IMAGE, (2, 4, 3, 3), strides=[0, 1]), "`strides` must be 2 integers of at least 1"),
+        (Node("Conv", IMAGE, (2, 4, 3, 3), auto_pad="SAME"), "auto_pad 'SAME'"),
+        (Node("Conv", IMAGE, (2, 4, 7, 3)), "spatial sizes of at least"),
+        (Node("Conv", IMAGE, (2, 4, 3, 3), (1,)), "bias"),
+        (Node("MaxPool", IMAGE, kernel_shape=[2]), "does not suit"),
+        (Node("MaxPool", IMAGE, kernel_shape=[2, 0]), "`kernel_shape` must be"),
+        (
+            Node(
+                "AveragePool",
+                IMAGE,
+                kernel_shape=[2, 2],
+                strides=[2, 2],
+                dilations=[2, 2],
+                ceil_mode=1,
+                count_include_pad=1,
+            ),
+            "implementations disagree",
+        ),
+        (Node("MaxUnpool", (1, 1, 2), ints(0, -1).reshape(1, 1, 2), kernel_shape=[2]), "negative index -1"),
+        (Node("Resize", IMAGE), "Exactly one of"),
+        (Node("Resize", IMAGE, None, array([1, 1, 2, 2]), mode="area"), "mode 'area'"),
+        (Node("RNN", (3, 1, 2), (1, 4, 2), (1, 4, 4), None, array([4], np.int32)), "sequence length 4"),
+        (Node("RNN", (3, 1, 2), (1, 4, 2), (1, 4, 4), direction="bidirectional"), "do not suit"),
+        (Node("NegativeLogLikelihoodLoss", (2, 3), ints(0, -1)), "label -1"),
+        (Node("Attention", IMAGE, (2, 3, 5, 6), (2, 3, 5, 6), opset=23), "cannot share"),
+        (Node("DFT", (1, 4, 2), onesided=1), "no one-sided transform"),
+    ],
+    ids=repr,
+)
+def test_a_bad_node_is_named(node, words):
+    with pytest.raises(fs.Error, match=f"{node.op} node.*{words}"):
+        run(node)

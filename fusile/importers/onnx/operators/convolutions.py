@@ -20,13 +20,17 @@ from fusile.nn.paths import is_float
 from fusile.nn.windows import spans
 
 
-def _require_weight(x: Array, w: Array, kernel_shape: Ints, group: int, *, is_transposed: bool = False) -> None:
+def _require_weight(
+    x: Array, w: Array, bias: Array | None, kernel_shape: Ints, group: int, *, is_transposed: bool = False
+) -> None:
     if x.ndim != w.ndim or x.ndim < 3:
         cause = "needs as many axes, and at least 3"
     elif group < 1 or w.shape[0] % group or x.shape[1] != (w.shape[0] if is_transposed else w.shape[1] * group):
         cause = f"does not match its channels with group={group}"
     elif kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         cause = f"does not have the kernel_shape {list(kernel_shape)}"
+    elif bias is not None and bias.shape != (w.shape[1] * group if is_transposed else w.shape[0],):
+        cause = f"does not match the bias of shape {bias.shape}"
     else:
         return
     raise bad_value(f"For an input of shape {x.shape}, the weight of shape {w.shape} {cause}.")
@@ -45,7 +49,7 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    _require_weight(x, w, kernel_shape, group)
+    _require_weight(x, w, bias, kernel_shape, group)
     dtype, window = x.dtype, window_over(x, w.shape[2:], strides, dilations, pads, auto_pad)
     window.require_fit("The convolution", x)
     if is_float(x):
@@ -97,7 +101,7 @@ def conv_transpose(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    _require_weight(x, w, kernel_shape, group, is_transposed=True)
+    _require_weight(x, w, bias, kernel_shape, group, is_transposed=True)
     rank, window = x.ndim - 2, explicit_window(w.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
     extra = entries("output_padding", output_padding, rank, 0)
     tails = [span + more for span, more in zip(spans(window.size, window.dilation), extra)]
@@ -128,7 +132,7 @@ def deformable_conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    _require_weight(x, w, kernel_shape, group)
+    _require_weight(x, w, bias, kernel_shape, group)
     (batch, channels, *spatial), window = x.shape, explicit_window(w.shape[2:], strides, dilations, pads)
     rank, taps, images = len(spatial), math.prod(window.size), batch * offset_group
     reach = spans(window.size, window.dilation)

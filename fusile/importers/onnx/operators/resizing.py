@@ -147,9 +147,7 @@ def resize(
     regions = np.reshape(roi, (2, -1)).T if is_cropped else [None] * len(axes)
 
     y = x if mode == "nearest" else widened(x)[0]
-    changes = zip(_changes(x, axes, scales or (), sizes or (), keep_aspect_ratio_policy), regions)
-    # The last axis goes first, since its pixels are the dearest to gather, and enlarging the others makes more of them.
-    for change, region in sorted(changes, key=lambda pair: -pair[0].axis):
+    for change, region in zip(_changes(x, axes, scales or (), sizes or (), keep_aspect_ratio_policy), regions):
         # To ask whether a spatial size changes would tie a program with symbolic sizes to the answer.
         if not is_cropped and (scales or change.axis < 2) and (change.scale == 1) & (change.new == change.old):
             continue

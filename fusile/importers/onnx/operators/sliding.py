@@ -25,7 +25,7 @@ def explicit_window(size: Sequence[int], strides: Ints, dilations: Ints, pads: I
     rank = len(size)
     sides = entries("pads", pads, 2 * rank, 0)
     stride, dilation = entries("strides", strides, rank, 1), entries("dilations", dilations, rank, 1)
-    return Window(tuple(size), stride, dilation, tuple(zip(sides[:rank], sides[rank:])))
+    return Window(entries("kernel_shape", size, rank, 1), stride, dilation, tuple(zip(sides[:rank], sides[rank:])))
 
 
 def is_same(auto_pad: str) -> bool:
