@@ -179,5 +179,5 @@ def columns_to_image(
         )
     leading = x.shape[0], x.shape[1] // taps
     image = np.zeros((*leading, pixels + 1), x.dtype)
-    np.add.at(image, (slice(None), slice(None), targets), x.reshape(*leading, *targets.shape))
+    np.add.at(image, np.s_[:, :, targets], x.reshape(*leading, *targets.shape))  # type: ignore[arg-type]
     return image[..., :pixels].reshape(*leading, *image_shape)

@@ -39,7 +39,7 @@ _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False,
 class _Pass(NamedTuple):
     """What a step needs of its direction."""
 
-    index: int
+    direction: int
     recurrence: Array
     bias: Array
     activations: Sequence[Activation]
@@ -192,7 +192,7 @@ def lstm(
         parts = np.split(projected + h @ own.recurrence + own.bias, 4, axis=1)
 
         def gate(which: int, seen: Array) -> Array:
-            peeped = 0 if peepholes is None else peepholes[own.index].reshape(3, -1)[which] * seen
+            peeped = 0 if peepholes is None else peepholes[own.direction].reshape(3, -1)[which] * seen
             return own.gate(0, parts[which] + peeped)
 
         admit = gate(0, cell)

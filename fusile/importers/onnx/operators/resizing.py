@@ -144,7 +144,7 @@ def resize(
     is_cropped = transformation == "tf_crop_and_resize"
     if is_cropped and (roi is None or roi.shape != (2 * len(axes),)):
         raise bad_value(f"To crop, `roi` must have a start and an end for each of the {len(axes)} axes.")
-    regions = np.reshape(roi, (2, -1)).T if is_cropped else [None] * len(axes)
+    regions = roi.reshape(2, -1).T if is_cropped and roi is not None else [None] * len(axes)
 
     y = x if mode == "nearest" else widened(x)[0]
     for change, region in zip(_changes(x, axes, scales or (), sizes or (), keep_aspect_ratio_policy), regions):

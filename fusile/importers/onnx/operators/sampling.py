@@ -144,17 +144,18 @@ def roi_align(
     down, across = (sampling_ratio or np.nan_to_num(count).max(initial=0).astype(np.int64) for count in counts)
 
     def take_in(turn: Any, total: Array) -> Array:
-        places, is_inside, is_wanted = [], True, True
+        places, inside, wanted = [], [], []
         for axis, (sample, cells) in enumerate(zip(divmod(turn, across), np.indices(bins, x.dtype, sparse=True))):
             share = (np.asarray(sample).astype(x.dtype) + 0.5) * sizes[axis] / np.maximum(counts[axis], 1)
             places.append(starts[axis] + cells * sizes[axis] + share)
-            is_inside = is_inside & (places[axis] >= -1) & (places[axis] <= x.shape[2 + axis])
-            is_wanted = is_wanted & (sample < counts[axis])
+            inside.append((places[axis] >= -1) & (places[axis] <= x.shape[2 + axis]))
+            wanted.append(sample < counts[axis])
         places = [np.clip(place, 0, length - 1) for place, length in zip(places, x.shape[2:])]
         # As in ONNX Runtime, the maximum is that of the weighted pixels, and not of their sums.
         combine = np.add if mode == "avg" else np.maximum
         value = functools.reduce(combine, _terms(x, images, places, "linear", "border", 0))
-        return np.where(is_wanted[:, None], combine(total, np.where(is_inside[:, None], value, 0)), total)
+        is_inside, is_wanted = ((rows & columns)[:, None] for rows, columns in (inside, wanted))
+        return np.where(is_wanted, combine(total, np.where(is_inside, value, 0)), total)
 
     start = np.full((rois.shape[0], x.shape[1], *bins), 0 if mode == "avg" else -np.inf, x.dtype)
     total, samples = fs.fori_loop(0, down * across, take_in, start), (counts[0] * counts[1])[:, None]
