@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import functools
 import numbers
 import re
 import reprlib
@@ -125,7 +124,6 @@ def refuse_foreign(options: Mapping[str, Any], origin: object) -> None:
 _MISFIT: Any = object()
 
 
-@functools.cache
 def _kinds(config: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(config, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(config)}
@@ -151,7 +149,8 @@ def _checked(value: Any, kind: Any) -> Any:
         items = tuple(_checked(item, parts[0]) for item in value) if isinstance(value, list | tuple) else (_MISFIT,)
         return _MISFIT if any(item is _MISFIT for item in items) else items
     if kind in (int, float):
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e300:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and abs(value) < 1e300):
             return _MISFIT
         return kind(value) if kind is float or value % 1 == 0 else _MISFIT
     if kind is bool and isinstance(value, np.bool_):

@@ -124,7 +124,8 @@ class LlamaConfig(Config):
     def _to_options(self) -> dict[str, Any]:
         """With the older spelling of the rotary options, since transformers 4 passes over the newer in silence."""
         options = super()._to_options() | {"num_key_value_heads": self.kv_heads, "head_dim": self.head_width}
-        rope = options.pop("rope_parameters")._to_options()
+        del options["rope_parameters"]
+        rope = self.rope_parameters._to_options()
         scaling = {name: value for name, value in rope.items() if value != getattr(RopeConfig, name)}
         scaling.pop("rope_theta", None)
         options |= {"rope_theta": rope["rope_theta"], "rope_scaling": scaling or None}
