@@ -103,12 +103,12 @@ def _published(run: Run) -> Iterator[_Table | str]:
 def _starts(run: Run) -> Iterator[_Table]:
     rows = [
         [name.partition("/")[2], _duration(found.cold_seconds), _duration(found.warm_seconds)]
-        + [f"{found.weight_bytes / _MIB:.0f} MiB"]
+        + [f"{size / _MIB:.0f} MiB" for size in (found.weight_bytes, found.import_bytes)]
         + [f"{peak / _MIB:.0f} MiB, {peak / found.weight_bytes:.2f}×" for peak in (found.cold_bytes, found.warm_bytes)]
         for name, found in run.starts.items()
     ]
     if rows:
-        yield (["first token", "empty cache", "warm cache", "weights", "peak, empty cache", "peak, warm cache"], rows)
+        yield (["first token", "empty cache", "warm cache", "weights", "the import", "peak, empty", "peak, warm"], rows)
 
 
 def _cells(row: Row, run: Run) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import subprocess
 import sys
@@ -21,6 +22,8 @@ class Start(NamedTuple):
     """The peak of the whole process's resident memory."""
     warm_bytes: int
     weight_bytes: int
+    import_bytes: int
+    """What a process takes that only imports fusile."""
 
 
 def measure(name: str, rounds: int) -> Start:
@@ -29,7 +32,12 @@ def measure(name: str, rounds: int) -> Start:
     with tempfile.TemporaryDirectory(prefix="fusile-bench-") as cache:
         (cold_seconds, cold_bytes), *warm = (_generate(name, cache) for _ in range(1 + rounds))
     warm_seconds, warm_bytes = min(warm)
-    return Start(cold_seconds, warm_seconds, cold_bytes, warm_bytes, weights)
+    return Start(cold_seconds, warm_seconds, cold_bytes, warm_bytes, weights, _import_bytes())
+
+
+def _import_bytes() -> int:
+    code = "import fusile; print(open('/proc/self/statm').read().split()[1])"
+    return int(subprocess.check_output([sys.executable, "-c", code])) * mmap.PAGESIZE
 
 
 def _generate(name: str, cache: str) -> tuple[float, int]:
