@@ -29,8 +29,6 @@ from fusile.dialects.types import FLOAT16, INT64
 from fusile.passes.target import CACHE_LINE
 from fusile.passes.tiling.periods import advance, decoding_turn
 
-_AHEAD = 2048
-"""Bytes by which prefetches lead the loads."""
 _FEWEST_SCALES = 4
 """In a turn, for them to be computed as a vector."""
 _LANE = "_lane"
@@ -87,14 +85,14 @@ class Decoder:
                 scope.values[scale] = Block((), {(): made[key]})
             yield steps[0] // tile.lanes, self._compute(self._result, tables, scope, steps, made)
 
-    def prefetch(self, column: Val, step: Val, ahead: int = _AHEAD) -> None:
+    def prefetch(self, column: Val, step: Val) -> None:
         """A turn's share of each array that changes along the inner axis."""
         scope = self._scope(column, step)
         for op in {op.operands[0]: op for op in self._tile.loads(RIGHT) if not self._is_gathered(op)}.values():
             memory = _memory(op, scope)
             length = advance(memory.offset, self._tile.k.name, self.turn)
             for start in range(0, length, CACHE_LINE // memory.dtype.itemsize):
-                access.prefetch(memory.address(self._position(op, scope, 0), start + ahead // memory.dtype.itemsize))
+                access.prefetch(memory.address(self._position(op, scope, 0), start))
 
     def _earliest_with_same_load(self) -> Callable[[Steps], int]:
         offsets = [op.attributes["offset"] for op in self._tile.loads(RIGHT)]
@@ -173,8 +171,8 @@ class Decoder:
         if op.name in ("add", "subtract") and op.type.dtype == self._tile.dtype:
             first = self._producers.get(op.operands[0])
             if first is not None and first.name == "multiply" and first.result not in self._scales:
-                factors = (scope.values[x].at({}) for x in first.operands)
-                return self._emit.fma(*factors, operands[1] if op.name == "add" else -operands[1])
+                x, y = (scope.values[factor].at({}) for factor in first.operands)
+                return self._emit.fma(x, y, operands[1] if op.name == "add" else -operands[1])
         return widening.apply(op, operands)
 
     def _scope(self, column: Val, step: Val) -> Scope:
@@ -235,7 +233,7 @@ def pack_decoded(tile: Tile, decoder: Decoder, panels: Val, width: int) -> None:
     scratch = tile.memory("decoded", lanes * pitch)
 
     def decode(column: Val, place: Val, step: Val) -> None:
-        decoder.prefetch(column + lanes, step, 0)
+        decoder.prefetch(column + lanes, step)
         for number, vector in decoder.vectors(column, step):
             emit.store(tile.at(place, step, number * lanes), vector)
 

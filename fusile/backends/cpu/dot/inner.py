@@ -19,6 +19,8 @@ from fusile.backends.cpu.indices import Lanes, Position, smaller
 from fusile.passes.tiling.cpu.contraction import inner_product_tile, most_decoded_rows
 
 _SUMS_IN_FLIGHT = 4
+_AHEAD = 4096
+"""Elements of a decoded operand by which prefetches lead, rounded up to whole columns."""
 
 
 class InnerProducts:
@@ -27,8 +29,8 @@ class InnerProducts:
         self._decoder = decoder_for(tile)
         self._height, self._width = inner_product_tile(tile.emit.target, tile.dtype, tile.m.extent)
         if self._decoder:
-            self._height = min(tile.m.most, most_decoded_rows(tile.emit.target))
-            self._width = 2 if 2 * self._height <= most_decoded_rows(tile.emit.target) else 1
+            # One column is one stream through memory, which the hardware follows better than two that are adjacent.
+            self._height, self._width = min(tile.m.most, most_decoded_rows(tile.emit.target)), 1
         self._strips = -(-tile.m.most // self._height)
         self._pitch = (-(-tile.k.block // tile.lanes) | 1) * tile.lanes
         self._rows = tile.memory("rows", self._strips * self._height * self._pitch)
@@ -71,7 +73,7 @@ class InnerProducts:
         def left(step: Val, number: int) -> Val:
             return self._emit.load(tile.at(rows, step * lanes, number * self._pitch), tile.dtype, lanes)
 
-        sums = self._decoded_sums(self._decoder, left, columns) if self._decoder else self._plain_sums(left, columns)
+        sums = self._decoded_sums(self._decoder, left, column) if self._decoder else self._plain_sums(left, columns)
         corner = tile.at(self._sums, row * tile.pitch + column)
         totals = [registers.totals(sums[start : start + width]) for start in range(0, len(sums), width)]
         tile.keep([tile.at(corner, number * tile.pitch) for number in range(self._height)], totals)
@@ -93,20 +95,16 @@ class InnerProducts:
             rest > 0, lambda: registers.multiply_add(sums, width, last, left, right(ragged or rest)), lambda: sums, sums
         )
 
-    def _decoded_sums(self, decoder: Decoder, left: registers.Factor, columns: list[Val]) -> list[Val]:
-        """A small tile has several sets of sums, which take the vectors in turn, so that none waits for its last."""
-        tile, emit, count = self._tile, self._emit, self._height * self._width
-        vectors = decoder.turn // tile.lanes
-
-        def add(sums: list[Val], step: Val, right: list[Val]) -> list[Val]:
-            return registers.multiply_add(sums, self._width, step, left, lambda _, number: right[number])
+    def _decoded_sums(self, decoder: Decoder, left: registers.Factor, column: Val) -> list[Val]:
+        """A few rows have several sets of sums, which take the vectors in turn, so that none waits for its last."""
+        tile, emit, count = self._tile, self._emit, self._height
+        vectors, ahead = decoder.turn // tile.lanes, -(-_AHEAD // tile.k.most)
 
         def turn(step: Val, *sums: Val) -> list[Val]:
-            for column in columns:
-                decoder.prefetch(column, step * tile.lanes)
+            decoder.prefetch(column + ahead, step * tile.lanes)
             now = list(sums)
-            for made in zip(*(decoder.vectors(column, step * tile.lanes) for column in columns)):
-                now = now[count:] + add(now[:count], step + made[0][0], [vector for _, vector in made])
+            for number, vector in decoder.vectors(column, step * tile.lanes):
+                now = now[count:] + [emit.fma(left(step + number, row), vector, now[row]) for row in range(count)]
             return now
 
         steps = tile.k.length // tile.lanes if isinstance(tile.k.length, int) else tile.k.length / tile.lanes
