@@ -83,8 +83,8 @@ def check(case, target="cpu"):
         _compare(model(*map(_value, inputs)), list(map(_value, outputs)), case)
 
 
-def _inverse_transform(x):
-    y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
+def _inverse_transform(x, axis=1):
+    y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=int(axis))
     return np.stack([y.real, y.imag], axis=-1)
 
 
