@@ -183,19 +183,38 @@ def test_a_sparse_initializer():
     check(proto, [X])
 
 
+def test_the_attention_that_pytorch_exports_is_one_kernel(target):
+    text = """g (float[B, T, 8] q, float[B, T, 8] v, float[T, T] mask) => (float[B, T, 8] y) <float[1] zero = {0}> {
+        k = Transpose<perm = [0, 2, 1]>(q)  s = MatMul(q, k)  m = Add(s, mask)
+        p = Softmax(m)  is_nan = IsNaN(p)  safe = Where(is_nan, zero, p)  y = MatMul(safe, v) }"""
+    mask = np.zeros((40, 40), np.float32)
+    mask[1], mask[2, 3], mask[3, 35], mask[4, :33] = -np.inf, np.nan, np.inf, -np.inf
+    q, v = floats(2, 40, 8), floats(2, 40, 8, seed=1)
+    with np.errstate(invalid="ignore"):
+        expected = np.nan_to_num(fs.nn.softmax(q @ q.mT + mask)) @ v
+    model = pickle.loads(pickle.dumps(fs.onnx.load(parsed(text), target=target)))
+    assert_equal(model(q, v, mask), [expected])
+    assert "found attention" in model.compile().explain()
+    assert np.isfinite(fs.grad(lambda v: model(q, v, mask)[0].sum())(v)).all()
+
+
 @pytest.mark.pretrained
-@pytest.mark.parametrize("file, error", [("model.onnx", 2e-5), ("model_quantized.onnx", 0.3)])
-def test_minilm_matches_onnx_runtime(file, error, programs):
-    """Quantised, a difference in the last bit can round an activation to the next of its 256 steps."""
+@pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
+def test_minilm_matches_onnx_runtime(file, programs):
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
-    model, session = fs.onnx.load(path), onnxruntime.InferenceSession(path)
+    paths = [hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}") for name in (file, "model.onnx")]
+    model, sessions = fs.onnx.load(paths[0]), list(map(onnxruntime.InferenceSession, paths))
     for shape in [(1, 1), (1, 9), (3, 40)]:
         tokens = np.random.default_rng(0).integers(1000, 30000, shape)
         mask = (np.arange(shape[1]) < shape[1] - 5 * np.arange(shape[0])[:, None]).astype(np.int64)
         inputs = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
-        (actual,), (expected,) = model(**inputs), session.run(None, inputs)
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=error, strict=True)
+        (actual,), (expected, exact) = model(**inputs), (session.run(None, inputs)[0] for session in sessions)
+        if file == "model.onnx":
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5, strict=True)
+        else:
+            # A last bit can round an activation to another of its 256 steps, so ONNX Runtime's own optimisation levels
+            # disagree too. What counts is to lose no more than it does against the float model.
+            assert np.linalg.norm(actual - exact) < 1.25 * np.linalg.norm(expected - exact)
     assert len(programs) == 1 and "found attention" in programs[0].explain()

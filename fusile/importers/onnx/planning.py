@@ -50,7 +50,7 @@ def _is_setting(array: np.ndarray) -> bool:
     """Whether the compiler gains by knowing it, as it does an exponent or an index."""
     if not is_compiled(array.dtype) and not is_narrow(array.dtype):
         return True  # It is refused where a node reads it, by that node's name.
-    return array.ndim == 0 if is_float(array.dtype) else array.size <= _FEW_INTEGERS
+    return array.size == 1 if is_float(array.dtype) else array.size <= _FEW_INTEGERS
 
 
 def _with_bodies(node: Node, change: Callable[..., Graph], *others: Any) -> Node:

@@ -21,7 +21,9 @@ class Operator:
     """By position, the names of the inputs that arrive as Python values."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return find, (self.domain, self.name, self.since)
+        """One that is registered goes by name, as its function may be a closure."""
+        key = self.domain, self.name, self.since
+        return (find, key) if find(*key) is self else (Operator, (*key, self.function, self.signature, self.known))
 
 
 OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}

@@ -130,7 +130,9 @@ class Reader:
         if op.name in SEEN_THROUGH:
             return self._reindexed(op, axes)
         if op.definition.role is Role.MAP and (is_scored or self._is_cheap(op)):
-            return t.op(op.name, *[self.read(x, axes) for x in op.operands], **op.attributes)
+            # A row's sum or maximum gets its axes from the scores, so those are read first.
+            read = {x: self.read(x, axes) for x in sorted(op.operands, key=self._is_of_rows)}
+            return t.op(op.name, *[read[x] for x in op.operands], **op.attributes)
         if not is_scored:
             return None
         if op.name == "reduce":
@@ -146,6 +148,9 @@ class Reader:
         x, y = (self.read(x, tuple(letters[letter] for letter in part)) for x, part in zip(op.operands, parts))
         over = frozenset(label for letter in letters if letter not in result for label in letters[letter])
         return t.contract(*((y, x) if y.is_scored else (x, y)), over)
+
+    def _is_of_rows(self, value: ir.Value) -> bool:
+        return value in self._scored and self._producers[value].name == "broadcast"
 
     def _reindexed(self, op: Op, axes: Axes) -> Term | None:
         (x,), shape = op.operands, type_of(op.operands[0]).shape
