@@ -9,8 +9,7 @@ import os
 import zlib
 from collections.abc import Iterator
 
-from fusile.nn.errors import bad_type, bad_value
-from fusile.nn.tensor_files import FileError, MissingFile
+from fusile.nn.errors import bad_type, bad_value, file_error
 
 Path = str | os.PathLike[str]
 
@@ -32,8 +31,7 @@ def _open(path: Path) -> io.BufferedReader:
     try:
         return open(os.path.expanduser(path), "rb")
     except OSError as error:
-        kind = MissingFile if isinstance(error, FileNotFoundError) else FileError
-        raise kind(f"Cannot read {path}: {error.strerror}.") from None
+        raise file_error(f"read {path}", error) from None
 
 
 @contextlib.contextmanager

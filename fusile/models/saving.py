@@ -15,9 +15,9 @@ from fusile.models.loading import FAMILIES
 from fusile.models.mapping import WHOLE
 from fusile.models.sources import source_of
 from fusile.models.weights import Weights
-from fusile.nn.errors import BadValue, bad_type, bad_value
+from fusile.nn.errors import BadValue, FileError, bad_type, bad_value
 from fusile.nn.paths import walk
-from fusile.nn.tensor_files import FileError, Location, replacing, write
+from fusile.nn.tensor_files import Location, replacing, write
 
 _TEXT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json")
 _OTHER_WAY = "write it with fs.nn.save, and read it with fs.nn.load into a model that is built the same way."

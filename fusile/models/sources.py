@@ -13,27 +13,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fusile as fs
-from fusile.nn.errors import bad_type, bad_value
-from fusile.nn.tensor_files import FileError, Location, MissingFile
+from fusile.nn.errors import FileError, MissingFile, bad_type, bad_value, file_error, optional
+from fusile.nn.tensor_files import Location
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-class MissingPackage(fs.Error, ImportError):
-    """An optional package is not installed."""
-
-
 class Unreachable(fs.Error, ConnectionError):
     """The hub does not answer."""
-
-
-def optional(module: str, purpose: str) -> Any:
-    """A module of the extra `models`. `purpose` starts the error's sentence: "Downloading a model"."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        cause = f"{purpose} needs the package {module.partition('.')[0]} ({error})."
-        raise MissingPackage(f"{cause}\nFix: pip install 'fusile[models]'") from None
 
 
 def source_of(name_or_folder: Location, revision: str | None = None) -> Source:
@@ -117,7 +104,7 @@ class HubSource(Source):
     def __init__(self, name: str, revision: str | None) -> None:
         super().__init__(name)
         self.revision = revision
-        self._hub = optional("huggingface_hub", f"{name} is not a folder, and downloading it")
+        self._hub = optional("huggingface_hub", f"{name} is not a folder, and downloading it", extra="models")
         self._errors = importlib.import_module("huggingface_hub.errors")
         self._commit: str | None = None
         self._outage: Unreachable | None = None
@@ -201,7 +188,7 @@ def read_json(path: Path) -> dict[str, Any]:
             raise OSError("it is not a regular file")
         value = json.loads(path.read_bytes())
     except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise file_error(f"read {path}", error) from None
     except (ValueError, RecursionError) as error:
         raise bad_value(f"{path} is not valid JSON: {error}.", "correct it, or download it again.") from None
     if not isinstance(value, dict):

@@ -7,10 +7,10 @@ from typing import Any
 
 from fusile.models.gguf.files import read_gguf
 from fusile.models.gguf.locating import gguf_path
-from fusile.models.sources import optional, source_of
+from fusile.models.sources import source_of
 from fusile.nn.checks import whole
-from fusile.nn.errors import bad_type, bad_value
-from fusile.nn.tensor_files import FileError, Location
+from fusile.nn.errors import FileError, bad_type, bad_value, optional
+from fusile.nn.tensor_files import Location
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -19,7 +19,7 @@ def load_tokenizer(
     name_or_folder: Location, *, revision: str | None = None, gguf_file: Location | None = None
 ) -> Tokenizer:
     """That of the model which `from_pretrained` gives for these arguments, from tokenizer.json or a GGUF file."""
-    tokenizers = optional("tokenizers", "A tokenizer")
+    tokenizers = optional("tokenizers", "A tokenizer", extra="models")
     if gguf := gguf_path(name_or_folder, revision, gguf_file):
         file = read_gguf(gguf)
         from fusile.models.gguf.vocabulary import tokenizer_of  # It needs both optional packages.

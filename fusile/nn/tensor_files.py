@@ -15,8 +15,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-import fusile as fs
-from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.errors import bad_type, bad_value, file_error
 
 VERSION = 1
 VERSION_KEY = "fusile.checkpoint_version"
@@ -33,27 +32,10 @@ _READ_AS = {stored: np.dtype(name) for name, stored in _STORED_AS.items()}
 Location = str | os.PathLike[str]
 
 
-class FileError(fs.Error, OSError):
-    """A checkpoint cannot be read or written."""
-
-
-class MissingFile(FileError, FileNotFoundError):
-    """A checkpoint, or the folder for one, does not exist."""
-
-
-class ExistingFile(FileError, FileExistsError):
-    """A new run would overwrite a checkpoint."""
-
-
 def _location(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise bad_type(f"The path of a checkpoint must be a string or a Path, but is a {type(path).__name__}.")
     return Path(os.path.realpath(os.path.expanduser(path)))
-
-
-def _file_error(action: str, path: Location, error: Exception) -> FileError:
-    kind = MissingFile if isinstance(error, FileNotFoundError) else FileError
-    return kind(f"Cannot {action} the checkpoint {path}: {getattr(error, 'strerror', None) or error}.")
 
 
 @contextlib.contextmanager
@@ -68,7 +50,7 @@ def opened(path: Location) -> Iterator[tuple[Any, dict[str, str]]]:
         except safetensors.SafetensorError as error:
             raise bad_value(f"{path} {_diagnosis(start, location.stat().st_size, error)}") from None
     except OSError as error:
-        raise _file_error("read", path, error) from None
+        raise file_error(f"read the checkpoint {path}", error) from None
     with file:
         metadata = dict(file.metadata() or {})
         if (version := metadata.pop(VERSION_KEY, str(VERSION))) != str(VERSION):
@@ -131,7 +113,7 @@ def write(path: Location, arrays: Mapping[str, Any], metadata: Mapping[str, str]
         with replacing(_location(path)) as temporary:
             safetensors.numpy.save_file(tensors, temporary, {**metadata, VERSION_KEY: str(VERSION)})
     except (OSError, safetensors.SafetensorError) as error:
-        raise _file_error("write", path, error) from None
+        raise file_error(f"write the checkpoint {path}", error) from None
 
 
 def _stored(name: str, value: Any) -> np.ndarray:

@@ -28,13 +28,5 @@ class BadIndex(fs.Error, IndexError):
     """An index or an axis is out of range."""
 
 
-class MissingFile(fs.Error, FileNotFoundError):
-    """A model's file, or that of its external data, is not there."""
-
-
-class MissingPackage(fs.Error, ImportError):
-    """The `onnx` package is not installed."""
-
-
 def invalid(cause: str) -> BadValue:
     return bad_value(f"The ONNX model is not valid: {cause}.", "download or export it again.")

@@ -7,19 +7,15 @@ import os
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from fusile.importers.onnx.errors import MissingFile, MissingPackage, invalid
-from fusile.nn.errors import BadValue, bad_type, bad_value
+from fusile.importers.onnx.errors import invalid
+from fusile.nn.errors import BadValue, MissingFile, bad_type, bad_value, file_error, optional
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(source: Any) -> tuple[Any, ExternalData]:
     """The `ModelProto` of a path, of bytes or of itself, and where its external data is."""
-    try:
-        import onnx
-    except ImportError as error:
-        raise MissingPackage('Reading ONNX needs the onnx package.\nFix: pip install "fusile[onnx]".') from error
-
+    onnx = optional("onnx", "Reading ONNX", extra="onnx")
     if isinstance(source, onnx.ModelProto):
         return source, ExternalData(None)
     if isinstance(source, bytes):
@@ -34,7 +30,7 @@ def read_model(source: Any) -> tuple[Any, ExternalData]:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise bad_value(f"{path} cannot be read: {error.strerror}.") from error
+        raise file_error(f"read {path}", error) from None
     return _parsed(data, str(path)), ExternalData(path)
 
 
@@ -115,4 +111,4 @@ def _mapped(path: Path) -> memoryview:
             is_empty = os.fstat(file.fileno()).st_size == 0
             return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
-        raise bad_value(f"{path} cannot be read: {error.strerror}.") from error
+        raise file_error(f"read {path}", error) from None

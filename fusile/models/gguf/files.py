@@ -12,11 +12,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fusile.models.sources import optional
-from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.errors import bad_type, bad_value, file_error, optional
 from fusile.nn.quantized.blocks import BLOCK_FORMATS
 from fusile.nn.quantized.matrix import QuantizedMatrix
-from fusile.nn.tensor_files import FileError, Location, MissingFile
+from fusile.nn.tensor_files import Location
 
 _START = struct.Struct("<4sI")
 _VERSIONS = (2, 3)
@@ -56,7 +55,7 @@ def read_gguf(path: Location) -> GGUFFile:
     if not isinstance(path, str | os.PathLike):
         raise bad_type(f"The path of a GGUF file must be a string or a Path, but is a {type(path).__name__}.")
     path = Path(path).expanduser()
-    optional("gguf", "Reading a GGUF file")
+    optional("gguf", "Reading a GGUF file", extra="models")
     from fusile.models.gguf.parsing import Reader
 
     try:
@@ -67,8 +66,7 @@ def read_gguf(path: Location) -> GGUFFile:
             cause = error.args[0] if isinstance(error, KeyError) else error
             raise bad_value(f"{path} is truncated or damaged: {cause}.", _AGAIN) from None
     except OSError as error:
-        kind = MissingFile if isinstance(error, FileNotFoundError) else FileError
-        raise kind(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise file_error(f"read {path}", error) from None
     return GGUFFile(path, reader.metadata(), {tensor.name: _tensor(tensor) for tensor in reader.tensors})
 
 

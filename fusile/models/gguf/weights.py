@@ -8,8 +8,8 @@ import numpy as np
 
 from fusile import nn
 from fusile.models.gguf.files import GGUFFile, GGUFTensor, as_matrix
-from fusile.models.sources import optional
 from fusile.models.weights import Weights
+from fusile.nn.errors import optional
 from fusile.nn.module import Array
 
 DIVISORS = "rope_freqs.weight"
@@ -21,7 +21,7 @@ class GGUFWeights(Weights):
 
     def __init__(self, file: GGUFFile, architecture: str, dtype: Any) -> None:
         super().__init__(file.tensors, file.path, dtype)
-        gguf = optional("gguf", "Reading a GGUF file")
+        gguf = optional("gguf", "Reading a GGUF file", extra="models")
         # A model that claims more blocks than this misses a tensor before it runs out of names.
         self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(file.tensors) // 4 + 1)
 

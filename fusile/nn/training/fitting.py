@@ -13,9 +13,8 @@ import numpy as np
 import fusile as fs
 from fusile.nn import checkpoints
 from fusile.nn.checks import whole
-from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.errors import ExistingFile, bad_type, bad_value
 from fusile.nn.paths import Model, parameters
-from fusile.nn.tensor_files import ExistingFile
 from fusile.nn.training import batches, resuming, steps
 from fusile.nn.training.batches import Arrays, Stream
 from fusile.nn.training.history import History

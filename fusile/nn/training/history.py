@@ -9,15 +9,11 @@ from typing import Any
 
 import numpy as np
 
-import fusile as fs
+from fusile.nn.errors import MissingExtra
 from fusile.nn.module import Array
 from fusile.nn.training.steps import TrainingState
 
 _ROWS_AT_EACH_END = 10
-
-
-class MissingExtra(fs.Error, ImportError):
-    """An optional dependency is not installed."""
 
 
 class History(Mapping[str, list[float]]):
