@@ -374,6 +374,19 @@ def test_a_zero_cotangent_wins_over_a_row_of_nan(by_ordinary_rules):
     assert_close(found, by_ordinary_rules(gradient, q, k, v), 2e-4)
 
 
+def test_rows_that_a_test_of_their_maximum_drops_beside_a_gate_of_zero(by_ordinary_rules):
+    def gated(q, k, v, gate):
+        s = q @ k.mT
+        return (np.where(np.isfinite(s.max(-1, keepdims=True)), softmax(s), 0) * gate) @ v
+
+    q, k, v = arguments_for(plain)
+    q[0, 0, 7], gate = np.nan, np.arange(T, dtype=np.float32)[:, None] % 2
+    assert_close(fs.jit(gated)(q, k, v, gate), with_numpy(gated, q, k, v, gate))
+    assert_stores_no_scores(fs.jit(gated).compile(q, k, v, gate))
+    gradient = fs.grad(lambda gate: gated(q, k, v, gate).sum())
+    assert_close(fs.jit(gradient)(gate), by_ordinary_rules(gradient, gate), 2e-4)
+
+
 def loss(q, k, v, bias=0, scale=0.3):
     return np.sin(softmax(np.where(distance(q, k) >= 0, q @ k.mT * scale + bias, -np.inf)) @ v).sum()
 

@@ -41,8 +41,8 @@ class _Weights(NamedTuple):
     gates: tuple[Term, ...]
     factor: Callable[[Term, Rewrite], Term]
     """Given the peak, and how to restate what the formula computes for a row."""
-    drops_rows: bool = False
-    """Whether a test of a row's own scores may make it zero. The sums of such a row may be NaN."""
+    row_tests: tuple[Term, ...] = ()
+    """Of a row's own scores. The weights of a row that fails one are zero, though its sums may be NaN."""
 
 
 def restate(t: Terms, product: Term, results: Sequence[Term], skips: bool) -> Softmax:
@@ -87,9 +87,8 @@ def restate(t: Terms, product: Term, results: Sequence[Term], skips: bool) -> So
             return t.cast(t.reduce("maximum", top, rows) if (rows := term.summed - keys) else top, term.dtype)
         if term is product or term in sums:
             own, of = (weighted, outer) if term is product else (total, sums[term])
-            factor = t.cast(of.factor(peak, rewrite), own.dtype)
-            scaled = t.op("multiply", own, factor)
-            return t.cast(t.op("where", t.op("equal", factor, 0), 0, scaled) if of.drops_rows else scaled, term.dtype)
+            own = _gated(t, own, list(map(rewrite, of.row_tests)))
+            return t.cast(t.op("multiply", own, t.cast(of.factor(peak, rewrite), own.dtype)), term.dtype)
         return None if term.is_scored else term
 
     rewrite = t.rewriter(substitute)
@@ -143,7 +142,8 @@ def _weights(t: Terms, term: Term, keys: Labels) -> _Weights:
         return t.op("where", kept, factor, 0)
 
     if not other.labels & keys:
-        return inner._replace(factor=scaled, drops_rows=inner.drops_rows or name == "where" and other.is_scored)
+        tests = (other,) if name == "where" and other.is_scored else ()
+        return inner._replace(factor=scaled, row_tests=inner.row_tests + tests)
     if name == "where":
         return inner._replace(gates=(*inner.gates, other), factor=scaled if _is_divided(rest) else inner.factor)
     if is_choice(other) and {x.value for x in other.operands[1:]} == {0, 1}:
