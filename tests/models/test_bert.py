@@ -101,9 +101,8 @@ def test_pooling(tmp_path):
     tiny.assert_close(model.embed(TOKENS), model.embed(TOKENS, np.ones_like(MASK)))
 
 
-@pytest.mark.parametrize(
-    "architecture", ["BertForMaskedLM", pytest.param("BertForSequenceClassification", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["BertForMaskedLM", "BertForSequenceClassification"])
 def test_gradients(architecture, tmp_path):
     reference = saved(tmp_path, architecture, num_hidden_layers=1)
     reference(*map(torch.tensor, (TOKENS, MASK, TYPES))).logits.sin().sum().backward()

@@ -44,7 +44,9 @@ def test_each_option_gives_transformers_logits(kind, options, tmp_path):
     tiny.assert_close(from_pretrained(tmp_path)(tokens), tiny.logits(reference, tokens))
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("gpt2", torch.float32), ("mistral", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [pytest.param("gpt2", torch.float32, marks=pytest.mark.slow), ("mistral", torch.bfloat16)]
+)
 def test_one_program_decodes_any_number_of_tokens(kind, dtype, tmp_path):
     reference, tokens = tiny.saved(tmp_path, kind, dtype=dtype), tiny.tokens()
     model = from_pretrained(tmp_path)
@@ -114,6 +116,7 @@ def test_a_padded_batch_decodes(pair):
     tiny.assert_close(found, model(tokens, mask, positions)[:, 6:])
 
 
+@pytest.mark.parametrize("pair", ["gpt2", pytest.param("qwen3", marks=pytest.mark.slow)], indirect=True)
 def test_one_program_takes_any_batch_and_length(pair):
     model, reference = pair
     program = fs.jit(model).compile(fs.Spec(("B", "T"), "int64"), fs.Spec(("B", "T"), "int64"))

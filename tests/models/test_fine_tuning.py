@@ -24,6 +24,7 @@ def kind(request):
     return request.param
 
 
+@pytest.mark.parametrize("kind", ["gpt2", pytest.param("qwen3", marks=pytest.mark.slow)])
 def test_gradients_are_pytorchs_and_a_tied_embedding_gets_their_sum(kind, tmp_path):
     reference, tokens = tiny.saved(tmp_path, kind, tie_word_embeddings=True, **ONE_LAYER[kind]), tiny.tokens()
     tokens[0, 2] = 3
@@ -35,13 +36,14 @@ def test_gradients_are_pytorchs_and_a_tied_embedding_gets_their_sum(kind, tmp_pa
         tiny.assert_close(found[name], gradient.T if ".c_" in name else gradient, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype", "precision"),
     [
         ("gpt2", torch.float32, None),
-        pytest.param("gpt2", torch.float16, None, marks=pytest.mark.slow),
-        pytest.param("qwen3", torch.bfloat16, None, marks=pytest.mark.slow),
-        pytest.param("qwen3", torch.float32, "bfloat16", marks=pytest.mark.slow),
+        ("gpt2", torch.float16, None),
+        ("qwen3", torch.bfloat16, None),
+        ("qwen3", torch.float32, "bfloat16"),
     ],
 )
 def test_fit_trains_a_copy_and_leaves_the_file(kind, dtype, precision, tmp_path):

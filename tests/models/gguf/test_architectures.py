@@ -67,6 +67,7 @@ def test_a_mix_of_types_runs_with_symbolic_sizes_and_under_grad(mixed, target):
     tiny.assert_close(found[name], reference.get_parameter(name).grad.numpy())
 
 
+@pytest.mark.slow
 def test_the_command_line_continues_a_prompt_from_the_file_alone(tmp_path, llama, capsys):
     words = ["<unk>", "<s>", "</s>", "▁", *map(chr, range(48, 111))]
     vocabulary = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": words}

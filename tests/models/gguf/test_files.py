@@ -64,7 +64,15 @@ def test_a_file_that_is_cut_anywhere_is_refused(small):
             read_gguf(small)
 
 
-@pytest.mark.parametrize("damage", [b"\xff" * 8, struct.pack("<Q", 2**62), b"\x00" * 8], ids=["ones", "huge", "zeros"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(b"\xff" * 8, marks=pytest.mark.slow),
+        struct.pack("<Q", 2**62),
+        pytest.param(b"\x00" * 8, marks=pytest.mark.slow),
+    ],
+    ids=["ones", "huge", "zeros"],
+)
 def test_damage_anywhere_is_an_error_of_ours_or_stays_within_the_file(small, damage):
     whole, refused = small.read_bytes(), 0
     for start in range(whole.index(b"last") + 36):
