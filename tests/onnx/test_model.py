@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import fusile as fs
+from fusile.importers.onnx import interpreter
 from tests.onnx.graphs import assert_equal, check, floats, loaded, parsed
 
 W, BIAS, X = floats(3, 4, seed=1), floats(3, seed=2), floats(5, 4)
@@ -218,3 +219,19 @@ def test_minilm_matches_onnx_runtime(file, programs):
             # disagree too. What counts is to lose no more than it does against the float model.
             assert np.linalg.norm(actual - exact) < 1.25 * np.linalg.norm(expected - exact)
     assert len(programs) == 1 and "found attention" in programs[0].explain()
+
+
+def test_a_size_with_no_name_is_a_symbol_too(monkeypatch):
+    traces, run = [], interpreter.run
+    monkeypatch.setattr(interpreter, "run", lambda *arguments: traces.append(1) or run(*arguments))
+    model = loaded("g (float[?, ?] x, float[?] b) => (float[?, ?] y) { y = Add(x, b) }")
+    for x in floats(2, 3), floats(5, 4), floats(7, 7):
+        assert_equal(model(x, x[0]), [x + x[0]])
+    assert len(traces) == 1
+
+
+def test_a_long_constant_mask_decides_a_shape():
+    text = """g (float[N, T] x) => (float[N, K] y, int64[1, K] places) <int64[1] zero = {0}> {
+        length = Shape <start = 1> (x)  kept = Slice(mask, zero, length)
+        y = Compress <axis = 1> (x, kept)  places = NonZero(kept) }"""
+    check(parsed(text, mask=floats(100) > 0), [floats(20, 90)])

@@ -65,7 +65,7 @@ class Interface:
         return {name: _checked(value, self.types[name], name) for name, value in given.items()}
 
     def axes(self, given: Mapping[str, Any]) -> tuple[tuple[tuple[int, str], ...], ...]:
-        """For each value, the axes that the model names, with their symbols.
+        """For each value, the axes that the model leaves open, with their symbols.
 
         Models reuse a name for sizes that may differ, so axes that differ in this call get symbols of their own.
         """
@@ -78,6 +78,8 @@ class Interface:
                     sizes = seen.setdefault(size, [])
                     sizes += [value.shape[axis]] * (value.shape[axis] not in sizes)
                     axes.append((axis, self.symbols[size] + "_" * sizes.index(value.shape[axis])))
+                elif size is None:
+                    axes.append((axis, self._unnamed(name, axis)))
             found.append(tuple(axes))
         return tuple(found)
 
@@ -85,15 +87,18 @@ class Interface:
         type_ = self.types[name]
         if type_.wrappers or type_.dtype is None or type_.shape is None:
             raise bad_type(f"The input {name!r} is a {type_}, which no Spec describes.", "pass example inputs.")
-        own = f"input{self.inputs.index(name)}_axis"
         sizes = [self.symbols[size] if isinstance(size, str) else size for size in type_.shape]
-        return fs.Spec([f"{own}{axis}" if size is None else size for axis, size in enumerate(sizes)], type_.dtype)
+        sizes = [self._unnamed(name, axis) if size is None else size for axis, size in enumerate(sizes)]
+        return fs.Spec(sizes, type_.dtype)
 
     def results(self, values: Sequence[Any]) -> list[Any]:
         return [_owned(value, type_, name) for value, (name, type_) in zip(values, self.outputs)]
 
     def described(self) -> str:
         return ", ".join(f"{name}: {self.types[name]}" for name in self.inputs[: self.required])
+
+    def _unnamed(self, name: str, axis: int) -> str:
+        return f"input{self.inputs.index(name)}_axis{axis}"
 
     def _misuse(self, cause: str) -> fs.Error:
         return bad_type(cause, f"pass these, in order or by name: {self.described() or 'it needs none'}.")

@@ -18,6 +18,8 @@ from fusile.importers.onnx.tensors import frozen, is_compiled, is_float
 _FEW_INTEGERS = 64
 """So few tend to be axes, sizes or indices."""
 _SMALL_BYTES = 1 << 16
+_SEARCHED = {"NonZero": 0, "Compress": 1, "Unique": 0}
+"""The position of the input whose elements decide the shape that each of these operators makes."""
 
 _Evaluate = Callable[[Node, dict[str, np.ndarray]], list[Any]]
 
@@ -37,12 +39,12 @@ def plan_of(graph: Graph, initializers: dict[str, np.ndarray], evaluate: _Evalua
 
 
 def known_inputs(nodes: Iterable[Node]) -> list[str]:
-    """The values that operators take as Python numbers."""
+    """The values that operators take as Python numbers, or search."""
     return [
         name
         for node in nodes
         for position, name in enumerate(node.inputs)
-        if isinstance(node.meaning, Operator) and position in node.meaning.known
+        if isinstance(node.meaning, Operator) and position in (*node.meaning.known, _SEARCHED.get(node.op_type))
     ]
 
 
