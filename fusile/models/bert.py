@@ -27,11 +27,13 @@ _LEAST_NORM = 1e-12
 class BertConfig(Labelled):
     """The options of a BERT. The defaults are those of BERT-base."""
 
-    # Google's first files describe a pooler that was never built. The last two are for sentence-transformers.
+    # Google's first files describe a pooler that was never built. The third line is for sentence-transformers.
+    # The last is left by TinyBERT's and ELECTRA's trainers, and a tensor's shape would show if it mattered.
     ignored = (
         *("directionality", "pooler_type", "pooler_fc_size", "pooler_num_fc_layers"),
         *("pooler_num_attention_heads", "pooler_size_per_head"),
         *("sbert_ce_default_activation_function", "sentence_transformers"),
+        *("cell", "structure", "pre_trained", "emb_size", "embedding_size"),
     )
     fixed = {"position_embedding_type": "absolute"}
 

@@ -33,6 +33,10 @@ _BOOKKEEPING = re.compile(
     r"""_.* | .*_token_ids? | unsloth_.* | transformers(_version|\.js_config)
     | architectures | model_type | name_or_path | (torch_)?dtype | tokenizer_class | prefix | finetuning_task
     | task_specific_params | id2label | label2id | num_labels | problem_type
+    # Notes of the publisher and of its trainer, and the tokenizer's settings.
+    | name | model_name | author | license | language | created_date | total_flos | xla_device
+    | (bos|eos|pad|unk|sep|cls|mask)_token | do_lower_case | (tokenizer_)?(padding_side|model_max_length)
+    | max_seq(uence)?_length
     # How transformers runs a model, and what it returns.
     | use_cache | return_dict | output_(attentions|hidden_states|past|scores) | torchscript | use_bfloat16
     | tf_legacy_loss | gradient_checkpointing | chunk_size_feed_forward | (attn|cache)_implementation

@@ -20,8 +20,9 @@ class GPT2Config(Config):
     """The options of a GPT-2. The defaults are those of the smallest published one."""
 
     # The scores are computed in float32 whatever `reorder_and_upcast_attn` says. The summary is another head's.
+    # `n_ctx` and `n_vocab` repeat sizes under OpenAI's names.
     ignored = (
-        *("n_ctx", "reorder_and_upcast_attn", "is_decoder", "predict_special_tokens"),
+        *("n_ctx", "n_vocab", "reorder_and_upcast_attn", "is_decoder", "predict_special_tokens"),
         *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
     )
     fixed = {"n_special": 0, "is_causal": True}

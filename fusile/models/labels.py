@@ -28,6 +28,9 @@ class Labelled(Config):
                 raise bad_value(f"`id2label` names {len(names)} classes, but not the class {missing}.")
             options["id2label"] = [names[str(number)] for number in range(len(names))]
             options.setdefault("num_labels", len(names))
+            # Early versions of transformers wrote these two names, however many classes there were.
+            if options["id2label"] == ["LABEL_0", "LABEL_1"] and options["num_labels"] != 2:
+                del options["id2label"]
         return super()._from_options(options)
 
     def _to_options(self) -> dict[str, Any]:

@@ -135,6 +135,14 @@ def test_classes_are_named_by_their_numbers(tmp_path):
     assert from_pretrained(tmp_path).config.id2label == tuple(f"class {n}" for n in range(12))
 
 
+def test_an_early_config_with_two_placeholders_for_any_number_of_classes(tmp_path):
+    reference = saved(tmp_path, "BertForTokenClassification", num_labels=3)
+    tiny.edit_config(tmp_path, num_labels=3, id2label={"0": "LABEL_0", "1": "LABEL_1"}, language="english", cell={})
+    model = from_pretrained(tmp_path)
+    assert model.config.id2label is None
+    tiny.assert_close(model(TOKENS), answers(reference, TOKENS)[0])
+
+
 def test_a_fresh_head_takes_a_trained_model_and_drops_out_with_a_key(tmp_path):
     saved(tmp_path)
     bert, key = from_pretrained(tmp_path), fs.random.key(0)

@@ -139,6 +139,12 @@ def test_bookkeeping_changes_nothing(llama):
         "unsloth_fixed": True,
         "quantization_config": None,
         "pruned_heads": {},
+        "license": "mit",
+        "xla_device": True,
+        "pad_token": "<pad>",
+        "tokenizer_padding_side": "right",
+        "model_max_length": 4096,
+        "hidden_dropout": 0.0,
     }
     tiny.edit_config(llama, "architectures", **harmless, sliding_window=None, rope_interleaved=False, hidden_size=32.0)
     assert from_pretrained(llama).config == expected
