@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ class LanguageModel(nn.Module):
     """Maps tokens of shape (batch, T) to the logits of each next token, of shape (batch, T, vocabulary)."""
 
     config: Any
-    lm_head: nn.Linear | None
+    lm_head: nn.Linear | NoHead | None
     """None where the head is tied to the embedding."""
 
     def __call__(
@@ -189,6 +190,25 @@ def head_of(weights: Weights, embedding: str, width: int, config: Any) -> nn.Lin
     if config.tie_word_embeddings and weights.tie(f"{embedding}.weight", "lm_head.weight"):
         return None
     return weights.linear("lm_head", width, config.vocab_size, bias=False)
+
+
+class NoHead(nn.Module):
+    """Stands where a head of its own would, in a model that was saved without one."""
+
+    def __call__(self, states: Array) -> Array:
+        cause = "This model was saved without its head, `lm_head.weight`, so it gives no logits."
+        raise bad_value(cause, "take its states from model.hidden(tokens), or load one that was saved with a head.")
+
+
+def bare(build: Callable[..., LanguageModel]) -> Callable[..., LanguageModel]:
+    """`build`, for a file of only the trunk, as a model for embeddings is. A head that is tied still works."""
+
+    def built(config: Any, weights: Weights) -> LanguageModel:
+        if config.tie_word_embeddings or "lm_head.weight" in weights:
+            return build(config, weights)
+        return nn.replace(build(nn.replace(config, tie_word_embeddings=True), weights), config=config, lm_head=NoHead())
+
+    return built
 
 
 def _key_mask(attention_mask: Array, tokens: Array, cache: Cache | None, end: Array) -> Array:

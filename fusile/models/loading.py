@@ -13,6 +13,7 @@ from fusile.models.gguf.architectures import model_of
 from fusile.models.gguf.files import read_gguf
 from fusile.models.gguf.locating import gguf_path
 from fusile.models.gpt2 import GPT2, GPT2Config
+from fusile.models.language import bare
 from fusile.models.llama import Llama
 from fusile.models.llama_config import LlamaConfig
 from fusile.models.mapping import tensors_of
@@ -31,11 +32,11 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "gpt2": Family(GPT2Config, {"GPT2LMHeadModel": GPT2, "GPT2Model": GPT2}),
-    "llama": Family(LlamaConfig, {"LlamaForCausalLM": Llama, "LLaMAForCausalLM": Llama, "LlamaModel": Llama}),
-    "mistral": Family(LlamaConfig, {"MistralForCausalLM": Llama, "MistralModel": Llama}),
-    "qwen2": Family(LlamaConfig, {"Qwen2ForCausalLM": Llama, "Qwen2Model": Llama}),
-    "qwen3": Family(LlamaConfig, {"Qwen3ForCausalLM": Llama, "Qwen3Model": Llama}),
+    "gpt2": Family(GPT2Config, {"GPT2LMHeadModel": GPT2, "GPT2Model": bare(GPT2)}),
+    "llama": Family(LlamaConfig, {"LlamaForCausalLM": Llama, "LLaMAForCausalLM": Llama, "LlamaModel": bare(Llama)}),
+    "mistral": Family(LlamaConfig, {"MistralForCausalLM": Llama, "MistralModel": bare(Llama)}),
+    "qwen2": Family(LlamaConfig, {"Qwen2ForCausalLM": Llama, "Qwen2Model": bare(Llama)}),
+    "qwen3": Family(LlamaConfig, {"Qwen3ForCausalLM": Llama, "Qwen3Model": bare(Llama)}),
     "bert": Family(BertConfig, {"BertModel": Bert, **HEADS}),
     "resnet": Family(
         ResNetConfig, {"ResNetModel": ResNet, "ResNetForImageClassification": ResNetForImageClassification}

@@ -9,9 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import fusile as fs
-from fusile.models import from_pretrained
+from fusile.models import from_pretrained, generate
 from tests.models import tiny
 
 INDEX = "model.safetensors.index.json"
@@ -114,6 +115,18 @@ def test_a_tied_embedding_may_be_stored_under_either_name_or_both(gpt2):
     assert from_pretrained(gpt2).lm_head is None
     edit_tensors(gpt2, lambda tensors: {own: x for own, x in tensors.items() if own != name})
     assert np.array_equal(logits(gpt2), expected)
+
+
+def test_a_trunk_that_was_saved_without_its_head(tmp_path):
+    trunk = tiny.saved(tmp_path / "whole", "llama").model
+    trunk.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path)
+    tiny.assert_close(model.hidden(tiny.tokens())[0], trunk(torch.tensor(tiny.tokens()))[0].detach().numpy())
+    for call in model, fs.jit(model), lambda tokens: generate(model, tokens):
+        with pytest.raises(fs.Error, match="saved without its head"):
+            call(tiny.tokens())
+    tiny.edit_config(tmp_path, architectures=["LlamaForCausalLM"])
+    refused(tmp_path, "lacks the tensor `lm_head.weight`")
 
 
 def test_a_head_with_values_of_its_own_is_not_tied(gpt2):
