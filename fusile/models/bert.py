@@ -35,7 +35,7 @@ class BertConfig(Labelled):
         *("sbert_ce_default_activation_function", "sentence_transformers"),
         *("cell", "structure", "pre_trained", "emb_size", "embedding_size"),
     )
-    fixed = {"position_embedding_type": "absolute"}
+    _fixed = {"position_embedding_type": "absolute"}
 
     vocab_size: Size = 30522
     hidden_size: Size = 768

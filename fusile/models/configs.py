@@ -60,11 +60,11 @@ _REFUSED = {
 class Config:
     """The options of an architecture, by their names in config.json. A subclass is a frozen dataclass."""
 
-    ignored: ClassVar[tuple[str, ...]] = ()
+    _ignored: ClassVar[tuple[str, ...]] = ()
     """Options of this architecture that change no answer."""
-    fixed: ClassVar[Mapping[str, Any]] = {}
+    _fixed: ClassVar[Mapping[str, Any]] = {}
     """Options that are built for only one value."""
-    aliases: ClassVar[Mapping[str, str]] = {}
+    _aliases: ClassVar[Mapping[str, str]] = {}
     """Other names of fields, which win where a file has both."""
 
     def __init_subclass__(cls) -> None:
@@ -88,12 +88,12 @@ class Config:
     @classmethod
     def _from_options(cls, options: dict[str, Any]) -> Self:
         """A subclass that has other spellings to read rewrites `options`, and then calls this."""
-        options |= {name: options.pop(alias) for alias, name in cls.aliases.items() if alias in options}
+        options |= {name: options.pop(alias) for alias, name in cls._aliases.items() if alias in options}
         fields = _kinds(cls)
         known = {name: _value_of(name, value, fields[name]) for name, value in options.items() if name in fields}
-        fixed = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}, **cls.fixed}
+        fixed = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}, **cls._fixed}
         for name, value in options.items():
-            if name in known or name in _REFUSED or name in cls.ignored or _BOOKKEEPING.fullmatch(name):
+            if name in known or name in _REFUSED or name in cls._ignored or _BOOKKEEPING.fullmatch(name):
                 continue
             if name in fixed:
                 if value is not None and value != fixed[name]:

@@ -25,8 +25,8 @@ class GPT2Config(Config):
         *("n_ctx", "n_vocab", "reorder_and_upcast_attn", "is_decoder", "predict_special_tokens"),
         *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
     )
-    fixed = {"n_special": 0, "is_causal": True}
-    aliases = {
+    _fixed = {"n_special": 0, "is_causal": True}
+    _aliases = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
         "num_attention_heads": "n_head",

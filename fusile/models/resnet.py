@@ -25,7 +25,7 @@ _HEAD_STD = 0.01
 class ResNetConfig(Labelled):
     """The options of a ResNet. The defaults are those of ResNet-50."""
 
-    ignored = ("stage_names", "out_features", "out_indices")  # What a backbone returns.
+    _ignored = ("stage_names", "out_features", "out_indices")  # What a backbone returns.
 
     num_channels: Size = 3
     embedding_size: Size = 64

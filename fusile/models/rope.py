@@ -22,8 +22,8 @@ _NEEDED = {
 class RopeConfig(Config):
     """`rope_parameters` in a config. "dynamic" scales only beyond the context, so here it is the same as "default"."""
 
-    ignored = ("finetuned",)
-    fixed = {"partial_rotary_factor": 1.0}
+    _ignored = ("finetuned",)
+    _fixed = {"partial_rotary_factor": 1.0}
 
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
     rope_theta: Annotated[float, Between(1.001, 1e30)] = 10000.0
