@@ -199,6 +199,15 @@ def test_the_attention_that_pytorch_exports_is_one_kernel(target):
     assert np.isfinite(fs.grad(lambda v: model(q, v, mask)[0].sum())(v)).all()
 
 
+def test_a_spelled_out_log_softmax_keeps_its_digits_inside_a_branch():
+    text = """g (float[2] x, bool c) => (float[2] y) { y = If(c) <
+        then_branch = t () => (float[2] a) {
+            m = ReduceMax(x)  s = Sub(x, m)  e = Exp(s)  n = ReduceSum(e)  l = Log(n)  a = Sub(s, l) },
+        else_branch = f () => (float[2] b) { b = Identity(x) }> }"""
+    (y,) = fs.onnx.load(parsed(text))(np.float32([3, -27]), True)
+    np.testing.assert_allclose(y, [-np.exp(-30), -30], rtol=1e-5)
+
+
 @pytest.mark.pretrained
 @pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
 def test_minilm_matches_onnx_runtime(file, programs):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,6 +38,10 @@ class Node:
     @property
     def bodies(self) -> list[Graph]:
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    def with_bodies(self, change: Callable[..., Graph], *others: Any) -> Node:
+        changed = {name: change(value, *others) for name, value in self.attributes.items() if isinstance(value, Graph)}
+        return replace(self, attributes=self.attributes | changed) if changed else self
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,13 +21,15 @@ _ROWS_ARE_ONE_AXIS = 13
 def restated(graph: Graph) -> Graph:
     """Nodes that are left with no reader are for the caller to prune."""
     makers = {name: node for node in graph.nodes for name in node.outputs}
-    return replace(
-        graph, nodes=tuple(_log_sum_exp(node, makers) or _safe_softmax(node, makers) or node for node in graph.nodes)
-    )
+    nodes = (_log_sum_exp(node, makers) or _safe_softmax(node, makers) or node for node in graph.nodes)
+    return replace(graph, nodes=tuple(node.with_bodies(restated) for node in nodes))
 
 
 def _log_sum_exp(log: Node, makers: dict[str, Node]) -> Node | None:
-    """log(sum(exp(x - max(x)))), as in a log-softmax that is spelled out. The sum would lose its small terms."""
+    """log(sum(exp(x - max(x)))), as in a log-softmax that is spelled out. The sum would lose its small terms.
+
+    With no maximum taken off, the nodes may overflow where `ReduceLogSumExp` does not, so they stay as they are.
+    """
     run: list[Node] = []
     node: Node | None = log
     for op_type in _LOG_OF_NORMALISER:

@@ -55,11 +55,6 @@ def _is_setting(array: np.ndarray) -> bool:
     return array.size == 1 if is_float(array.dtype) else array.size <= _FEW_INTEGERS
 
 
-def _with_bodies(node: Node, change: Callable[..., Graph], *others: Any) -> Node:
-    changed = {name: change(value, *others) for name, value in node.attributes.items() if isinstance(value, Graph)}
-    return replace(node, attributes=node.attributes | changed) if changed else node
-
-
 def _pruned(graph: Graph, read: set[str]) -> Graph:
     """Without the nodes that no output needs. It adds the values that the rest read to `read`."""
     read.update(graph.outputs)
@@ -67,7 +62,7 @@ def _pruned(graph: Graph, read: set[str]) -> Graph:
     for node in reversed(graph.nodes):
         if not read.isdisjoint(filter(None, node.outputs)):
             read.update(node.inputs)
-            kept.append(_with_bodies(node, _pruned, read))
+            kept.append(node.with_bodies(_pruned, read))
     return replace(graph, nodes=tuple(reversed(kept)))
 
 
@@ -83,7 +78,7 @@ def _fold(
             arrays |= {name: frozen(result) for name, result in zip(node.outputs, results) if name}
             folded.append(node)
         else:
-            kept.append(_with_bodies(node, _fold, arrays, folded, evaluate))
+            kept.append(node.with_bodies(_fold, arrays, folded, evaluate))
     return replace(graph, nodes=tuple(kept))
 
 
