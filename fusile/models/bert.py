@@ -29,7 +29,7 @@ class BertConfig(Labelled):
 
     # Google's first files describe a pooler that was never built. The third line is for sentence-transformers.
     # The last is left by TinyBERT's and ELECTRA's trainers, and a tensor's shape would show if it mattered.
-    ignored = (
+    _ignored = (
         *("directionality", "pooler_type", "pooler_fc_size", "pooler_num_fc_layers"),
         *("pooler_num_attention_heads", "pooler_size_per_head"),
         *("sbert_ce_default_activation_function", "sentence_transformers"),

@@ -21,7 +21,7 @@ class GPT2Config(Config):
 
     # The scores are computed in float32 whatever `reorder_and_upcast_attn` says. The summary is another head's.
     # `n_ctx` and `n_vocab` repeat sizes under OpenAI's names.
-    ignored = (
+    _ignored = (
         *("n_ctx", "n_vocab", "reorder_and_upcast_attn", "is_decoder", "predict_special_tokens"),
         *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
     )

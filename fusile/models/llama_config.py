@@ -47,8 +47,8 @@ class LlamaConfig(Config):
     """
 
     # `pretraining_tp` only splits the products.
-    ignored = ("pretraining_tp", "is_llama_config", "is_decoder")
-    fixed = {"rope_interleaved": False, "use_mrope": False, "is_causal": True, "hidden_dropout": 0, "bias": False}
+    _ignored = ("pretraining_tp", "is_llama_config", "is_decoder")
+    _fixed = {"rope_interleaved": False, "use_mrope": False, "is_causal": True, "hidden_dropout": 0, "bias": False}
 
     model_type: Literal["llama", "mistral", "qwen2", "qwen3"] = "llama"
     vocab_size: Size = 32000
