@@ -15,6 +15,7 @@ MARK = "<!-- `make docs` writes the rest. -->"
 def page() -> str:
     newest = {(schema.domain, schema.name): schema for schema in onnx.defs.get_all_schemas()}
     expanded = {key for key, schema in newest.items() if key not in OPERATORS and schemas.has_body(schema)}
+    expanded.discard(("", "Bernoulli"))  # Its body draws random numbers.
     groups = {
         "Built as formulas": set(OPERATORS),
         "Expanded from ONNX's own function bodies": expanded,
