@@ -13,7 +13,7 @@ import fusile as fs
 from fusile import nn
 from fusile.models.loading import FAMILIES
 from fusile.models.mapping import WHOLE
-from fusile.models.sources import source_of
+from fusile.models.sources import read_bytes, source_of
 from fusile.models.weights import Weights
 from fusile.nn.errors import BadValue, FileError, bad_type, bad_value
 from fusile.nn.paths import walk
@@ -88,4 +88,4 @@ def _require_plain(model: Any, tensors: dict[str, np.ndarray]) -> None:
 def _text_files(name_or_folder: Location) -> dict[str, bytes]:
     source = source_of(name_or_folder)
     paths = [source.require("tokenizer.json"), *map(source.find, _TEXT_FILES)]
-    return {path.name: path.read_bytes() for path in paths if path is not None}
+    return {path.name: read_bytes(path) for path in paths if path is not None}

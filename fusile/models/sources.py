@@ -181,14 +181,19 @@ class HubSource(Source):
         return self._outage
 
 
+def read_bytes(path: Path) -> bytes:
+    try:
+        if not path.is_file():  # Reading a pipe could wait for ever.
+            raise OSError("it is not a regular file")
+        return path.read_bytes()
+    except OSError as error:
+        raise file_error(f"read {path}", error) from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, which may be UTF-8, UTF-16 or UTF-32, and start with a byte-order mark."""
     try:
-        if not path.is_file():
-            raise OSError("it is not a regular file")
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise file_error(f"read {path}", error) from None
+        value = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise bad_value(f"{path} is not valid JSON: {error}.", "correct it, or download it again.") from None
     if not isinstance(value, dict):

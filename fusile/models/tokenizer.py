@@ -7,9 +7,9 @@ from typing import Any
 
 from fusile.models.gguf.files import read_gguf
 from fusile.models.gguf.locating import gguf_path
-from fusile.models.sources import source_of
+from fusile.models.sources import read_bytes, source_of
 from fusile.nn.checks import whole
-from fusile.nn.errors import FileError, bad_type, bad_value, optional
+from fusile.nn.errors import bad_type, bad_value, optional
 from fusile.nn.tensor_files import Location
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -28,13 +28,7 @@ def load_tokenizer(
     fix = "write one with transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
     path = source_of(name_or_folder, revision).require("tokenizer.json", fix=fix)
     try:
-        if not path.is_file():
-            raise OSError("it is not a regular file")
-        contents = path.read_bytes()
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from None
-    try:
-        return Tokenizer(tokenizers.Tokenizer.from_buffer(contents.removeprefix(b"\xef\xbb\xbf")))
+        return Tokenizer(tokenizers.Tokenizer.from_buffer(read_bytes(path).removeprefix(b"\xef\xbb\xbf")))
     except ValueError as error:
         raise bad_value(f"{path} is not a tokenizer: {error}.", "correct it, or download it again.") from None
 
