@@ -105,3 +105,12 @@ def test_functions_pass_their_attributes_on():
         return 4 * np.where(x < 0, np.float32(slope * 0.01), 1) * x
 
     assert_equal(loaded(FUNCTIONS)(X), [twice(X, 0.5), twice(twice(X, 0.5), 0.25)])
+
+
+def test_an_unrolled_loop_needs_its_size():
+    text = """g (float[N] x) => (float[?] y) { n = Size(x)
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[?] v) => (bool d, float[?] w) {
+            d = Identity(c)  w = Concat<axis = 0>(v, x) }> }"""
+    model = check(parsed(text), [X], [floats(2)])
+    with pytest.raises(fs.Error, match="In the Loop node"):
+        model.compile()

@@ -79,7 +79,7 @@ def _while(count: Array | None, going: Array, carried: list[Any], body: Body) ->
 
 
 def _unrolled(count: Array | None, going: Array, carried: list[Any], body: Body) -> tuple[Any, ...]:
-    """Each turn is traced, so shapes may change and follow from the turn's number."""
+    """Each turn is traced, so shapes may change and follow from the turn's number. A symbolic count becomes fixed."""
     turns: list[list[Array]] = []
     for number in itertools.count():
         if not is_known(going) or count is not None and not is_known(count):
@@ -88,7 +88,7 @@ def _unrolled(count: Array | None, going: Array, carried: list[Any], body: Body)
                 positions=[0] * (count is not None) + [1] * (number == 0 and not is_known(going)),
                 names=[body.graph.inputs[1]],
             )
-        if not going.item() or count is not None and number >= count.item():
+        if not going.item() or count is not None and number not in range(count.item()):
             break
         if number == _MOST_UNROLLED:
             raise Unsupported(f"more than {_MOST_UNROLLED:,} turns that decide shapes")
