@@ -87,8 +87,8 @@ class Interface:
         type_ = self.types[name]
         if type_.wrappers or type_.dtype is None or type_.shape is None:
             raise bad_type(f"The input {name!r} is a {type_}, which no Spec describes.", "pass example inputs.")
-        sizes = [self.symbols[size] if isinstance(size, str) else size for size in type_.shape]
-        sizes = [self._unnamed(name, axis) if size is None else size for axis, size in enumerate(sizes)]
+        named = [self.symbols[size] if isinstance(size, str) else size for size in type_.shape]
+        sizes = [self._unnamed(name, axis) if size is None else size for axis, size in enumerate(named)]
         return fs.Spec(sizes, type_.dtype)
 
     def results(self, values: Sequence[Any]) -> list[Any]:

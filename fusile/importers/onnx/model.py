@@ -80,7 +80,7 @@ class Model:
     def _apply(self, use: Callable[[Any], Any], inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         """Call what `use` makes of a jitted function. An input whose value tracing turns out to need becomes static."""
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            inputs, named = (), {**inputs[0], **named}
+            named, inputs = {**inputs[0], **named}, ()
         given = self._interface.bind(inputs, named)
         values, axes = list(map(narrow.wrapped, given.values())), self._interface.axes(given)
         while True:

@@ -66,11 +66,11 @@ class Reader:
     def _graph(self, proto: Any, outer: Scope) -> Graph:
         scope = replace(outer, names=outer.names.new_child())
         inputs = tuple(self._define(value.name, scope) for value in proto.input)
-        initializers = [(tensor.name, tensor, array_of) for tensor in proto.initializer]
-        initializers += [(sparse.values.name, sparse, dense_array_of) for sparse in proto.sparse_initializer]
+        initializers = [(tensor.name, array_of(tensor, self._external)) for tensor in proto.initializer]
+        initializers += [(each.values.name, dense_array_of(each, self._external)) for each in proto.sparse_initializer]
         defaults = dict(scope.names.maps[0])
-        for name, tensor, read in initializers:
-            self.arrays[defaults.pop(name, None) or self._define(name, scope)] = read(tensor, self._external)
+        for name, array in initializers:
+            self.arrays[defaults.pop(name, "") or self._define(name, scope)] = array
         nodes: list[Node] = []
         self._read_nodes(proto.node, scope, nodes)
         return Graph(inputs, tuple(nodes), tuple(_found(value.name, scope, "an output") for value in proto.output))

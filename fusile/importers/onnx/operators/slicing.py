@@ -71,7 +71,7 @@ def split_by_attribute(
     data: Array, sizes: Sequence[float] | None = None, *, axis: int = 0, outputs: int, **attributes: Sequence[int]
 ) -> tuple[Array, ...]:
     """The first opset may also give the sizes as an input, of the data's own type."""
-    return split(data, attributes.get("split") or sizes and list(map(int, sizes)), axis=axis, outputs=outputs)
+    return split(data, attributes.get("split") or list(map(int, sizes or ())) or None, axis=axis, outputs=outputs)
 
 
 @operator("Gather")
