@@ -29,8 +29,9 @@ def test_branches_of_different_shapes_need_a_known_condition():
     by_size = f"g (float[N] x) => (float[?] y) {{ n = Size(x)  c = Equal(n, k)  {BRANCHES} }}"
     check(parsed(by_size, k=np.array(3)), [X], [floats(2)])
     by_data = f"g (float[N] x) => (float[?] y) {{ n = ReduceMax(x)  c = Less(n, k)  {BRANCHES} }}"
+    model = check(parsed(by_data, k=np.float32([9])), [floats(2000)], [floats(2000) + 9])
     with pytest.raises(fs.Error, match="In the If node"):
-        loaded(by_data, k=np.float32([3]))(floats(2000))
+        fs.jit(model)(floats(2000))
 
 
 def test_a_while_loop_runs_as_often_as_the_data_says(programs, target):

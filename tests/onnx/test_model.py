@@ -125,10 +125,17 @@ def test_an_input_that_fixes_a_shape_specialises(programs):
         fs.jit(model)(x, shapes[0])
 
 
-def test_a_shape_that_depends_on_much_data_is_refused():
-    model = loaded("g (int64[N] x) => (float[?] y) { n = ReduceMax(x)  y = ConstantOfShape(n) }")
-    with pytest.raises(fs.Error, match="ConstantOfShape"):
-        model(np.arange(5000))
+def test_a_shape_that_depends_on_much_data_is_computed_first(programs):
+    text = """g (int64[N] x) => (int64[?] y) { n = ReduceMax(x)  head = Slice(x, zero, n)
+        m = ReduceMin(head)  y = Tile(head, m) }"""
+    x = np.arange(5000) % 7 + 2
+    model = check(parsed(text, zero=np.array([0])), [x], [x[::-1].copy()], [x + 1])
+    before = len(programs)
+    assert_equal(model(x[:3000]), [np.tile(x[:8], 2)])
+    assert len(programs) == before
+    for whole in fs.jit(model), model.compile:
+        with pytest.raises(fs.Error, match="In the Slice node"):
+            whole(x)
 
 
 def test_constant_nodes_cost_nothing():

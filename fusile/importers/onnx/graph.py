@@ -101,3 +101,10 @@ def ancestry(dependence: Mapping[str, tuple[str, ...]], names: Iterable[str]) ->
             found.add(name)
             waiting += dependence.get(name, ())
     return found
+
+
+def outer_sources(plan: Plan, names: Iterable[str]) -> tuple[str, ...]:
+    """Of what the main graph's nodes make, in order, these values and the nearest that those in bodies follow from."""
+    made = dict.fromkeys(name for node in plan.graph.nodes for name in node.outputs)
+    found = ancestry({name: read for name, read in plan.dependence.items() if name not in made}, names)
+    return tuple(name for name in made if name in found)

@@ -35,7 +35,8 @@ class Frame:
         return [self.fetch(name) for name in graph.outputs]
 
     def add(self, node: Node) -> None:
-        self.values.update(zip(node.outputs, self.evaluate(node)))
+        for name, value in zip(node.outputs, self.evaluate(node)):
+            self.values.setdefault(name, value)  # An earlier stage may have made it known.
 
     def fetch(self, name: str) -> Any:
         if not name:

@@ -14,9 +14,10 @@ import fusile as fs
 from fusile.importers.onnx import interpreter, narrow
 from fusile.importers.onnx.errors import NeedsValues
 from fusile.importers.onnx.files import read_model
-from fusile.importers.onnx.graph import Plan, ancestry
+from fusile.importers.onnx.graph import Plan, ancestry, outer_sources
 from fusile.importers.onnx.interface import Interface, interface_of
-from fusile.importers.onnx.planning import plan_of
+from fusile.importers.onnx.known import is_known
+from fusile.importers.onnx.planning import plan_of, plan_until
 from fusile.importers.onnx.reading import Reader
 from fusile.importers.onnx.tensors import frozen
 
@@ -43,6 +44,7 @@ class Model:
         self._plan, self._interface, self._target = plan, interface, target
         self._arrays = {name: frozen(array) for name, array in arrays.items()}
         self._fixed = interface.fixed.intersection(interface.types)
+        self._staged: tuple[str, ...] = ()
         self._jitted = functools.lru_cache(maxsize=64)(functools.partial(_jit, plan, interface, self._arrays, target))
 
     @property
@@ -60,7 +62,7 @@ class Model:
         return {name: self._arrays[name] for name in self._interface.weights}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> list[Any]:
-        return list(map(narrow.unwrapped, self._apply(lambda jitted: jitted, inputs, named)))
+        return list(map(narrow.unwrapped, self._apply(inputs, named)))
 
     def compile(self, /, *inputs: Any, target: Any = None, **named: Any) -> fs.Program:
         """The program for these inputs, of which any may be a `Spec`. With none, it is for the declared types."""
@@ -68,7 +70,7 @@ class Model:
             named, target = {**named, "target": target}, None
         if not inputs and not named:
             inputs = tuple(map(self._interface.spec, self.input_names))
-        return self._apply(lambda jitted: functools.partial(jitted.compile, target=target), inputs, named)
+        return self._apply(inputs, named, lambda jitted: functools.partial(jitted.compile, target=target))
 
     def __repr__(self) -> str:
         outputs = ", ".join(f"{name}: {type_}" for name, type_ in self._interface.outputs)
@@ -77,22 +79,41 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._plan, self._interface, self._arrays, self._target)
 
-    def _apply(self, use: Callable[[Any], Any], inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """Call what `use` makes of a jitted function. An input whose value tracing turns out to need becomes static."""
+    def _apply(self, inputs: tuple[Any, ...], named: dict[str, Any], use: Callable[[Any], Any] | None = None) -> Any:
+        """Call a jitted function, or what `use` makes of it. A value that tracing turns out to need becomes static.
+
+        That is the inputs which it follows from, if they are small. If not, a program of its own computes it first.
+        """
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             named, inputs = {**inputs[0], **named}, ()
         given = self._interface.bind(inputs, named)
-        values, axes = list(map(narrow.wrapped, given.values())), self._interface.axes(given)
         while True:
-            static = frozenset(name for name in self._fixed if name in given and _is_small(given[name]))
-            function = use(self._jitted(len(inputs), tuple(given), axes, static))
+            fixed, staged = self._fixed, self._staged
             try:
-                return function(*values[: len(inputs)], **dict(zip(named, values[len(inputs) :])))
+                early: dict[str, Any] = {}
+                for name in () if use else staged:
+                    value = self._call(len(inputs), given, early, name)
+                    if isinstance(value, np.ndarray) and _is_small(value) and is_known(value):
+                        early[name] = value
+                return self._call(len(inputs), given, early, None, use)
             except NeedsValues as error:
                 needed = {name for name in ancestry(self._plan.dependence, error.names) if name in given}
-                if needed <= static or not all(_is_small(given[name]) for name in needed):
+                if all(_is_small(given[name]) for name in needed):
+                    self._fixed |= needed
+                else:
+                    self._staged = outer_sources(self._plan, [*staged, *error.names])
+                if (fixed, staged) == (self._fixed, self._staged):
                     raise
-                self._fixed |= needed
+
+    def _call(
+        self, count: int, given: dict[str, Any], early: dict[str, Any], stage: str | None, use: Any = None
+    ) -> Any:
+        """`early` has values that earlier stages made. The result is the value named `stage`, or else the outputs."""
+        static = frozenset(name for name in self._fixed if name in given and _is_small(given[name])).union(early)
+        axes = self._interface.axes(given) + ((),) * len(early)
+        names, values = (*given, *early), [*map(narrow.wrapped, given.values()), *early.values()]
+        jitted = self._jitted(count, names, axes, static, stage)
+        return (use(jitted) if use else jitted)(*values[:count], **dict(zip(names[count:], values[count:])))
 
 
 def _is_small(value: Any) -> bool:
@@ -110,15 +131,18 @@ def _jit(
     names: tuple[str, ...],
     axes: tuple[tuple[tuple[int, str], ...], ...],
     static: frozenset[str],
+    stage: str | None,
 ) -> Any:
-    """The model for one spelling of a call, whose first `count` values go by position."""
+    """The model for one spelling of a call, whose first `count` values go by position, as far as any `stage`."""
+    plan = plan if stage is None else plan_until(plan, stage)
     arrays = {name: narrow.wrapped(array) for name, array in arrays.items()}
     absent = dict.fromkeys(name for name in interface.inputs[: interface.required] if name not in names)
 
-    def onnx_model(*_inputs: Any, **_named: Any) -> list[Any]:
+    def onnx_model(*_inputs: Any, **_named: Any) -> Any:
         given = absent | dict(zip(interface.inputs, _inputs)) | _named
         with np.errstate(all="ignore"):
-            return interface.results(interpreter.run(plan, arrays, given))
+            values = interpreter.run(plan, arrays, given)
+            return interface.results(values) if stage is None else values[0]
 
     keys = [*range(count), *names[count:]]
     dynamic = {key: dict(own) for key, name, own in zip(keys, names, axes) if name not in static}

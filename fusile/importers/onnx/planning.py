@@ -38,6 +38,11 @@ def plan_of(graph: Graph, initializers: dict[str, np.ndarray], evaluate: _Evalua
     return Plan(graph, constants, tuple(folded), dependence), arrays
 
 
+def plan_until(plan: Plan, name: str) -> Plan:
+    """The plan whose only output is this value."""
+    return replace(plan, graph=_pruned(replace(plan.graph, outputs=(name,)), set()))
+
+
 def known_inputs(nodes: Iterable[Node]) -> list[str]:
     """The values that operators take as Python numbers, or search."""
     return [
