@@ -32,7 +32,6 @@ __all__ = [
     "data",
     "models",
     "nn",
-    "onnx",
     "optim",
     "random",
     "tree",
@@ -55,7 +54,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fusile import data, models, nn, onnx, optim
+    from fusile import data, models, nn, optim
+    from fusile import onnx as onnx
     from fusile.tools.benchmark import benchmark
     from fusile.tools.check import check
 else:
@@ -69,4 +69,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "onnx"]  # A star import would hide the package of that name.

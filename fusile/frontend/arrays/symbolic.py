@@ -22,7 +22,7 @@ from fusile.frontend.trace import current
 
 _MOST_ELEMENTS = 256
 _LARGEST = 2**48
-"""Arithmetic among sizes below this cannot have wrapped, and fits a kernel's 64 bits."""
+"""A size expression stays below this, which leaves a kernel's 64 bits room for its own arithmetic."""
 
 
 class _NoExpression(Exception):
@@ -137,12 +137,10 @@ def _settled(elements: np.ndarray, dtype: DType) -> np.ndarray:
     """In `dtype` if none is symbolic. Python's integers never wrap, so each must lie in that dtype's range."""
     trace = current()
     for size in elements.flat if dtype != BOOL else ():
+        least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
         if dtype == INT64 and not isinstance(size, int):
-            fits = abs(trace.hint(size)) < _LARGEST
-        else:
-            limits = np.iinfo(dtype)
-            fits = trace.holds(size - limits.min) and trace.holds(limits.max - size)
-        if not fits:
+            least, greatest = -_LARGEST, _LARGEST
+        if not (trace.holds(size - least) and trace.holds(greatest - size)):
             return _each(lambda size: trace.specialize(size) % 2**64, elements).astype(np.uint64).astype(dtype)
     return elements if any(isinstance(size, sizes.Expr) for size in elements.flat) else elements.astype(dtype)
 

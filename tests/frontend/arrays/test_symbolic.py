@@ -41,3 +41,12 @@ def test_a_fixed_size_among_symbols_folds():
     program = fs.jit(lambda x: x / np.sqrt(np.array(x.shape)[-1:])).compile(fs.Spec(("B", "T", 3), "float64"))
     assert "sqrt" not in program.stages["optimized"]
     np.testing.assert_allclose(program(np.ones((2, 1, 3))), np.full((2, 1, 3), 3**-0.5))
+
+
+def test_a_number_computed_from_a_size_wraps_once_the_size_has_grown():
+    def scaled(x):
+        return (np.array(x.shape) * 2**44).item()
+
+    jitted = fs.jit(scaled, dynamic={"x": {0: "N"}})
+    for length in (3, 2**19 + 1):
+        assert jitted(np.zeros(length, bool)) == scaled(np.zeros(length, bool))
