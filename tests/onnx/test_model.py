@@ -251,3 +251,9 @@ def test_a_long_constant_mask_decides_a_shape():
         length = Shape <start = 1> (x)  kept = Slice(mask, zero, length)
         y = Compress <axis = 1> (x, kept)  places = NonZero(kept) }"""
     check(parsed(text, mask=floats(100) > 0), [floats(20, 90)])
+
+
+def test_a_length_that_weights_predict():
+    text = """g (float[4] x) => (int64[?] y) <int64 zero = {0}, int64 one = {1}> {
+        scores = MatMul(w, x)  best = ArgMax <keepdims = 0> (scores)  y = Range(zero, best, one) }"""
+    check(parsed(text, w=W), *([row] for row in W))

@@ -82,7 +82,7 @@ class Model:
     def _apply(self, inputs: tuple[Any, ...], named: dict[str, Any], use: Callable[[Any], Any] | None = None) -> Any:
         """Call a jitted function, or what `use` makes of it. A value that tracing turns out to need becomes static.
 
-        That is the inputs which it follows from, if they are small. If not, a program of its own computes it first.
+        If it follows from small inputs alone, they do. Otherwise a program of its own computes it first.
         """
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             named, inputs = {**inputs[0], **named}, ()
@@ -97,8 +97,10 @@ class Model:
                         early[name] = value
                 return self._call(len(inputs), given, early, None, use)
             except NeedsValues as error:
-                needed = {name for name in ancestry(self._plan.dependence, error.names) if name in given}
-                if all(_is_small(given[name]) for name in needed):
+                sources = ancestry(self._plan.dependence, error.names)
+                needed = sources.intersection(given)
+                hidden = sources.intersection(self._arrays).difference(self._plan.constants, given)
+                if not hidden and all(_is_small(given[name]) for name in needed):
                     self._fixed |= needed
                 else:
                     self._staged = outer_sources(self._plan, [*staged, *error.names])
