@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from fusile import nn
 from fusile.models.activations import Activation, activate
 from fusile.models.configs import Depth, Probability, Size
-from fusile.models.inputs import flags, integers, require_room
+from fusile.models.inputs import flags, integers, require_room, unpacked
 from fusile.models.labels import Labelled
 from fusile.models.weights import FreshWeights, Weights, given_or_fresh
 from fusile.nn.errors import bad_value
@@ -20,7 +19,6 @@ from fusile.nn.options import choice
 from fusile.nn.sequential import keys_for
 
 _TENSORFLOW_NAMES = {"gamma": "weight", "beta": "bias"}
-_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _LEAST_NORM = 1e-12
 
 
@@ -247,12 +245,7 @@ class Bert(nn.Module):
 
 
 def _inputs(tokens: Any, mask: Array | None, types: Array | None) -> tuple[Array, Array | None, Array | None]:
-    if isinstance(tokens, Mapping):
-        if "input_ids" not in tokens or not set(tokens) <= set(_INPUTS):
-            raise bad_value(f"A dict of inputs has the first, and any others, of {_INPUTS}, but has {tuple(tokens)}.")
-        if mask is not None or types is not None:
-            raise bad_value("A dict of inputs was given beside a mask or token types.", "put those in the dict too.")
-        tokens, mask, types = (tokens.get(name) for name in _INPUTS)
+    tokens, mask, types = unpacked(tokens, attention_mask=mask, token_type_ids=types)
     tokens = integers("tokens", tokens)
     mask = None if mask is None else _like(tokens, "attention_mask", flags(mask))
     return tokens, mask, None if types is None else _like(tokens, "token_type_ids", integers("token_type_ids", types))

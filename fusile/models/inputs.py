@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import fusile as fs
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array
 from fusile.nn.module import Array
+
+
+def unpacked(tokens: Any, **others: Any) -> tuple[Any, ...]:
+    """The tokens and then the others. `tokens` may be a dict of them all, in which it goes by "input_ids"."""
+    if not isinstance(tokens, Mapping):
+        return tokens, *others.values()
+    names = "input_ids", *others
+    if "input_ids" not in tokens or not set(tokens) <= set(names):
+        raise bad_value(f"A dict of inputs has the first, and any others, of {names}, but has {tuple(tokens)}.")
+    if beside := ", ".join(f"`{name}`" for name, value in others.items() if value is not None):
+        raise bad_value(f"A dict of inputs was given beside other inputs: {beside}.", "put those in the dict too.")
+    return tuple(map(tokens.get, names))
 
 
 def integers(name: str, value: Any) -> Array:

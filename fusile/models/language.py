@@ -9,7 +9,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import nn
-from fusile.models.inputs import flags, integers, require_room
+from fusile.models.inputs import flags, integers, require_room, unpacked
 from fusile.models.weights import Weights, assembled
 from fusile.nn.checks import broadcasts_to, whole
 from fusile.nn.errors import bad_type, bad_value
@@ -93,6 +93,9 @@ class LanguageModel(nn.Module):
 
         With a cache, `attention_mask` covers the cached positions and the new ones, and may go on to its capacity.
         """
+        tokens, attention_mask, position_ids = unpacked(
+            tokens, attention_mask=attention_mask, position_ids=position_ids
+        )
         tokens = integers("tokens", tokens)
         if cache is not None:
             self._require_cache(cache)

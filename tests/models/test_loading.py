@@ -117,6 +117,15 @@ def test_a_tied_embedding_may_be_stored_under_either_name_or_both(gpt2):
     assert np.array_equal(logits(gpt2), expected)
 
 
+def test_inputs_may_come_as_one_dict(gpt2):
+    model, tokens = from_pretrained(gpt2), tiny.tokens()
+    mask = np.arange(tokens.shape[1]) >= np.array([[0], [3]])
+    others = {"attention_mask": mask, "position_ids": np.maximum(mask.cumsum(1) - 1, 0)}
+    assert np.array_equal(model({"input_ids": tokens, **others}), model(tokens, **others))
+    with pytest.raises(fs.Error, match="beside other inputs: `attention_mask`"):
+        model({"input_ids": tokens}, mask)
+
+
 def test_a_trunk_that_was_saved_without_its_head(tmp_path):
     trunk = tiny.saved(tmp_path / "whole", "llama").model
     trunk.save_pretrained(tmp_path)
