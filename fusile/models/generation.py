@@ -80,9 +80,7 @@ def stream(
 
     One prompt yields ints. A batch yields lists, with None for each sequence that has ended.
     """
-    if not isinstance(model, LanguageModel):
-        cause = f"Generating text takes a language model, but this is a {type(model).__name__}."
-        raise bad_type(cause, "pass what from_pretrained gives for a GPT-2 or a model of the Llama family.")
+    require_language_model(model)
     is_batch = _is_batch(tokens)
     named = {f"Prompt {row}": own for row, own in enumerate(tokens)} if is_batch else {"The prompt": tokens}
     prompts = [_prompt(model, name, own) for name, own in named.items()]
@@ -92,6 +90,12 @@ def stream(
     limits = [int(min(most, model.context_length - len(prompt))) for prompt in prompts]
     steps = _steps(decoder_of(model, target), prompts, limits, stops, sampling, chances, model.config.vocab_size)
     return steps if is_batch else (token for (token,) in steps)
+
+
+def require_language_model(model: Any) -> None:
+    if not isinstance(model, LanguageModel):
+        cause = f"Generating text takes a language model, but this is a {type(model).__name__}."
+        raise bad_type(cause, "use a GPT-2 or a model of the Llama family.")
 
 
 def _steps(

@@ -14,12 +14,19 @@ from fusile import nn
 from fusile.models.loading import FAMILIES
 from fusile.models.mapping import WHOLE
 from fusile.models.sources import read_bytes, source_of
+from fusile.models.tokenizer import load_tokenizer
 from fusile.models.weights import Weights
 from fusile.nn.errors import BadValue, FileError, bad_type, bad_value
 from fusile.nn.paths import walk
 from fusile.nn.tensor_files import Location, replacing, write
 
-_TEXT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json")
+_TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
 _OTHER_WAY = "write it with fs.nn.save, and read it with fs.nn.load into a model that is built the same way."
 
 
@@ -87,5 +94,7 @@ def _require_plain(model: Any, tensors: dict[str, np.ndarray]) -> None:
 
 def _text_files(name_or_folder: Location) -> dict[str, bytes]:
     source = source_of(name_or_folder)
-    paths = [source.require("tokenizer.json"), *map(source.find, _TEXT_FILES)]
-    return {path.name: read_bytes(path) for path in paths if path is not None}
+    files = {path.name: read_bytes(path) for path in map(source.find, _TEXT_FILES) if path is not None}
+    if "tokenizer.json" not in files:
+        files["tokenizer.json"] = load_tokenizer(name_or_folder).backend.to_str().encode()
+    return files

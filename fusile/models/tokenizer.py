@@ -18,7 +18,7 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 def load_tokenizer(
     name_or_folder: Location, *, revision: str | None = None, gguf_file: Location | None = None
 ) -> Tokenizer:
-    """That of the model which `from_pretrained` gives for these arguments, from tokenizer.json or a GGUF file."""
+    """That of the model which `from_pretrained` gives for these arguments, from tokenizer.json or a vocabulary."""
     tokenizers = optional("tokenizers", "A tokenizer", extra="models")
     if gguf := gguf_path(name_or_folder, revision, gguf_file):
         file = read_gguf(gguf)
@@ -26,7 +26,13 @@ def load_tokenizer(
 
         return Tokenizer(tokenizer_of(file))
     fix = "write one with transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
-    path = source_of(name_or_folder, revision).require("tokenizer.json", fix=fix)
+    source = source_of(name_or_folder, revision)
+    if (path := source.find("tokenizer.json")) is None:
+        from fusile.models.vocabularies import tokenizer_in  # It needs the optional package.
+
+        if (backend := tokenizer_in(source, fix)) is not None:
+            return Tokenizer(backend)
+        path = source.require("tokenizer.json", fix=fix)  # It tells a missing file from a missing network.
     try:
         return Tokenizer(tokenizers.Tokenizer.from_buffer(read_bytes(path).removeprefix(b"\xef\xbb\xbf")))
     except ValueError as error:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from fusile import models, nn
     from fusile.models.chat import chat_prompt
-    from fusile.models.generation import end_tokens
+    from fusile.models.generation import end_tokens, require_language_model
     from fusile.models.sampling import Sampling
     from fusile.nn.checks import whole
 
@@ -48,6 +48,7 @@ def run(options: argparse.Namespace) -> None:
     origin = {"revision": options.revision, "gguf_file": options.gguf_file}
     with _naming_downloads():
         model = models.from_pretrained(options.model, **origin)
+        require_language_model(model)
         tokenizer = models.load_tokenizer(options.model, **origin)
     if options.quantize:
         model = nn.quantize(model, options.quantize)

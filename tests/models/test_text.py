@@ -146,6 +146,13 @@ def test_the_command_refuses_a_mistake(folder, capsys, arguments, message):
     assert not out and err.startswith("fusile generate: ") and message in err
 
 
+def test_the_command_names_a_model_that_makes_no_text(tmp_path, capsys):
+    config = models.ResNetConfig(embedding_size=4, hidden_sizes=(4,), depths=(1,))
+    models.save_pretrained(models.ResNet(config, key=fs.random.key(0)), tmp_path)
+    assert main(["generate", str(tmp_path), "x"]) == 1
+    assert "takes a language model, but this is a ResNet" in capsys.readouterr().err
+
+
 def test_the_command_ends_quietly_on_a_closed_pipe_and_on_ctrl_c(folder, capsys, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
