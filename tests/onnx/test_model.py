@@ -257,3 +257,9 @@ def test_a_length_that_weights_predict():
     text = """g (float[4] x) => (int64[?] y) <int64 zero = {0}, int64 one = {1}> {
         scores = MatMul(w, x)  best = ArgMax <keepdims = 0> (scores)  y = Range(zero, best, one) }"""
     check(parsed(text, w=W), *([row] for row in W))
+
+
+def test_a_packed_weight_beside_a_check_and_a_computed_matrix():
+    text = """g (float[4, 512] given, int64[512] lengths) => (float[4, 512] y) {
+        x = ReverseSequence(given, lengths)  h = MatMul(x, w)  v = Relu(w)  y = MatMul(h, v) }"""
+    check(parsed(text, w=floats(512, 512) / 64), [floats(4, 512), np.arange(512) % 4 + 1])

@@ -77,7 +77,8 @@ def pack_before_call(module: ir.Module, frozen: Collection[int], target: CpuTarg
         matrix, is_transposed = found.matrix, found.is_transposed
         if transpose := r.producer(matrix, "transpose"):
             matrix, is_transposed = transpose.operands[0], not is_transposed
-        if (position := next((n for n, x in enumerate(r.values.values()) if x == matrix), -1)) not in frozen:
+        leading = zip(range(max(frozen, default=-1) + 1), r.values.values())  # The arguments come first.
+        if (position := next((n for n, x in leading if x == matrix), -1)) not in frozen:
             return None
         if (cut := Cut(position, is_transposed, found.width)) not in cuts:
             depth = r.type_of(matrix).shape[is_transposed]
