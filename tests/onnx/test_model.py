@@ -261,5 +261,6 @@ def test_a_length_that_weights_predict():
 
 def test_a_packed_weight_beside_a_check_and_a_computed_matrix():
     text = """g (float[4, 512] given, int64[512] lengths) => (float[4, 512] y) {
-        x = ReverseSequence(given, lengths)  h = MatMul(x, w)  top = ReduceMax(h)  v = Min(w, top)  y = MatMul(h, v) }"""
+        x = ReverseSequence(given, lengths)  h = MatMul(x, w)
+        top = ReduceMax(h)  v = Min(w, top)  y = MatMul(h, v) }"""
     check(parsed(text, w=floats(512, 512) / 64), [floats(4, 512), np.arange(512) % 4 + 1])
