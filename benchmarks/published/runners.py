@@ -58,7 +58,7 @@ def with_torch(case: Case, folder: Path) -> Runner:
         """A bare loop, which is faster than `generate`."""
         latest, cache = inputs[0], None
         for _ in range(NEW_TOKENS):
-            output = model(latest, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = model(latest, cache=cache, use_cache=True, logits_to_keep=1)
             latest, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
             yield latest.item()
 
