@@ -9,6 +9,7 @@ from fusile.errors import Error
 from fusile.frontend.assertions import require
 from fusile.frontend.devices import to_device
 from fusile.frontend.error_function import erf
+from fusile.frontend.grouped import grouped_matmul
 from fusile.frontend.jit import eager, jit
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
@@ -26,6 +27,7 @@ __all__ = [
     "check",
     "eager",
     "erf",
+    "grouped_matmul",
     "jit",
     "require",
     "to_device",

@@ -23,6 +23,7 @@ from fusile.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpo
 from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from fusile.nn.dropouts import ChannelDropout, Dropout, channel_dropout, dropout
 from fusile.nn.embedding import Embedding
+from fusile.nn.experts import MixtureOfExperts
 from fusile.nn.graph.builder import GraphBuilder
 from fusile.nn.graph.dense import Dense
 from fusile.nn.graph.merge import Add, Average, Concatenate, Maximum, Minimum, Multiply, Subtract
@@ -95,6 +96,7 @@ __all__ = [
     "MaxPool2d",
     "Maximum",
     "Minimum",
+    "MixtureOfExperts",
     "Module",
     "MultiHeadAttention",
     "Multiply",
