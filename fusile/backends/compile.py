@@ -74,9 +74,7 @@ class Compiled:
 
     def __init__(self, module: ir.Module, target: Target, name: str = "function") -> None:
         self.target, self.stages, self._name = target, Stages(module, target), name
-        key = self._key = cache.key_of(
-            module.operation.get_asm(print_generic_op_form=True, assume_verified=True), target
-        )
+        key = self._key = _key_of(module, target)
         if folder := os.environ.get("FUSILE_DUMP"):
             safe_name = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")[:100] or "function"
             dump(self.stages, Path(os.path.expanduser(folder), f"{safe_name}-{key[:8]}"))
@@ -87,7 +85,7 @@ class Compiled:
             self.plan: Plan = pickle.loads(cache.fetch(key, lambda: pickle.dumps(_plan(module, target))))
             launcher = gpu_launcher.Launcher(self.plan, target, cache.store)
         elif host.can_run(target):
-            code, footprint = pickle.loads(cache.fetch(key, lambda: pickle.dumps(_objects(module, target))))
+            code, footprint = _cached_objects(key, module, target)
             launcher = Launcher(code, Signature.of(module), footprint)
         else:
             launcher = _Foreign(target)
@@ -120,6 +118,13 @@ class Compiled:
 
         choices = tuple(map(tuple, json.loads(cache.store(f"autotuned {self._key}", search))))
         return self._retargeted(dataclasses.replace(target, variations=choices)) if choices else self
+
+    def object_code(self, target: CpuTarget) -> tuple[list[bytes], Footprint, Signature]:
+        """What a launcher would load for `target`, with the schedules that autotuning chose. The plan comes first."""
+        if isinstance(self.target, CpuTarget):
+            target = dataclasses.replace(target, variations=self.target.variations)
+        with self.stages._reopened() as module:
+            return *_cached_objects(_key_of(module, target), module, target), Signature.of(module)
 
     def _retargeted(self, target: Target) -> Compiled:
         with self.stages._reopened() as module:
@@ -174,6 +179,14 @@ def launch_of_fused(fused: ir.Module, target: Target) -> Launch:
         return gpu_launcher.Launcher(emit.make_plan(fused, tiled, target), target, cache.store).launch
     code, _ = objects.generate(tiled, target)
     return Launcher(code, Signature.of(fused)).launch
+
+
+def _key_of(traced: ir.Module, target: Target) -> str:
+    return cache.key_of(traced.operation.get_asm(print_generic_op_form=True, assume_verified=True), target)
+
+
+def _cached_objects(key: str, traced: ir.Module, target: CpuTarget) -> tuple[list[bytes], Footprint]:
+    return pickle.loads(cache.fetch(key, lambda: pickle.dumps(_objects(traced, target))))
 
 
 def _objects(traced: ir.Module, target: CpuTarget) -> tuple[list[bytes], Footprint]:

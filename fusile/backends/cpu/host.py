@@ -22,7 +22,7 @@ MAX_THREADS = 1024
 _SSE4 = frozenset("64bit cmov crc32 cx16 cx8 fxsr mmx popcnt sahf sse sse2 sse3 sse4.1 sse4.2 ssse3".split())
 _AVX2 = _SSE4.union("avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave".split())
 _AVX512 = _AVX2.union("avx512bw avx512cd avx512dq avx512f avx512vl".split())
-_LEVELS = {"cpu:avx512": _AVX512, "cpu:avx2": _AVX2, "cpu:sse4": _SSE4, "cpu:neon": frozenset({"neon"})}
+LEVELS = {"cpu:avx512": _AVX512, "cpu:avx2": _AVX2, "cpu:sse4": _SSE4, "cpu:neon": frozenset({"neon"})}
 """All that each named instruction set takes for granted, widest first."""
 _UNRECLAIMABLE = {"Active(anon)": "active_anon", "Inactive(anon)": "inactive_anon", "Unevictable": "unevictable"}
 """Memory that no file backs, as the system and a cgroup name it."""
@@ -39,7 +39,7 @@ def can_run(target: CpuTarget) -> bool:
     ours, theirs = (binding.get_triple_parts(triple) for triple in (binding.get_process_triple(), target.triple))
     needed = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
     same_system = (ours.Arch, ours.ObjectFormat) == (theirs.Arch, theirs.ObjectFormat)
-    return same_system and all(map(_features().get, needed.union(_LEVELS.get(target.name, ()))))
+    return same_system and all(map(_features().get, needed.union(LEVELS.get(target.name, ()))))
 
 
 def thread_count() -> int:
@@ -84,13 +84,13 @@ def spare_memory(root: Path = Path("/")) -> int:
 @exclusive
 def _host_target(chosen: str) -> CpuTarget:
     features = _features()
-    supported = [name for name, level in _LEVELS.items() if all(map(features.get, level))]
+    supported = [name for name, level in LEVELS.items() if all(map(features.get, level))]
     if chosen:
         if f"cpu:{chosen}" not in supported:
             names = ", ".join(name.removeprefix("cpu:") for name in supported)
             raise Error(f"FUSILE_CPU is {chosen!r}, which this CPU cannot run.\nFix: unset it, or use one of {names}.")
         supported = [f"cpu:{chosen}"]
-        features = {name: name in _LEVELS[supported[0]] for name in features}
+        features = {name: name in LEVELS[supported[0]] for name in features}
     # Any other processor gets the narrowest description, and LLVM expands what it lacks.
     model = NAMED_TARGETS[supported[0] if supported else "cpu:sse4"]
     caches = _cache_sizes()

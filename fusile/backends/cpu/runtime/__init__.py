@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,7 @@ _USED_FROM_PYTHON = (
     "fusile_numpy_allocator",
     "fusile_capsule_name",
 )
-_SORTS = {"fusile_argsort32": 32, "fusile_argsort64": 64}
+SORTS = {"fusile_argsort32": 32, "fusile_argsort64": 64}
 _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyDataMem_SetHandler": 304}
 """Places in NumPy's table of C functions, which are part of its ABI."""
 
@@ -36,7 +36,7 @@ _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyDataMem_
 def link(code: llvm.Code, exports: Iterable[str]) -> llvm.Library:
     """Load generated code, and the parts of the runtime that it calls."""
     whole = b"".join(llvm.objects_of(code))
-    imports = {name: address(name) for name in (*_CALLED_BY_PROGRAMS, *_SORTS) if name.encode() in whole}
+    imports = {name: address(name) for name in (*_CALLED_BY_PROGRAMS, *SORTS) if name.encode() in whole}
     return llvm.Library(code, exports, imports)
 
 
@@ -49,7 +49,7 @@ def start() -> None:
 @llvm.exclusive
 def address(name: str) -> int:
     """Where a function or a global of the runtime is."""
-    return (_sort(_SORTS[name]) if name in _SORTS else _core())[name]
+    return (_sort(name) if name in SORTS else _core())[name]
 
 
 @functools.cache
@@ -64,11 +64,29 @@ def empty_pool() -> None:
 
 
 def core_source(target: CpuTarget) -> str:
-    """The thread pool and the memory pool, which need nothing of Python but its signal handling."""
+    """The pools, with Python's signal handling."""
+    return pools_source(target) + _read("signals")
+
+
+def pools_source(target: CpuTarget) -> str:
+    """The thread pool and the memory pool. What embeds them defines `may_poll`, `fusile_poll` and `create_thread`."""
+    return _read("libc", machine_of(target), "memory", "threads", "pieces")
+
+
+def machine_of(target: CpuTarget) -> str:
     machine = target.triple.partition("-")[0].replace("arm64", "aarch64")
     if machine not in ("x86_64", "aarch64"):
         raise Error(f"fusile runs on x86-64 and 64-bit Arm processors, and this one is {machine}.")
-    return _read("libc", machine, "memory", "threads", "signals")
+    return machine
+
+
+def compiled(source: str, target: CpuTarget, level: int) -> bytes:
+    """An object file, by way of the disk cache."""
+    return cache.fetch(cache.key_of(f"{level} {source}", target), lambda: llvm.to_object(source, target, level))
+
+
+def sort_object(name: str, target: CpuTarget) -> bytes:
+    return compiled(sort_source(SORTS[name]), target, 1)
 
 
 def sort_source(bits: int) -> str:
@@ -82,7 +100,7 @@ def _core() -> llvm.Library:
     threads, target = thread_count(), host.host_target()
     source = core_source(target) + _read("numpy_allocator", "python")
     # Optimising would add 50 ms to the first call, and save a call about 10 ns an operand.
-    library = _load(source, target, 0, (*_CALLED_BY_PROGRAMS, *_USED_FROM_PYTHON), _numpy_symbols())
+    library = llvm.Library(compiled(source, target, 0), (*_CALLED_BY_PROGRAMS, *_USED_FROM_PYTHON), _numpy_symbols())
     ctypes.c_int64.from_address(library["fusile_retain_limit"]).value = min(1 << 30, host.total_memory() // 8)
     reset_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library["fusile_reset_threads"])
 
@@ -96,15 +114,8 @@ def _core() -> llvm.Library:
 
 
 @functools.cache
-def _sort(bits: int) -> llvm.Library:
-    return _load(sort_source(bits), host.host_target(), 1, [f"fusile_argsort{bits}"], {})
-
-
-def _load(
-    source: str, target: CpuTarget, level: int, exports: Iterable[str], imports: Mapping[str, int]
-) -> llvm.Library:
-    code = cache.fetch(cache.key_of(source, target), lambda: llvm.to_object(source, target, level))
-    return llvm.Library(code, exports, imports)
+def _sort(name: str) -> llvm.Library:
+    return llvm.Library(sort_object(name, host.host_target()), [name])
 
 
 def _read(*names: str) -> str:

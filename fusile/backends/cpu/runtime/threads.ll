@@ -16,11 +16,12 @@
 }
 %Log = type { i64, i64, [0 x i64] }      ; capacity, count, the nanoseconds of each launch
 %Scratch = type { ptr, i64 }             ; a block from the pool, its size
-%Thread = type { i64, i64, [14 x i64], [8 x i64], [8 x i64] }  ; share, is asleep, padding, mutex, condition variable
+%Thread = type { i64, i64, [14 x i64], [8 x i64], [8 x i64] }  ; share, is asleep, handle and padding, mutex, condition
 
 @threads = internal global ptr null, align 64  ; One %Thread each.
 @thread_limit = internal global i64 1
 @threads_started = internal global i64 1
+@dismissed = internal global i64 0  ; Whether a worker ends when it would fall asleep.
 
 ; The job. Only the caller that holds @pool_taken writes it.
 @job_kernel = internal global ptr null, align 64
@@ -39,12 +40,20 @@
 
 ; Set the number of threads, before the first launch and again in a forked child. With no memory, it is one.
 define void @fusile_reset_threads(i64 %count) nounwind cold {
+  %bytes = mul i64 %count, 256
+  %threads = call ptr @fusile_acquire(i64 %bytes)
+  call void @reset_threads(ptr %threads, i64 %count)
+  ret void
+}
+
+; The same, given the memory for `count` of %Thread, or null.
+define internal void @reset_threads(ptr %threads, i64 %count) nounwind cold {
 entry:
   store i64 1, ptr @thread_limit
   store i64 1, ptr @threads_started
+  store i64 0, ptr @dismissed
   store i64 0, ptr @pool_taken
   %bytes = mul i64 %count, 256
-  %threads = call ptr @fusile_acquire(i64 %bytes)
   %failed = icmp eq ptr %threads, null
   br i1 %failed, label %done, label %clear
 
@@ -396,6 +405,15 @@ sleep:
   %mutex = getelementptr %Thread, ptr %thread, i64 0, i32 3
   %condition = getelementptr %Thread, ptr %thread, i64 0, i32 4
   call i32 @pthread_mutex_lock(ptr %mutex)
+  %dismissed = load atomic i64, ptr @dismissed monotonic, align 8
+  %stays = icmp eq i64 %dismissed, 0
+  br i1 %stays, label %lie_down, label %leave
+
+leave:
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  ret ptr null
+
+lie_down:
   store atomic i64 1, ptr %asleep seq_cst, align 8
   %just_dealt = call i1 @has_share(ptr %thread)
   br i1 %just_dealt, label %rise, label %wait
@@ -446,7 +464,6 @@ done:
 ; Have `wanted` threads running, and return how many there are to use: fewer, if the system refuses to make more.
 define internal i64 @start_threads(i64 %wanted) nounwind {
 entry:
-  %handle = alloca ptr
   br label %test
 
 test:
@@ -461,7 +478,8 @@ start:
   call i32 @pthread_mutex_init(ptr %mutex, ptr null)
   call i32 @pthread_cond_init(ptr %condition, ptr null)
   %argument = inttoptr i64 %number to ptr
-  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %argument)
+  %handle = getelementptr %Thread, ptr %threads, i64 %number, i32 2
+  %error = call i32 @create_thread(ptr %handle, ptr @worker, ptr %argument)
   %refused = icmp ne i32 %error, 0
   br i1 %refused, label %done, label %count
 
