@@ -59,7 +59,7 @@ def with_torch(case: Case, folder: Path) -> Runner:
         latest, cache = inputs[0], None
         for _ in range(NEW_TOKENS):
             output = model(latest, cache=cache, use_cache=True, logits_to_keep=1)
-            latest, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+            latest, cache = output.logits[:, -1:].argmax(-1), output.cache
             yield latest.item()
 
     if case.task == "decode":
