@@ -32,7 +32,7 @@ _READ_AS = {stored: np.dtype(name) for name, stored in _STORED_AS.items()}
 Location = str | os.PathLike[str]
 
 
-def _location(path: Any) -> Path:
+def located(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise bad_type(f"The path of a checkpoint must be a string or a Path, but is a {type(path).__name__}.")
     return Path(os.path.realpath(os.path.expanduser(path)))
@@ -41,8 +41,8 @@ def _location(path: Any) -> Path:
 @contextlib.contextmanager
 def opened(path: Location) -> Iterator[tuple[Any, dict[str, str]]]:
     try:
-        location = _location(path)
-        _require_file(location)
+        location = located(path)
+        require_file(location)
         with open(location, "rb") as stream:
             start = stream.read(16)
         try:
@@ -59,7 +59,7 @@ def opened(path: Location) -> Iterator[tuple[Any, dict[str, str]]]:
         yield file, metadata
 
 
-def _require_file(location: Path) -> None:
+def require_file(location: Path) -> None:
     if not stat.S_ISREG(mode := location.stat().st_mode):
         raise OSError("it is a folder, not a file" if stat.S_ISDIR(mode) else "it is not a regular file")
 
@@ -110,7 +110,7 @@ def write(path: Location, arrays: Mapping[str, Any], metadata: Mapping[str, str]
         raise bad_value(f"The metadata key `{VERSION_KEY}` is reserved.")
     tensors = {name: _stored(name, value) for name, value in arrays.items()}
     try:
-        with replacing(_location(path)) as temporary:
+        with replacing(located(path)) as temporary:
             safetensors.numpy.save_file(tensors, temporary, {**metadata, VERSION_KEY: str(VERSION)})
     except (OSError, safetensors.SafetensorError) as error:
         raise file_error(f"write the checkpoint {path}", error) from None
@@ -132,7 +132,7 @@ def replacing(target: Path) -> Iterator[Path]:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {target.parent}")
     if target.exists():
-        _require_file(target)
+        require_file(target)
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         temporary.touch(exist_ok=False)
