@@ -52,12 +52,17 @@ def cone(ops: Sequence[Op], roots: Iterable[ir.Value], is_given: Callable[[Op], 
     return found[::-1]
 
 
-def hoisted(ops: Sequence[Op], names: Collection[str]) -> tuple[list[Op], list[Op]]:
-    """Those of `ops` that can be computed outside the loops over some axes, and the rest."""
+def hoisted(ops: Sequence[Op], names: Collection[str], sums: ir.Value) -> tuple[list[Op], list[Op]]:
+    """Those of `ops` that can be computed outside the loops over some axes, in which `sums` is read, and the rest."""
     outside: list[Op] = []
     inside: list[Op] = []
+    late = {sums}
     for op in ops:
-        (inside if op.name == "store" or any(name in names for name, _ in op.type.axes) else outside).append(op)
+        if op.name == "store" or not late.isdisjoint(op.operands) or any(name in names for name, _ in op.type.axes):
+            inside.append(op)
+            late.update(op.results)
+        else:
+            outside.append(op)
     return outside, inside
 
 

@@ -187,7 +187,7 @@ class Tile:
 
         band, pitch = self._band, self.pitch_for(sums.lines)
         turned = self.memory("turned", band * pitch)
-        of_columns, of_elements = hoisted(ops, [stretch.name for stretch in self.rows])
+        of_columns, of_elements = hoisted(ops, [stretch.name for stretch in self.rows], self._result)
 
         def one_column(column: Val, _: Span, outer: Spans) -> None:
             def turn(row: Val) -> None:

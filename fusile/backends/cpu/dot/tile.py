@@ -84,7 +84,7 @@ class Tile:
         *outer, self._inner_range = (op for op in self._ops if op.name == "range")
         axes = {bool(op.attributes["simd"]): Axis(op, scope.values[op.operands[0]], scope) for op in outer}
         self.n, self.m = axes[True], axes.get(False) or Axis(None, 0, scope)
-        self._of_rows, self._of_elements = hoisted(self._epilogue, [self.n.name])
+        self._of_rows, self._of_elements = hoisted(self._epilogue, [self.n.name], self._loop.results[0])
         self.k = Axis(self._inner_range, 0, scope)
         self.lanes = self.emit.target.vector_bytes // self.dtype.itemsize
         self.height, self.vectors = register_tile(self.emit.target, self.dtype, self.m.extent, self.n.extent)
