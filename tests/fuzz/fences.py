@@ -26,12 +26,12 @@ def fenced(count, dtype, at_end):
 def fence_the_pool():
     """Take results, temporaries and scratch space from `fences.ll`. Call it before the first program loads."""
     assert not runtime._core.cache_info().currsize, "the runtime has loaded already"
-    load = runtime._load
+    load = runtime.compiled
 
     def load_with_fences(source, *rest):
         return load(_with_fences(source) if "define ptr @fusile_acquire" in source else source, *rest)
 
-    runtime._load = load_with_fences
+    runtime.compiled = load_with_fences
 
 
 def _with_fences(source):
