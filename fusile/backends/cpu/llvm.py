@@ -6,6 +6,7 @@ import ctypes
 import functools
 import itertools
 import os
+import re
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -49,6 +50,9 @@ _idle_machines: defaultdict[tuple[str, str, str, int], list[binding.TargetMachin
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 64
 """A linker keeps 9 KiB for each library that it has unloaded, so it is replaced, and dies with its last library."""
+
+_SHORT_MOVQ = re.compile(rb"\xc5\x79\xd6[\xc0-\xff]")
+"""A form of `vmovq` between registers that saves a byte, and that valgrind 3.19 takes for an illegal instruction."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -114,14 +118,15 @@ def to_object(llvm_ir: str, target: CpuTarget, level: int = 2) -> bytes:
 
 
 def to_assembly(llvm_ir: str, target: CpuTarget) -> str:
-    return Job(llvm_ir, target, 2).run(as_text=True).decode()
+    return Job(llvm_ir, target, 2).emit(as_text=True).decode()
 
 
 class Job:
-    """A parsed module. Any thread may `run` it, once. That is one long call, which holds no lock, nor the GIL."""
+    """A parsed module. Any thread may `run` or `emit` it, once. That is a long call, with no lock held, nor the GIL."""
 
     @exclusive
     def __init__(self, llvm_ir: str, target: CpuTarget, level: int = 2) -> None:
+        self._source = llvm_ir, target, level
         self._kind = target.triple, target.cpu, target.features, level
         idle = _idle_machines[self._kind]
         self._machine = idle.pop() if idle else _new_machine(*self._kind)
@@ -133,7 +138,17 @@ class Job:
         module.triple, module.data_layout = target.triple, str(self._machine.target_data)
         module.verify()
 
-    def run(self, as_text: bool = False) -> bytes:
+    def run(self) -> bytes:
+        """An object file. Only LLVM's assembler lets us choose an encoding, so one kernel in 300 goes through it."""
+        code, (_, target, level) = self.emit(), self._source
+        if not (_SHORT_MOVQ.search(code) and target.triple.startswith("x86_64") and assembles_x86()):
+            return code
+        text = Job(*self._source).emit(as_text=True).decode()
+        text = re.sub(r"\tvmovq\t(?=%xmm([89]|1[0-5]), %xmm[0-7]\b)", r"\t{vex3} vmovq\t", text)
+        escaped = text.replace("\\", "\\5C").replace('"', "\\22")
+        return Job(f'module asm "{escaped}"', target, level).emit()
+
+    def emit(self, as_text: bool = False) -> bytes:
         error = ctypes.c_char_p()
         with (busy := threading.Lock()):
             try:
@@ -188,6 +203,12 @@ def _lowering() -> PassManager:
     manager = PassManager.parse(_LOWERING)
     manager.enable_verifier(False)
     return manager
+
+
+@exclusive
+def assembles_x86() -> bool:
+    """llvmlite has an assembler only for the architecture that it runs on."""
+    return binding.get_process_triple().startswith("x86_64")
 
 
 def _new_machine(triple: str, cpu: str, features: str, level: int) -> binding.TargetMachine:

@@ -54,7 +54,8 @@ def build_object(
 def _runtime_source(target: CpuTarget) -> str:
     names = runtime.machine_of(target), "limits", "process"
     own = "".join(Path(__file__).with_name(f"{name}.ll").read_text("ascii") for name in names)
-    return runtime.pools_source(target) + own + processors.requirements_source(target)
+    source = runtime.pools_source(target) + own + processors.requirements_source(target)
+    return source.replace(" nounwind", " nounwind uwtable")  # For a debugger or a profiler to find the caller.
 
 
 def _refuse_clashes(ours: list[elf.Object], theirs: list[elf.Object]) -> None:

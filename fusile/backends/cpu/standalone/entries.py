@@ -1,7 +1,7 @@
 """Each program's entry, `i64 NAME(ptr buffers, ptr symbols, ptr detail)`, which does what the JIT's launcher does.
 
-`buffers` points to the arguments of `main` and then its new results, and `symbols` to an i64 for each symbol. It returns
-0, a negative status, or 1 + the number of a failed check, whose detail it stores unless `detail` is null.
+`buffers` points to the arguments of `main` and then its new results, and `symbols` to an i64 for each symbol. It
+returns 0, a negative status, or 1 + the number of a failed check, whose detail it stores unless `detail` is null.
 """
 
 from __future__ import annotations

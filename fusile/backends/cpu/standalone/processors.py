@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from fusile.backends.cpu import host, runtime
+from fusile.backends.cpu import host, llvm, runtime
 from fusile.errors import make_error
 from fusile.passes.target import NAMED_TARGETS, CpuTarget
 
@@ -76,7 +76,7 @@ def requirements_source(target: CpuTarget) -> str:
     """The tables that `@cpu_is_supported` goes through."""
     if runtime.machine_of(target) == "aarch64":
         return ""
-    if runtime.machine_of(host.host_target()) != "x86_64":  # llvmlite has no assembler for the `cpuid` that reads them.
+    if not llvm.assembles_x86():  # LLVM has `cpuid` only as assembly.
         raise make_error("A library for x86-64 cannot be built on an Arm machine.", "build it on an x86-64 one.")
     features = _features(target)
     masks: defaultdict[tuple[int, int, int], int] = defaultdict(int)
