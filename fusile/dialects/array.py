@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects import reindexing
+from fusile.dialects import groups, reindexing
 from fusile.dialects.elementwise import ELEMENTWISE, REDUCIBLE, Elementwise, check_combine, identity
 from fusile.dialects.opdef import Kind, OpDef, Role, require
 from fusile.dialects.sizes import Size
@@ -336,5 +336,6 @@ OPS = {
         *_CASTS,
         *reindexing.OPS,
         *_STRUCTURED,
+        *groups.OPS,
     ]
 }

@@ -143,6 +143,10 @@ def _bind(value: Type, name: str, extent: Size) -> VariableType:
     return VariableType(name, block.axes)
 
 
+def _let(value: Type, name: str, extent: Size) -> None:
+    require(not _bind(value, name, extent).axes, "it takes a scalar")
+
+
 def _load(buffer: Type, *variables: Type, offset: Size, guards: Shape) -> BlockType:
     return BlockType(_index_axes(variables), _element(buffer))
 
@@ -225,6 +229,8 @@ _KERNEL_OPS = [
     OpDef("range", ("start",), _range, {"name": Kind.TEXT, "block": Kind.INT, "extent": Kind.SIZE, "simd": Kind.INT}),
     # Names an index that comes from data, and is below `extent` unless that is 0.
     OpDef("bind", ("value",), _bind, {"name": Kind.TEXT, "extent": Kind.SIZE}),
+    # Makes a value a symbolic size for the rest of its region. It must be below `extent`, and not negative.
+    OpDef("let", ("value",), _let, {"name": Kind.TEXT, "extent": Kind.SIZE}, has_result=False),
     OpDef("scalar", ("*variables",), _scalar, {"value": Kind.SIZE}),
     OpDef("index", ("*variables",), lambda *v, value: BlockType(_index_axes(v), INT64), {"value": Kind.SIZE}),
     # Where the lanes of all of these ranges are on.

@@ -80,6 +80,8 @@ def _verify_block(block: ir.Block, declared: set[str]) -> None:
             if inferred is not None and codec.encode_type(inferred) != op.result.type:
                 raise IRError(f"its result must be {codec.encode_type(inferred)}, not {op.result.type}")
             _require_known(op.symbols, declared | {t.name for t in types if isinstance(t, VariableType)})
+            if name == "tile.let":
+                declared = declared | {op.attributes["name"]}
 
 
 def _require_known(names: frozenset[str], known: set[str]) -> None:

@@ -34,6 +34,8 @@ Transforms keep a function's stem, and later passes handle it once however many 
 only maps and reindexings, which `stored` cuts into stages. Each stage is a stack that is reshaped into rows, along the
 last axis, and reads only the same row of the stage before.
 """
+GROUPS = "grouped product"
+"""The anchor of a kernel whose root is a product over groups of rows."""
 IN_PLACE_ANCHORS = ("update", "scatter")
 SPECIAL_ANCHORS = (*IN_PLACE_ANCHORS, "cumulate", "sort")
 

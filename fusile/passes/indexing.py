@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from fusile.dialects.array import split_subscripts
+from fusile.dialects.groups import GROUPED, MATMUL
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.reindexing import Index, slice_source
@@ -153,6 +154,14 @@ def step_from_root(op: Op, index: Index, variables: Variables) -> tuple[Index, S
         target, names = variables.indirect(op, index)
         position = Access(index[: len(type_of(op.operands[2]).shape)])
         return target, Step([Access(index), *[position] * len(names)], indirect=names)
+    if op.name in GROUPED:
+        # It stands for all groups at once, which is enough to say how often each element of a factor is read.
+        shape = type_of(op.operands[1]).shape
+        if op.name == MATMUL:
+            (group, k), bound = variables.sweep(shape[:2], index)
+            return index, Step([Access((index[0], k)), Access((group, k, index[1]))], bound)
+        (row,), bound = variables.sweep(shape[:1], index)
+        return index, Step([Access((row, index[1])), Access((row, index[2]))], bound)
     if op.name == "argselect":
         axis = op.attributes["axis"]
         row, bound = variables.sweep([type_of(op.operands[0]).shape[axis]], index)

@@ -13,6 +13,7 @@ from fusile.dialects import reading, sizes
 from fusile.dialects.array import split_subscripts
 from fusile.dialects.control import Call, Control, Scan, While
 from fusile.dialects.counters import is_counter
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Kind, Role
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.sizes import Size
@@ -173,6 +174,8 @@ def _operations(op: Op) -> Size:
         left, _, result = split_subscripts(op.attributes["subscripts"])
         shape = type_of(op.operands[0]).shape
         return 2 * op.type.size * sizes.product(size for label, size in zip(left, shape) if label not in result)
+    if op.name in GROUPED:
+        return 2 * type_of(op.operands[0]).size * op.type.shape[-1]
     if op.name in (*REDUCTIONS, "cumulate"):
         return type_of(op.operands[0]).size
     return op.type.size if op.definition.role is Role.MAP and op.name not in ("cast", "bitcast") else 0

@@ -16,6 +16,7 @@ import numpy as np
 from fusile.backends.compile import Compiled
 from fusile.dialects import reading
 from fusile.dialects.context import workspace
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
 from fusile.dialects.types import FLOAT16, FLOAT32, TensorType
@@ -33,7 +34,7 @@ from fusile.tools.diagnosis.case import Case, Finding
 from fusile.tools.diagnosis.closeness import TOLERANCES, nans_in, own_tolerance, wrong_elements
 from fusile.tools.state import State, snapshot
 
-_ARITHMETIC = ("reduce", "cumulate", "contract", "scatter")
+_ARITHMETIC = ("reduce", "cumulate", "contract", "scatter", *GROUPED)
 
 _STAGES = ("traced", "optimized", "fused")
 _BLAME = {

@@ -104,6 +104,8 @@ CASES = {
         ([GRID, floats(4)], {"subscripts": "ab,b->a"}),
         ([floats(2, 3, 4), floats(4, 2, 5)], {"subscripts": "bik,kbj->jbi"}),
     ],
+    "grouped_matmul": [([floats(4, 2), floats(3, 2, 5), ints(3)], {})],
+    "grouped_outer": [([floats(4, 2), floats(4, 5), ints(3)], {})],
     "gather": [
         ([floats(3, 4, 2), ints(5, 2), ints(5, 2)], {"axes": (2, 0)}),
         ([GRID, ints()], {"axes": (1,)}),

@@ -118,6 +118,8 @@ CASES = {
         *(case(X[:length], combine="multiply", axis=0) for length in (0, 1)),
     ],
     "contract": [case(X, Y, subscripts="ik,jk->ji"), case(signed(2, 3, 4), Y, subscripts="abk,bk->ba")],
+    "grouped_matmul": [case(signed(4, 2), signed(3, 2, 2), np.array([1, 1, 3]))],
+    "grouped_outer": [case(signed(4, 2), signed(4, 3), np.array([1, 1, 3]))],
     "gather": [case(X, REPEATED, axes=(1,)), case(X, REPEATED, REPEATED.T, axes=(1, 0))],
     "scatter": [
         *(case(floats(3, 4), floats(2, 2, 3), REPEATED, axes=(1,), combine=c) for c in [*COMBINES, *OVERWRITING]),

@@ -98,6 +98,8 @@ class _Lowering:
             elif op.name == "program_id":
                 scope.names[op.result] = op.attributes["name"]
                 scope.spans[op.attributes["name"]] = Span(self._ids[op.attributes["axis"]])
+            elif op.name == "let":
+                scope.symbols = scope.symbols | {op.attributes["name"]: scope.values[op.operands[0]].at({})}
             elif op.name == "scratch":
                 size = op.attributes["length"] * op.type.dtype.itemsize
                 scope.values[op.result] = self._scratch.place(op.result, size, scope)

@@ -146,6 +146,10 @@ class KernelPrinter:
         text = self._assign(self._claim(name), f"{value}.to({self._index or 'tl.int32'})")
         self._variables[name] = _Variable(text, self._axes(op.operands[0]))
 
+    def _print_let(self, op: Op) -> None:
+        name, value = op.attributes["name"], self._tensor(op.operands[0])
+        self._names[name] = self._assign(self._claim(name), f"{value}.to({self._index or 'tl.int32'})")
+
     def _print_constant(self, op: Op) -> None:
         if axes := self._axes(op.result):
             self._texts[op.result] = elementwise.filled(op.attributes["value"], self._shape(axes))

@@ -42,7 +42,8 @@ class Survey:
 
         largest = {name: max(config[name] for config in self.configs) for name in self.tuned}
         self.largest = {name: substitute(block, largest) for name, block in self.blocks.items()}
-        limits = {name: bound(extent, {}) + self.largest.get(name, 1) for name, extent in self.extents.items()}
+        defined = {op.attributes["name"]: op.attributes["extent"] for op in ops if op.name == "let"}
+        limits = {name: bound(extent, defined) + self.largest.get(name, 1) for name, extent in self.extents.items()}
         programs = {op.attributes["name"] for op in ops if op.name == "program_id"}
         sizes = [size for op in ops for size in op.sizes]
         # What a program's number multiplies is the start of a range, which has a limit of its own.

@@ -14,10 +14,12 @@ from mlir import ir
 
 from fusile.dialects.array import OPS, SORTS
 from fusile.dialects.flow import FlowBuilder
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import Shape, TensorType
+from fusile.passes.batch.groups import batch_groups
 
 
 class Members(NamedTuple):
@@ -160,6 +162,7 @@ RULES: dict[str, Callable[..., ir.Value]] = {
     "update_slice": _on_rows(_region),
     "reduce": _on_rows(lambda size, axes, combine: {"axes": _after_batch(axes)}),
     "contract": _contract,
+    **dict.fromkeys(GROUPED, batch_groups),
     "gather": _gather,
     "scatter": _scatter,
     "check": _check,

@@ -10,6 +10,7 @@ from mlir import ir
 
 from fusile.dialects.array import split_subscripts
 from fusile.dialects.control import Body, Call, If, Rule, Scan, While
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op, Step
 from fusile.passes.differentiate import folds
@@ -17,6 +18,7 @@ from fusile.passes.differentiate.attention import pull_product
 from fusile.passes.differentiate.branches import Key, known_in
 from fusile.passes.differentiate.convolutions import pull_convolution
 from fusile.passes.differentiate.dependence import is_float, sources
+from fusile.passes.differentiate.groups import pull_grouped
 from fusile.passes.differentiate.pooling import pull_pooling
 from fusile.passes.differentiate.scans import ReversedScan
 from fusile.passes.differentiate.slopes import SLOPES, times_slope
@@ -113,6 +115,8 @@ class Tape:
                 sums.add([x], [folds.pull_cumulate(w, op, operands[0], self.values[op.result], g)])
             elif op.name == "reduce":
                 sums.add([x], [w.scaled(TRANSPOSES["reduce"](w, use, g, None), folds.weights(w, op, operands[0]))])
+            elif op.name in GROUPED:
+                sums.add([x], [pull_grouped(w, op.name, position, w.dense(g, op.result), operands)])
             else:
                 left, right, result = split_subscripts(op.attributes["subscripts"])
                 g = w.dense(g, op.result)

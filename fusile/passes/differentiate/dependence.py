@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from mlir import ir
 
 from fusile.dialects.control import Call, Control, If, Scan, While
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.reading import Function, Op, Step, type_of
 from fusile.dialects.types import BOOL, is_inexact
 
@@ -16,6 +17,7 @@ FLAT = ("floor", "ceil", "trunc", "rint", "floor_divide", "stop_gradient", "argr
 """The ops whose slope is 0 wherever they have one."""
 
 _DATA = {"where": slice(1, 3), "gather": slice(1), "scatter": slice(2), "copysign": slice(1)}
+_DATA |= dict.fromkeys(GROUPED, slice(2))
 
 
 def is_float(value: ir.Value) -> bool:

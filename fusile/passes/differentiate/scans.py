@@ -13,6 +13,7 @@ from mlir import ir
 
 from fusile.dialects.array import split_subscripts
 from fusile.dialects.control import If, Scan
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.passes.differentiate.branches import Inside, Key, parts_read, reads_part, repeat_keeping, typical_size
 from fusile.passes.differentiate.writer import Derivatives, Sums, Values, chooses
@@ -20,7 +21,7 @@ from fusile.passes.differentiate.writer import Derivatives, Sums, Values, choose
 if TYPE_CHECKING:
     from fusile.passes.differentiate.cotangents import Tape
 
-_DEAR = ("contract", "reduce", "argreduce", "cumulate", "argsort")
+_DEAR = ("contract", "reduce", "argreduce", "cumulate", "argsort", *GROUPED)
 
 
 class ReversedScan:

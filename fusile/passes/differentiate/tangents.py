@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from mlir import ir
 
 from fusile.dialects.control import Body, Call, If, Scan, While
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.reading import Function, Op
 from fusile.passes.differentiate import folds
 from fusile.passes.differentiate.cotangents import Tape
 from fusile.passes.differentiate.dependence import is_float, sources
+from fusile.passes.differentiate.groups import grouped_product
 from fusile.passes.differentiate.slopes import SLOPES, times_slope
 from fusile.passes.differentiate.transposes import is_linear
 from fusile.passes.differentiate.writer import Derivatives, Values, Writer, chooses, require_derivative
@@ -68,6 +70,8 @@ class _Sweep:
             return tangent
         if op.name in SLOPES:
             terms = [times_slope(w, t, op.name, n, operands, self.values[op.result]) for n, t in given.items()]
+        elif op.name in GROUPED:
+            terms = [grouped_product(w, op.name, *operands[:n], t, *operands[n + 1 :]) for n, t in given.items()]
         elif op.name == "contract":
             pairs = [(t, operands[1]) if n == 0 else (operands[0], t) for n, t in given.items()]
             terms = [w.contract(*pair, **op.attributes) for pair in pairs]

@@ -15,6 +15,7 @@ from mlir import ir
 
 from fusile.dialects import reading
 from fusile.dialects.control import Call, Control, If
+from fusile.dialects.groups import GROUPED, OUTER
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op
 from fusile.dialects.reindexing import Index
@@ -208,8 +209,13 @@ class _Grouping:
         if op.name in IN_PLACE:
             base, *operands = operands
             self._pin(base, position, "it is then written in place")
-        for operand, access in zip(operands, step_from_root(op, group.domain, group.variables)[1].accesses):
-            self._uses[operand][group, access] = use._replace(access=access)
+        if op.name in GROUPED:
+            *operands, ends = operands
+            self._pin(ends, position, "each program of a grouped product looks up its rows in it")
+            group.has_contraction = True
+        step = step_from_root(op, group.domain, group.variables)[1]
+        for operand, access in zip(operands, step.accesses):
+            self._uses[operand][group, access] = Use(group, access, self._loops(op, use, step, access))
 
     def _inline(self, op: Op, use: Use) -> None:
         group = use.group
@@ -230,9 +236,10 @@ class _Grouping:
     def _loops(self, op: Op, use: Use, step: Step, access: Access) -> Loops:
         """The loops around the reading of an operand."""
         group = use.group
-        if op.name == "contract":
+        if op.name in ("contract", *GROUPED):
             own = group.variables.loops_in(access.at)
-            across = trips(group.loops_over(use.free - own))
+            skipped = group.variables.loops_in(group.domain[:1] if op.name == OUTER else ())  # A row has one group.
+            across = trips(group.loops_over(use.free - own - skipped))
             return ((TILES, -(-across // _TILE)), *group.loops_over(sorted(own)))
         if op.name in REDUCTIONS:
             return tuple(loop for loop in use.loops if loop[0] in use.free) + group.loops_over(step.bound)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from fusile.dialects.array import SORTS, split_subscripts
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.reindexing import flatten
@@ -90,6 +91,7 @@ class Policy:
             "scatter": "it is written in place",
             "cumulate": "each of its elements needs the one before",
             **dict.fromkeys(SORTS, "a sort needs its whole row"),
+            **dict.fromkeys(GROUPED, "its tiles follow groups that are known only when it runs"),
         }.get(op.name)
 
     def refusal(self, op: Op, uses: Sequence[Use]) -> str | None:

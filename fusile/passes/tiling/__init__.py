@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from mlir import ir
 
@@ -21,8 +21,9 @@ from fusile.passes.target import CACHE_LINE, WIDEST_LOAD, CpuTarget, Target
 from fusile.passes.tiling import chains, cpu, gpu
 from fusile.passes.tiling.axes import tidy_axes
 from fusile.passes.tiling.cumulating import CumulateWriter
+from fusile.passes.tiling.groups import GroupedNestBuilder, GroupWriter
 from fusile.passes.tiling.limit import require_few_kernels
-from fusile.passes.tiling.nest import Nest, Node, build_nest
+from fusile.passes.tiling.nest import Nest, NestBuilder, Node
 from fusile.passes.tiling.schedule import Schedule
 from fusile.passes.tiling.staging import StagingWriter
 from fusile.passes.tiling.variations import VARIATIONS
@@ -149,7 +150,11 @@ class _Tiler:
         builder = Builder(self.module, name, "tile")
         builder.location = nest.stores[0].location
         parts = builder, nest, schedule, [builder.argument(BufferType(dtype)) for dtype in dtypes]
-        writer = chains.ChainWriter(*parts, chain) if chain else _writer_for(nest, schedule)(*parts)
+        writer: KernelWriter
+        if nest.groups:
+            writer = GroupWriter(*parts, target)
+        else:
+            writer = chains.ChainWriter(*parts, chain) if chain else _writer_for(nest, schedule)(*parts)
         writer.write()
         attributes = {GRID: codec.encode(Kind.SIZES, tuple(writer.grid))}
         if schedule.configs:
@@ -157,6 +162,8 @@ class _Tiler:
         else:
             points = product(nest.variables.extents[name] for name in schedule.grid)
             cycles = points * math.ceil(16 * schedule.cycles * (8 if nest.scratch and not nest.has_stages else 1)) // 16
+            if groups := nest.groups:
+                cycles = substitute(cycles, {groups.length: groups.rows}) + groups.count * groups.matrix // 8
             attributes[CYCLES] = codec.encode(Kind.SIZE, min(cycles, MOST_BYTES) if isinstance(cycles, int) else cycles)
         if chain:
             attributes[CHAINED] = codec.encode(Kind.TEXT, chain.key)
@@ -165,6 +172,11 @@ class _Tiler:
         if schedule.group > 1:
             attributes[GROUP] = codec.encode(Kind.INT, schedule.group)
         builder.finish(attributes=attributes)
+
+
+def build_nest(kernel: Function, strides: Sequence[Shape], hints: dict[str, int], target: Target) -> Nest:
+    builder = GroupedNestBuilder if fused.anchor_of(kernel) == fused.GROUPS else NestBuilder
+    return builder(kernel, strides, hints, target).nest
 
 
 def _writer_for(nest: Nest, schedule: Schedule) -> type[KernelWriter]:
@@ -186,6 +198,7 @@ def _pairs_in_place(kernel: Function, nest: Nest) -> frozenset[str]:
 def _rebase(nest: Nest, count: int, target: Target) -> dict[int, Size]:
     """Renumber the buffers in use, and move each to its first access. Returns how far each old number moved."""
     accesses = [node for node in nest.nodes if node.kind in ("load", "store")]
+    accesses += [nest.groups.end] if nest.groups else []
     origin = dict.fromkeys(nest.variables.extents, 0)
     starts: dict[int, Size] = {}
     for node in sorted(accesses, key=lambda node: node.detail):
@@ -221,4 +234,5 @@ def _signature(nest: Nest) -> Hashable:
         )
         for node in nest.nodes
     )
-    return nodes, nest.serial, tuple(nest.scratch), nest.sort, nest.atomic, nest.whole
+    groups = nest.groups and (nest.groups.count, nest.groups.rows, nest.groups.end.expressions, nest.groups.end.detail)
+    return nodes, nest.serial, tuple(nest.scratch), nest.sort, nest.atomic, nest.whole, groups

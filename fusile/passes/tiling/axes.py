@@ -83,8 +83,9 @@ def _split_one(nest: Nest) -> bool:
 
 def _join_one(nest: Nest) -> bool:
     extents = nest.variables.extents
+    ragged = [nest.groups.loop] if nest.groups else []
     binders = [node.bound for node in nest.nodes if node.bound]
-    names = sorted({name for bound in binders for name in bound}.difference(nest.serial))
+    names = sorted({name for bound in binders for name in bound}.difference(nest.serial, ragged))
     expressions = set(_expressions(nest))
     for outer, inner in itertools.permutations(names, 2):
         if any((outer in bound) != (inner in bound) for bound in binders):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlir import ir
 
@@ -48,6 +48,24 @@ class Node:
     """The loop variables that it changes with."""
 
 
+class Groups(NamedTuple):
+    """The rows of a nest that stands for any one of several groups, and the names that say which."""
+
+    count: Size
+    rows: Size
+    """Of all groups together, and any after the last."""
+    matrix: Size
+    """The elements that each group has to itself."""
+    end: Node
+    """The load of the end of the group before the one that `edge` names. It is not among the nest's nodes."""
+    edge: str
+    group: str
+    first: str
+    length: str
+    """A symbolic size: the extent of `loop`, which counts rows from `first`."""
+    loop: str
+
+
 @dataclass
 class Nest:
     variables: Variables
@@ -71,6 +89,7 @@ class Nest:
     """Those that a later kernel reads."""
     whole: frozenset[str] = frozenset()
     """Loops of two steps that must be one block, since both steps read what either of them overwrites."""
+    groups: Groups | None = None
 
     @property
     def is_scatter(self) -> bool:
@@ -106,13 +125,9 @@ def cone(roots: Iterable[Node]) -> Iterator[Node]:
             pending += node.operands
 
 
-def build_nest(kernel: Function, strides: Sequence[Shape], hints: dict[str, int], target: Target) -> Nest:
-    """`strides` are those of each argument, then of each result."""
-    return NestBuilder(kernel, strides, hints, target).nest
-
-
 class NestBuilder:
     def __init__(self, kernel: Function, strides: Sequence[Shape], hints: dict[str, int], target: Target) -> None:
+        """`strides` are those of each argument, then of each result."""
         self.nest = Nest(Variables(hints))
         self._has_atomics = isinstance(target, GpuTarget)
         self._variables, self._strides = self.nest.variables, strides
@@ -123,7 +138,10 @@ class NestBuilder:
         self._binds: dict[str, Node] = {}
         self._scratch: dict[ir.Value, int] = {}
         self._location = ir.Location.unknown()
-        ops, indices = kernel.ops(), fused.indices_of(kernel)
+        self._build(kernel)
+
+    def _build(self, kernel: Function) -> None:
+        ops, indices, strides = kernel.ops(), fused.indices_of(kernel), self._strides
         root = ops.pop() if fused.anchor_of(kernel) in fused.SPECIAL_ANCHORS else None
         shapes = [type_of(root.operands[1] if root and root.name in IN_PLACE else x).shape for x in kernel.results]
         require(list(map(len, indices)) == list(map(len, shapes)), f"{kernel.name} needs an index for each result")
@@ -262,10 +280,15 @@ class NestBuilder:
         if op.name == "contract" and self.nest.is_chain:
             left, right = (self._variables.loops_in(access.at) for access in step.accesses)
             operands = [self._along(x, own.union(step.bound)) for x, own in zip(operands, (left - right, right - left))]
-        if op.name == "contract" and dtype in HALVES:
-            wide = (self.apply("cast", operand, dtype=FLOAT32) for operand in operands)
-            return self.apply("cast", self._node("contract", FLOAT32, *wide, bound=step.bound), dtype=dtype)
+        if op.name == "contract":
+            return self._contract(operands, dtype, step.bound)
         return self._node(op.name, dtype, *operands, detail=attributes.get("combine"), bound=step.bound)
+
+    def _contract(self, operands: list[Node], dtype: DType, bound: tuple[str, ...]) -> Node:
+        if dtype not in HALVES:
+            return self._node("contract", dtype, *operands, bound=bound)
+        wide = [self.apply("cast", operand, dtype=FLOAT32) for operand in operands]
+        return self.apply("cast", self._contract(wide, FLOAT32, bound), dtype=dtype)
 
     def _along(self, node: Node, loops: frozenset[str]) -> Node:
         """A chain tells its loops apart by what changes with them, so even a broadcast operand must seem to."""

@@ -49,11 +49,19 @@ class KernelWriter:
         """Find where this program's share of each loop starts. The first programs take the end of loop `backward`."""
         for name in self.schedule.grid:
             chunk = self.schedule.chunks[name]
-            if (count := ceil_divide(self._extents[name], chunk)) != 1:
-                program = self._nest.variables.fresh(count, "p")
-                self._variables[program] = self.builder.op("program_id", name=program, axis=len(self.grid))
-                self.grid.append(count)
-                self._starts[name] = (count - 1 - symbol(program) if name == backward else symbol(program)) * chunk
+            if (count := self._programs_along(name)) != 1:
+                program = self._grid_axis(count)
+                self._starts[name] = (count - 1 - program if name == backward else program) * chunk
+
+    def _programs_along(self, name: str) -> Size:
+        return ceil_divide(self._extents[name], self.schedule.chunks[name])
+
+    def _grid_axis(self, count: Size) -> Size:
+        """Adds one, and gives this program's position along it."""
+        program = self._nest.variables.fresh(count, "p")
+        self._variables[program] = self.builder.op("program_id", name=program, axis=len(self.grid))
+        self.grid.append(count)
+        return symbol(program)
 
     def _program(self) -> None:
         self._nested(self.schedule.grid, self._nest.stores, [], self._statements)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
 from fusile.dialects.types import is_inexact
@@ -16,7 +17,7 @@ from fusile.tools.diagnosis.closeness import nans_in
 from fusile.tools.diagnosis.tracking import Tracked, Tracker
 
 _MOST_ORIGINS = 3
-_SUMS = ("reduce", "cumulate", "contract", "scatter")
+_SUMS = ("reduce", "cumulate", "contract", "scatter", *GROUPED)
 _FORGETFUL = ("cast", "argreduce", "argsort", "argselect", "less", "less_equal")
 """The ops whose integers or booleans say nothing of a NaN."""
 

@@ -27,7 +27,7 @@ class InnerProducts:
     def __init__(self, tile: Tile) -> None:
         self._tile, self._emit = tile, tile.emit
         self._decoder = decoder_for(tile)
-        self._height, self._width = inner_product_tile(tile.emit.target, tile.dtype, tile.m.extent)
+        self._height, self._width = inner_product_tile(tile.emit.target, tile.dtype, tile.rows)
         if self._decoder:
             # One column is one stream through memory, which the hardware follows better than two that are adjacent.
             self._height, self._width = min(tile.m.most, most_decoded_rows(tile.emit.target)), 1

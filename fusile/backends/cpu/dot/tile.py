@@ -18,7 +18,7 @@ from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened, hoiste
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import Size, coefficient_of
 from fusile.dialects.types import BOOL
-from fusile.passes.tiling.cpu.contraction import MOST_VECTORS, register_tile
+from fusile.passes.tiling.cpu.contraction import BRIEF_ROWS, MOST_VECTORS, register_tile
 
 LEFT, RIGHT = 0, 1
 _STEPS_AHEAD = 12
@@ -86,8 +86,10 @@ class Tile:
         self.n, self.m = axes[True], axes.get(False) or Axis(None, 0, scope)
         self._of_rows, self._of_elements = hoisted(self._epilogue, [self.n.name], self._loop.results[0])
         self.k = Axis(self._inner_range, 0, scope)
+        self.rows = self.m.extent if isinstance(self.m.extent, int) or self.m.block > BRIEF_ROWS else self.m.block
+        """What the register tile is chosen for."""
         self.lanes = self.emit.target.vector_bytes // self.dtype.itemsize
-        self.height, self.vectors = register_tile(self.emit.target, self.dtype, self.m.extent, self.n.extent)
+        self.height, self.vectors = register_tile(self.emit.target, self.dtype, self.rows, self.n.extent)
         self.is_first = self.is_last = self.emit.constant(True, BOOL)
         # Rows of sums that are a power of two apart would compete for the same sets of the cache.
         self.pitch = self.n.block + max(self.lanes, MOST_VECTORS)
@@ -106,7 +108,7 @@ class Tile:
         emit.loop(0, depth if isinstance(whole.extent, int) else larger(depth, 1), whole.block, [], slab)
 
     def memory(self, name: str, length: int) -> Val:
-        return self._scratch.place(name, length * self.dtype.itemsize, self.scope)
+        return self._scratch.place((name, length), length * self.dtype.itemsize, self.scope)
 
     def at(self, pointer: Val, *offsets: int | Val) -> Val:
         for offset in offsets:

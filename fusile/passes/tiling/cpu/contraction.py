@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import heapq
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
-from fusile.passes.target import CACHE_LINE, CpuTarget
+from fusile.passes.target import CACHE_LINE, CpuTarget, Target
 from fusile.passes.tiling.axes import fuse_loops, stride
 from fusile.passes.tiling.cpu.loops import PROGRAM_CYCLES
 from fusile.passes.tiling.nest import Nest, Node, cone
@@ -19,6 +20,8 @@ MOST_VECTORS = 8
 """In a row of a register tile."""
 FEW_ROWS = 64
 """Up to so many, reading the right operand from memory takes about as long as multiplying by it."""
+BRIEF_ROWS = 12
+"""Up to so many in a group, they have tiles of their own."""
 _TOO_SMALL = 512
 """Multiply-adds in one product, below which packing costs more than it saves."""
 _WIDEST = 8192
@@ -143,6 +146,25 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     # One tile after another then has the same rows, which the last-level cache keeps.
     grid = (*batch, *([m] if m else []), n)
     return Schedule(grid, blocks, frozenset([n]), chunks=chunks, cycles=cycles, streams=limits.streams, is_dot=True)
+
+
+def schedule_brief(nest: Nest, usual: Schedule, rows: str, target: Target) -> Schedule | None:
+    """The same tiles for when `rows` turns out to be so short that the right operand is better streamed."""
+    node, extents = nest.contraction, nest.variables.extents
+    if node is None or not isinstance(target, CpuTarget) or not usual.is_dot or usual.streams or rows in usual.simd:
+        return None
+    (n,), (k,), (left, right), extent = usual.simd, node.bound, node.operands, extents[rows]
+    if rows not in usual.blocks:
+        return None
+    extents[rows] = BRIEF_ROWS
+    height, vectors = register_tile(target, node.dtype, BRIEF_ROWS, extents[n])
+    tile = height, vectors * target.vector_bytes // node.dtype.itemsize
+    limits = _streamed(nest, _Product(left, right, rows, n, k), tile, target)
+    extents[rows] = extent
+    if limits is None:
+        return None
+    blocks = usual.blocks | {rows: BRIEF_ROWS, k: max(limits.slab, 2)}
+    return replace(usual, blocks=blocks, chunks=usual.chunks | {rows: BRIEF_ROWS}, streams=True)
 
 
 def _trips(nest: Nest, name: str | None) -> int:
