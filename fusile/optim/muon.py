@@ -22,14 +22,14 @@ _QUINTIC = 3.4445, -4.7750, 2.0315
 
 def _orthogonalised(matrix: Array, turns: int, eps: float) -> Array:
     """The Newton-Schulz iteration, which keeps the singular vectors and moves the singular values towards 1."""
-    (a, b, c), is_tall = _QUINTIC, matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if is_tall else matrix
-    norm = np.sqrt(np.sum(np.square(x.astype(np.float64))))
+    (a, b, c), is_tall = _QUINTIC, matrix.shape[-2] > matrix.shape[-1]
+    x = matrix.mT if is_tall else matrix
+    norm = np.sqrt(np.sum(np.square(x.astype(np.float64)), (-2, -1), keepdims=x.ndim > 2))
     x = x * (1 / np.maximum(norm, eps)).astype(x.dtype)
     for _ in range(turns):
-        gram = x @ x.T
+        gram = x @ x.mT
         x = a * x + (b * gram + c * (gram @ gram)) @ x
-    return x.T if is_tall else x
+    return x.mT if is_tall else x
 
 
 class Muon(Optimizer):
@@ -37,6 +37,7 @@ class Muon(Optimizer):
 
     Without `nesterov` it is b that is orthogonalised. A parameter is a matrix of `p.shape[0]` rows, and `scale` is
     sqrt(max(1, rows / columns)), or 0.2 * sqrt(max(rows, columns)) if `adjust_lr_fn` is "match_rms_adamw".
+    With `stacked`, a parameter is a stack of matrices along its last two axes instead, such as a mixture's experts.
 
     This holds for the parameters with two or more axes for which `select(path, array)` is true, by default all.
     The others go to the optimizer `rest`, by default AdamW with the same `lr` and weight decay.
@@ -50,6 +51,7 @@ class Muon(Optimizer):
     eps: float = 1e-7
     ns_steps: int = 5
     adjust_lr_fn: str = "original"
+    stacked: bool = False
     select: settings.Mask | None = None
     rest: Any = None
 
@@ -68,10 +70,10 @@ class Muon(Optimizer):
         return {"momentum_buffer": np.zeros(p.shape, p.dtype)}
 
     def rule(self, p: Array, g: Array, slots: Slots, lr: Array, step: Array) -> tuple[Array, Slots]:
-        rows, columns = p.shape[0], math.prod(p.shape[1:])
+        *stack, rows, columns = p.shape if self.stacked else (p.shape[0], math.prod(p.shape[1:]))
         b = self.momentum * slots["momentum_buffer"] + (1 - self.momentum) * g
         ahead = self.momentum * b + (1 - self.momentum) * g if self.nesterov else b
-        direction = _orthogonalised(ahead.reshape(rows, columns), self.ns_steps, self.eps).reshape(p.shape)
+        direction = _orthogonalised(ahead.reshape(*stack, rows, columns), self.ns_steps, self.eps).reshape(p.shape)
         if self.adjust_lr_fn == "original":
             scale = math.sqrt(max(1, rows / max(columns, 1)))
         else:

@@ -10,10 +10,9 @@ def layer_of(**options):
     return nn.MixtureOfExperts(6, 5, 9, **{"initial_experts": 3, "dtype": np.float64, "key": KEY} | options)
 
 
-def densely(layer, x):
+def densely(layer, x, live=(0, 1, 2)):
     """Every live expert on every row."""
-    live = np.flatnonzero(layer.alive)
-    shares = nn.softmax(x @ layer.gate[:, live])
+    shares = nn.softmax(x @ layer.gate[:, list(live)])
     is_chosen = (shares[..., None, :] > shares[..., None]).sum(-1) < layer.top_k
     outputs = np.stack([nn.gelu(x @ layer.up[e]) @ layer.down[e] for e in live], -1)
     return (outputs * np.where(is_chosen, shares, 0)[..., None, :]).sum(-1)
@@ -44,7 +43,7 @@ def test_gradients_for_any_rows_ignore_the_dead(target, top_k):
     program = fs.jit(with_gradients).compile(layer, fs.Spec(("N", 6), "float64"))
     for x in (normal(rows, 6) for rows in (0, 1, 30)):
         with fs.eager():
-            wanted = with_gradients(layer, x, lambda now, x: densely(nn.replace(now, alive=layer.alive), x))
+            wanted = with_gradients(layer, x, lambda now, x: densely(now, x, (0, 2)))
         for ours, theirs in zip(fs.tree.leaves(program(spoilt, x)), fs.tree.leaves(wanted), strict=True):
             close(np.asarray(ours), theirs, scale=10)
 

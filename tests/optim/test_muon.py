@@ -40,3 +40,11 @@ def test_the_size_of_the_gradient_does_not_matter():
     optimizer = optim.Muon(1.0, weight_decay=0)
     assert_close(run(optimizer, model, [{"w": 1e30 * grads["w"]}])[0], run(optimizer, model, [grads])[0], 1e-5)
     assert_close(run(optimizer, model, [{"w": 0 * grads["w"]}])[0], model)
+
+
+@both_ways
+def test_a_stack_steps_as_its_matrices_do(wrap):
+    draw = draws(3, stack=(2, 6, 4))
+    apart = [dict(zip("ab", each["stack"])) for each in draw]
+    stacked, _ = run(optim.Muon(0.1, stacked=True), draw[0], draw[1:], wrap)
+    assert_close(dict(zip("ab", stacked["stack"])), run(optim.Muon(0.1), apart[0], apart[1:], wrap)[0])
