@@ -12,6 +12,7 @@ Shape = tuple[int | None, ...]
 
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "gelu", "sigmoid", "tanh", "silu", "softmax")
 LEAKY_SLOPE = 0.01
+DROPOUT_RATE = 0.1
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,211 @@
+"""From the text or the bytes of a file to its syntax tree, by the LALR grammar in grammar.lark."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import re
+from typing import TYPE_CHECKING, Any
+
+from fusile.importers.ns import syntax
+from fusile.importers.ns.faults import Fault, InvalidSource, one_of
+from fusile.importers.ns.syntax import Position
+
+if TYPE_CHECKING:
+    from lark import Lark, Token
+
+MAX_NESTING = 64
+"""Brackets of any kind that may be open at once. Nothing else makes the checker recurse."""
+
+OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "AT", "ARROW"}
+TERMINALS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "$END": "the end of the file"}
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # Before UTF-16's mark, with which it begins.
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+def parse(source: str | bytes) -> syntax.File:
+    """Raises `InvalidSource` at the first syntax error."""
+    from lark import UnexpectedCharacters, UnexpectedToken
+
+    text = _plain(source if isinstance(source, str) else _decode(source))
+    parser = _lark().parse_interactive(text)
+    brackets: list[Token] = []
+    try:
+        for token in parser.iter_parse():
+            if token in ("(", "[", "{"):
+                brackets.append(token)
+                if len(brackets) > MAX_NESTING:
+                    raise _error(_at(token), f"Nesting is too deep: the limit is {MAX_NESTING} open brackets")
+            elif token in (")", "]", "}") and brackets:
+                brackets.pop()
+        return parser.feed_eof()
+    except UnexpectedCharacters as error:
+        at, found = Position(error.line, error.column), f"the character {error.char!r}"
+    except UnexpectedToken as error:
+        if error.token.type != "$END":
+            at, found = _at(error.token), repr(error.token.value[:40])
+        else:
+            at, found = _end_of(text.rstrip()), TERMINALS["$END"]
+            if brackets:
+                found += f", with the '{brackets[-1]}' at {_at(brackets[-1])} still open"
+    raise _error(at, f"Expected {_describe(parser.accepts())}, but found {found}")
+
+
+def _decode(data: bytes) -> str:
+    mark = next((mark for mark in MARKS if data.startswith(mark)), b"")
+    # UTF-16 without a mark shows by the zero half of its first character, which is ASCII.
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8")
+    encoding, data = MARKS.get(mark, unmarked), data.removeprefix(mark)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        at = _end_of(_plain(data[: error.start].decode(encoding)))
+        message = f"The byte 0x{data[error.start]:02X} is not valid {encoding.upper()}; save the file as UTF-8"
+        raise _error(at, message) from None
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def _error(at: Position, message: str) -> InvalidSource:
+    return InvalidSource("Syntax error:", [Fault(at, message)])
+
+
+def _at(token: Any) -> Position:
+    return Position(token.line, token.column)
+
+
+def _end_of(text: str) -> Position:
+    return Position(text.count("\n") + 1, len(text) - text.rfind("\n"))
+
+
+def _describe(terminals: set[str]) -> str:
+    """What the parser would have accepted, in plain words."""
+    words = []
+    for phrase, group in (
+        ("a statement", {"VAR", "LET", "RETURN", "_GRAD", "NAME", "INPUT", "OUTPUT"}),
+        ("an expression", {"NAME", "NUMBER", "STRING", "LPAR", "PLUS", "MINUS"}),
+        ("an operator", OPERATORS),
+    ):
+        if group <= terminals:
+            words.append(phrase)
+            terminals = terminals - group
+    if "SEMICOLON" in terminals:  # Separators are optional there, and so never what is missing.
+        terminals = terminals - {"SEMICOLON", "COMMA"}
+    return one_of(words + sorted(TERMINALS.get(name) or _spelling(name) for name in terminals))
+
+
+def _spelling(terminal: str) -> str:
+    return repr(_lark().get_terminal(terminal).pattern.value.partition(r"\b")[0])
+
+
+def _require_closed(comment: Token) -> Token:
+    if not comment[2:].endswith("*/"):
+        raise _error(_at(comment), "This comment is never closed: expected '*/'")
+    return comment
+
+
+@functools.cache
+def _lark() -> Lark:
+    from lark import Lark
+
+    callbacks = {"BLOCK_COMMENT": _require_closed}
+    return Lark.open("grammar.lark", rel_to=__file__, parser="lalr", transformer=_Builder(), lexer_callbacks=callbacks)
+
+
+class _Builder:
+    """A method for each rule of the grammar. The parser calls it as it reduces, so no tree is ever walked."""
+
+    def start(self, items: list[Any]) -> syntax.File:
+        aliases = tuple(item for item in items if isinstance(item, syntax.Alias))
+        return syntax.File(aliases, tuple(item for item in items if isinstance(item, syntax.Network)))
+
+    def alias(self, items: list[Any]) -> syntax.Alias:
+        name, value = items
+        return syntax.Alias(_at(name), name.value, value)
+
+    def network(self, items: list[Any]) -> syntax.Network:
+        name, *members = items
+        return syntax.Network(_at(name), name.value, tuple(members))
+
+    def port(self, items: list[Any]) -> syntax.Port:
+        name, annotation = items
+        return syntax.Port(_at(name), name.value, annotation)
+
+    def layer(self, items: list[Any]) -> syntax.Layer:
+        name, definition = items
+        if isinstance(definition, syntax.Name):
+            definition = syntax.Call(definition.at, definition.text, ())
+        return syntax.Layer(_at(name), name.value, definition)
+
+    def method(self, items: list[Any]) -> syntax.Method:
+        name, parameters, returns, body = items
+        return syntax.Method(_at(name), name.value, parameters, returns, body)
+
+    def parameters(self, items: list[Any]) -> tuple[Any, ...]:
+        return tuple(items)
+
+    sizes = parameters
+
+    def parameter(self, items: list[Any]) -> syntax.Parameter:
+        name, annotation = items
+        return syntax.Parameter(_at(name), name.value, annotation)
+
+    def tensor(self, items: list[Any]) -> syntax.Tensor:
+        keyword, sizes, dtype = items
+        return syntax.Tensor(_at(keyword), sizes, dtype)
+
+    def block(self, items: list[Any]) -> tuple[syntax.Statement, ...]:
+        return tuple(statement for item in items for statement in (item if isinstance(item, tuple) else [item]))
+
+    def declaration(self, items: list[Any]) -> syntax.Assignment:
+        keyword, name, annotation, value = items
+        return syntax.Assignment(_at(name), keyword.value, name.value, annotation, value)
+
+    def assignment(self, items: list[Any]) -> syntax.Assignment:
+        name, value = items
+        return syntax.Assignment(_at(name), None, name.value, None, value)
+
+    def result(self, items: list[Any]) -> syntax.Return:
+        keyword, value = items
+        return syntax.Return(_at(keyword), value)
+
+    def chain(self, items: list[Any]) -> syntax.Expression:
+        first, *links = items
+        return syntax.Chain(first.at, first, tuple(links)) if links else first
+
+    def link(self, items: list[Any]) -> syntax.Link:
+        operator, operand = items
+        return syntax.Link(_at(operator), operator.value, operand)
+
+    def signed(self, items: list[Any]) -> syntax.Expression:
+        *signs, operand = items
+        return syntax.Negation(_at(signs[0]), operand) if signs.count("-") % 2 else operand
+
+    def call(self, items: list[Any]) -> syntax.Call:
+        callee, *arguments = items
+        return syntax.Call(_at(callee), callee.value, tuple(arguments))
+
+    def positional(self, items: list[Any]) -> syntax.Argument:
+        return syntax.Argument(items[0].at, None, items[0])
+
+    def named(self, items: list[Any]) -> syntax.Argument:
+        keyword, value = items
+        return syntax.Argument(_at(keyword), keyword.value, value)
+
+    def name(self, items: list[Any]) -> syntax.Name:
+        return syntax.Name(_at(items[0]), items[0].value)
+
+    def number(self, items: list[Any]) -> syntax.Number:
+        text = items[0].value
+        # Python refuses to read a very long integer. As a float it reaches the checker, which says what is wrong.
+        return syntax.Number(_at(items[0]), int(text) if text.isdigit() and len(text) <= 30 else float(text))
+
+    def string(self, items: list[Any]) -> syntax.String:
+        return syntax.String(_at(items[0]), items[0].value[1:-1])
