@@ -84,6 +84,7 @@ class Inputs:
             fix = f'jit it with target="{example.device.partition(":")[0]}", or copy the array with np.asarray.'
             raise fail(cause, fix, TypeError)
         dtype = _supported_dtype(example, path)
+        script.leaves[variable] = type(example)
         shape = self._shape(example, variable, path, axes)
         unit, strides, staged = dtype.itemsize, contiguous_strides(shape), None
         if not is_spec:

@@ -256,6 +256,7 @@ class Outside:
                 self._numbers[source.expression] = subject
                 return self.constant(value, source)
             self.has_varying_numbers = True
+        self.script.leaves[source.expression] = type(value)
         if type(value) in NUMBERS:
             self.require_type(value, source)
             return Scalar(value, source.expression)

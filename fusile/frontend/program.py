@@ -54,6 +54,8 @@ class Program(calls.Inlined):
         self._function, self._name = function, name
         inputs, symbols = trace.outside.inputs, sorted(trace.hints)
         self._symbols, self._hints = symbols, trace.hints
+        self._script, self._variables = trace.script, trace.variables
+        self._bound_arguments: _Arguments = ()
         self._reads, self._expressions = trace.outside.reads, trace.operands
         self._unnamed = {symbol: trace.variables[symbol] for symbol in trace.unnamed()}
         self._recompiles: Recompiles | None = None
@@ -140,6 +142,7 @@ class Program(calls.Inlined):
         bound = copy.copy(self)
         bound._run = lambda args, kwargs, launch: self._run((instance, *args), kwargs, launch)
         bound._function = functools.partial(self._function, instance)
+        bound._bound_arguments = *self._bound_arguments, instance
         return bound
 
     def _autotune(self, args: _Arguments, kwargs: _Keywords) -> None:

@@ -16,6 +16,7 @@ from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT64, INT64, DType, TensorType, kind_of, part_dtype
 from fusile.errors import TraceError
+from fusile.frontend.places import user_place
 from fusile.frontend.trace import Trace, active, current, escaped, fail
 
 NUMBERS = (bool, int, float, complex)
@@ -87,8 +88,8 @@ class Scalar:
             if dtype == FLOAT64:
                 return number
             limit = float(ml_dtypes.finfo(dtype).max)
-            rounded = script.call(_rounded, number, script.constant(dtype))
-            return script.let(f"{number} if {-limit} <= {number} <= {limit} else {rounded}")
+            narrow = script.call(rounded, number, script.constant(dtype))
+            return script.let(f"{number} if {-limit} <= {number} <= {limit} else {narrow}")
         whole, limits = replay(int, self), np.iinfo(dtype)
         if not limits.min <= whole.value <= limits.max:
             cause = f"Python integer {whole.value} out of bounds for {dtype}"
@@ -172,7 +173,7 @@ class Scalar:
         return implementation(*inputs, **keywords) if implementation else function(*map(concrete, inputs), **keywords)
 
 
-def _rounded(number: float, dtype: DType) -> Any:
+def rounded(number: float, dtype: DType) -> Any:
     with np.errstate(all="ignore"):
         return dtype.type(number)
 
@@ -207,7 +208,10 @@ def replay(function: Callable[..., Any], *arguments: Any, spelling: str | None =
         raise fail(str(error), "check the Python numbers that this line computes with.", type(error)) from None
     script = trace.script
     texts = [argument.variable if type(argument) is Scalar else script.constant(argument) for argument in arguments]
-    result = _result(value, script.let(spelling.format(*texts) if spelling else script.call(function, *texts)))
+    variable = script.let(spelling.format(*texts) if spelling else script.call(function, *texts))
+    if variable not in script.computed:
+        script.computed[variable] = type(value), user_place()
+    result = _result(value, variable)
     if type(result) is Scalar and (spelling is None or function is operator.pow):
         name = result.python_type.__name__
         script.require(f"type({result.variable}) is {name}", f"arithmetic on Python scalars gives a {name}")

@@ -14,6 +14,7 @@ from typing import Any
 
 from fusile.backends.operands import out_of_memory
 from fusile.dialects.sizes import Call, Size, terms_of
+from fusile.errors import Place
 
 
 class Miss:
@@ -31,6 +32,10 @@ class Script:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {}
+        self.leaves: dict[str, type] = {}
+        """The class of each array and number that is read as a run-time value, by its variable."""
+        self.computed: dict[str, tuple[type, Place | None]] = {}
+        """The class of each result of the user's arithmetic, and its line. An export translates it by these."""
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}
         self._conditions: set[str] = set()

@@ -1,0 +1,214 @@
+"""Where each operand of a program comes from in a call from C, and the native function that gathers them.
+
+    i64 @NAME(ptr %sizes, ptr %given, ptr %buffers, ptr %symbols, ptr %scratch)
+
+`sizes` has an i64 for each of `Operands.sizes`, and `given` a pointer for each of `Operands.parameters`: to an array's
+element at index 0, or to a scalar. The function fills the first entries of `buffers`, one for each argument of `main`,
+and all of `symbols`. What it computes lies in `scratch`, which is aligned to 16 bytes and must outlive the launch.
+It returns 0, or 1 + the number of the assumption that fails.
+
+It follows only the pointers of scalars. Whether a pointer is null, or arrays overlap, is for its caller to check.
+"""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusile.backends import strided
+from fusile.backends.cpu.launcher import Signature
+from fusile.backends.operands import Layout
+from fusile.dialects.sizes import Size, evaluate
+from fusile.dialects.types import DType, Shape, TensorType
+from fusile.errors import make_error
+from fusile.frontend.program import Program
+from fusile.frontend.scalars import NUMBERS
+from fusile.frontend.script import size_expression
+from fusile.tools.exporting import storage
+from fusile.tools.exporting.arithmetic import Arithmetic
+from fusile.tools.exporting.code import Assumption, Native, typed
+from fusile.tools.exporting.replay import PASSED, Replay, Stacked, is_native
+
+_PARAMETERS = "ptr %sizes, ptr %given, ptr %buffers, ptr %symbols, ptr %scratch"
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An array or a scalar that the caller passes."""
+
+    path: str
+    """What the user calls it, such as `params['w']`."""
+    type: TensorType
+    strides: Shape = ()
+    """In elements."""
+    scalar_type: type | None = None
+    """The class of Python's or NumPy's, if it is a scalar. Python's have the dtypes that NumPy gives them."""
+    position: int | None = None
+    """Among the arguments of `main`, if it is one as it stands."""
+    is_written: bool = False
+    """Whether the function writes it, or stores a result in it because it is donated."""
+
+
+@dataclass(frozen=True)
+class Operands:
+    signature: Signature
+    sizes: list[str]
+    """The symbols that are lengths of the parameters' axes. Any other is computed."""
+    parameters: list[Parameter]
+    """In the order of the arguments, and of the leaves within each."""
+    assumptions: list[Assumption]
+    source: str
+    """A module of LLVM IR, which defines the function."""
+    data: Mapping[str, bytes]
+    """What the program has of its own, by the names of the constants that `source` declares. Align each to 64."""
+    scratch_bytes: int
+    offsets: list[int]
+    """Where each of the numbers that were asked for lies in `scratch`."""
+
+
+def translate(program: Program, name: str, numbers: Sequence[tuple[Any, DType]] = ()) -> Operands:
+    """Check now what the program assumes of all but its arguments, and write the function `name` for the rest.
+
+    Each of `numbers`, a size or the name of one of the script's variables, is also left in `scratch`, with its dtype.
+    """
+    return _Translation(program, name).run(numbers)
+
+
+class _Translation:
+    def __init__(self, program: Program, name: str) -> None:
+        self._program, self._script, self._name = program, program._script, name
+        with program._compiled.stages._reopened() as module:
+            self._signature = Signature.of(module)
+        self._code = Arithmetic()
+        self._replay = Replay(self._script, self._code, self._read)
+        self._positions = {expression: position for position, expression in enumerate(program._expressions)}
+        self._paths = {position: path for position, path, _, _ in program._expected}
+        self._symbols = {variable: symbol for symbol, variable in program._variables.items()}
+        self._sizes: list[str] = []
+        self._parameters: list[Parameter] = []
+        self._pointers: dict[int, str] = {}
+        """By position, the arguments of `main` that the caller passes."""
+        self._numpy_scalars: dict[str, tuple[str, DType]] = {}
+        self._data: dict[str, bytes] = {}
+        self._scratch_bytes = 0
+
+    def run(self, numbers: Sequence[tuple[Any, DType]]) -> Operands:
+        code, signature, variables = self._code, self._signature, self._program._variables
+        self._replay.run(self._program._bound_arguments)
+        code.place = None
+        for number, symbol in enumerate(signature.symbols):
+            self._put("%symbols", number, typed(self._replay.values[variables[symbol]]))
+        for position in range(len(signature.arguments)):
+            self._put("%buffers", position, f"ptr {self._pointers.get(position) or self._own_operand(position)}")
+        offsets = []
+        for wanted, dtype in numbers:
+            value = self._replay.value_of(wanted if type(wanted) is str else size_expression(wanted, variables))
+            offsets.append(self._scratch_bytes)
+            self._computed(value, TensorType((), dtype))
+        code.declarations |= {f"@{name} = external hidden constant i8" for name in self._data}
+        source = code.function(self._name, _PARAMETERS)
+        inputs = self._sizes, self._parameters
+        return Operands(signature, *inputs, code.assumptions, source, self._data, self._scratch_bytes, offsets)
+
+    def _put(self, table: str, number: int, value: str) -> None:
+        self._code.lines.append(f"  store {value}, ptr {storage.offset(self._code, table, 8 * number)}")
+
+    def _read(self, variable: str, expression: ast.expr) -> Any:
+        """What a variable that is read from the arguments holds."""
+        if variable in self._script.leaves:
+            return self._parameter(variable, self._script.leaves[variable])
+        match expression:
+            case ast.Call(ast.Attribute(ast.Name(scalar), "item")) if scalar in self._numpy_scalars:
+                return storage.load(self._code, *self._numpy_scalars[scalar])
+            case ast.Subscript(ast.Attribute(_, "shape")) if variable in self._symbols:
+                return self._size(self._symbols[variable])
+        if variable in self._symbols:
+            raise _unsuited(self._program._reads.paths(variable)[0], "has gaps that depend on its sizes")
+        return PASSED
+
+    def _size(self, symbol: str) -> Native:
+        code = self._code
+        size = storage.load(code, storage.offset(code, "%sizes", 8 * len(self._sizes)), np.dtype(np.int64))
+        code.require(code.compare("ge", size, 0), f"The size {symbol} is negative.", ValueError)
+        self._sizes.append(symbol)
+        return size
+
+    def _parameter(self, variable: str, kind: type) -> Any:
+        code, signature = self._code, self._signature
+        pointer = code.emit(f"load ptr, ptr {storage.offset(code, '%given', 8 * len(self._parameters))}")
+        path, position = self._program._reads.paths(variable)[0], self._positions.get(variable)
+        scalar_type = kind if kind in NUMBERS or issubclass(kind, np.generic) else None
+        if position in self._paths:
+            self._pointers[position] = pointer
+            layout = signature.arguments[position], signature.strides[position]
+            self._parameters.append(Parameter(path, *layout, scalar_type, position, position in signature.written))
+            return PASSED
+        if scalar_type is None:
+            raise _unsuited(path, "is byte-swapped, or has strides that are not whole elements")
+        self._parameters.append(Parameter(path, TensorType((), dtype := np.dtype(kind)), (), scalar_type))
+        if kind in NUMBERS:
+            return storage.load(code, pointer, dtype)
+        self._numpy_scalars[variable] = pointer, dtype
+        return PASSED
+
+    def _own_operand(self, position: int) -> str:
+        """The pointer to an argument of `main` that the caller does not pass."""
+        type_, value = self._signature.arguments[position], self._replay.value_of(self._program._expressions[position])
+        if is_native(value):
+            return self._computed(value, type_)
+        path = self._paths.get(position)
+        if position in self._signature.written:
+            cause = f"The function writes to `{path}`, which an exported function holds as a constant."
+            raise make_error(cause, "pass it as an argument, so that the caller owns it.")
+        with np.errstate(all="ignore"):
+            array = np.asarray(value, type_.dtype if path is None else None)
+        if path is not None:
+            array = self._fitted(array, position, path)
+        low, high = strided.extent(array)
+        contents = bytes((ctypes.c_char * (high - low)).from_address(array.ctypes.data + low)) if high else b"\0"
+        self._data[name := f"{self._name}.data.{position}"] = contents
+        return storage.offset(self._code, f"@{name}", -low)
+
+    def _fitted(self, array: np.ndarray, position: int, path: str) -> np.ndarray:
+        """A captured array, which may have been replaced since the trace, and whose sizes may have names."""
+        type_, strides = self._signature.arguments[position], self._signature.strides[position]
+        hints, code = self._program._hints, self._code
+        if Layout.of(type_, strides, False, hints).fault(array):
+            cause = f"`{path}` no longer has the dtype, shape and layout that this program was compiled for."
+            raise make_error(cause, "compile the function again, and export the new program.", ValueError)
+        size: Size
+        for size in {*type_.shape, *strides}:
+            if not isinstance(size, int):
+                value, fixed = (
+                    self._replay.value_of(size_expression(size, self._program._variables)),
+                    evaluate(size, hints),
+                )
+                code.require(code.compare("eq", value, fixed), f"{size} must be {fixed}, as in `{path}`.", ValueError)
+        return array
+
+    def _computed(self, value: Any, type_: TensorType) -> str:
+        pointer = storage.offset(self._code, "%scratch", self._scratch_bytes)
+        for place, number in enumerate(_flattened(value)):
+            storage.store(
+                self._code, number, storage.offset(self._code, pointer, place * type_.dtype.itemsize), type_.dtype
+            )
+        self._scratch_bytes += -(-math.prod(type_.shape) * type_.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        return pointer
+
+
+def _flattened(value: Any) -> list[Any]:
+    if type(value) is Stacked:
+        return [number for item in value.items for number in _flattened(item)]
+    return [value] if is_native(value) else np.ravel(value).tolist()
+
+
+def _unsuited(path: str, fault: str) -> Exception:
+    cause = f"The array that `{path}` was compiled for {fault}, which a C caller cannot say."
+    return make_error(cause, "compile it for an array in C order, or for a Spec.")

@@ -1,0 +1,182 @@
+"""A program's script, run once at export for what every call shares, and translated for what each call brings.
+
+This is partial evaluation. A variable holds one of Python's own values, a number that only native code will know, or
+a part of the arguments whose form the C function's parameters fix, so that no guard on it is left to check.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusile.errors import TraceError, make_error
+from fusile.frontend.scalars import rounded
+from fusile.frontend.script import Miss, Script
+from fusile.tools.exporting import functions
+from fusile.tools.exporting.arithmetic import Arithmetic
+from fusile.tools.exporting.code import Complex, Native, Untranslatable, kind_of
+
+PASSED = object()
+"""A part of the arguments that is no number."""
+
+_METHODS: dict[type, str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor"},
+    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
+}
+_RELATIONS: dict[type, str] = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """An array of numbers that are computed on each call. An item may be such an array itself."""
+
+    items: tuple[Any, ...]
+
+
+def is_native(value: Any) -> bool:
+    return type(value) in (Native, Complex, Stacked) or type(value) is tuple and any(map(is_native, value))
+
+
+class Replay:
+    """`read(variable, expression)` gives what a variable that is read from the arguments holds."""
+
+    def __init__(self, script: Script, code: Arithmetic, read: Callable[[str, ast.expr], Any]) -> None:
+        self._script, self._code, self._read = script, code, read
+        self.values: dict[str, Any] = {**script.namespace, "args": PASSED, "kwargs": PASSED}
+        self._unknown = {"args", "kwargs"}
+        """The variables that Python cannot compute with."""
+
+    def run(self, bound: Sequence[Any]) -> None:
+        """`bound` are the first arguments, which the program has of its own, as a method's has `self`."""
+        for statement in ast.parse("\n".join(self._script.lines)).body:
+            match statement:
+                case ast.Assign([ast.Name(variable)], expression):
+                    self._assign(variable, expression)
+                case ast.Assign([ast.Tuple(names)], expression):
+                    items = self._unpacked(expression, bound)
+                    for name in map(ast.unparse, names):
+                        item = next(items, PASSED)
+                        self._bind(name, self._read(name, expression) if item is PASSED else item)
+                case ast.If(ast.UnaryOp(ast.Not(), condition), [ast.Return(ast.Name(miss))]):
+                    self._guard(condition, self.values[miss])
+
+    def value_of(self, expression: str) -> Any:
+        return self._evaluate(ast.parse(expression, mode="eval").body)
+
+    def _unpacked(self, expression: ast.expr, bound: Sequence[Any]) -> Iterator[Any]:
+        if self._is_passed(expression):
+            return iter(bound if ast.unparse(expression) == "args" else ())
+        return iter(self._in_python(expression))
+
+    def _bind(self, variable: str, value: Any) -> None:
+        self.values[variable] = value
+        if value is PASSED or is_native(value):
+            self._unknown.add(variable)
+
+    def _assign(self, variable: str, expression: ast.expr) -> None:
+        if self._is_passed(expression):
+            return self._bind(variable, self._read(variable, expression))
+        kind, place = self._script.computed.get(variable, (None, None))
+        self._code.place = place
+        try:
+            self._bind(variable, self._evaluate(expression, kind))
+        except Untranslatable as what:
+            cause = f"An exported function has no Python, and cannot compute {what} on a run-time number."
+            fix = "compute it in the caller and pass it in, use NumPy's function, or list the number in static=."
+            raise make_error(cause, fix, None, place) from None
+
+    def _guard(self, condition: ast.expr, miss: Miss) -> None:
+        message = f"This program was compiled on an assumption that does not hold here: {miss.assumption}."
+        if self._is_passed(condition):
+            match condition:
+                case ast.Compare(ast.Name(a), [ast.Is()], [ast.Name(b)]) if b not in self._script.namespace:
+                    if self.values[a] is self.values[b] or self._script.leaves.keys() & {a, b}:
+                        cause = f"This program takes it that {miss.assumption}, which a C caller cannot promise."
+                        raise make_error(cause, "compile it for separate arguments, or for Specs.")
+            return
+        try:
+            holds = self._code.truth(self._evaluate(condition))
+        except Untranslatable as what:
+            cause = f"An exported function has no Python, and cannot check that {miss.assumption}: it needs {what}."
+            raise make_error(cause, "list the number in static=.") from None
+        if holds is False:
+            raise _stale(message, miss.kind)
+        self._code.require(holds, message, miss.kind)
+
+    def _is_passed(self, expression: ast.expr) -> bool:
+        return any(self.values[name] is PASSED for name in self._unknown_in(expression))
+
+    def _unknown_in(self, expression: ast.expr) -> list[str]:
+        return [node.id for node in ast.walk(expression) if type(node) is ast.Name and node.id in self._unknown]
+
+    def _in_python(self, expression: ast.expr) -> Any:
+        try:
+            return eval(compile(ast.Expression(expression), "<frozen fusile export>", "eval"), self.values)
+        except Exception as error:
+            cause = f"What this program reads can no longer be read ({type(error).__name__}: {error})."
+            raise _stale(cause, TypeError) from None
+
+    def _evaluate(self, expression: ast.expr, kind: type | None = None) -> Any:
+        """Both sides of a choice are computed. The script has choices only between what cannot fail."""
+        if not self._unknown_in(expression):
+            return self._in_python(expression)
+        code, evaluate = self._code, self._evaluate
+        match expression:
+            case ast.Name(variable):
+                return self.values[variable]
+            case ast.Tuple(items):
+                return tuple(map(evaluate, items))
+            case ast.Subscript(items, ast.Constant(index)):
+                return evaluate(items)[index]
+            case ast.Attribute(number, name):
+                return functions.attribute(code, evaluate(number), name)
+            case ast.UnaryOp(ast.Not(), operand):
+                return code.negated(code.truth(evaluate(operand)))
+            case ast.UnaryOp(sign, operand):
+                return getattr(code, _METHODS[type(sign)])(evaluate(operand))
+            case ast.BinOp(left, ast.Pow(), right):
+                return code.pow(evaluate(left), evaluate(right), kind or float)
+            case ast.BinOp(left, sign, right):
+                return getattr(code, _METHODS[type(sign)])(evaluate(left), evaluate(right))
+            case ast.BoolOp(word, [first, *others]):
+                result = evaluate(first)
+                for other in others:
+                    if (truth := code.truth(result)) is (type(word) is ast.Or):
+                        break
+                    choices = result, evaluate(other)
+                    result = code.select(truth, *(choices if type(word) is ast.Or else choices[::-1]))
+                return result
+            case ast.IfExp(condition, then, otherwise):
+                return code.select(evaluate(condition), evaluate(then), evaluate(otherwise))
+            case ast.Compare(ast.Call(ast.Name("type"), [number]), [ast.Is()], [expected]):
+                if (found := kind_of(evaluate(number))) is not evaluate(expected):
+                    raise Untranslatable(f"a result that is not a {found.__name__}")
+                return True
+            case ast.Compare(ast.Call(ast.Name("repr"), [number]), [ast.Eq()], [ast.Constant(str(text))]):
+                return self._is_same(evaluate(number), float(text))
+            case ast.Compare(first, signs, others) if all(type(sign) in _RELATIONS for sign in signs):
+                relations, sides = [_RELATIONS[type(sign)] for sign in signs], [evaluate(x) for x in (first, *others)]
+                return code.all(*map(code.compare, relations, sides, sides[1:]))
+            case ast.Call(callee, given):
+                function, arguments = evaluate(callee), [*map(evaluate, given)]
+                if function is np.array:
+                    return Stacked(arguments[0])
+                # Storing an operand rounds it.
+                return arguments[0] if function is rounded else functions.apply(code, function, arguments, kind)
+        raise Untranslatable("this expression")
+
+    def _is_same(self, number: Native, value: float) -> Any:
+        code = self._code
+        if math.isnan(value):
+            return code.compare("ne", number, number)
+        return code.compare("eq", code.cast(int, "bitcast", number), int(np.float64(value).view(np.int64)))
+
+
+def _stale(cause: str, kind: type[Exception]) -> TraceError:
+    return make_error(cause, "compile the function again, and export the new program.", kind)
