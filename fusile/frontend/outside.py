@@ -117,6 +117,10 @@ class Outside:
         """By id, the random generators that the trace has made from seeds, each with the body that made it."""
         self.duplicated: set[int] = set()
         """The ids of what was reached twice and got two stand-ins, so that the program also fits two objects."""
+        self.call: tuple[list[str], list[str]] = [], []
+        """The names of the arguments that are passed by position, and by keyword."""
+        self.constants: dict[str, Any] = {}
+        """By path, the parts of arguments that are guarded to stay as they are."""
         self.has_varying_numbers = self.has_numpy_scalars = False
         self.has_open_count = False
         """Whether a `fori_loop` has become a while loop, which a NumPy scalar read as a number might avoid."""
@@ -214,6 +218,8 @@ class Outside:
         if source.expression != constant:
             relation = "==" if type(value) in (BuiltinMethodType, MethodWrapperType) else "is"
             self._require_value(f"{source.expression} {relation} {constant}", "the same object", source)
+            if source.eager:
+                self.constants[source.path] = value
 
     def require_unchanged(self, value: Any) -> None:
         """Guard the numbers and arrays of a captured library object, such as a `Polynomial`, whose method has run."""
@@ -225,7 +231,9 @@ class Outside:
 
     def constant(self, value: Any, source: Source) -> Any:
         """Guard that `source` holds an equal value of the same type."""
-        variable, kept = source.expression, self.script.constant(trees.frozen(value))
+        variable, kept = source.expression, self.script.constant(frozen := trees.frozen(value))
+        if source.eager:
+            self.constants[source.path] = frozen
         if type(value) is float:
             condition = f"{variable} is {kept} or type({variable}) is float and {same_number(variable, value)}"
         elif type(value) in (int, str):

@@ -73,6 +73,7 @@ class Program(calls.Inlined):
         trace.builder.replays_turns = not isinstance(target, CpuTarget)
         self._result_dtypes = [trace.type_of(value).dtype for value in (*results, *stored.values())]
         trace.builder.finish([*results, *stored.values()], writes)
+        self._outline = ending.outline
         self._loops = trace.budget.describe()
         declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols} | trace.builder.counters)
         self._compiled = self._compiler(frozen.pack_frozen(trace, target), target, name)

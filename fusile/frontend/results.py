@@ -21,6 +21,7 @@ from fusile.frontend.arrays import Export, Tracer, export, final_value
 from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.inputs import Input
 from fusile.frontend.limits import require_rank
+from fusile.frontend.outline import Memory, Outliner
 from fusile.frontend.outside import DELETED, Captured, Outside
 from fusile.frontend.places import is_library_class
 from fusile.frontend.private import Namespace
@@ -44,12 +45,16 @@ class Ending:
         self.aliases_inputs = False
         self.is_premature = False
         """Whether the function changes a number that it read as a constant, so that no second call would fit."""
-        self._counters: list[tuple[str, Scalar, Callable[[Any], None], Callable[[str], str]]] = []
+        self._counters: list[tuple[str, str, Scalar, Callable[[Any], None], Callable[[str], str]]] = []
         self._inputs = {array.value: array for array in outside.inputs.arrays}
         self._rendered: dict[int, tuple[Any, str | None]] = {}
         self._changed: list[Captured] = []
-        self._refilled: set[str] = set()
-        """The paths of the containers that have had all their items rendered."""
+        self._refilled: dict[str, Any] = {}
+        """By path, the containers that have had all their items rendered."""
+        self._stored: dict[str, Any] = {}
+        """By path, each other value that is stored on every call."""
+        self._exports: dict[int, tuple[Export, str]] = {}
+        """By id, each array that is rendered, with the variable of the array that holds its memory."""
         self.written: dict[Input, ir.Value] = {}
         for array in outside.inputs.arrays:
             if (value := final_value(array.tracer)) is not None:
@@ -66,29 +71,38 @@ class Ending:
         self.lines.append(f"return {returned}")
         donors = [array for array in outside.inputs.donors() if array not in self.written]
         self.gifts = donation.pair(donors, self.arrays, result) if donors else []
+        memories = {variable: Memory(False, number) for number, (variable, _) in enumerate(self.arrays.values())}
+        memories |= {
+            array.variable: Memory(True, array.position) for array in self._inputs.values() if not array.staged
+        }
+        memories |= {gift.variable: Memory(True, gift.donor.position) for gift in self.gifts}
+        located = {key: (array, memories.get(variable)) for key, (array, variable) in self._exports.items()}
+        self.outline = Outliner(outside, located).outline(result, self._stored, self._refilled, self.written)
 
     def _replay_stores(self) -> None:
         outside, script = self._outside, self._script
         for captured in dict.fromkeys(list(outside.objects.values())):
             native: Any = trees.native_base(type(captured.original))
             for name, value in captured.stores.items():
-                owner = captured.source.expression
+                owner, path = captured.source.expression, f"{captured.source.path}.{name}"
                 if value is DELETED:
+                    self._stored[path] = None
                     self.lines.append(script.call(_delete_attribute, owner, script.constant(name)))
                 else:
                     line = functools.partial(script.call, native.__setattr__, owner, script.constant(name))
                     now = functools.partial(native.__setattr__, captured.original, name)
-                    self._store(script.attribute(owner, name), value, captured.source.is_passed, now, line)
+                    self._store(path, script.attribute(owner, name), value, captured.source.is_passed, now, line)
                 self._changed.append(captured)
         for namespace in outside.namespaces.values():
             for name, value in namespace.stores().items():
                 now = functools.partial(namespace.original.__setitem__, name)
-                self._store(namespace.place(name), value, False, now)
+                self._store(name, namespace.place(name), value, False, now)
         for cell, copy, first in outside.cells.values():
             with contextlib.suppress(ValueError):  # The variable is not bound.
                 if copy.cell_contents is not first:
                     now = functools.partial(setattr, cell, "cell_contents")
-                    self._store(f"{script.constant(cell)}.cell_contents", copy.cell_contents, False, now)
+                    name = outside.cell_names[id(cell)]
+                    self._store(name, f"{script.constant(cell)}.cell_contents", copy.cell_contents, False, now)
         for proxy in outside.containers:
             count = len(self.lines)
             self._replay_container(proxy)
@@ -96,6 +110,7 @@ class Ending:
 
     def _store(
         self,
+        path: str,
         place: str,
         value: Any,
         is_passed: bool,
@@ -106,16 +121,18 @@ class Ending:
         line = line or (lambda rendered: f"{place} = {rendered}")
         self.is_premature |= self._outside.starts_to_vary(place, value)
         if not is_passed and only_counts(value, self._outside.read_at(place)):
-            self._counters.append((place, value, now, line))
+            self._counters.append((path, place, value, now, line))
         else:
+            self._stored[path] = value
             self.lines.append(line(self._render(value)))
 
     def _settle_counters(self) -> None:
         """A captured counter that nothing else uses is a side effect like `print`, so it counts the traces."""
-        for place, value, now, line in self._counters:
+        for path, place, value, now, line in self._counters:
             if only_counts(value, self._outside.read_at(place)):
                 self.once.append(functools.partial(now, value.value))
             else:
+                self._stored[path] = value
                 self.lines.append(line(self._render(value)))
 
     def _require_one_name(self) -> None:
@@ -135,15 +152,17 @@ class Ending:
             if containers.is_changed(proxy):
                 items = copied.items() if isinstance(copied, dict) else copied
                 self.lines.append(self._script.call(containers.refill, variable, self._render(list(items))))
-                self._refilled.add(proxy.source.path)
+                self._refilled[proxy.source.path] = copied
             return
         for key, value in proxy.stored.items():
             now = functools.partial(proxy.original.__setitem__, key)
-            self._store(f"{variable}[{self._script.constant(key)}]", value, proxy.source.is_passed, now)
+            path = f"{proxy.source.path}[{key!r}]"
+            self._store(path, f"{variable}[{self._script.constant(key)}]", value, proxy.source.is_passed, now)
         appended = [in_example(item, sizes_only=True) for item in proxy.appended]
         if not proxy.is_read and not proxy.source.eager and all(map(trees.is_plain, appended)):
             self.once += [lambda: proxy.original.extend(appended)] if appended else []
         elif proxy.appended:
+            self._stored[proxy.source.path] = None
             self.lines.append(f"{variable}.extend({self._render(proxy.appended)})")
 
     def _render(self, value: Any) -> str:
@@ -157,7 +176,7 @@ class Ending:
             return self._script.constant(value)
         if known := self._outside.find(value):
             if type(value) is not Tracer or export(value).is_whole:
-                self._outside.inputs.kept |= {known.source.path} - self._refilled
+                self._outside.inputs.kept |= {known.source.path} - self._refilled.keys()
                 return known.source.expression
         if id(value) not in self._rendered:
             self._rendered[id(value)] = value, None
@@ -173,7 +192,7 @@ class Ending:
     def _build(self, value: Any) -> str:
         script, kind = self._script, type(value)
         if issubclass(kind, Tracer):
-            array, number = self._array(export(value)), weak_type(value)
+            array, number = self._array(value), weak_type(value)
             return script.call(number, array) if number and value.is_strict else array
         if kind is np.ndarray:
             return f"{script.constant(value.copy())}.copy()"
@@ -218,12 +237,13 @@ class Ending:
             return self._script.call(deque, items, repr(value.maxlen))
         return items if type(value) in (list, dict) else self._script.call(type(value), items)
 
-    def _array(self, result: Export) -> str:
+    def _array(self, tracer: Tracer) -> str:
+        script, result = self._script, export(tracer)
         require_rank(len(result.shape))
-        script = self._script
         if result.is_argument:
             source = self._inputs[result.value]
             base = source.variable
+            self._exports[id(tracer)] = result, base
             if source.tracer.is_scalar:
                 return base
             self.aliases_inputs = True
@@ -233,6 +253,7 @@ class Ending:
             dtype = result.dtype.newbyteorder(source.example.dtype.byteorder) if source.staged else result.dtype
         else:
             base, dtype = self.arrays.setdefault(result.buffer, (script.fresh(), result.value))[0], result.dtype
+            self._exports[id(tracer)] = result, base
         if not result.is_whole:
             size = self._outside.trace.expression
             shape = tuple_expression(map(size, result.shape))

@@ -90,6 +90,7 @@ class Signature:
         alike = [f"len(args) == {len(args)}", keywords, *(f"{script.constant(key)} in kwargs" for key in kwargs)]
         respell = script.call(Convention(function, len(args), list(kwargs)).respell, "args", "kwargs")
         names = list(map(self.name_at, range(len(args))))
+        outside.call = names, list(kwargs)
         passed = f"the call passes {', '.join([*names, *kwargs]) or 'no argument'}, and nothing else"
         script.require_call(" and ".join(alike), respell, passed)
         positional = zip(args, script.unpack("args", len(args)), names)
