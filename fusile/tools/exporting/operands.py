@@ -36,6 +36,7 @@ from fusile.tools.exporting.code import Assumption, Native, typed
 from fusile.tools.exporting.replay import PASSED, Replay, Stacked, is_native
 
 _PARAMETERS = "ptr %sizes, ptr %given, ptr %buffers, ptr %symbols, ptr %scratch"
+_LOAD_GIVEN = "  %{0}.at = getelementptr ptr, ptr %given, i64 {1}\n  %{0} = load ptr, ptr %{0}.at"
 _ALIGNMENT = 16
 
 
@@ -92,7 +93,7 @@ class _Translation:
         self._paths = {position: path for position, path, _, _ in program._expected}
         self._symbols = {variable: symbol for symbol, variable in program._variables.items()}
         self._sizes: list[str] = []
-        self._parameters: list[Parameter] = []
+        self._parameters: dict[str, Parameter] = {}
         self._pointers: dict[int, str] = {}
         """By position, the arguments of `main` that the caller passes."""
         self._numpy_scalars: dict[str, tuple[str, DType]] = {}
@@ -113,8 +114,11 @@ class _Translation:
             offsets.append(self._scratch_bytes)
             self._computed(value, TensorType((), dtype))
         code.declarations |= {f"@{name} = external hidden constant i8" for name in self._data}
+        # The script unpacks a whole tuple before it looks into any item, so it meets the leaves in another order.
+        leaves = [variable for variable in self._script.leaves if variable in self._parameters]
+        code.lines[1:1] = [_LOAD_GIVEN.format(variable, number) for number, variable in enumerate(leaves)]
         source = code.function(self._name, _PARAMETERS)
-        inputs = self._sizes, self._parameters
+        inputs = self._sizes, [self._parameters[variable] for variable in leaves]
         return Operands(signature, *inputs, code.assumptions, source, self._data, self._scratch_bytes, offsets)
 
     def _put(self, table: str, number: int, value: str) -> None:
@@ -142,17 +146,17 @@ class _Translation:
 
     def _parameter(self, variable: str, kind: type) -> Any:
         code, signature = self._code, self._signature
-        pointer = code.emit(f"load ptr, ptr {storage.offset(code, '%given', 8 * len(self._parameters))}")
+        pointer = f"%{variable}"
         path, position = self._program._reads.paths(variable)[0], self._positions.get(variable)
         scalar_type = kind if kind in NUMBERS or issubclass(kind, np.generic) else None
         if position in self._paths:
             self._pointers[position] = pointer
             layout = signature.arguments[position], signature.strides[position]
-            self._parameters.append(Parameter(path, *layout, scalar_type, position, position in signature.written))
+            self._parameters[variable] = Parameter(path, *layout, scalar_type, position, position in signature.written)
             return PASSED
         if scalar_type is None:
             raise _unsuited(path, "is byte-swapped, or has strides that are not whole elements")
-        self._parameters.append(Parameter(path, TensorType((), dtype := np.dtype(kind)), (), scalar_type))
+        self._parameters[variable] = Parameter(path, TensorType((), dtype := np.dtype(kind)), (), scalar_type)
         if kind in NUMBERS:
             return storage.load(code, pointer, dtype)
         self._numpy_scalars[variable] = pointer, dtype
