@@ -34,6 +34,7 @@ __all__ = [
     "data",
     "models",
     "nn",
+    "ns",
     "optim",
     "random",
     "tree",
@@ -56,7 +57,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fusile import data, models, nn, optim
+    from fusile import data, models, nn, ns, optim
     from fusile import onnx as onnx
     from fusile.tools.benchmark import benchmark
     from fusile.tools.check import check
@@ -64,7 +65,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """What stands on the compiler loads on first use, which keeps it out of `import fusile`."""
-        if name in ("data", "models", "nn", "onnx", "optim"):
+        if name in ("data", "models", "nn", "ns", "onnx", "optim"):
             return importlib.import_module(f"fusile.{name}")
         if name in ("benchmark", "check"):
             return getattr(importlib.import_module(f"fusile.tools.{name}"), name)

@@ -20,7 +20,7 @@ from fusile.frontend.jit import Jitted, Method, jit
 from fusile.frontend.places import is_library_file
 from fusile.frontend.spec import Spec
 from fusile.passes.target import GpuTarget
-from fusile.tools import generate, info, opt
+from fusile.tools import generate, info, ns, opt
 from fusile.tools.arguments import load_function, parse_arguments
 from fusile.tools.benchmark import benchmark
 from fusile.tools.call import Call, as_jitted
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The tables are not ASCII, and the locale may be.
     try:
-        options.run(options)
+        status = options.run(options) or 0
         sys.stdout.flush()
     except Error as error:
         print(f"fusile {options.command}: {error}", file=sys.stderr)
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return 0
+    return status
 
 
 def _joined(words: Sequence[str]) -> list[str]:
@@ -166,7 +166,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"fusile {info.version('fusile')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+    def command(name: str, run: Callable[[argparse.Namespace], int | None], summary: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         subparser.set_defaults(run=run)
         return subparser
@@ -211,6 +211,7 @@ def _parser() -> argparse.ArgumentParser:
     for subparser in (dump, bench, export, explore, passes):
         subparser.add_argument("--tf32", action="store_true", help="let float32 contractions use TF32 on a GPU")
 
+    ns.add_arguments(command("ns", ns.run, "check a NeuralScript network, or compile it"))
     generate.add_arguments(command("generate", generate.run, "continue a text with a language model"))
     command("info", _info, "show versions, the CPU, the threads and the disk cache")
     return parser

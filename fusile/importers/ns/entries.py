@@ -71,7 +71,7 @@ class Entries:
         """Writes `weights` and `state`, and gives the loss before the update."""
         model = self._model(weights, alive)
         before = fs.tree.unflatten(fs.tree.structure(model.initial_state()), state)
-        model, after, loss = model.train_step(before, *inputs, lr=lr)
+        model, after, loss = model._step(before, lr, *inputs)
         _store([*weights, *state], [*model.weights.values(), *fs.tree.leaves(after)])
         return loss.astype(np.float32, copy=False)
 

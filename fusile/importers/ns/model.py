@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import OrderedDict
-from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 import fusile as fs
 from fusile import nn
 from fusile.importers.ns import checkpoints
+from fusile.importers.ns.checked import Shape
 from fusile.importers.ns.definition import Definition
 from fusile.importers.ns.operations import EXPERT_SUFFIXES, Experts, Pass
 from fusile.importers.ns.optimizer import Optimizer
@@ -20,7 +21,7 @@ from fusile.nn.floats import as_array
 from fusile.nn.module import Array
 from fusile.nn.tensor_files import Location
 from fusile.optim.base import State, require_state
-from fusile.optim.settings import Schedule
+from fusile.optim.settings import Schedule, number
 
 
 class Weight(NamedTuple):
@@ -54,7 +55,7 @@ class Model(nn.Module):
         """The result of `train`. Dropout is on only with a `key`."""
         return self._run("train", inputs, key)
 
-    def optimizer(self, lr: Any | Schedule) -> Optimizer:
+    def optimizer(self, lr: Array | Schedule) -> Optimizer:
         """The update of `train_step`, as an optimizer for `fs.nn.fit` or a step of your own."""
         return Optimizer(lr)
 
@@ -67,11 +68,18 @@ class Model(nn.Module):
             "loss_scale": nn.LossScale(1024.0) if self.fp16 else None,
         }
 
-    @fs.jit
     def train_step(self, state: State, *inputs: Any, lr: Any) -> tuple[Self, State, Array]:
-        """Forward, backward and one update: the new model, the new state, and the loss before the update."""
+        """Forward, backward and one update: the new model, the new state, and the loss before the update.
+
+        It runs compiled, and one program serves all sizes that are `Dynamic`.
+        """
         require_state(state, "optimizer", "key", "loss_scale")
-        optimizer, moments, scale = Optimizer(np.asarray(lr, np.float32)), state["optimizer"], state["loss_scale"]
+        number("lr", lr)
+        shapes = tuple(type_.shape for type_ in self._definition.parameters("train").values())
+        return _compiled_step(shapes)(self, state, np.asarray(lr, np.float32), *self._conformed("train", inputs))
+
+    def _step(self, state: State, lr: Array, *inputs: Array) -> tuple[Self, State, Array]:
+        optimizer, moments, scale = Optimizer(lr), state["optimizer"], state["loss_scale"]
         key = fs.random.fold_in(state["key"], moments["step"])
 
         def objective(trained: dict[str, Array]) -> tuple[Array, Array]:
@@ -163,29 +171,41 @@ class Model(nn.Module):
         return nn.replace(self, weights, alive=layer.alive)
 
     def _run(self, method: str, inputs: tuple[Any, ...], key: Array | None) -> Array:
-        parameters = self._definition.parameters(method)
-        if len(inputs) != len(parameters):
-            raise bad_type(f"`{method}` takes ({', '.join(parameters)}), but was given {len(inputs)} arrays.")
-        own = _common_dtype([*self.weights.values()], [type_.dtype for type_ in parameters.values()])
-        wide, narrow = np.promote_types(own, np.float32), np.dtype(np.float16) if self.fp16 else own
-        arrays = [_conformed(name, x, type_.shape, wide) for (name, type_), x in zip(parameters.items(), inputs)]
+        arrays = self._conformed(method, inputs)
+        wide, narrow = arrays[0].dtype, np.dtype(np.float16) if self.fp16 else self._dtype(method)
         with np.errstate(all="ignore"):
             result = self._definition(method, Pass(self.weights, self.alive, wide, narrow, key), *arrays)
         return result.astype(wide, order="C")[()]
 
+    def _dtype(self, method: str) -> np.dtype:
+        """That of the weights, which `fit` may have narrowed, unless the method declares float64."""
+        if any(type_.dtype == "float64" for type_ in self._definition.parameters(method).values()):
+            return np.dtype(np.float64)
+        return next((weight.dtype for weight in self.weights.values()), np.dtype(np.float32))
+
+    def _conformed(self, method: str, inputs: tuple[Any, ...]) -> list[Array]:
+        """As floats of 32 bits or more, which hold an id exactly."""
+        parameters, arrays = self._definition.parameters(method), []
+        if len(inputs) != len(parameters):
+            cause = f"`{method}` takes ({', '.join(parameters)}), but was given {len(inputs)} arguments."
+            raise bad_type(cause, "pass an array for each, and anything else by keyword.")
+        for (name, type_), given in zip(parameters.items(), inputs):
+            x, shape = as_array(name, given), type_.shape
+            if x.ndim != len(shape) or any(size is not None and size != own for size, own in zip(shape, x.shape)):
+                declared = ", ".join("Dynamic" if size is None else str(size) for size in shape)
+                raise bad_value(f"`{name}` is a Tensor[{declared}], but was given an array of the shape {x.shape}.")
+            arrays.append(x.astype(np.promote_types(self._dtype(method), np.float32), copy=False))
+        return arrays
+
+
+@functools.cache
+def _compiled_step(shapes: tuple[Shape, ...]) -> Any:
+    dynamic = {
+        position: {axis: f"size{position}_{axis}" for axis, size in enumerate(shape) if size is None}
+        for position, shape in enumerate(shapes, 3)
+    }
+    return fs.jit(Model._step, dynamic=dynamic)
+
 
 def _skipped(model: Model, grads: Any, moments: State) -> tuple[Model, State]:
     return model, moments
-
-
-def _common_dtype(weights: list[Array], declared: Iterable[str]) -> np.dtype:
-    """That of the weights, which `fit` may have narrowed, unless the method declares float64."""
-    return np.dtype(np.float64) if "float64" in declared else weights[0].dtype if weights else np.dtype(np.float32)
-
-
-def _conformed(name: str, value: Any, shape: tuple[int | None, ...], dtype: np.dtype) -> Array:
-    x = as_array(name, value)
-    if x.ndim != len(shape) or any(size is not None and size != given for size, given in zip(shape, x.shape)):
-        declared = ", ".join("Dynamic" if size is None else str(size) for size in shape)
-        raise bad_value(f"`{name}` is a Tensor[{declared}], but was given an array of the shape {x.shape}.")
-    return x.astype(dtype, copy=False)
