@@ -3,13 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-slow test-survive test-models test-onnx test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
+.PHONY: help demo demo-c test test-slow test-survive test-models test-onnx test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
 
 demo: $(VENV)/has-fusile  ## Compile a few functions, and show their stages and their times beside NumPy
 	$(BIN)/python examples/demo.py
+
+demo-c: $(VENV)/has-fusile  ## Compile each NeuralScript example, and train it from a C program
+	set -e; for network in examples/neuralscript/*.ns; do \
+		out=build/$$(basename $$network .ns); \
+		$(BIN)/fusile ns $$network --runtime -o $$out; \
+		$(CC) examples/neuralscript/host.c -I $$out -L $$out -lmodel -Wl,-rpath,'$$ORIGIN' -o $$out/host; \
+		$$out/host $$out/model.nsm; \
+	done
 
 test: $(VENV)/has-dev  ## Run the tests
 	$(BIN)/python -m pytest -n 2 $(ARGS)
