@@ -12,6 +12,8 @@ class History:
         """Whether two names for one array or container get one stand-in, as they must if the function changes it."""
         self.reads_numpy_scalars = False
         """Whether a NumPy scalar that looks like a setting may be specialised on, as a Python number may."""
+        self.needs_views = False
+        """Whether a reshape must be a view wherever a size happens to allow it, as a batch of 1 does."""
         self.fixed: set[Hashable] = set()
         """What stays constant however often it changes, because the function needs its value."""
         self._seen: dict[Hashable, list[object]] = {}

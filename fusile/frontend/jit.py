@@ -325,7 +325,7 @@ class Jitted(calls.Inlined):
                         for subject, size in outside.inputs.generalized.items()
                         if str(size) in trace.specialized and subject not in history.fixed
                     }
-                    if needed or ending.is_premature:
+                    if needed or ending.is_premature or _learns_of_views(history, trace):
                         history.fixed |= needed
                         continue
                     program = kind(trace, ending, target, self._function, self._signature.name)
@@ -333,6 +333,8 @@ class Jitted(calls.Inlined):
                 except Exception as error:
                     if isinstance(error, TraceError):
                         fill_in(error, {name: trace.hints[name] for name in trace.unnamed()})
+                    if _learns_of_views(history, trace):
+                        continue
                     if trace.wants_smaller:
                         spec_hint //= 2
                         continue
@@ -364,6 +366,12 @@ class Jitted(calls.Inlined):
         for check in () if ending.is_premature else outside.trace.last_checks:
             check()
         return ending
+
+
+def _learns_of_views(history: History, trace: Trace) -> bool:
+    is_news = trace.wants_views and not history.needs_views
+    history.needs_views |= is_news
+    return is_news
 
 
 class Method(functools.partial[Any]):

@@ -159,6 +159,8 @@ class Trace:
         self.spec_hint = spec_hint
         self.wants_smaller = False
         """Whether two sizes differed that a smaller hint makes equal, as those of `x` and `table[: len(x)]` are."""
+        self.wants_views = False
+        """Whether a reshape has copied where the example's sizes let NumPy make a view, and the difference shows."""
         self.integers: set[str] = set()
         """The symbols that stand for Python integers, such as the `k` of `x[k:]`, and not for an array's axis."""
         self.checks: list[tuple[Callable[[int], Error], Place | None]] = []

@@ -57,6 +57,8 @@ def export(tracer: Tracer) -> Export:
     if tracer.offset is None:
         tracer = Tracer.new(contents, tracer.order)
     buffer = tracer.buffer
+    if buffer.twins:
+        buffer.twins.note_return(buffer)
     if buffer.argument is not None:
         value, strides = buffer.argument, buffer.strides
     else:

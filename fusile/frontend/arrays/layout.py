@@ -27,15 +27,16 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 class Coincidences:
     """Compares sizes that may be equal for some values of their symbols, such as a batch of 1.
 
-    What holds in the example is guarded. What does not is only noted in `denied`, as a guard on it is needless
-    unless the answer comes to matter.
+    What does not hold for all is only noted in `denied`, as a guard on it is needless unless the answer comes to
+    matter. If it is known to, `follows_example` guards what holds in the example instead.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, follows_example: bool) -> None:
         self.denied: list[tuple[Size, Size]] = []
+        self._follows_example = follows_example
 
     def __call__(self, a: Size, b: Size) -> bool:
-        if current().hint(a) == current().hint(b):
+        if a == b or self._follows_example and current().hint(a) == current().hint(b):
             return current().equal(a, b)
         if not sizes.differ(a, b):
             self.denied.append((a, b))

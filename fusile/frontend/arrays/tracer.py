@@ -47,14 +47,22 @@ class Twins:
     unequal: set[tuple[Size, Size]] = field(default_factory=set)
     last_written: Buffer | None = None
     has_argument: bool = False
+    returned: Buffer | None = None
 
     def note_use(self, buffer: Buffer, is_write: bool) -> None:
         if self.last_written not in (None, buffer) or (is_write and self.has_argument and buffer.argument is None):
             for a, b in sorted(self.unequal, key=str):
-                current().equal(a, b)
+                current().wants_views |= current().equal(a, b)
             self.unequal.clear()
         if is_write:
             self.last_written = buffer
+
+    def note_return(self, buffer: Buffer) -> None:
+        """The caller would see that it shares memory with an argument, or with another result."""
+        if self.returned not in (None, buffer) or self.has_argument and buffer.argument is None:
+            trace = current()
+            trace.wants_views |= any(trace.hint(a) == trace.hint(b) for a, b in self.unequal)
+        self.returned = buffer
 
 
 def _forward(name: str) -> Callable[..., Any]:

@@ -137,7 +137,7 @@ def _resolved(shape: Shape, x: Tracer) -> Shape:
 def _reshaped(x: Tracer, shape: Shape, copy: bool | None, needs_dense: bool = False) -> Tracer:
     if copy:
         return Tracer.new(values.reshape(x.load(), shape))
-    coincidences = layout.Coincidences()
+    coincidences = layout.Coincidences(copy is not None or not x.writeable or current().outside.history.needs_views)
     for equal in (operator.eq, coincidences):
         if needs_dense and not layout.is_dense(x.sizes, x.spacing, range(x.ndim), equal):
             continue
