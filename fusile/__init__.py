@@ -29,6 +29,7 @@ __all__ = [
     "erf",
     "grouped_matmul",
     "jit",
+    "load_export",
     "require",
     "to_device",
     "data",
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from fusile import onnx as onnx
     from fusile.tools.benchmark import benchmark
     from fusile.tools.check import check
+    from fusile.tools.exporting.loading import load_export
 else:
 
     def __getattr__(name: str) -> object:
@@ -69,6 +71,8 @@ else:
             return importlib.import_module(f"fusile.{name}")
         if name in ("benchmark", "check"):
             return getattr(importlib.import_module(f"fusile.tools.{name}"), name)
+        if name == "load_export":
+            return importlib.import_module("fusile.tools.exporting.loading").load_export
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

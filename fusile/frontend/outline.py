@@ -90,6 +90,8 @@ class Outline:
     keywords: list[str]
     constants: Mapping[str, Any]
     """By path, the parts of the arguments that the trace is good for alone."""
+    lengths: Mapping[str, int]
+    """By path, the number of items in each of their containers."""
     donated: frozenset[int]
     """Positions among the launch's arguments."""
     written: frozenset[int]
@@ -117,7 +119,7 @@ class Outliner:
         stored = {path: self._part(value) for path, value in stores.items()}
         stored |= {path: self._node(items) for path, items in refills.items()}
         positions = (frozenset(array.position for array in arrays) for arrays in (outside.inputs.donated, written))
-        return Outline(self._part(result), stored, *outside.call, outside.constants, *positions)
+        return Outline(self._part(result), stored, *outside.call, outside.constants, outside.lengths, *positions)
 
     def _part(self, value: Any) -> Part:
         if type(value) is Scalar:

@@ -121,6 +121,8 @@ class Outside:
         """The names of the arguments that are passed by position, and by keyword."""
         self.constants: dict[str, Any] = {}
         """By path, the parts of arguments that are guarded to stay as they are."""
+        self.lengths: dict[str, int] = {}
+        """By path, the number of items in each container of the arguments."""
         self.has_varying_numbers = self.has_numpy_scalars = False
         self.has_open_count = False
         """Whether a `fori_loop` has become a while loop, which a NumPy scalar read as a number might avoid."""
@@ -293,6 +295,8 @@ class Outside:
         if len(values) > _MANY_CONSTANTS and all(map(trees.is_plain, values)):
             return self.constant(values, source.part(self.script.let(f"list({expression})"), ""))
         self.script.require(f"len({source.expression}) == {len(values)}", f"`{source.path}` has {len(values)} items")
+        if source.eager:
+            self.lengths[source.path] = len(values)
         parts = map(source.part, self.script.unpack(expression, len(values)), suffixes)
         return [self.capture(value, part) for value, part in zip(values, parts)]
 

@@ -74,7 +74,7 @@ class Program(calls.Inlined):
         trace.builder.replays_turns = not isinstance(target, CpuTarget)
         self._result_dtypes = [trace.type_of(value).dtype for value in (*results, *stored.values())]
         trace.builder.finish([*results, *stored.values()], writes)
-        self._outline = ending.outline
+        self._outline, self._checks = ending.outline, trace.checks
         self._loops = trace.budget.describe()
         declare_symbols(trace.module, {name: _typical_value(trace, name) for name in symbols} | trace.builder.counters)
         self._compiled = self._compiler(frozen.pack_frozen(trace, target), target, name)
@@ -114,6 +114,15 @@ class Program(calls.Inlined):
         from fusile.tools.explorer.page import write_report
 
         return write_report(self, path, args, kwargs)
+
+    def export(self, folder: str | os.PathLike[str], *, name: str | None = None, cpu: str | None = None) -> Path:
+        """Write a C library that needs no Python: `NAME.o`, `libNAME.so`, `NAME.h` and a manifest for `load_export`.
+
+        `name` is the function's in C, and `cpu` an instruction set such as `avx2` or `neon`. For a GPU, it is a bundle.
+        """
+        from fusile.tools.exporting.destination import export
+
+        return export(self, folder, name, cpu)
 
     def _repr_svg_(self) -> str:
         """The graph, which a notebook shows."""

@@ -10,14 +10,16 @@ import shlex
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fusile.backends.compile import resolve_target
 from fusile.errors import Error, TraceError
 from fusile.frontend.jit import Jitted, Method, jit
 from fusile.frontend.places import is_library_file
+from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
 from fusile.passes.target import GpuTarget
 from fusile.tools import generate, info, ns, opt
@@ -82,13 +84,49 @@ def _bench(options: argparse.Namespace) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
+    if not options.output:
+        raise Error("-o is empty: name the folder to write")
+    with _users_code():
+        loaded = load_function(options.function)
+        is_compiled = isinstance(loaded, Program) and not isinstance(loaded._compiled.target, GpuTarget)
+        function: Any = loaded if is_compiled and not options.arg and not options.target else _jitted(loaded, options)
+    if isinstance(function, Program) or _unbound(function)._target_name.startswith("cpu"):
+        _export_library(function, options)
+    elif options.cpu is not None or options.name is not None:
+        raise Error("--cpu and --name are for a C library, and this target is a GPU's: leave them out")
+    else:
+        _export_bundle(function, options)
+
+
+def _export_library(function: Jitted | Method | Program, options: argparse.Namespace) -> None:
+    from fusile.backends.cpu import standalone
+    from fusile.tools.exporting import library
+
+    if options.compact:
+        raise Error("--compact is for a GPU's bundle: leave it out, or add a target such as --target cuda:sm_90")
+    folder = Path(options.output).expanduser()
+    with _users_code(), warnings.catch_warnings(record=True) as caught:
+        if not isinstance(function, Program):
+            args, kwargs = parse_arguments(options.arg, options.size, filled=_unbound(function)._autotune)
+            if options.cpu is not None:  # Weights are packed, and loops rolled, for the target of the trace.
+                options.target = standalone.target_named(options.cpu).name
+                function = _jitted(function, options)
+            function = function.compile(*args, **kwargs)
+        name = library.write(function, folder, options.name, options.cpu)
+    for warning in caught:
+        print(f"fusile export: {warning.message}", file=sys.stderr)
+    files = [file for file in (f"{name}.h", f"{name}.o", f"lib{name}.so") if (folder / file).exists()]
+    print(f"Wrote {', '.join(files)} and a manifest to {folder}.")
+
+
+def _export_bundle(function: Callable[..., Any], options: argparse.Namespace) -> None:
     from fusile.backends.triton.runtime.example import PERIOD
     from fusile.tools.export import export
 
     args, kwargs = parse_arguments(options.arg, options.size, filled=True, period=PERIOD if options.compact else None)
     folder = Path(options.output).expanduser()
     with _users_code():
-        bundle = export(Call(_function(options), tuple(args), kwargs), folder.absolute(), options.compact)
+        bundle = export(Call(function, tuple(args), kwargs), folder.absolute(), options.compact)
     print(
         f"Wrote {bundle.name} for {bundle.target}. To check and time it: python {shlex.quote(str(folder / 'run.py'))}"
     )
@@ -113,13 +151,19 @@ def _explore(options: argparse.Namespace) -> None:
 
 def _function(options: argparse.Namespace) -> Jitted | Method:
     """The function that the command line names, jitted with its own options but for those given here."""
-    function = load_function(options.function)
-    plain = function.func if isinstance(function, Method) else function
-    own = as_jitted(plain)
+    return _jitted(load_function(options.function), options)
+
+
+def _jitted(function: Callable[..., Any], options: argparse.Namespace) -> Jitted | Method:
+    own = _unbound(function)
     target, *rest = own._options
     target = target if options.target is None else options.target
     jitted = jit(own._function, target, *rest, tf32=options.tf32 or own._tf32, autotune=own._autotune)
     return Method(jitted, *function.args) if isinstance(function, Method) else jitted
+
+
+def _unbound(function: Callable[..., Any]) -> Jitted:
+    return as_jitted(function.func if isinstance(function, Method) else function)
 
 
 def _opt(options: argparse.Namespace) -> None:
@@ -173,7 +217,7 @@ def _parser() -> argparse.ArgumentParser:
 
     dump = command("dump", _dump, "print a function's IR after each stage of the compiler")
     bench = command("bench", _bench, "time a function beside NumPy, and each of its kernels")
-    export = command("export", _export, "write a GPU program as a folder that checks and times itself")
+    export = command("export", _export, "write a function as a C library, or as a bundle that checks itself on a GPU")
     explore = command("explore", _explore, "write an HTML page of a function's stages, graph and kernel times")
     for subparser in (dump, bench, export, explore):
         subparser.add_argument("function", metavar="FILE.py:NAME", help="a function, jitted or plain")
@@ -192,8 +236,14 @@ def _parser() -> argparse.ArgumentParser:
         )
     dump.add_argument("--stage", action="append", help="print this stage, such as fused, asm or ptx (default: all)")
     dump.add_argument("--explain", action="store_true", help="say what fused, what did not, and why")
-    export.add_argument("-o", "--output", required=True, metavar="FOLDER", help="a new or empty one, or a bundle")
-    export.add_argument("--compact", action="store_true", help="store large arrays in a small part of their size")
+    export.add_argument("-o", "--output", required=True, metavar="FOLDER", help="a new or empty one, or an export")
+    export.add_argument(
+        "--cpu", help="the instruction set: sse4, avx2, avx512, neon or native (default: this machine's)"
+    )
+    export.add_argument("--name", help="the function's name in C, and the files' (default: its own)")
+    export.add_argument(
+        "--compact", action="store_true", help="in a bundle, store large arrays in a small part of their size"
+    )
     explore.add_argument("-o", "--output", metavar="FILE", help="default: NAME.html")
 
     passes = command("opt", _opt, "verify IR text, and run passes on it")

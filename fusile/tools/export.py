@@ -85,7 +85,9 @@ def export(call: Call, folder: Path, compact: bool = False, torch_source: str | 
     """
     target = call.jitted._own_target()
     if not isinstance(target, GpuTarget) or target.is_interpreted:
-        raise make_error("For now, export writes only bundles for GPUs.", "add a target such as --target cuda:sm_90.")
+        raise make_error(
+            f"A bundle is for a GPU, and not for {call.jitted._target_name}.", "use a target such as cuda:sm_90."
+        )
     with call.state():
         # A bundle runs many times on the same inputs, so nothing is donated.
         program = jit(call.plain, *call.jitted._options[:3], tf32=target.tf32).compile(*call.args, **call.kwargs)

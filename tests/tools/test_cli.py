@@ -125,8 +125,8 @@ def test_the_commands_take_a_gpu_target(fusile):
 def test_export(fusile, tmp_path):
     pytest.importorskip("triton")
     line = "export sample.py:scaled --arg float32[B,2,1000] --size B=40 --arg axis=(0,1) -o out"
-    status, _, errors = fusile(line)
-    assert status == 1 and "only bundles for GPUs" in errors and not (tmp_path / "out").exists()
+    status, _, errors = fusile(f"{line} --compact")
+    assert status == 1 and "--compact is for a GPU" in errors and not (tmp_path / "out").exists()
     sizes = []
     for option in ("", "--compact"):
         status, output, _ = fusile(f"{line} --target rocm:gfx942 {option}")

@@ -184,8 +184,8 @@ def test_only_the_interpreter_needs_ml_dtypes(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["cpu", "cpu:neon", "triton-interpreter"])
-def test_only_gpu_programs_are_exported(target, tmp_path):
-    with pytest.raises(fs.Error, match="only bundles for GPUs"):
+def test_only_gpu_programs_make_bundles(target, tmp_path):
+    with pytest.raises(fs.Error, match="A bundle is for a GPU"):
         export(tmp_path / "out", softmax, X, target=target)
     assert not files(tmp_path)
 

@@ -7,7 +7,7 @@ returns 0, a negative status, or 1 + the number of a failed check, whose detail 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from llvmlite import ir
 
@@ -40,7 +40,7 @@ def source(programs: Mapping[str, tuple[Signature, Footprint]]) -> str:
 
 def _bytes_taken(builder: ir.IRBuilder, table: ir.Value, signature: Signature, footprint: Footprint) -> ir.Value:
     """What a call takes at least, or more than any machine has if one of its sizes would overflow."""
-    sizes = _CheckedSizes(builder, table, signature)
+    sizes = CheckedSizes(builder, table, signature.symbols)
     results = total(result.size * result.dtype.itemsize for result in signature.results)
     for size in (footprint.values, results, footprint.arena, *sorted((size for size, _ in footprint.scratch), key=str)):
         sizes.refuse_if(builder.icmp_signed(">", sizes.value(size), _WORD(MOST_BYTES)))
@@ -48,13 +48,13 @@ def _bytes_taken(builder: ir.IRBuilder, table: ir.Value, signature: Signature, f
     return builder.select(sizes.is_refused, _WORD(INT64_MAX), arena)
 
 
-class _CheckedSizes:
+class CheckedSizes:
     """Evaluates sizes, and notes whether any step overflowed."""
 
-    def __init__(self, builder: ir.IRBuilder, table: ir.Value, signature: Signature) -> None:
+    def __init__(self, builder: ir.IRBuilder, table: ir.Value, symbols: Sequence[str]) -> None:
         self._builder, self.is_refused = builder, ir.IntType(1)(False)
         self._atoms: dict[str, ir.Value] = {}
-        for number, name in enumerate(signature.symbols):
+        for number, name in enumerate(symbols):
             self._atoms[name] = builder.load(builder.gep(table, [_WORD(number)], source_etype=_WORD), typ=_WORD)
             self.refuse_if(builder.icmp_signed("<", self.value(symbol(name)), _WORD(0)))
 
