@@ -73,7 +73,8 @@ class _Network:
             default = self.output if method.name == "train" and position == 1 else self.input
             type = default and Type(fresh(default.shape), default.dtype)
             if node.annotation:
-                expected, type = type, self.constants.type(node.annotation, self.sizes)
+                expected = type
+                type = self.constants.type(node.annotation, self.sizes, expected.dtype if expected else "float32")
                 if position == 0 and type and expected:
                     shape = self.sizes.unify_shapes(type.shape, expected.shape, node.at, "the input")
                     type = type if shape is None else Type(shape, type.dtype)

@@ -141,7 +141,7 @@ class Constants:
             self.faults.add(at, f"A dropout rate must be at least 0 and below 1, not {describe(value)}")
         return None
 
-    def type(self, annotation: syntax.Annotation, sizes: Sizes) -> Type | None:
+    def type(self, annotation: syntax.Annotation, sizes: Sizes, default_dtype: str = "float32") -> Type | None:
         if isinstance(annotation, syntax.Name):
             aliased = self.values.get(annotation.text)
             if not isinstance(aliased, syntax.Tensor):
@@ -152,7 +152,7 @@ class Constants:
             self.faults.add(annotation.at, f"A tensor has at most {MAX_RANK} axes, not {len(annotation.sizes)}")
             return None
         dtype = self._dtype(annotation.dtype) if annotation.dtype else None
-        return Type(tuple(self._dimension(size, sizes) for size in annotation.sizes), dtype or "float32")
+        return Type(tuple(self._dimension(size, sizes) for size in annotation.sizes), dtype or default_dtype)
 
     def is_dynamic(self, name: str) -> bool:
         return self.values.get(name, name) == "Dynamic"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
+import json
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +19,6 @@ MAX_NESTING = 64
 
 OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "AT", "ARROW"}
 TERMINALS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "$END": "the end of the file"}
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # Before UTF-16's mark, with which it begins.
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 def parse(source: str | bytes) -> syntax.File:
@@ -57,16 +50,13 @@ def parse(source: str | bytes) -> syntax.File:
 
 
 def _decode(data: bytes) -> str:
-    mark = next((mark for mark in MARKS if data.startswith(mark)), b"")
-    # UTF-16 without a mark shows by the zero half of its first character, which is ASCII.
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8")
-    encoding, data = MARKS.get(mark, unmarked), data.removeprefix(mark)
+    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, by a mark or by the zeros around an ASCII character.
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        at = _end_of(_plain(data[: error.start].decode(encoding)))
-        message = f"The byte 0x{data[error.start]:02X} is not valid {encoding.upper()}; save the file as UTF-8"
-        raise _error(at, message) from None
+        at = _end_of(_plain(error.object[: error.start].decode(encoding)))
+        message = f"The byte 0x{error.object[error.start]:02X} is not valid {error.encoding.upper()}"
+        raise _error(at, f"{message}; save the file as UTF-8") from None
 
 
 def _plain(text: str) -> str:
@@ -96,6 +86,8 @@ def _describe(terminals: set[str]) -> str:
         if group <= terminals:
             words.append(phrase)
             terminals = terminals - group
+    if "an operator" in words:  # A name that ends an expression could also have begun a call or a named argument.
+        terminals = terminals - {"LPAR", "COLON", "EQUAL", "NAME"}
     if "SEMICOLON" in terminals:  # Separators are optional there, and so never what is missing.
         terminals = terminals - {"SEMICOLON", "COMMA"}
     return one_of(words + sorted(TERMINALS.get(name) or _spelling(name) for name in terminals))
