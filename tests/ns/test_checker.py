@@ -43,7 +43,8 @@ def assert_one_fault(marked, message):
 
 def test_layers_are_complete_and_their_weights_in_order():
     definitions = """layer m = MixtureOfExperts(d_model: 8, num_experts: 3) layer d = Dropout(rate: 0.25)
-        layer a = MultiHeadAttention(dim: 8, heads: 2, causal: true) layer f = Linear(in: 8, out: 2, activation: Swish)"""
+        layer a = MultiHeadAttention(dim: 8, heads: 2, causal: true)
+        layer f = Linear(in: 8, out: 2, activation: Swish)"""
     net = checks(defining(definitions))
     assert list(net.layers.values()) == [
         checked.MoE("m", 8, 3, 32, 3),

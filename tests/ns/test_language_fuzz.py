@@ -3,11 +3,11 @@
 import random
 import re
 
-import fusile.ns
 import numpy as np
 import pytest
 
 import fusile as fs
+import fusile.ns
 from fusile.importers.ns.checker import check
 from fusile.importers.ns.faults import InvalidSource
 from fusile.importers.ns.parser import parse
@@ -45,6 +45,10 @@ VOCABULARY = [*dict.fromkeys(TOKENS), *ODDITIES]
 ATOMS = [token for token in VOCABULARY if token[-1].isalnum()]
 
 
+class Traced(BaseException):
+    pass
+
+
 def sweep(default, slow):
     return pytest.mark.parametrize(
         "seeds", [range(default), pytest.param(range(default, slow), marks=pytest.mark.slow)]
@@ -76,16 +80,17 @@ def statement(rng, names):
     """A binding that has a fair chance of checking."""
     a, b = rng.choice(names[-3:]), rng.choice([*names, "fc", "up", "words", "2"])
     axis, i, j = rng.randint(-1, 2), rng.randint(-2, 3), rng.randint(0, 8)
-    sizes = ", ".join(rng.choices(["-1", "B", "1", "2", "4", "8", "16"], k=rng.randint(1, 3)))
+    sizes = ", ".join(rng.choices(["-1", "Dynamic", "1", "2", "4", "8", "16"], k=rng.randint(1, 3)))
     function = rng.choice("relu leaky_relu gelu sigmoid tanh swish softmax dropout identity transpose -".split())
     choices = [
-        f"{a} {rng.choice('+-*/@')} {b}",
-        f"{b} {rng.choice('+-*/@')} {a}",
+        f"{a} {rng.choice('+-*@')} {b}",
+        f"{b} {rng.choice('+-*@')} {a}",
+        f"{a} / (1 + sigmoid({b}))",
         *(f"{x} -> {rng.choice(['fc', 'up', 'drop', 'norm', 'look', 'mix'])}" for x in (a, a, b)),
         "index(x, 1, 0) * 0 -> words",
         f"{function}({rng.choice([a, b])})",
         f"softmax({a}, {axis})",
-        f"cross_entropy({a}, {b})",
+        f"cross_entropy({a}, softmax(tanh({b})))",
         f"concat({a}, {b}, {axis})",
         f"reshape({rng.choice([a, b])}, {sizes})",
         f"slice({a}, {axis}, {i}, {j})",
@@ -95,9 +100,9 @@ def statement(rng, names):
     return f"let v{len(names)} = {rng.choice(choices)}\n"
 
 
-def program(rng, rows):
+def program(rng):
     """A network that checks, grown a statement at a time."""
-    head = f"type Width = 8 network Net {{ input: Tensor[{rows}, Width] {LAYERS} forward(x) {{\n"
+    head = f"type Width = 8 network Net {{ input: Tensor[4, Width] {LAYERS} forward(x) {{\n"
     names, source = ["x"], None
     while len(names) < 6:
         line, name = statement(rng, names), f"v{len(names)}"
@@ -107,6 +112,17 @@ def program(rng, rows):
             continue
         head, names = head + line, [*names, name]
     return source, network
+
+
+def traced_shape(model, x):
+    """Stops at the end of the trace, which is a small part of a compile."""
+
+    def stop(x):
+        raise Traced(model(x).shape)
+
+    with pytest.raises(Traced) as caught:
+        fs.jit(stop)(x)
+    return caught.value.args[0]
 
 
 def test_the_text_that_is_mutated_is_valid():
@@ -125,10 +141,10 @@ def test_any_text_checks_or_has_located_faults(generate, seeds):
             str(error).encode()
 
 
-@sweep(6, 150)
+@sweep(15, 400)
 def test_what_checks_traces_to_the_checked_shape(seeds, tmp_path):
     for seed in seeds:
-        source, network = program(random.Random(seed), rows=4)
+        source, network = program(random.Random(seed))
         (tmp_path / "net.ns").write_text(source)
         model, x = fusile.ns.load(tmp_path / "net.ns"), np.ones((4, 8), np.float32)
-        assert model(x).shape == fs.eval_shape(model, x).shape == network.output.shape, source
+        assert model(x).shape == traced_shape(model, x) == network.output.shape, source

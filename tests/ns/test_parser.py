@@ -119,19 +119,18 @@ def test_precedence(bare, bracketed):
         ("x -> fc", "x -> 3", "8:22  Expected a name, but found '3'"),
         ("h * 2", "h *", "10:5  Expected an expression, but found '}'"),
         ("h * 2", "h $ 2", "9:18  Expected a statement, an operator or '}', but found the character '$'"),
-        ("ReLU)", "ReLU]", "6:57  Expected an operator, ')' or ',', but found ']'"),
+        ("ReLU)", "ReLU]", "6:57  Expected ')', ',' or a name, but found ']'"),
         ("var h =", "var h", "8:15  Expected ':' or '=', but found 'x'"),
         (
             "network",
             "networks",
-            "3:1  Expected an operator, 'network', 'type' or the end of the file, but found 'networks'",
+            "3:1  Expected 'network', 'type' or the end of the file, but found 'networks'",
         ),
         ("forward", "/* forward", "7:5  This comment is never closed: expected '*/'"),
         (
             "    }\n}\n",
             "",
-            "9:21  Expected a statement, an operator or '}', but found the end of the file, "
-            "with the '{' at 7:16 still open",
+            "9:21  Expected a statement or '}', but found the end of the file, with the '{' at 7:16 still open",
         ),
     ],
 )

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import fusile as fs
 from fusile.importers.ns.syntax import Position
 
-MAX_CANDIDATES = 200
-"""How many names a suggestion is sought among, so that a file full of faults is still checked in linear time."""
+MAX_SUGGESTIONS = 50
+"""Only so many faults get one, so that a file full of unknown names is still checked in linear time."""
 
 
 class Fault(NamedTuple):
@@ -38,7 +37,7 @@ class Faults(list[Fault]):
 
     def unknown(self, at: Position, kind: str, name: str, known: Iterable[str], *, listed: bool = False) -> None:
         """`listed` says that `known` is a fixed set, worth giving in full where none of it is close."""
-        spellings = {other.lower(): other for other in islice(known, MAX_CANDIDATES)}
+        spellings = {other.lower(): other for other in known} if len(self) < MAX_SUGGESTIONS else {}
         if close := difflib.get_close_matches(name.lower()[:64], spellings, n=1):
             advice = f"; did you mean {spellings[close[0]]!r}?"
         else:
