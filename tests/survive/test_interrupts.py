@@ -15,7 +15,7 @@ from fusile.backends.cpu import llvm
 from tests.survive.processes import compile_one, in_child
 
 SIDE = 2**22
-ONES = np.broadcast_to(np.float32(1), (2**12, 2**22))
+ONES = np.broadcast_to(np.float32(1), (2**12, 2**26))
 LINE = np.arange(SIDE, dtype=np.float32)
 ENDLESS = {
     "loop": (lambda x: fs.while_loop(lambda x: x[0] >= 0, lambda x: x + 1, x), LINE[:3]),
