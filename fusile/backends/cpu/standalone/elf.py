@@ -116,9 +116,8 @@ def read(file: bytes) -> Object:
         elif header.kind == _SYMTAB:
             for number, (name, info, _, place, offset, size) in enumerate(_SYMBOL.iter_unpack(content(header))):
                 if place in sections or (number and not place):
-                    symbols[number] = Symbol(
-                        text(header.link, name), *divmod(info, 16), sections.get(place), offset, size
-                    )
+                    binding, kind = divmod(info, 16)
+                    symbols[number] = Symbol(text(header.link, name), binding, kind, sections.get(place), offset, size)
     return Object(machine, list(sections.values()), symbols)
 
 
