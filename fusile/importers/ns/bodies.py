@@ -122,10 +122,10 @@ class Body:
             case syntax.Call():
                 return self.call(node)
             case syntax.Negation():
-                value = self.evaluate(node.operand)
-                if isinstance(value, Tensor):
-                    return self.emit("negate", [value], node.at, lambda _: (value.shape, ()))
-                return None if value is None else -value
+                x = self.evaluate(node.operand)
+                if isinstance(x, Tensor):
+                    return self.emit("negate", [x], node.at, lambda rules: rules.same(x.shape))
+                return None if x is None else -x
             case syntax.Chain():
                 value = self.evaluate(node.first)
                 for link in node.links:
