@@ -16,6 +16,7 @@ from fusile.frontend.numpy.masks.selection import Selection
 from fusile.frontend.outside import DELETED, Outside
 from fusile.frontend.places import is_library_class, is_library_module
 from fusile.frontend.private import is_users, namespace
+from fusile.frontend.scalars import Scalar
 from fusile.frontend.trace import active, fail
 
 _STATELESS = frozenset({Tracer, Selection, list, dict, tuple, str, int, float, slice, np.ufunc})
@@ -29,7 +30,7 @@ def find_member(classes: Iterable[type], name: str) -> Any:
 def type_of(value: Any) -> type:
     """`type(value)`, as it is when the function is not traced."""
     if number := weak_type(value):
-        return number
+        return value.inspected_type() if type(value) is Scalar and active() else number
     if issubclass(type(value), Tracer) or type(value) is containers.Proxy:
         return value.__class__
     known = (trace := active()) and trace.outside.find(value)

@@ -26,7 +26,7 @@ from fusile.frontend.trace import active, current, fail, turns
 
 
 def is_instance(value: Any, classes: Any) -> bool:
-    return isinstance(number() if (number := weak_type(value)) else value, classes)
+    return isinstance(attributes.type_of(value)() if weak_type(value) else value, classes)
 
 
 def _getattr(owner: Any, name: str, *default: Any) -> Any:
@@ -43,7 +43,7 @@ def _hasattr(owner: Any, name: str) -> bool:
         # Even a weak one has a `dtype`, by which code can tell that it cannot be branched on.
         return hasattr(owner.__class__, name)
     if type(owner) is Scalar:
-        return hasattr(owner.python_type, name)
+        return hasattr(owner.inspected_type(), name)
     return _getattr(owner, name, _hasattr) is not _hasattr
 
 

@@ -65,6 +65,13 @@ class Scalar:
             self._variable = trace.script.let(trace.expression(self._size))
         return self._variable
 
+    def inspected_type(self) -> type:
+        """Its type, for the user's code to see. An export then requires that type even where arithmetic would not."""
+        script, kind = self.trace.script, self.python_type
+        if self._variable in script.computed:
+            script.require(f"isinstance({self._variable}, {kind.__name__})", f"a Python scalar is a {kind.__name__}")
+        return kind
+
     def operand(self, dtype: DType) -> ir.Value:
         """A value of rank 0, converted on each call as NumPy converts a Python number."""
         trace = self.trace

@@ -8,9 +8,6 @@ from typing import Any
 
 from fusile.tools.exporting.code import GREATEST, LEAST, Code, Complex, Native, Untranslatable, kind_of, spelled
 
-EXACT = 2**53
-"""A float holds every integer up to this one."""
-
 _RELATIONS = {"lt": "slt olt", "le": "sle ole", "gt": "sgt ogt", "ge": "sge oge", "eq": "eq oeq", "ne": "ne une"}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -43,6 +40,12 @@ class Arithmetic(Code):
         if is_known(x):
             return float(x)
         return x if kind_of(x) is float else self.cast(float, "sitofp", self.integer(x))
+
+    def exactly_real(self, x: Any) -> Any:
+        real = self.real(x)
+        if kind_of(x) is int:
+            self.raise_if(self.compare("ne", real, x), "an integer has more digits than a float", OverflowError)
+        return real
 
     def parts(self, x: Any) -> Complex:
         return Complex(x.real, x.imag) if kind_of(x) is complex else Complex(self.real(x), 0.0)
@@ -115,8 +118,7 @@ class Arithmetic(Code):
             return self._complex_quotient(self.parts(a), self.parts(b))
         if float not in (kind_of(a), kind_of(b)):
             # Python rounds the exact quotient once, which dividing two rounded integers would not.
-            is_rounded = (self.compare("ne", self.real(x), x) for x in (a, b))
-            self.raise_if(self.any(*is_rounded), "an integer that is divided has more than 53 bits", OverflowError)
+            a, b = self.exactly_real(a), self.exactly_real(b)
         return self.op(float, "fdiv", self.real(a), self.real(b))
 
     def floordiv(self, a: Any, b: Any) -> Any:
@@ -248,7 +250,7 @@ class Arithmetic(Code):
         return Complex(*(self.op(float, "fdiv", x, scale) for x in (self.add(p, self.mul(q, ratio)), imag)))
 
     def _complex_power(self, base: Any, exponent: Any) -> Any:
-        if kind_of(base) is not complex or type(exponent) is not int or not 0 <= abs(exponent) <= 100:
+        if kind_of(base) is not complex or type(exponent) is not int or abs(exponent) > 100:
             raise Untranslatable("a complex power whose exponent is not a small, fixed integer")
         power, square = Complex(1.0, 0.0), base
         for bit in reversed(f"{abs(exponent):b}"):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusile.tools.exporting.arithmetic import Arithmetic, is_known
+from fusile.tools.exporting.choices import extreme
 from fusile.tools.exporting.code import Complex, Native, Untranslatable, kind_of, typed
 
 _MOST_DIGITS = 323
@@ -19,12 +20,12 @@ _MOST_DIGITS = 323
 def apply(code: Arithmetic, function: Any, arguments: list[Any], kind: type | None) -> Any:
     """`function(*arguments)`. The trace is good for a result of the type `kind` alone."""
     if function is min or function is max:
-        return _extreme(code, "lt" if function is min else "gt", arguments, kind or int)
+        return extreme(code, "lt" if function is min else "gt", arguments, kind or int)
     if function is pow and len(arguments) == 2:
         return code.pow(arguments[0], arguments[1], kind or float)
     if type(function) is operator.attrgetter:
         return attribute(code, arguments[0], function.__reduce__()[1][0])
-    if (formula := _FORMULAS.get(function)) is None or len(arguments) not in _ARITIES.get(function, (len(arguments),)):
+    if (formula := _FORMULAS.get(function)) is None:
         package = getattr(function, "__module__", None)
         name = f"{package}." * (package in ("math", "cmath")) + getattr(function, "__qualname__", repr(function))
         raise Untranslatable(f"this call of `{name}`")
@@ -35,20 +36,6 @@ def attribute(code: Arithmetic, x: Any, name: str) -> Any:
     if kind_of(x) is complex:
         return getattr(x, name)
     return {"imag": 0.0 if kind_of(x) is float else 0, "denominator": 1}.get(name, code.pos(x))
-
-
-def _extreme(code: Arithmetic, relation: str, items: list[Any], kind: type) -> Any:
-    """A later item wins only if it compares as beyond the best so far."""
-    if all(kind_of(item) is kind for item in items):
-        return functools.reduce(lambda best, x: code.select(code.compare(relation, x, best), x, best), items)
-    leads: list[Any] = []
-    for item in items:
-        beats = [code.all(lead, code.compare(relation, item, other)) for lead, other in zip(leads, items)]
-        wins = code.any(*beats) if leads else True
-        leads = [*(code.all(lead, code.negated(wins)) for lead in leads), wins]
-    allowed = [(lead, item) for lead, item in zip(leads, items) if kind_of(item) is kind]
-    code.require_kind(code.any(*(lead for lead, _ in allowed)), kind)
-    return functools.reduce(lambda best, entry: code.select(*entry, best), allowed[1:], allowed[0][1])
 
 
 def _libm(name: str, code: Arithmetic, *arguments: Any, at_infinity: type[Exception] = OverflowError) -> Any:
@@ -72,7 +59,7 @@ def _hypot(code: Arithmetic, *sides: Any) -> Any:
 
 
 def _ldexp(code: Arithmetic, x: Any, power: Any) -> Any:
-    bounded = _extreme(code, "lt", [_extreme(code, "gt", [code.integer(power), -9999], int), 9999], int)
+    bounded = extreme(code, "lt", [extreme(code, "gt", [code.integer(power), -9999], int), 9999], int)
     narrow, x = code.emit(f"trunc {typed(bounded)} to i32"), code.real(x)
     return code.checked(Native(float, code.call_as("double", "ldexp", typed(x), f"i32 {narrow}")), x)
 
@@ -115,7 +102,7 @@ def _gcd(code: Arithmetic, *numbers: Any) -> Any:
 
 def _lcm(code: Arithmetic, *numbers: Any) -> Any:
     def multiple(a: Any, b: Any) -> Any:
-        return code.abs(code.mul(code.floordiv(a, _extreme(code, "gt", [_gcd(code, a, b), 1], int)), b))
+        return code.abs(code.mul(code.floordiv(a, extreme(code, "gt", [_gcd(code, a, b), 1], int)), b))
 
     return functools.reduce(multiple, numbers, 1)
 
@@ -125,7 +112,7 @@ def _choices(code: Arithmetic, n: Any, k: Any = None, is_ordered: bool = True) -
     n, k = code.integer(n), code.integer(n if k is None else k)
     _require_natural(code, n, k)
     is_possible = code.compare("le", k, n)
-    count = code.select(is_possible, k if is_ordered else _extreme(code, "lt", [k, code.sub(n, k)], int), 0)
+    count = code.select(is_possible, k if is_ordered else extreme(code, "lt", [k, code.sub(n, k)], int), 0)
 
     def turn(ways: Any, done: Any) -> tuple[Any, Any]:
         ways, done = code.mul(ways, code.sub(n, done)), code.add(done, 1)
@@ -212,4 +199,3 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     float.is_integer: _is_integer,
     complex.conjugate: lambda code, z: Complex(z.real, code.neg(z.imag)),
 }
-_ARITIES = {math.nextafter: (2,)}

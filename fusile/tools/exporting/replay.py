@@ -7,6 +7,7 @@ a part of the arguments whose form the C function's parameters fix, so that no g
 from __future__ import annotations
 
 import ast
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from fusile.frontend.scalars import rounded
 from fusile.frontend.script import Miss, Script
 from fusile.tools.exporting import functions
 from fusile.tools.exporting.arithmetic import Arithmetic
+from fusile.tools.exporting.choices import Choice
 from fusile.tools.exporting.code import Complex, Native, Untranslatable, kind_of
 
 PASSED = object()
@@ -40,7 +42,7 @@ class Stacked:
 
 
 def is_native(value: Any) -> bool:
-    return type(value) in (Native, Complex, Stacked) or type(value) is tuple and any(map(is_native, value))
+    return type(value) in (Native, Complex, Choice, Stacked) or type(value) is tuple and any(map(is_native, value))
 
 
 class Replay:
@@ -129,7 +131,7 @@ class Replay:
         code, evaluate = self._code, self._evaluate
         match expression:
             case ast.Name(variable):
-                return self.values[variable]
+                return self._settled(self.values[variable])
             case ast.Tuple(items):
                 return tuple(map(evaluate, items))
             case ast.Subscript(items, ast.Constant(index)):
@@ -140,10 +142,15 @@ class Replay:
                 return code.negated(code.truth(evaluate(operand)))
             case ast.UnaryOp(sign, operand):
                 return getattr(code, _METHODS[type(sign)])(evaluate(operand))
-            case ast.BinOp(left, ast.Pow(), right):
-                return code.pow(evaluate(left), evaluate(right), kind or float)
             case ast.BinOp(left, sign, right):
-                return getattr(code, _METHODS[type(sign)])(evaluate(left), evaluate(right))
+                pair = [self._unsettled(left), self._unsettled(right)]
+                is_real = type(sign) is ast.Div or not {float, complex}.isdisjoint(map(kind_of, pair))
+                a, b = map(_real, pair) if is_real else map(self._settled, pair)
+                return (
+                    code.pow(a, b, kind or float)
+                    if type(sign) is ast.Pow
+                    else getattr(code, _METHODS[type(sign)])(a, b)
+                )
             case ast.BoolOp(word, [first, *others]):
                 result = evaluate(first)
                 for other in others:
@@ -153,29 +160,54 @@ class Replay:
                     result = code.select(truth, *(choices if type(word) is ast.Or else choices[::-1]))
                 return result
             case ast.IfExp(condition, then, otherwise):
-                return code.select(evaluate(condition), evaluate(then), evaluate(otherwise))
+                return code.select(evaluate(condition), _real(self._unsettled(then)), evaluate(otherwise))
             case ast.Compare(ast.Call(ast.Name("type"), [number]), [ast.Is()], [expected]):
-                if (found := kind_of(evaluate(number))) is not evaluate(expected):
+                value = self._unsettled(number)
+                if (found := value.kind if type(value) is Choice else kind_of(value)) is not evaluate(expected):
                     raise Untranslatable(f"a result that is not a {found.__name__}")
                 return True
             case ast.Compare(ast.Call(ast.Name("repr"), [number]), [ast.Eq()], [ast.Constant(str(text))]):
                 return self._is_same(evaluate(number), float(text))
             case ast.Compare(first, signs, others) if all(type(sign) in _RELATIONS for sign in signs):
-                relations, sides = [_RELATIONS[type(sign)] for sign in signs], [evaluate(x) for x in (first, *others)]
+                # Equality may be that of a number that the trace has specialised on, type and all.
+                side = self._settled if type(signs[0]) is ast.Eq else _real
+                relations = [_RELATIONS[type(sign)] for sign in signs]
+                sides = [side(self._unsettled(x)) for x in (first, *others)]
                 return code.all(*map(code.compare, relations, sides, sides[1:]))
             case ast.Call(callee, given):
-                function, arguments = evaluate(callee), [*map(evaluate, given)]
-                if function is np.array:
-                    return Stacked(arguments[0])
-                # Storing an operand rounds it.
-                return arguments[0] if function is rounded else functions.apply(code, function, arguments, kind)
+                return self._call(evaluate(callee), [*map(self._unsettled, given)], kind)
         raise Untranslatable("this expression")
+
+    def _call(self, function: Any, arguments: list[Any], kind: type | None) -> Any:
+        if function is np.array:
+            return Stacked(arguments[0])
+        if function is rounded:  # Storing an operand rounds it.
+            return _real(arguments[0])
+        if function is float or kind is float and function is not math.ldexp and inspect.getmodule(function) is math:
+            arguments = [*map(_real, arguments)]
+        elif function is not min and function is not max:
+            arguments = [*map(self._settled, arguments)]
+        if function is isinstance:
+            return issubclass(kind_of(arguments[0]), arguments[1])
+        return functions.apply(self._code, function, arguments, kind)
+
+    def _unsettled(self, expression: ast.expr) -> Any:
+        """Its value, which may be a `Choice`."""
+        is_variable = type(expression) is ast.Name and expression.id in self._unknown
+        return self.values[ast.unparse(expression)] if is_variable else self._evaluate(expression)
+
+    def _settled(self, value: Any) -> Any:
+        return value.settled(self._code) if type(value) is Choice else value
 
     def _is_same(self, number: Native, value: float) -> Any:
         code = self._code
         if math.isnan(value):
             return code.compare("ne", number, number)
         return code.compare("eq", code.cast(int, "bitcast", number), int(np.float64(value).view(np.int64)))
+
+
+def _real(value: Any) -> Any:
+    return value.real if type(value) is Choice else value
 
 
 def _stale(cause: str, kind: type[Exception]) -> TraceError:

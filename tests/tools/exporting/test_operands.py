@@ -88,7 +88,7 @@ def test_arithmetic_gives_pythons_answer_or_a_refusal(kinds, formula):
     example = [EXAMPLES[kind][place] for place, kind in enumerate(kinds)]
     program = fs.jit(function).compile(*example)
     dtype = np.dtype(kind := type(function(*example)))
-    gather = Gatherer(program, [(list(program._script.computed)[-1], dtype)])
+    gather = Gatherer(program, [(program._outline.result.variable, dtype)])
     for numbers in itertools.product(*(SAMPLES[kind] for kind in kinds)):
         found = gather(*numbers)
         is_vast = any(type(x) is int and abs(x) > 2**30 for x in numbers)
@@ -208,6 +208,35 @@ def test_each_assumption_is_checked(function, example, fits, other, message):
     refusal = gather(x, other)
     with pytest.raises(refusal.kind, match=message):
         raise refusal.kind(refusal.message)
+
+
+@pytest.mark.parametrize("example", [3, 30])
+def test_min_of_an_int_and_a_float_serves_both_where_its_type_cannot_show(example):
+    def warmed(x, step):
+        return x * (0.5 * max(0, min(1, step / 10))), x + min(step / 10, 1), x * math.cos(min(step, 10.0))
+
+    x = np.ones(3, "f")
+    gather = Gatherer(fs.jit(warmed).compile(x, example))
+    for step in (-4, 0, 5, 10, 40):
+        assert sorted(gather(x, step)[1:]) == sorted(
+            np.float32([0.5 * max(0, min(1, step / 10)), min(step / 10, 1), math.cos(min(step, 10))])
+        )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a: x * min(1, a),
+        lambda x, a: x * (min(1, a) + 1),
+        lambda x, a: x * 2 if isinstance(min(1, a), float) else x,
+        lambda x, a: x * 2 if type(min(1, a)) is float else x,
+    ],
+)
+def test_min_of_an_int_and_a_float_keeps_its_type_where_that_shows(function):
+    x = np.ones(3, np.int8)
+    gather = Gatherer(fs.jit(function).compile(x, 0.5))
+    assert type(gather(x, 0.25)) is list
+    assert "compiled for a result of type float" in gather(x, 2.0).message
 
 
 def test_what_needs_python_is_refused_at_its_line():
