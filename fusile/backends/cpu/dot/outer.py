@@ -196,8 +196,11 @@ class OuterProducts:
 
     def _prefetch_stream(self, row: Val, column: int | Val, step: Val) -> None:
         """A strip's share of one step of the next slab. It lags a little, so as to fall in other sets of the cache."""
-        tile, share = self._tile, -(-self._width // self._strips)
-        first = column + row / tile.height * share - min(_LAG, tile.n.most // 8)
+        tile = self._tile
+        # With a number of rows that is not known, the first strip may be the only one.
+        share = -(-self._width // self._strips) if isinstance(tile.m.extent, int) else self._width
+        skipped = row / tile.height * share if isinstance(tile.m.extent, int) else 0
+        first = column + skipped - min(_LAG, tile.n.most // 8)
         tile.prefetch(RIGHT, tile.k.at(Span(step + tile.k.block)) | tile.n.at(Span(first, share, share)))
 
     def _accumulate(

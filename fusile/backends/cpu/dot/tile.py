@@ -16,9 +16,9 @@ from fusile.backends.cpu.emit import Val
 from fusile.backends.cpu.indices import evaluate, larger, smaller
 from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened, hoisted, sweep
 from fusile.dialects.reading import Op
-from fusile.dialects.sizes import Size, coefficient_of
+from fusile.dialects.sizes import Size, coefficient_of, is_nonnegative
 from fusile.dialects.types import BOOL
-from fusile.passes.tiling.cpu.contraction import BRIEF_ROWS, MOST_VECTORS, register_tile
+from fusile.passes.tiling.cpu.contraction import MOST_VECTORS, register_tile
 
 LEFT, RIGHT = 0, 1
 _STEPS_AHEAD = 12
@@ -38,10 +38,10 @@ class Axis:
         self.block: int = op.attributes["block"] if op else 1
         self.extent: Size = op.attributes["extent"] if op else 1
         self.start = emit.constant(start) if isinstance(start, int) else start
-        self.is_whole = isinstance(self.extent, int) and self.extent <= self.block
+        self.is_whole = is_nonnegative(self.block - self.extent)
         self.most = min(self.extent, self.block) if isinstance(self.extent, int) else self.block
         self.length: int | Val = self.most
-        if not (self.is_whole or isinstance(self.extent, int) and self.extent % self.block == 0):
+        if not (isinstance(self.extent, int) and (self.is_whole or self.extent % self.block == 0)):
             self.length = smaller(evaluate(emit, self.extent, scope.symbols) - self.start, self.block)
 
     def ragged(self, step: int) -> int | None:
@@ -86,7 +86,7 @@ class Tile:
         self.n, self.m = axes[True], axes.get(False) or Axis(None, 0, scope)
         self._of_rows, self._of_elements = hoisted(self._epilogue, [self.n.name], self._loop.results[0])
         self.k = Axis(self._inner_range, 0, scope)
-        self.rows = self.m.extent if isinstance(self.m.extent, int) or self.m.block > BRIEF_ROWS else self.m.block
+        self.rows = self.m.most if self.m.is_whole else self.m.extent
         """What the register tile is chosen for."""
         self.lanes = self.emit.target.vector_bytes // self.dtype.itemsize
         self.height, self.vectors = register_tile(self.emit.target, self.dtype, self.rows, self.n.extent)

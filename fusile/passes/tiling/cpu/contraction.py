@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType
-from fusile.passes.target import CACHE_LINE, CpuTarget, Target
+from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import fuse_loops, stride
 from fusile.passes.tiling.cpu.loops import PROGRAM_CYCLES
 from fusile.passes.tiling.nest import Nest, Node, cone
@@ -20,8 +20,8 @@ MOST_VECTORS = 8
 """In a row of a register tile."""
 FEW_ROWS = 64
 """Up to so many, reading the right operand from memory takes about as long as multiplying by it."""
-BRIEF_ROWS = 12
-"""Up to so many in a group, they have tiles of their own."""
+_BRIEF_ROWS = 16
+"""Of a group that streams its matrix."""
 _TOO_SMALL = 512
 """Multiply-adds in one product, below which packing costs more than it saves."""
 _WIDEST = 8192
@@ -131,7 +131,9 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     # A few rows stay together, since each tile would stream all of its columns again.
     unit = -(-rows // height) * height if limits.streams and rows <= FEW_ROWS else height
     most = max(most_rows, unit), most_columns
-    costs = limits.row_cost, limits.column_cost, _TILE_CYCLES * 2 * lanes / depth
+    # A group may have few rows to sum over. Its time then goes to storing, which is fastest in long runs.
+    row_cost = 4 * _PACKED if nest.groups and nest.groups.loop == k else limits.row_cost
+    costs = row_cost, limits.column_cost, _TILE_CYCLES * 2 * lanes / depth
     tile_rows, tile_columns = _share(rows, columns, batches, (unit, width), most, costs, target.cores)
     if m and not isinstance(extents[m], int):
         tile_rows = max(tile_rows, 16 * height)
@@ -148,23 +150,31 @@ def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
     return Schedule(grid, blocks, frozenset([n]), chunks=chunks, cycles=cycles, streams=limits.streams, is_dot=True)
 
 
-def schedule_brief(nest: Nest, usual: Schedule, rows: str, target: Target) -> Schedule | None:
-    """The same tiles for when `rows` turns out to be so short that the right operand is better streamed."""
+def schedule_brief(nest: Nest, usual: Schedule, rows: str, target: CpuTarget) -> Schedule | None:
+    """For when the loop `rows` turns out to be no longer than its block there.
+
+    A few rows stream the right operand instead of packing it. A few steps of a sum need no sums in memory.
+    """
     node, extents = nest.contraction, nest.variables.extents
-    if node is None or not isinstance(target, CpuTarget) or not usual.is_dot or usual.streams or rows in usual.simd:
+    if node is None or not usual.is_dot or usual.streams or rows in usual.simd or rows not in usual.blocks:
         return None
     (n,), (k,), (left, right), extent = usual.simd, node.bound, node.operands, extents[rows]
-    if rows not in usual.blocks:
-        return None
-    extents[rows] = BRIEF_ROWS
-    height, vectors = register_tile(target, node.dtype, BRIEF_ROWS, extents[n])
+    if rows == k:
+        return replace(usual, blocks=usual.blocks | {k: FEW_ROWS})
+    height, vectors = register_tile(target, node.dtype, _BRIEF_ROWS, extents[n])
     tile = height, vectors * target.vector_bytes // node.dtype.itemsize
+    extents[rows] = _BRIEF_ROWS
     limits = _streamed(nest, _Product(left, right, rows, n, k), tile, target)
     extents[rows] = extent
     if limits is None:
         return None
-    blocks = usual.blocks | {rows: BRIEF_ROWS, k: max(limits.slab, 2)}
-    return replace(usual, blocks=blocks, chunks=usual.chunks | {rows: BRIEF_ROWS}, streams=True)
+    sides = {rows: _BRIEF_ROWS, n: usual.blocks[n]}
+    # Memory is read fastest in long runs, and with many rows there are enough such groups to share among the cores.
+    if isinstance(extents[n], int) and _trips(nest, rows) > _BRIEF_ROWS:
+        widest = _even_part(extents[n], max(limits.columns, _PAGE // node.dtype.itemsize))
+        sides[n] = max(sides[n], -(-widest // tile[1]) * tile[1])
+    blocks = usual.blocks | sides | {k: max(limits.slab, 2)}
+    return replace(usual, blocks=blocks, chunks=usual.chunks | sides, streams=True)
 
 
 def _trips(nest: Nest, name: str | None) -> int:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from mlir import ir
 
 from fusile.dialects.builder import Builder
-from fusile.dialects.sizes import Size, maximum, minimum, substitute, symbol
+from fusile.dialects.sizes import Size, ceil_divide, maximum, minimum, substitute, symbol
 from fusile.dialects.types import INT64
 from fusile.passes.target import CpuTarget, Target
 from fusile.passes.tiling.cpu.contraction import schedule_brief
@@ -39,57 +39,74 @@ class GroupWriter(KernelWriter):
         if self._groups.loop in schedule.grid:
             whole = {self._groups.length: maximum(self._groups.rows, 1)}
             self._piece = schedule.chunks[self._groups.loop] = substitute(schedule.chunks[self._groups.loop], whole)
+        self._place: Size = 0
+        """This program's group, or else its piece's number times the size of a piece. It is below `_reach`."""
+        self._reach = self._groups.count + 1
         schedule.uncached.clear()
         super().__init__(builder, nest, schedule, buffers)
 
     def _divide_grid(self, backward: str | None = None) -> None:
-        if self._piece is None:
-            self._own_group = self._grid_axis(self._groups.count + self._keeps_rows)
-        super()._divide_grid(backward)
+        """A CPU's threads take runs of programs, and any run may be all empty pieces.
+
+        So there the groups come last, and neighbouring pieces are dealt out to different cores.
+        """
+        groups, target, piece = self._groups, self._target, self._piece
+        if isinstance(target, CpuTarget):
+            super()._divide_grid()
+        if piece is None:
+            self._place = self._grid_axis(groups.count + self._keeps_rows)
+        else:
+            hands = target.cores if isinstance(target, CpuTarget) else 1
+            hand = self._grid_axis(hands) if hands > 1 else 0
+            turns = ceil_divide(groups.rows // piece + groups.count + 1, hands)
+            self._place = (self._grid_axis(turns) * hands + hand) * piece
+            largest = self.schedule.largest_block(groups.loop) if groups.loop in self.schedule.tuned else piece
+            self._reach = groups.rows + (groups.count + 1 + hands) * largest
+        if not isinstance(target, CpuTarget):
+            super()._divide_grid()
 
     def _programs_along(self, name: str) -> Size:
-        if name != self._groups.loop or self._piece is None:
-            return super()._programs_along(name)
-        return self._groups.rows // self._piece + self._groups.count + 1
+        return 1 if name == self._groups.loop else super()._programs_along(name)
 
     def _program(self) -> None:
-        groups = self._groups
-        size = self._find_rows()
-        if not self._keeps_rows:
-            return super()._program()
+        groups, target, size = self._groups, self._target, self._find_rows()
         rows, beyond = symbol(groups.length), symbol(groups.group) - groups.count
-        has_work = minimum(rows, -beyond)
-        brief = schedule_brief(self._nest, self.schedule, groups.loop, self._target)
-        if brief:
+        is_zero, has_work = (
+            (minimum(rows, beyond + 1), minimum(rows, -beyond)) if self._keeps_rows else (1 - rows, rows)
+        )
+        self._case(is_zero, self._plain_schedule(), [self._clear])
+        if isinstance(target, CpuTarget) and (brief := schedule_brief(self._nest, self.schedule, groups.loop, target)):
             # The size of the group decides, and not that of the piece, which depends on the number of cores.
             most = brief.blocks[groups.loop]
-            self._case(minimum(has_work, most + 1 - size), brief, self._nest.stores)
+            self._brief_case(minimum(has_work, most + 1 - size), brief)
             has_work = minimum(has_work, size - most)
         self._case(has_work, self.schedule, self._nest.stores)
-        self._case(minimum(rows, beyond + 1), self._plain_schedule(), [self._clear])
+
+    def _brief_case(self, condition: Size, brief: Schedule) -> None:
+        """Its tiles may be wider, and so fewer than the programs. Which of those get one changes with the group."""
+        groups, extents, starts, (column,) = self._groups, self._extents, self._starts, brief.simd
+        if column in starts and (width := brief.chunks[column]) != self.schedule.chunks[column]:
+            number = starts[column] // self.schedule.chunks[column] + symbol(groups.group)
+            self._starts = starts | {column: number % self._programs_along(column) * width}
+            condition = minimum(condition, extents[column] - self._starts[column])
+        extents[groups.loop] = minimum(symbol(groups.length), brief.blocks[groups.loop])
+        self._case(condition, brief, self._nest.stores)
+        extents[groups.loop], self._starts = symbol(groups.length), starts
 
     def _find_rows(self) -> Size:
         """Define the nest's group, first row and length. Returns the size of the whole group."""
         groups, piece, rows = self._groups, self._piece, self._groups.rows
-        reach = rows + 1 + (groups.count + 1) * self._largest_piece()
-        if piece is None:
-            group = self._let(self._index(self._own_group), groups.count + 1, groups.group)
-        else:
-            target = self._let(self._index(self._starts.pop(groups.loop)), reach)
-            group = self._let(self._bisect(target, piece), groups.count + 1, groups.group)
+        place = self._let(self._index(self._place), self._reach)
+        found = self._index(place) if piece is None else self._bisect(place, piece)
+        group = self._let(found, groups.count + 1, groups.group)
         first = start = self._edge(group)
-        size = self._let(self._index(maximum(self._edge(group + 1) - start, 0)), rows + 1)
-        length = size
+        length = size = self._let(self._index(maximum(self._edge(group + 1) - start, 0)), rows + 1)
         if piece is not None:
-            skipped = self._let(self._index(minimum(target - (start // piece + group) * piece, size)), rows + 1)
+            skipped = self._let(self._index(minimum(place - (start // piece + group) * piece, size)), rows + 1)
             first, length = start + skipped, minimum(size - skipped, piece)
         self._let(self._index(first), rows + 1, groups.first)
         self._let(self._index(length), rows + 1, groups.length)
         return size
-
-    def _largest_piece(self) -> Size:
-        loop = self._groups.loop
-        return self.schedule.largest_block(loop) if loop in self.schedule.tuned else self._piece or 0
 
     def _bisect(self, target: Size, piece: Size) -> ir.Value:
         """The last group whose first piece is not after the one that starts at `target`."""
