@@ -48,3 +48,8 @@ def lstm(xs, w_input, w_hidden, bias):
 
     zeros = np.zeros((xs.shape[1], w_hidden.shape[1]), xs.dtype)
     return fs.scan(step, (zeros, zeros), xs)[1]
+
+
+def experts(x, gate, up, down, alive):
+    layer = fs.nn.MixtureOfExperts(1, 1, activation=with_numpy.gelu, key=fs.random.key(0))
+    return fs.nn.replace(layer, gate=gate, up=up, down=down, alive=alive)(x)

@@ -149,3 +149,11 @@ def rfft(x):
 
 def fft2(x):
     return jnp.fft.fft2(x)
+
+
+def experts(x, gate, up, down, alive):
+    shares = jax.nn.softmax(jnp.where(alive, x @ gate, -jnp.inf))
+    best = shares.argmax(1)
+    order, sizes = jnp.argsort(best), jnp.bincount(best, length=len(up)).astype(jnp.int32)
+    y = jax.lax.ragged_dot(gelu(jax.lax.ragged_dot(x[order], up, sizes)), down, sizes)
+    return y[jnp.argsort(order)] * shares.max(1, keepdims=True)

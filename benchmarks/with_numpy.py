@@ -239,3 +239,12 @@ def rfft(x):
 
 def fft2(x):
     return np.fft.fft2(x)
+
+
+def experts(x, gate, up, down, alive):
+    shares, y = softmax(np.where(alive, x @ gate, -np.inf)), np.empty_like(x)
+    best = shares.argmax(1)
+    for expert in np.unique(best):
+        rows = best == expert
+        y[rows] = gelu(x[rows] @ up[expert]) @ down[expert]
+    return y * shares.max(1, keepdims=True)

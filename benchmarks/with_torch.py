@@ -209,3 +209,14 @@ def rfft(x):
 
 def fft2(x):
     return torch.fft.fft2(x)
+
+
+def experts(x, gate, up, down, alive):
+    share, best = torch.softmax((x @ gate).masked_fill_(~alive, -torch.inf), 1).max(1)
+    order, sizes = best.argsort(), (best[:, None] == torch.arange(len(up))).sum(0).tolist()
+    parts = [
+        gelu(rows @ up[expert]) @ down[expert]
+        for expert, rows in enumerate(x[order].split(sizes))
+        if torch.compiler.is_compiling() or sizes[expert]
+    ]
+    return torch.empty_like(x).index_copy_(0, order, torch.cat(parts)).mul_(share[:, None])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-GROUPS = ("fused", "matmul", "attention", "convolution", "fft", "step", "recurrent", "call")
+GROUPS = ("fused", "matmul", "attention", "convolution", "fft", "step", "recurrent", "experts", "call")
 
 Inputs = Callable[..., list[Any]]
 
@@ -142,6 +142,21 @@ def _fft(name: str, sizes: tuple[int, ...], dtype: type = np.complex128) -> Work
     return Workload("fft", name, name.partition("/")[0], sizes, inputs)
 
 
+def _experts(slots: int, live: int) -> Workload:
+    """The same rows and work, whatever the number of experts. The sizes are the rows and the two widths."""
+
+    def inputs(rng: np.random.Generator, rows: int, width: int, hidden: int) -> list[Any]:
+        shapes = (width, slots), (slots, width, hidden), (slots, hidden, width)
+        weights = [rng.standard_normal(shape, np.float32) / shape[-2] ** 0.5 for shape in shapes]
+        return [rng.standard_normal((rows, width), np.float32), *weights, np.arange(slots) < live]
+
+    def bytes_read(x: np.ndarray, gate: np.ndarray, up: np.ndarray, down: np.ndarray, alive: np.ndarray) -> int:
+        return x.nbytes + gate.nbytes + up[:live].nbytes + down[:live].nbytes
+
+    name = f"experts/{live}_of_{slots}"
+    return Workload("experts", name, "experts", (256, 128, 512), inputs, flops_per_point=4, bytes_read=bytes_read)
+
+
 _UNIT, _LATITUDE, _LONGITUDE = (-1, 1), (-1.5, 1.5), (-3.1, 3.1)
 _PRODUCT = _normal("01", "12")
 
@@ -200,6 +215,7 @@ WORKLOADS = {
         Workload("recurrent", "lstm", "lstm", (200, 32, 128, 256), _sequence, work=_lstm_flops),
         Workload("recurrent", "lstm/small", "lstm", (200, 16, 64, 128), _sequence, work=_lstm_flops),
         Workload("recurrent", "lstm/single", "lstm", (200, 1, 128, 256), _sequence, work=_lstm_flops),
+        *(_experts(slots, live) for slots, live in [(4, 4), (16, 16), (64, 64), (64, 4), (64, 1)]),
         Workload("call", "tiny_call", "multiply_add", (8,), _normal("0", "0"), grows=()),
         Workload("call", "pytree_call", "halve_all", (100, 8), _tree, grows=()),
     ]

@@ -1,6 +1,7 @@
 """fs.grouped_matmul, against one matrix for each row."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -149,7 +150,7 @@ def test_rows_that_the_loss_leaves_out_do_not_spoil_the_gradient():
 def test_no_matrix_is_stored_for_a_row_or_a_tile():
     specs = [fs.Spec(shape, "float32") for shape in [(4096, 64), (64, 64, 64), (4096, 64)]]
     program = fs.jit(with_gradients).compile(*specs[:2], fs.Spec((64,), "int64"), specs[2], target="cuda:sm_90")
-    assert int(program.stages["tiled"].partition("tile.arena = ")[2].strip('"').split()[0].strip('"},')) < 4096
+    assert int(re.search(r"tile.arena = \D?(\d+)", program.stages["tiled"])[1]) < 4096
 
 
 def test_sizes_are_checked_on_each_call(target):

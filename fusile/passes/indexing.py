@@ -160,8 +160,8 @@ def step_from_root(op: Op, index: Index, variables: Variables) -> tuple[Index, S
         if op.name == MATMUL:
             (group, k), bound = variables.sweep(shape[:2], index)
             return index, Step([Access((index[0], k)), Access((group, k, index[1]))], bound)
-        (row,), bound = variables.sweep(shape[:1], index)
-        return index, Step([Access((row, index[1])), Access((row, index[2]))], bound)
+        row, bound = variables.sweep(shape[:1], index)
+        return index, Step([Access((*row, index[1])), Access((*row, index[2]))], bound)
     if op.name == "argselect":
         axis = op.attributes["axis"]
         row, bound = variables.sweep([type_of(op.operands[0]).shape[axis]], index)

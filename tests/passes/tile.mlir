@@ -90,3 +90,14 @@ module attributes {fusile.symbols = {B = 1048576 : i64}} {
     return %0 : tensor<?xf32, ["B"]>
   }
 }
+
+// ----- a grouped product looks up its rows, and has cases for no group, a small one and a large one
+// CHECK: "tile.let"{{.*}}name = "group"
+// CHECK: "tile.let"{{.*}}name = "length"
+// CHECK: "tile.store"
+// CHECK: "tile.dot"{{.*}}streams = 1
+// CHECK: "tile.dot"{{.*}}streams = 0
+func.func @main(%arg0: tensor<256x64xf32>, %arg1: tensor<8x64x512xf32>, %arg2: tensor<8xi64>) -> tensor<256x512xf32> {
+  %0 = "fusile.grouped_matmul"(%arg0, %arg1, %arg2) : (tensor<256x64xf32>, tensor<8x64x512xf32>, tensor<8xi64>) -> tensor<256x512xf32>
+  return %0 : tensor<256x512xf32>
+}

@@ -71,7 +71,7 @@ class _Sweep:
         if op.name in SLOPES:
             terms = [times_slope(w, t, op.name, n, operands, self.values[op.result]) for n, t in given.items()]
         elif op.name in GROUPED:
-            terms = [grouped_product(w, op.name, *operands[:n], t, *operands[n + 1 :]) for n, t in given.items()]
+            terms = [grouped_product(w, op.name, [*operands[:n], t, *operands[n + 1 :]]) for n, t in given.items()]
         elif op.name == "contract":
             pairs = [(t, operands[1]) if n == 0 else (operands[0], t) for n, t in given.items()]
             terms = [w.contract(*pair, **op.attributes) for pair in pairs]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlir import ir
 
@@ -48,7 +48,8 @@ class Node:
     """The loop variables that it changes with."""
 
 
-class Groups(NamedTuple):
+@dataclass(frozen=True)
+class Groups:
     """The rows of a nest that stands for any one of several groups, and the names that say which."""
 
     count: Size

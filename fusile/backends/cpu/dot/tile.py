@@ -86,8 +86,8 @@ class Tile:
         self.n, self.m = axes[True], axes.get(False) or Axis(None, 0, scope)
         self._of_rows, self._of_elements = hoisted(self._epilogue, [self.n.name], self._loop.results[0])
         self.k = Axis(self._inner_range, 0, scope)
-        self.rows = self.m.most if self.m.is_whole else self.m.extent
-        """What the register tile is chosen for."""
+        self.rows = self.m.most if self.m.is_whole and dot.attributes["streams"] else self.m.extent
+        """What the register tile is chosen for. Panels have the width that the schedule chose for the extent."""
         self.lanes = self.emit.target.vector_bytes // self.dtype.itemsize
         self.height, self.vectors = register_tile(self.emit.target, self.dtype, self.rows, self.n.extent)
         self.is_first = self.is_last = self.emit.constant(True, BOOL)

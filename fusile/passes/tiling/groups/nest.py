@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusile.dialects.groups import MATMUL
 from fusile.dialects.reading import Function, type_of
-from fusile.dialects.reindexing import flatten
+from fusile.dialects.reindexing import Index, flatten
 from fusile.dialects.sizes import Size, name_of, symbol
 from fusile.passes.indexing import Access
 from fusile.passes.tiling.nest import Groups, NestBuilder
@@ -22,6 +22,9 @@ class GroupedNestBuilder(NestBuilder):
         group, first = variables.fresh(count, ["group"]), variables.fresh(rows, ["first"])
         edge, loop = variables.fresh(count + 2, ["edge"]), variables.fresh(symbol(length))
         row, (k, m) = symbol(first) + symbol(loop), variables.domain((depth, width))
+        right: Index
+        place: Index
+        domain: Index
         summed: Size
         if root.name == MATMUL:
             right, place, domain, summed = (symbol(group), k, m), (row, m), (symbol(loop), m), k
