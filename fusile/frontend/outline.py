@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import DType, Shape, contiguous_strides
-from fusile.frontend import calls, trees
+from fusile.frontend import calls, containers, trees
 from fusile.frontend.arrays import Export
 from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.inputs import Input
@@ -112,14 +113,25 @@ class Outliner:
         self._parts: dict[int, Part] = {}
 
     def outline(
-        self, result: Any, stores: Mapping[str, Any], refills: Mapping[str, Any], written: Iterable[Input]
+        self, result: Any, stores: Mapping[str, Any], refills: Iterable[containers.Proxy], written: Iterable[Input]
     ) -> Outline:
-        """`refills` are the private copies of containers whose items have changed."""
+        """`refills` are the containers whose items have changed."""
         outside = self._outside
         stored = {path: self._part(value) for path, value in stores.items()}
-        stored |= {path: self._node(items) for path, items in refills.items()}
+        for proxy in refills:
+            stored |= self._changes(proxy)
         positions = (frozenset(array.position for array in arrays) for arrays in (outside.inputs.donated, written))
         return Outline(self._part(result), stored, *outside.call, outside.constants, outside.lengths, *positions)
+
+    def _changes(self, proxy: containers.Proxy) -> dict[str, Part]:
+        """The items that have been replaced, or else the whole container, if it has changed in any other way."""
+        path, now, first = proxy.source.path, proxy.copied, proxy.first
+        keys = list(now) if isinstance(now, dict) else []
+        has_same_places = len(first) == len(keys) + len(now) and all(map(operator.is_, keys, first))
+        if not isinstance(now, dict | list) or not has_same_places:
+            return {path: Foreign(type(now))}
+        items = zip(now.items() if isinstance(now, dict) else enumerate(now), first[len(keys) :])
+        return {f"{path}[{key!r}]": self._part(item) for (key, item), old in items if item is not old}
 
     def _part(self, value: Any) -> Part:
         if type(value) is Scalar:

@@ -234,7 +234,7 @@ class Outside:
     def constant(self, value: Any, source: Source) -> Any:
         """Guard that `source` holds an equal value of the same type."""
         variable, kept = source.expression, self.script.constant(frozen := trees.frozen(value))
-        if source.eager:
+        if source.is_passed:
             self.constants[source.path] = frozen
         if type(value) is float:
             condition = f"{variable} is {kept} or type({variable}) is float and {same_number(variable, value)}"
@@ -295,7 +295,7 @@ class Outside:
         if len(values) > _MANY_CONSTANTS and all(map(trees.is_plain, values)):
             return self.constant(values, source.part(self.script.let(f"list({expression})"), ""))
         self.script.require(f"len({source.expression}) == {len(values)}", f"`{source.path}` has {len(values)} items")
-        if source.eager:
+        if source.is_passed:
             self.lengths[source.path] = len(values)
         parts = map(source.part, self.script.unpack(expression, len(values)), suffixes)
         return [self.capture(value, part) for value, part in zip(values, parts)]

@@ -49,7 +49,7 @@ class Ending:
         self._inputs = {array.value: array for array in outside.inputs.arrays}
         self._rendered: dict[int, tuple[Any, str | None]] = {}
         self._changed: list[Captured] = []
-        self._refilled: dict[str, Any] = {}
+        self._refilled: dict[str, containers.Proxy] = {}
         """By path, the containers that have had all their items rendered."""
         self._stored: dict[str, Any] = {}
         """By path, each other value that is stored on every call."""
@@ -77,7 +77,7 @@ class Ending:
         }
         memories |= {gift.variable: Memory(True, gift.donor.position) for gift in self.gifts}
         located = {key: (array, memories.get(variable)) for key, (array, variable) in self._exports.items()}
-        self.outline = Outliner(outside, located).outline(result, self._stored, self._refilled, self.written)
+        self.outline = Outliner(outside, located).outline(result, self._stored, self._refilled.values(), self.written)
 
     def _replay_stores(self) -> None:
         outside, script = self._outside, self._script
@@ -152,7 +152,7 @@ class Ending:
             if containers.is_changed(proxy):
                 items = copied.items() if isinstance(copied, dict) else copied
                 self.lines.append(self._script.call(containers.refill, variable, self._render(list(items))))
-                self._refilled[proxy.source.path] = copied
+                self._refilled[proxy.source.path] = proxy
             return
         for key, value in proxy.stored.items():
             now = functools.partial(proxy.original.__setitem__, key)

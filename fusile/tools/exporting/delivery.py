@@ -14,11 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fusile.backends.cpu.launcher import Signature
+from fusile.dialects import sizes
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import DTYPES, Shape, TensorType
 from fusile.errors import Error, make_error
+from fusile.frontend.arrays import Tracer
 from fusile.frontend.outline import Fixed, Foreign, Found, Memory, Node, Number, Outline, Part, View, byte_strides
-from fusile.tools.exporting.interface import NUMBER_DTYPES, Parameter, Role
+from fusile.tools.exporting.interface import NUMBER_DTYPES, Parameter, Role, bytes_of
 from fusile.tools.exporting.paths import is_under, root_of
 
 Source = View | Number | Fixed
@@ -75,17 +77,17 @@ class Delivery:
         self._plan_copies()
 
     def _admit(self, number: int, position: int) -> View:
-        """The program may want another order of the axes than C's, and then gets a copy."""
+        """The program may want gaps, or another order of the axes than C's, and then gets a copy."""
         type_, memory = self._signature.arguments[position], Memory(True, position)
         strides = tuple(stride * type_.dtype.itemsize for stride in self._signature.strides[position])
         view = View(memory, type_.dtype, type_.shape, strides)
         if _is_in_c_order(view):
             self.homes[memory] = number
-        elif _is_permuted(type_.shape, self._signature.strides[position]):
-            self.homes[memory] = self._temporary(type_)
+        elif (extent := _extent(type_.shape, self._signature.strides[position])) is not None:
+            self.homes[memory] = self._temporary(TensorType((extent,), type_.dtype))
             self.before.append(Copy(type_, self.homes[memory], strides, number, byte_strides(*type_)))
         else:
-            cause = f"`{self.parameters[number].path}` was compiled with gaps, repeats or a reversed axis."
+            cause = f"`{self.parameters[number].path}` was compiled with an axis that is reversed or broadcast."
             raise make_error(cause, "compile for np.ascontiguousarray of it, or for a Spec.", ValueError)
         return view
 
@@ -93,7 +95,7 @@ class Delivery:
         """`params[key] = new` is, to C, a write to that buffer."""
         stores = self._outline.stores
         for root, part in stores.items():
-            if root_of(root, self._roots) is None:
+            if root_of(root, self._roots) is None or isinstance(part, Foreign):
                 raise _unsupported_store(root)
             old = {path for path in self._numbers if is_under(path, root)}
             new = dict(self._leaves(part, root, is_stored=True))
@@ -122,7 +124,7 @@ class Delivery:
             case Found():
                 raise _unsupported_result(path, f"`{part.path}`, an object that the function captures")
             case Foreign():
-                what = "a view of a byte-swapped or misaligned array" * hasattr(part.kind, "strides_in_bytes")
+                what = "a view of a byte-swapped or misaligned array" * issubclass(part.kind, Tracer)
                 raise _unsupported_result(path, what or f"a {part.kind.__name__}")
             case Fixed(value):
                 if isinstance(value, np.generic) or type(value) in NUMBER_DTYPES and not is_field:
@@ -179,7 +181,7 @@ class Delivery:
         self.parameters.append(Parameter(path, Role.OUTPUT, type_))
         self._finals[number] = source
         if isinstance(source, View) and not source.memory.is_argument and _is_in_c_order(source):
-            if _bytes(type_) == _bytes(self._signature.results[source.memory.number]):
+            if bytes_of(type_) == bytes_of(self._signature.results[source.memory.number]):
                 self.homes.setdefault(source.memory, number)
 
     def _plan_copies(self) -> None:
@@ -210,28 +212,29 @@ class Delivery:
         return Copy(type_, number, byte_strides(*type_), home, source.strides, source.offset)
 
     def _temporary(self, type_: TensorType) -> Temporary:
-        self.temporaries.append(_bytes(type_))
+        self.temporaries.append(bytes_of(type_))
         return Temporary(len(self.temporaries) - 1)
 
 
 _Leaf = tuple[str, Source]
 
 
-def _bytes(type_: TensorType) -> Size:
-    return type_.size * type_.dtype.itemsize
-
-
 def _is_in_c_order(view: View) -> bool:
     return _is_same(view, View(view.memory, view.dtype, view.shape, byte_strides(view.shape, view.dtype)))
 
 
-def _is_permuted(shape: Shape, strides: Shape) -> bool:
-    """Whether the elements lie with no gaps, in some order of the axes."""
-    left, inner = [axis for axis, size in enumerate(shape) if size != 1], 1
-    while (axis := next((axis for axis in left if strides[axis] == inner), None)) is not None:
+def _extent(shape: Shape, strides: Shape) -> Size | None:
+    """The elements from the first to the last, if each has a place of its own and no axis runs backwards."""
+    left = [axis for axis, size in enumerate(shape) if size != 1]
+    extent: Size = 1
+    while (axis := next((axis for axis in left if strides[axis] == extent), None)) is not None:
         left.remove(axis)
-        inner = inner * shape[axis]
-    return not left
+        extent = extent * shape[axis]
+    for axis in sorted(left, key=lambda axis: sizes.constant_term(strides[axis])):
+        if not sizes.is_nonnegative(strides[axis] - extent):
+            return None
+        extent = extent + strides[axis] * sizes.maximum(shape[axis] - 1, 0)
+    return extent
 
 
 def _is_same(a: Source, b: Source) -> bool:

@@ -10,14 +10,14 @@ from fusile.backends.cpu import standalone
 from fusile.backends.cpu.standalone.entries import CheckedSizes
 from fusile.backends.operands import out_of_memory
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import MOST_BYTES, TensorType
+from fusile.dialects.types import MOST_BYTES
 from fusile.errors import TraceError
 from fusile.frontend.outline import Memory, Number
 from fusile.passes.target import CACHE_LINE
 from fusile.tools.exporting.delivery import Copy, Delivery, Place, Temporary
 from fusile.tools.exporting.emitting import INT, NULL, POINTER, VOID, WORD, Function, Module
 from fusile.tools.exporting.failures import DETAIL, Failure, literal
-from fusile.tools.exporting.interface import MEANINGS, Parameter, Role, Status, Symbols, deciding
+from fusile.tools.exporting.interface import MEANINGS, Parameter, Role, Status, Symbols, bytes_of, deciding
 from fusile.tools.exporting.names import parameter_names
 from fusile.tools.exporting.operands import Operands
 
@@ -99,7 +99,7 @@ class Entry:
         rows = []
         for position in positions:
             parameter, name = self._parameters[position], self.module.text(self._names[position])
-            count = _bounded(f, sizes, _bytes(parameter.type))
+            count = _bounded(f, sizes, bytes_of(parameter.type))
             rows += f.get(given, position, POINTER), count, WORD(int(parameter.is_written)), name
         f.fail_if(sizes.is_refused, _TOO_LARGE)
         table = f.table(rows)
@@ -197,7 +197,7 @@ class Entry:
             _, symbols, _ = self._prepared(f, given, lambda _: f.ret(WORD(-1)))
             sizes = CheckedSizes(f, symbols, self._signature.symbols)
         type_ = self._parameters[position].type
-        _bounded(f, sizes, _bytes(type_))
+        _bounded(f, sizes, bytes_of(type_))
         count = sizes.value(type_.size)
         f.ret(f.select(sizes.is_refused, WORD(-1), count))
 
@@ -217,10 +217,6 @@ class Entry:
         f.ret(INT(0))
         f = self._public(self._symbols.failure, INT, [])
         f.ret(f.run("export.failure_number", INT))
-
-
-def _bytes(type_: TensorType) -> Size:
-    return type_.size * type_.dtype.itemsize
 
 
 def _bounded(f: Function, sizes: CheckedSizes, count: Size) -> ir.Value:

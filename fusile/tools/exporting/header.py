@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from fusile.dialects.sizes import symbols_of
 from fusile.dialects.types import DType, part_dtype
 from fusile.tools.exporting.interface import MEANINGS, Parameter, Role, Status, Symbols, deciding
 from fusile.tools.exporting.names import parameter_names
@@ -55,15 +56,29 @@ The same call, with its {} parameters in an array, in the order above. For one t
 its address."""
 
 
-def header(name: str, parameters: list[Parameter], function: str, summary: str, instruction_set: str) -> str:
-    """`function` is the name in Python, and `summary` the start of its docstring."""
+def header(
+    name: str,
+    parameters: list[Parameter],
+    function: str,
+    summary: str,
+    instruction_set: str,
+    origins: Mapping[str, list[str]],
+) -> str:
+    """`function` is the name in Python, and `summary` the start of its docstring.
+
+    `origins` has, for each size that the user did not name, the paths of the scalars that it is computed from.
+    """
     symbols, names = Symbols(name), parameter_names(parameters)
     declared = [_declaration(*pair) for pair in zip(parameters, names)]
     about = (
         f"{name}.h: the Python function {function}, compiled by fusile for a CPU with {instruction_set}.",
         f"Link with -l{name}, or with {name}.o -lm -lpthread. This file is generated.",
     )
-    prose = _wrapped(summary), _table(parameters, names), _wrapped(_BUFFERS), _wrapped(_CALL)
+    used = symbols_of(*(size for parameter in parameters for size in parameter.type.shape))
+    legend = [
+        f"The size {symbol} comes from {', '.join(paths)}." for symbol, paths in origins.items() if symbol in used
+    ]
+    prose = _wrapped(summary), _table(parameters, names), legend, _wrapped(_BUFFERS), _wrapped(_CALL)
     declarations = [_comment(*prose) + _prototype(f"int {name}", declared)]
     given = [declared[position] for position in deciding(parameters)]
     for parameter, output in zip(parameters, names):

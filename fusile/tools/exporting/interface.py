@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusile.dialects.sizes import symbols_of
+from fusile.dialects.sizes import Size, symbols_of
 from fusile.dialects.types import DType, TensorType
 
 NUMBER_DTYPES: dict[type, DType] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
@@ -68,6 +68,10 @@ MEANINGS = {
     Status.UNSUITABLE_CPU: "this CPU lacks the instruction set that the function was compiled for",
     Status.OVERLAP: "a buffer that is written overlaps another",
 }
+
+
+def bytes_of(type_: TensorType) -> Size:
+    return type_.size * type_.dtype.itemsize
 
 
 def deciding(parameters: list[Parameter]) -> list[int]:

@@ -14,7 +14,6 @@ from fusile.backends.cpu import runtime, standalone
 from fusile.dialects.types import INT64, TensorType
 from fusile.frontend.outline import Node, Number, Outline, Part
 from fusile.frontend.program import Program
-from fusile.passes.target import CpuTarget
 from fusile.tools import folders
 from fusile.tools.exporting import failures, manifest, structure
 from fusile.tools.exporting.delivery import Delivery
@@ -32,7 +31,8 @@ class LinkWarning(UserWarning):
 
 def write(program: Program, folder: Path, name: str | None, cpu: str | None) -> str:
     """It gives the name in C. If only the link fails, the other files are written before that is raised."""
-    name, target = function_name(name, program._name), _target(program, cpu)
+    name = function_name(name, program._name)
+    target = standalone.target_named(program._compiled.target.name if cpu is None else cpu)
     instruction_set = standalone.instruction_set(target)
     outline = program._outline
     outline = dataclasses.replace(outline, positional=outline.positional[len(program._bound_arguments) :])
@@ -60,7 +60,8 @@ def write(program: Program, folder: Path, name: str | None, cpu: str | None) -> 
     sources = str(entry.module.ir), operands.source, support
     data = {**operands.data, "export.seal": manifest.seal(function)}
     code = standalone.build_object({PROGRAM: program._compiled}, target, sources, entry.exports, data)
-    text = header(name, parameters, program._name, _summary(program._function), instruction_set)
+    origins = {symbol: program._reads.paths(variable) for symbol, variable in program._unnamed.items()}
+    text = header(name, parameters, program._name, _summary(program._function), instruction_set, origins)
     files, unlinked = [manifest.object_file(name), manifest.library_file(name)], None
     with folders.replacing(folder) as draft:
         (draft / files[0]).write_bytes(code)
@@ -76,10 +77,6 @@ def write(program: Program, folder: Path, name: str | None, cpu: str | None) -> 
     if unlinked:  # Few machines have a linker for another architecture, and the object is what was asked for.
         warnings.warn(str(unlinked), LinkWarning, stacklevel=4)
     return name
-
-
-def _target(program: Program, cpu: str | None) -> CpuTarget:
-    return standalone.target_named(program._compiled.target.name if cpu is None else cpu)
 
 
 def _numbers(part: Part) -> Iterator[Number]:

@@ -41,7 +41,8 @@ def fingerprint(value: Any) -> str:
         return f"{value.dtype.name}({value})"
     if trees.is_plain(value) or type(value).__repr__ is not object.__repr__ and not callable(value):
         return repr(value)
-    return _name_of(value) or f"a {type(value).__name__}"
+    # A script is a module of another name when it is imported.
+    return _name_of(value).partition(":")[2] or f"a {type(value).__name__}"
 
 
 def encode(part: Part, path: str, results: Mapping[str, int]) -> dict[str, Any]:
