@@ -21,6 +21,8 @@ _EXTRAS = {
     "memory": "attention's memory",
     "autotune": "what autotuning gains",
     "training": "epochs of fit",
+    "exports": "exported libraries beside the JIT",
+    "neuralscript": "a transformer's training step through the C interface",
     "first_token": "the start and the memory of fusile generate",
 }
 
@@ -76,6 +78,10 @@ def main() -> int:
             run.measure_attention_memory()
         if "autotune" in chosen and "fusile" in run.start_up:
             run.measure_autotuning()
+        if "exports" in chosen and "fusile" in run.start_up:
+            run.measure_exports()
+        if "neuralscript" in chosen:
+            run.measure_neuralscript()
         if "training" in chosen:
             run.measure_training()
         report.show(run, options.markdown)

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks import overheads, scaling, training, transforms, worker
+import numpy as np
+
+from benchmarks import exports, neuralscript, overheads, scaling, training, transforms, worker
 from benchmarks.process import Process
 from benchmarks.published import start
 from benchmarks.published import timing as published
@@ -69,6 +71,8 @@ class Run:
         """For each scientific program: the seconds of each contender, and of fusile's `first call`."""
         self.published: dict[str, dict[str, float]] = {}
         self.starts: dict[str, start.Start] = {}
+        self.exported_seconds: dict[str, tuple[float, float]] = {}
+        self.step_seconds: dict[str, dict[str, float]] = {}
         self.failures: list[str] = []
         self.other_work = [limits.other_work()]
 
@@ -141,6 +145,23 @@ class Run:
         for name in scaling.AUTOTUNED:
             if seconds := self._ask("fusile", f"autotuning {name}", scaling.autotuned_seconds, name, self._scale):
                 self.autotuned_seconds[name] = seconds
+
+    def measure_exports(self) -> None:
+        for name in exports.EXPORTED:
+            if seconds := self._ask("fusile", f"exporting {name}", exports.seconds, name, self._scale):
+                self.exported_seconds[name] = seconds
+
+    def measure_neuralscript(self) -> None:
+        builders = {who: build for who, build in neuralscript.BUILDERS.items() if who in self.start_up}
+        for name in neuralscript.CASES:
+            subject, folder = f"the {name} transformer", Path(tempfile.mkdtemp(dir=self._case.parent))
+            losses = {who: self._ask(who, subject, neuralscript.load, builders[who], name, folder) for who in builders}
+            ready, found = list(filter(losses.get, losses)), self.step_seconds.setdefault(name, {})
+            if len(ready) > 1:
+                self._attempt(subject, np.testing.assert_allclose, *losses.values(), 1e-4)
+            for contender in ready * ROUNDS:
+                if seconds := self._ask(contender, subject, worker.time_round):
+                    found[contender] = min(seconds, found.get(contender, seconds))
 
     def measure_training(self) -> None:
         loops = {label: loop for label, loop in training.LOOPS.items() if loop[0] in self.start_up}

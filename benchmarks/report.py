@@ -6,6 +6,7 @@ import importlib.metadata
 import statistics
 from collections.abc import Iterator, Sequence
 
+from benchmarks import neuralscript
 from benchmarks.measure import OP_COUNTS, ROUNDS, Row, Run
 from benchmarks.published.cases import CASES as PUBLISHED
 from benchmarks.published.runners import LOADERS
@@ -25,7 +26,7 @@ _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 def show(run: Run, markdown: bool) -> None:
-    sections = [_machine, _groups, _overall, _programs, _published, _starts]
+    sections = [_machine, _groups, _overall, _programs, _published, _starts, _exports]
     sections += [_first_calls, _compile_times, _transforms, _scaling, _training]
     for part in (part for section in sections for part in section(run)):
         print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
@@ -109,6 +110,19 @@ def _starts(run: Run) -> Iterator[_Table]:
     ]
     if rows:
         yield (["first token", "empty cache", "warm cache", "weights", "the import", "peak, empty", "peak, warm"], rows)
+
+
+def _exports(run: Run) -> Iterator[_Table]:
+    if times := run.exported_seconds:
+        rows = [[name, *map(_duration, pair), f"{pair[1] / pair[0] - 1:+.1%}"] for name, pair in times.items()]
+        yield (["export", "JIT", "library", "difference"], rows)
+    rows = [
+        [name, *map(str, neuralscript.CASES[name]), *(_duration(found.get(who)) for who in neuralscript.BUILDERS)]
+        + [f"{found['torch'] / found['fusile']:.2f}" if len(found) > 1 else "-"]
+        for name, found in run.step_seconds.items()
+    ]
+    if rows:
+        yield (["training step", *neuralscript.Case._fields, "torch", "from C", "score"], rows)
 
 
 def _cells(row: Row, run: Run) -> list[str]:

@@ -73,7 +73,7 @@ def load(function: str, path: Path) -> float:
 
 def time_round() -> float:
     """The median seconds of a call, after a warm-up."""
-    return min(map(_median_seconds, functions))
+    return min(map(median_seconds, functions))
 
 
 def _convert(argument: Any) -> Any:
@@ -82,7 +82,7 @@ def _convert(argument: Any) -> Any:
     return contender.array(argument.copy())  # Unpickled memory lacks the huge pages that NumPy asks for.
 
 
-def _median_seconds(function: Function) -> float:
+def median_seconds(function: Function) -> float:
     def sample(calls: int) -> float:
         before = time.perf_counter()
         for _ in range(calls):

@@ -15,6 +15,8 @@ from fusile.optim import settings
 
 Slots = dict[str, Array]
 State = dict[str, Any]
+Operands = tuple[Array, Array, Slots]
+"""A parameter after its decay, its gradient and its slots."""
 
 
 def gradients_for(trained: dict[str, Array], grads: Any) -> dict[str, Array]:
@@ -85,16 +87,24 @@ class Optimizer(settings.Settings):
         """The model and the state after one step. Neither argument changes."""
         require_state(state, "step", "slots")
         trained, step, slots = parameters(model), state["step"], dict(state["slots"])
-        lr, changed = settings.rate_at(self.lr, step), {}
-        for path, gradient in gradients_for(trained, grads).items():
-            if path not in slots:
-                raise wrong_state(f"The optimizer's state has nothing for `{path}`.")
-            changed[path], slots[path] = self._stepped(path, np.asarray(trained[path]), gradient, slots[path], lr, step)
+        lr, given, changed = settings.rate_at(self.lr, step), gradients_for(trained, grads), {}
+        trained = {path: np.asarray(parameter) for path, parameter in trained.items()}
+        for paths in self._groups(trained):
+            operands = [self._operands(path, trained[path], given[path], slots.get(path), lr) for path in paths]
+            for path, result in zip(paths, self._rules(operands, lr.astype(operands[0][0].dtype), step)):
+                changed[path], slots[path] = self._checked(path, result, trained[path], slots[path])
         return replace(model, changed), {**state, "step": np.asarray(step + 1), "slots": slots}
 
-    def _stepped(
-        self, path: str, parameter: Array, gradient: Array, slots: Slots, lr: Array, step: Array
-    ) -> tuple[Array, Slots]:
+    def _groups(self, trained: dict[str, Array]) -> list[list[str]]:
+        """The paths that `_rules` takes together."""
+        return [[path] for path in trained]
+
+    def _rules(self, operands: list[Operands], lr: Array, step: Array) -> list[tuple[Array, Slots]]:
+        return [self.rule(*own, lr, step) for own in operands]
+
+    def _operands(self, path: str, parameter: Array, gradient: Array, slots: Slots | None, lr: Array) -> Operands:
+        if slots is None:
+            raise wrong_state(f"The optimizer's state has nothing for `{path}`.")
         p = widened(parameter)[0]
         g, shapes = np.asarray(gradient, p.dtype), _shapes(self.slots(p))
         if _shapes(slots) != shapes:
@@ -104,13 +114,15 @@ class Optimizer(settings.Settings):
                 p = p * (1 - lr * self.weight_decay).astype(p.dtype)
             else:
                 g = g + self.weight_decay * p
-        result = self.rule(p, g, dict(slots), lr.astype(p.dtype), step)
+        return p, g, dict(slots)
+
+    def _checked(self, path: str, result: Any, parameter: Array, slots: Slots) -> tuple[Array, Slots]:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise bad_type(f"{type(self).__name__}.rule must return the new parameter and a dict of its slots.")
         new, kept = result
-        if (np.shape(new), _shapes(kept)) != (p.shape, shapes):
+        if (np.shape(new), _shapes(kept)) != (parameter.shape, _shapes(slots)):
             raise bad_value(
                 f"{type(self).__name__}.rule gave the shape {np.shape(new)} and the slots {_shapes(kept)} for "
-                f"`{path}`, which has {p.shape} and {shapes}."
+                f"`{path}`, which has {parameter.shape} and {_shapes(slots)}."
             )
         return np.asarray(new, parameter.dtype), {name: np.asarray(kept[name], slots[name].dtype) for name in slots}

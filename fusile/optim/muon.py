@@ -13,11 +13,13 @@ from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
 from fusile.nn.paths import Model, parameters, replace
 from fusile.optim import settings
-from fusile.optim.base import Optimizer, Slots, State, gradients_for, require_state
+from fusile.optim.base import Operands, Optimizer, Slots, State, gradients_for, require_state
 from fusile.optim.rules import AdamW
 
 _QUINTIC = 3.4445, -4.7750, 2.0315
 """Steep at 0 rather than convergent: five turns bring most singular values to between 0.7 and 1.2."""
+_SMALL = 1 << 17
+"""Elements. The products of a larger matrix keep the threads busy by themselves."""
 
 
 def _orthogonalised(matrix: Array, turns: int, eps: float) -> Array:
@@ -70,15 +72,38 @@ class Muon(Optimizer):
         return {"momentum_buffer": np.zeros(p.shape, p.dtype)}
 
     def rule(self, p: Array, g: Array, slots: Slots, lr: Array, step: Array) -> tuple[Array, Slots]:
-        *stack, rows, columns = p.shape if self.stacked else (p.shape[0], math.prod(p.shape[1:]))
-        b = self.momentum * slots["momentum_buffer"] + (1 - self.momentum) * g
-        ahead = self.momentum * b + (1 - self.momentum) * g if self.nesterov else b
-        direction = _orthogonalised(ahead.reshape(*stack, rows, columns), self.ns_steps, self.eps).reshape(p.shape)
+        return self._together([(p, g, slots)], lr)[0]
+
+    def _groups(self, trained: dict[str, Array]) -> list[list[str]]:
+        """Small matrices of one shape are orthogonalised as a stack, in which each thread has whole ones to itself."""
+        groups: dict[Any, list[str]] = {}
+        for path, p in trained.items():
+            is_small = p.ndim == 2 and all(type(size) is int for size in p.shape) and p.size <= _SMALL
+            groups.setdefault((p.shape, p.dtype) if is_small else path, []).append(path)
+        return list(groups.values())
+
+    def _rules(self, operands: list[Operands], lr: Array, step: Array) -> list[tuple[Array, Slots]]:
+        is_own = type(self).rule is Muon.rule
+        return self._together(operands, lr) if is_own else super()._rules(operands, lr, step)
+
+    def _together(self, operands: list[Operands], lr: Array) -> list[tuple[Array, Slots]]:
+        shape = operands[0][0].shape
+        *stack, rows, columns = shape if self.stacked else (shape[0], math.prod(shape[1:]))
+        buffers, matrices = [], []
+        for _, g, slots in operands:
+            buffers.append(b := self.momentum * slots["momentum_buffer"] + (1 - self.momentum) * g)
+            ahead = self.momentum * b + (1 - self.momentum) * g if self.nesterov else b
+            matrices.append(ahead.reshape(*stack, rows, columns))
+        joined = np.stack(matrices) if len(matrices) > 1 else matrices[0]
+        directions = _orthogonalised(joined, self.ns_steps, self.eps).reshape(len(matrices), *shape)
         if self.adjust_lr_fn == "original":
             scale = math.sqrt(max(1, rows / max(columns, 1)))
         else:
             scale = 0.2 * math.sqrt(max(rows, columns))
-        return p - lr * scale * direction, {"momentum_buffer": b}
+        return [
+            (p - lr * scale * directions[number], {"momentum_buffer": buffers[number]})
+            for number, (p, _, _) in enumerate(operands)
+        ]
 
     def init(self, model: Any) -> State:
         matrices, others = self._split(model)

@@ -48,3 +48,14 @@ def test_a_stack_steps_as_its_matrices_do(wrap):
     apart = [dict(zip("ab", each["stack"])) for each in draw]
     stacked, _ = run(optim.Muon(0.1, stacked=True), draw[0], draw[1:], wrap)
     assert_close(dict(zip("ab", stacked["stack"])), run(optim.Muon(0.1), apart[0], apart[1:], wrap)[0])
+
+
+@both_ways
+def test_muon_steps_matrices_of_one_shape_as_it_does_each_alone(wrap):
+    rng, optimizer = np.random.default_rng(0), optim.Muon(0.1, decay_mask=lambda path, _: path != "b")
+    model, grads = ({name: rng.standard_normal((12, 9)) * 10.0**n for n, name in enumerate("abc")} for _ in range(2))
+    together, state = wrap(optimizer.update)(model, grads, optimizer.init(model))
+    for name, matrix in model.items():
+        alone, own = optimizer.update({name: matrix}, grads, optimizer.init({name: matrix}))
+        np.testing.assert_allclose(together[name], alone[name], rtol=1e-10)
+        np.testing.assert_allclose(*(x["slots"][name]["momentum_buffer"] for x in (state, own)), rtol=1e-12)

@@ -10,18 +10,14 @@ import fusile as fs
 from fusile import nn, optim
 from fusile.nn.module import Array
 from fusile.optim import settings
-from fusile.optim.base import Slots, State, gradients_for, require_state
+from fusile.optim.base import State, gradients_for, require_state
 
 if TYPE_CHECKING:
     from fusile.importers.ns.model import Model
 
 _Named = dict[str, Array]
-
-
-class _Muon(optim.Muon):
-    def rule(self, p: Array, g: Array, slots: Slots, lr: Array, step: Array) -> tuple[Array, Slots]:
-        """One rate serves both rules. At the usual 0.2 * lr an element, a matrix would lag far behind the others."""
-        return super().rule(p, g, slots, 2.5 * lr, step)
+_DECAY, _MUON_GAIN = 0.01, 2.5
+"""One rate serves both rules. At Muon's usual 0.2 * lr an element, a matrix would lag far behind the others."""
 
 
 def _is_wide(path: str, p: Array) -> bool:
@@ -29,8 +25,10 @@ def _is_wide(path: str, p: Array) -> bool:
 
 
 def _rule(lr: Array) -> optim.Muon:
-    rest = optim.AdamW(lr, weight_decay=0.01)
-    return _Muon(lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw", select=_is_wide, rest=rest)
+    rest = optim.AdamW(lr, weight_decay=_DECAY)
+    return optim.Muon(
+        _MUON_GAIN * lr, weight_decay=_DECAY / _MUON_GAIN, adjust_lr_fn="match_rms_adamw", select=_is_wide, rest=rest
+    )
 
 
 class Optimizer(settings.Settings):
