@@ -18,6 +18,8 @@ from fusile.passes.tiling.schedule import Schedule
 from fusile.passes.tiling.writer import KernelWriter
 
 _BITS = 63
+"""Of a size, and so the most steps that a bisection takes."""
+_HANDS = 4
 
 
 class GroupWriter(KernelWriter):
@@ -56,14 +58,18 @@ class GroupWriter(KernelWriter):
         if piece is None:
             self._place = self._grid_axis(groups.count + self._keeps_rows)
         else:
-            hands = target.cores if isinstance(target, CpuTarget) else 1
-            hand = self._grid_axis(hands) if hands > 1 else 0
+            hand, hands = self._hand(target) if isinstance(target, CpuTarget) else (0, 1)
             turns = ceil_divide(groups.rows // piece + groups.count + 1, hands)
             self._place = (self._grid_axis(turns) * hands + hand) * piece
             largest = self.schedule.largest_block(groups.loop) if groups.loop in self.schedule.tuned else piece
             self._reach = groups.rows + (groups.count + 1 + hands) * largest
         if not isinstance(target, CpuTarget):
             super()._divide_grid()
+
+    def _hand(self, target: CpuTarget) -> tuple[Size, int]:
+        """This program's, and how many there are. A core has several, so that others can take some off it."""
+        core = self._grid_axis(target.cores)
+        return core + target.cores * self._grid_axis(_HANDS), target.cores * _HANDS
 
     def _programs_along(self, name: str) -> Size:
         return 1 if name == self._groups.loop else super()._programs_along(name)
