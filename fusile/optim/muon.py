@@ -96,14 +96,16 @@ class Muon(Optimizer):
             matrices.append(ahead.reshape(*stack, rows, columns))
         joined = np.stack(matrices) if len(matrices) > 1 else matrices[0]
         directions = _orthogonalised(joined, self.ns_steps, self.eps).reshape(len(matrices), *shape)
-        if self.adjust_lr_fn == "original":
-            scale = math.sqrt(max(1, rows / max(columns, 1)))
-        else:
-            scale = 0.2 * math.sqrt(max(rows, columns))
+        scale = self._scale(rows, columns)
         return [
             (p - lr * scale * directions[number], {"momentum_buffer": buffers[number]})
             for number, (p, _, _) in enumerate(operands)
         ]
+
+    def _scale(self, rows: int, columns: int) -> Array:
+        if self.adjust_lr_fn == "original":
+            return math.sqrt(max(1, rows / max(columns, 1)))
+        return 0.2 * math.sqrt(max(rows, columns))
 
     def init(self, model: Any) -> State:
         matrices, others = self._split(model)

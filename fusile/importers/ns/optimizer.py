@@ -16,8 +16,16 @@ if TYPE_CHECKING:
     from fusile.importers.ns.model import Model
 
 _Named = dict[str, Array]
-_DECAY, _MUON_GAIN = 0.01, 2.5
-"""One rate serves both rules. At Muon's usual 0.2 * lr an element, a matrix would lag far behind the others."""
+
+
+class _Muon(optim.Muon):
+    def _scale(self, rows: int, columns: int) -> Array:
+        """The orthogonal direction is scaled by 8 * lr at a low rate, and by less than 0.05 at any.
+
+        Hosts pass one rate for both rules, some in AdamW's range and some in Muon's. No fixed factor serves them all:
+        below 5 a small network barely moves at 1e-3, and above 2 a transformer is unstable at 3e-2.
+        """
+        return 8 / (1 + 160 * np.asarray(self.lr, np.float32))
 
 
 def _is_wide(path: str, p: Array) -> bool:
@@ -25,10 +33,8 @@ def _is_wide(path: str, p: Array) -> bool:
 
 
 def _rule(lr: Array) -> optim.Muon:
-    rest = optim.AdamW(lr, weight_decay=_DECAY)
-    return optim.Muon(
-        _MUON_GAIN * lr, weight_decay=_DECAY / _MUON_GAIN, adjust_lr_fn="match_rms_adamw", select=_is_wide, rest=rest
-    )
+    rest = optim.AdamW(lr, weight_decay=0.01)
+    return _Muon(lr, weight_decay=0.01, select=_is_wide, rest=rest)
 
 
 class Optimizer(settings.Settings):
