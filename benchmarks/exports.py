@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import worker
 from benchmarks.workloads import WORKLOADS
 
-EXPORTED = "gelu", "softmax", "layer_norm", "full_sum", "matmul/square", "causal_attention", "conv_relu", "lstm"
+EXPORTED = "gelu", "softmax", "layer_norm", "full_sum", "matmul/square", "causal_attention", "conv_relu/3x3", "lstm"
 _ROUNDS = 5
 
 

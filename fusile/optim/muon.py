@@ -18,20 +18,29 @@ from fusile.optim.rules import AdamW
 
 _QUINTIC = 3.4445, -4.7750, 2.0315
 """Steep at 0 rather than convergent: five turns bring most singular values to between 0.7 and 1.2."""
+_MOST_JOINED = 3
+"""Turns. Each magnifies the rounding error of x @ x.T twelvefold, so that is then computed anew."""
 _SMALL = 1 << 17
 """Elements. The products of a larger matrix keep the threads busy by themselves."""
 
 
 def _orthogonalised(matrix: Array, turns: int, eps: float) -> Array:
     """The Newton-Schulz iteration, which keeps the singular vectors and moves the singular values towards 1."""
-    (a, b, c), is_tall = _QUINTIC, matrix.shape[-2] > matrix.shape[-1]
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
     x = matrix.mT if is_tall else matrix
     norm = np.sqrt(np.sum(np.square(x.astype(np.float64)), (-2, -1), keepdims=x.ndim > 2))
     x = x * (1 / np.maximum(norm, eps)).astype(x.dtype)
-    for _ in range(turns):
-        gram = x @ x.mT
-        x = a * x + (b * gram + c * (gram @ gram)) @ x
+    run = _MOST_JOINED if x.shape[-1] > 2 * x.shape[-2] else 1
+    for done in range(0, turns, run):
+        x = _factor(x @ x.mT, min(run, turns - done)) @ x
     return x.mT if is_tall else x
+
+
+def _factor(gram: Array, turns: int) -> Array:
+    """What so many turns multiply x by, from x @ x.T alone. For a wide x, these small products are the cheaper ones."""
+    a, b, c = _QUINTIC
+    first = b * gram + c * (gram @ gram) + a * np.eye(gram.shape[-1], dtype=gram.dtype)
+    return first if turns == 1 else _factor(first @ gram @ first, turns - 1) @ first
 
 
 class Muon(Optimizer):
