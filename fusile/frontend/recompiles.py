@@ -69,10 +69,14 @@ class Reads:
                 changes.append(f"`{path}`{f', which {line} reads,' * bool(line)} was {old}, and is now {new}")
             elif not changes and miss.assumption.startswith(f"`{path}`") and (line := _line_of(path, reader)):
                 changes.append(f"`{path}`, which {line} reads, has changed")
-        assumption = _SYMBOL.sub(lambda found: self._in_users_terms(found[0], symbols), miss.assumption)
+        assumption = self.assumption(miss, symbols)
         if not changes:
             return f"the last program assumed that {assumption}, which no longer holds"
         return f"{'; '.join(changes)}. The last program assumed that {assumption}"
+
+    def assumption(self, miss: Miss, symbols: dict[str, str]) -> str:
+        """What a guard checks, with the user's names in the place of the sizes that we named."""
+        return _SYMBOL.sub(lambda found: self._in_users_terms(found[0], symbols), miss.assumption)
 
     def _roots(self, expression: str) -> Iterator[str]:
         definitions, pending, seen = self._script.definitions(), _VARIABLE.findall(expression)[::-1], set()

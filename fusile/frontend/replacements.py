@@ -90,11 +90,11 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
     if float not in kinds or not kinds.issubset(NUMBERS):
         return _fold(operator.add, items, start)
     # Python's own sum of floats is more exact than adding them in turn.
-    total = functools.partial(replay, _sum_of) if Scalar in map(type, (start, *items)) else _sum_of
+    total = functools.partial(replay, sum_of) if Scalar in map(type, (start, *items)) else sum_of
     return total(start, *items)
 
 
-def _sum_of(start: Any, *numbers: Any) -> Any:
+def sum_of(start: Any, *numbers: Any) -> Any:
     return sum(numbers, start)
 
 

@@ -96,7 +96,10 @@ def shape_of(integers: Any) -> tuple[int, ...]:
 
 def wrapped(integers: Any) -> Any:
     """As uint64, modulo 2**64."""
-    return np.uint64(integers % 2**64) if is_plain_int(integers) else integers.astype(np.uint64)
+    if not is_plain_int(integers):
+        return integers.astype(np.uint64)
+    # In halves, since an exported function has only signed integers of 64 bits.
+    return np.uint64(integers >> 32 & 0xFFFFFFFF) << np.uint64(32) | np.uint64(integers & 0xFFFFFFFF)
 
 
 def as_word(value: Any, name: str) -> Any:

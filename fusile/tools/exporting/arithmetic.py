@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Any
 
-from fusile.tools.exporting.code import GREATEST, LEAST, Code, Complex, Native, Untranslatable, kind_of, spelled
+from fusile.tools.exporting.code import GREATEST, LEAST, Code, Complex, Native, kind_of, typed
 
 _RELATIONS = {"lt": "slt olt", "le": "sle ole", "gt": "sgt ogt", "ge": "sge oge", "eq": "eq oeq", "ne": "ne une"}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -190,6 +190,18 @@ class Arithmetic(Code):
         self.raise_if(self.all(self.negated(self.is_finite(result)), self.is_finite(*arguments)), cause, at_infinity)
         return result
 
+    def of_complex(self, *arguments: Any, name: str) -> Complex:
+        """A function of `complex.h`. On x86-64 and Arm, a complex number is passed as its two parts are."""
+        parts = [part for z in arguments for part in self.parts(z)]
+        pair = self.call_as("{double, double}", f"c{name}", *map(typed, parts))
+        result = Complex(*(Native(float, self.emit(f"extractvalue {{double, double}} {pair}, {n}")) for n in (0, 1)))
+        self.require_finite(*parts, *result)
+        return result
+
+    def require_finite(self, *parts: Any) -> None:
+        """Python and C differ on the complex numbers that are not."""
+        self.raise_if(self.negated(self.is_finite(*parts)), "a complex number is not finite", OverflowError)
+
     def require_kind(self, condition: Any, kind: type) -> None:
         cause = f"the program was compiled for a result of type {kind.__name__}, so write the numbers as floats"
         self.raise_if(self.negated(condition), cause, ValueError)
@@ -205,7 +217,7 @@ class Arithmetic(Code):
             return Complex(self.sub(self.mul(p, r), self.mul(q, s)), self.add(self.mul(p, s), self.mul(q, r)))
         if float in kinds:
             return self.op(float, f"f{name}", self.real(a), self.real(b))
-        operands = [f"i64 {spelled(self.integer(x))}" for x in (a, b)]
+        operands = [typed(self.integer(x)) for x in (a, b)]
         pair = self.call_as("{i64, i1}", f"llvm.s{name}.with.overflow.i64", *operands)
         self.overflow_if(Native(bool, self.emit(f"extractvalue {{i64, i1}} {pair}, 1")))
         return Native(int, self.emit(f"extractvalue {{i64, i1}} {pair}, 0"))
@@ -250,8 +262,11 @@ class Arithmetic(Code):
         return Complex(*(self.op(float, "fdiv", x, scale) for x in (self.add(p, self.mul(q, ratio)), imag)))
 
     def _complex_power(self, base: Any, exponent: Any) -> Any:
-        if kind_of(base) is not complex or type(exponent) is not int or abs(exponent) > 100:
-            raise Untranslatable("a complex power whose exponent is not a small, fixed integer")
+        if complex not in (kind_of(base), kind_of(exponent)):
+            self.require_kind(self.all(self.compare("lt", base, 0), self.truth(self.mod(exponent, 1.0))), complex)
+        if type(exponent) is not int or abs(exponent) > 100:
+            self.raise_if(self.compare("eq", base, 0), "0 is raised to a complex power", ZeroDivisionError)
+            return self.of_complex(base, exponent, name="pow")
         power, square = Complex(1.0, 0.0), base
         for bit in reversed(f"{abs(exponent):b}"):
             power, square = self.mul(power, square) if bit == "1" else power, self.mul(square, square)

@@ -68,7 +68,7 @@ class Code:
 
     def call_as(self, result: str, function: str, *arguments: str) -> str:
         """Call an intrinsic, or a function of the C library. Each argument is a type and a value."""
-        self.declarations.add(f"declare {result} @{function}({', '.join(x.split()[0] for x in arguments)})")
+        self.declarations.add(f"declare {result} @{function}({', '.join(x.partition(' ')[0] for x in arguments)})")
         return self.emit(f"call {result} @{function}({', '.join(arguments)})")
 
     def select(self, condition: Any, then: Any, otherwise: Any) -> Any:

@@ -6,13 +6,16 @@ import cmath
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from fusile.frontend.replacements import sum_of
 from fusile.tools.exporting.arithmetic import Arithmetic, is_known
 from fusile.tools.exporting.choices import extreme
 from fusile.tools.exporting.code import Complex, Native, Untranslatable, kind_of, typed
 
+_OF_COMPLEX = "sqrt exp log sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh".split()
 _MOST_DIGITS = 323
 """Rounding to more changes no float."""
 
@@ -23,6 +26,8 @@ def apply(code: Arithmetic, function: Any, arguments: list[Any], kind: type | No
         return extreme(code, "lt" if function is min else "gt", arguments, kind or int)
     if function is pow and len(arguments) == 2:
         return code.pow(arguments[0], arguments[1], kind or float)
+    if function is cmath.log and len(arguments) == 2:
+        return code.truediv(*(code.of_complex(z, name="log") for z in arguments))
     if type(function) is operator.attrgetter:
         return attribute(code, arguments[0], function.__reduce__()[1][0])
     if (formula := _FORMULAS.get(function)) is None:
@@ -144,13 +149,19 @@ def _complex(code: Arithmetic, real: Any, imag: Any = None) -> Any:
 
 def _rectangular(code: Arithmetic, radius: Any, angle: Any) -> Complex:
     radius, angle = code.real(radius), code.real(angle)
-    code.raise_if(code.negated(code.is_finite(radius, angle)), "a complex number is not finite", OverflowError)
+    code.require_finite(radius, angle)
     return Complex(*(code.mul(radius, code.call(float, name, angle)) for name in ("cos", "sin")))
 
 
-def _complex_exp(code: Arithmetic, z: Any) -> Complex:
-    real, imag = code.parts(z)
-    return _rectangular(code, _libm("exp", code, real), imag)
+def _sum(code: Arithmetic, *numbers: Any) -> Any:
+    """Since 3.12, Python adds in at the end what rounding has taken from a sum of floats."""
+    total, lost = numbers[0], 0.0
+    for number in numbers[1:]:
+        before, total = total, code.add(total, number)
+        if sys.version_info >= (3, 12) and kind_of(before) is kind_of(number) is float:
+            share = code.sub(total, before)
+            lost = code.add(lost, code.add(code.sub(before, code.sub(total, share)), code.sub(number, share)))
+    return code.add(total, code.select(code.all(code.truth(lost), code.is_finite(lost)), lost, -0.0))
 
 
 def _through_libm(names: str, **options: Any) -> dict[Any, Callable[..., Any]]:
@@ -165,6 +176,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     abs: Arithmetic.abs,
     divmod: Arithmetic.divmod,
     round: _round,
+    sum_of: _sum,
     math.trunc: Arithmetic.integer,
     math.floor: functools.partial(Arithmetic.integer, rounding="floor"),
     math.ceil: functools.partial(Arithmetic.integer, rounding="ceil"),
@@ -189,7 +201,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     **_through_libm("sqrt cbrt exp exp2 expm1 pow fabs copysign fmod remainder erf erfc"),
     **_through_libm("sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh"),
     **_through_libm("log2 log10 log1p atanh", at_infinity=ValueError),
-    cmath.exp: _complex_exp,
+    **{getattr(cmath, name): functools.partial(Arithmetic.of_complex, name=name) for name in _OF_COMPLEX},
     cmath.rect: _rectangular,
     cmath.phase: lambda code, z: code.call(float, "atan2", *reversed(code.parts(z))),
     int.bit_length: _bit_length,

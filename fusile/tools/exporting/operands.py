@@ -88,7 +88,7 @@ class _Translation:
         with program._compiled.stages._reopened() as module:
             self._signature = Signature.of(module)
         self._code = Arithmetic()
-        self._replay = Replay(self._script, self._code, self._read)
+        self._replay = Replay(program, self._code, self._read)
         self._positions = {expression: position for position, expression in enumerate(program._expressions)}
         self._paths = {position: path for position, path, _, _ in program._expected}
         self._symbols = {variable: symbol for symbol, variable in program._variables.items()}
@@ -102,7 +102,7 @@ class _Translation:
 
     def run(self, numbers: Sequence[tuple[Any, DType]]) -> Operands:
         code, signature, variables = self._code, self._signature, self._program._variables
-        self._replay.run(self._program._bound_arguments)
+        self._replay.run()
         code.place = None
         for number, symbol in enumerate(signature.symbols):
             self._put("%symbols", number, typed(self._replay.values[variables[symbol]]))

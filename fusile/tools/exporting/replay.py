@@ -9,15 +9,16 @@ from __future__ import annotations
 import ast
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fusile.errors import TraceError, make_error
+from fusile.frontend.program import Program
 from fusile.frontend.scalars import rounded
-from fusile.frontend.script import Miss, Script
+from fusile.frontend.script import Miss
 from fusile.tools.exporting import functions
 from fusile.tools.exporting.arithmetic import Arithmetic
 from fusile.tools.exporting.choices import Choice
@@ -26,6 +27,7 @@ from fusile.tools.exporting.code import Complex, Native, Untranslatable, kind_of
 PASSED = object()
 """A part of the arguments that is no number."""
 
+_MOST_NAMES = 8
 _METHODS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor"},
@@ -48,20 +50,19 @@ def is_native(value: Any) -> bool:
 class Replay:
     """`read(variable, expression)` gives what a variable that is read from the arguments holds."""
 
-    def __init__(self, script: Script, code: Arithmetic, read: Callable[[str, ast.expr], Any]) -> None:
-        self._script, self._code, self._read = script, code, read
-        self.values: dict[str, Any] = {**script.namespace, "args": PASSED, "kwargs": PASSED}
+    def __init__(self, program: Program, code: Arithmetic, read: Callable[[str, ast.expr], Any]) -> None:
+        self._program, self._script, self._code, self._read = program, program._script, code, read
+        self.values: dict[str, Any] = {**self._script.namespace, "args": PASSED, "kwargs": PASSED}
         self._unknown = {"args", "kwargs"}
         """The variables that Python cannot compute with."""
 
-    def run(self, bound: Sequence[Any]) -> None:
-        """`bound` are the first arguments, which the program has of its own, as a method's has `self`."""
+    def run(self) -> None:
         for statement in ast.parse("\n".join(self._script.lines)).body:
             match statement:
                 case ast.Assign([ast.Name(variable)], expression):
                     self._assign(variable, expression)
                 case ast.Assign([ast.Tuple(names)], expression):
-                    items = self._unpacked(expression, bound)
+                    items = self._unpacked(expression)
                     for name in map(ast.unparse, names):
                         item = next(items, PASSED)
                         self._bind(name, self._read(name, expression) if item is PASSED else item)
@@ -71,9 +72,10 @@ class Replay:
     def value_of(self, expression: str) -> Any:
         return self._evaluate(ast.parse(expression, mode="eval").body)
 
-    def _unpacked(self, expression: ast.expr, bound: Sequence[Any]) -> Iterator[Any]:
+    def _unpacked(self, expression: ast.expr) -> Iterator[Any]:
+        """The items that Python has. A method's program has its first argument, `self`, and no other."""
         if self._is_passed(expression):
-            return iter(bound if ast.unparse(expression) == "args" else ())
+            return iter(self._program._bound_arguments if ast.unparse(expression) == "args" else ())
         return iter(self._in_python(expression))
 
     def _bind(self, variable: str, value: Any) -> None:
@@ -94,7 +96,6 @@ class Replay:
             raise make_error(cause, fix, None, place) from None
 
     def _guard(self, condition: ast.expr, miss: Miss) -> None:
-        message = f"This program was compiled on an assumption that does not hold here: {miss.assumption}."
         if self._is_passed(condition):
             match condition:
                 case ast.Compare(ast.Name(a), [ast.Is()], [ast.Name(b)]) if b not in self._script.namespace:
@@ -108,8 +109,16 @@ class Replay:
             cause = f"An exported function has no Python, and cannot check that {miss.assumption}: it needs {what}."
             raise make_error(cause, "list the number in static=.") from None
         if holds is False:
-            raise _stale(message, miss.kind)
-        self._code.require(holds, message, miss.kind)
+            raise _stale(self._message(miss), miss.kind)
+        if holds is not True:
+            self._code.require(holds, self._message(miss), miss.kind)
+
+    def _message(self, miss: Miss) -> str:
+        reads = self._program._reads
+        assumption = reads.assumption(miss, self._program._unnamed)
+        others = [f"`{path}`" for path in reads.paths(miss.condition) if f"`{path}" not in assumption]
+        message = f"This program was compiled on an assumption that does not hold here: {assumption}."
+        return message + f" It depends on {', '.join(others[:_MOST_NAMES])}." * bool(others)
 
     def _is_passed(self, expression: ast.expr) -> bool:
         return any(self.values[name] is PASSED for name in self._unknown_in(expression))

@@ -70,7 +70,8 @@ EXACT = {
     (int,): """-a; abs(a); a % 2**64; a & (2**64 - 1); a < 2**64; round(a, -1); a.bit_length(); a.bit_count(); float(a)
         math.isqrt(a); math.factorial(a); bool(a); a.numerator + a.imag; math.log(a); max(1, a / 2); a > 2.5""",
     (float, float): """a + b; a * b; a / b; a // b; a % b; a ** b; a != b; max(a, b); math.fmod(a, b); math.atan2(a, b)
-        math.pow(a, b); math.log(a, b); math.copysign(a, b); math.isclose(a, b); math.remainder(a, b)""",
+        math.pow(a, b); math.log(a, b); math.copysign(a, b); math.isclose(a, b); math.remainder(a, b)
+        sum([a, b, 1, -a])""",
     (float, int): "a < b; a == b; b >= a; a - b; a ** b; min(a, b, 3); math.ldexp(a, b)",
     (float,): """-a; abs(a); int(a); round(a); round(a, 2); math.floor(a); math.ceil(a); math.sqrt(a); math.exp(a)
         math.log1p(a); math.cos(a); math.atanh(a); math.erf(a); math.isnan(a); math.isinf(a); a.is_integer()
@@ -121,6 +122,21 @@ def test_a_python_float_is_rounded_as_numpy_rounds_it(dtype):
         with np.errstate(all="ignore"):
             found = gather(x, number)[1]
             assert found.tobytes() == np.asarray(found.dtype.type(number)).tobytes(), number
+
+
+@pytest.mark.parametrize("formula", ["cmath.sqrt(a)", "cmath.log(a, b)", "cmath.acosh(a)", "a**b", "(-abs(a)) ** 0.5"])
+def test_complex_functions_agree_to_rounding(formula):
+    function = eval(f"lambda a, b: {formula}", {"cmath": cmath})
+    program = fs.jit(function).compile(1j, 2j)
+    gather = Gatherer(program, [(program._outline.result.variable, np.dtype(complex))])
+    for numbers in itertools.product([1 + 2j, -3 + 0.5j, complex(-4, -0.0)], repeat=2):
+        assert type(gather(*numbers)) is list
+        assert cmath.isclose(gather.scratch[:16].view(complex).item(), function(*numbers), rel_tol=1e-14)
+
+
+def test_a_seed_may_be_negative():
+    program = fs.jit(fs.random.key).compile(3)
+    assert_gathers_alike(program, (-5,))
 
 
 def test_parameters_are_the_leaves_of_the_arguments():
@@ -194,7 +210,7 @@ def test_symbols_and_rolled_scalars_are_computed():
     "function, example, fits, other, message",
     [
         (lambda x, a: x * 2 if a > 0 else x, 1.0, 2.0, -1.0, "a condition is True at .*test_operands.py"),
-        (lambda x, a: sum(x for _ in range(a)), 3, 3, 4, "a Python scalar is 3"),
+        (lambda x, a: sum(x for _ in range(a)), 3, 3, 4, "a Python scalar is 3.* depends on `a`"),
         (lambda x, a: x * float(f"{a}"), 0.0, 0.0, -0.0, "a Python scalar is 0.0"),
         (lambda x, a: x + a, 3, -128, 128, "a Python integer fits int8"),
         (lambda x, a: x * math.sqrt(a), 3, 0, -1, "failed at .*test_operands.py:\\d+: math domain error"),
