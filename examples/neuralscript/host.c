@@ -14,7 +14,7 @@
 #include "ns_runtime.h"
 
 enum { ROWS = 64, STEPS = 200, STEPS_BETWEEN_BIRTHS = 30 };
-static const float RATE = 0.02f, LOW_LOSS = 0.1f;
+static const float RATE = 0.005f, LOW_LOSS = 0.1f;
 
 /* Rows of one float are token ids, and the class is the next token. Wider rows lie around their class's centre. */
 typedef struct {

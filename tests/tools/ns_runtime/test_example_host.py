@@ -12,7 +12,7 @@ from tests.backends.cpu.standalone.hosting import valgrind
 from tests.tools.ns_runtime.native import Library, run
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "neuralscript"
-ROWS, STEPS, STEPS_BETWEEN_BIRTHS, RATE = 64, 200, 30, np.float32(0.02)
+ROWS, STEPS, STEPS_BETWEEN_BIRTHS, RATE = 64, 200, 30, np.float32(0.005)
 
 pytestmark = pytest.mark.slow
 
