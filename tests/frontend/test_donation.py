@@ -53,6 +53,17 @@ def test_a_scalar_that_updates_share_costs_no_copy():
     assert "@copy" not in jitted.compile(weights, t).stages["fused"]
 
 
+def test_an_update_that_is_then_summed_costs_no_copy():
+    def step(momentum, g):
+        momentum = 0.5 * momentum + g
+        return momentum, momentum / np.abs(momentum).max()
+
+    momentum, g = np.arange(96.0).reshape(8, 12), np.ones((8, 12))
+    program, expected = fs.jit(step, donate="momentum").compile(momentum, g), step(momentum, g)
+    assert "@copy" not in program.stages["fused"]
+    np.testing.assert_allclose(program(momentum, g), expected, rtol=1e-15)
+
+
 def test_a_donated_update_allocates_nothing():
     def peak(step):
         arguments = adam_arguments(50_000)

@@ -159,11 +159,14 @@ class _Grouping:
         )
         home.group.results[op.result] = home.access.at
         home.group.origins |= self._policy.cones[op.result].origins
-        home.group.is_update |= self._replaced.get(op.result) in self._policy.cones[op.result].inputs
+        home.group.is_update |= self._updates_argument(op)
         if is_per_row(home):
             home.group.rows = home.free
         self._inline(op, home)
         self._load(op.result, [use for use in uses if use.group is not home.group])
+
+    def _updates_argument(self, op: Op) -> bool:
+        return self._replaced.get(op.result) in self._policy.cones[op.result].inputs
 
     def _first_reader(self, op: Op, uses: Sequence[Use], deadline: float) -> Use | None:
         use = min(uses, key=lambda use: use.group.position, default=None)
@@ -178,6 +181,8 @@ class _Grouping:
             return None
         if group.is_update and not use.free:
             return None  # Storing a scalar too would cost a copy of each array.
+        if self._updates_argument(op) and not group.summed.isdisjoint(use.free):
+            return None  # A sum cannot overwrite what it reads, so the new value would be copied there.
         if is_per_row(use):
             return None if self._policy.splits_rows_badly(use, 0) else use
         return use if (group.rows or names(group.loops)) <= use.free == names(use.enclosing) else None
