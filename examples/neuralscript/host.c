@@ -13,7 +13,10 @@
 
 #include "ns_runtime.h"
 
-enum { ROWS = 64, STEPS = 200, STEPS_BETWEEN_BIRTHS = 30 };
+#ifndef STEPS
+#define STEPS 200
+#endif
+enum { ROWS = 64, STEPS_BETWEEN_BIRTHS = 30 };
 static const float RATE = 0.005f, LOW_LOSS = 0.1f;
 
 /* Rows of one float are token ids, and the class is the next token. Wider rows lie around their class's centre. */
@@ -69,13 +72,12 @@ static void next_batch(Task *task) {
     memset(task->labels, 0, ROWS * task->classes * sizeof *task->labels);
     for (size_t row = 0; row < ROWS; row++) {
         size_t label = (size_t)(draw() * (float)task->classes) % task->classes;
-        float *input = task->input + row * task->width;
+        float *input = task->input + row * task->width, *centre = task->centres + label * task->width;
         task->labels[row * task->classes + label] = 1;
-        if (task->width == 1) {
+        if (task->width == 1)
             *input = (float)((label + task->classes - 1) % task->classes);
-            continue;
-        }
-        for (size_t i = 0; i < task->width; i++) input[i] = task->centres[label * task->width + i] + (draw() - 0.5f) / 4;
+        else
+            for (size_t i = 0; i < task->width; i++) input[i] = centre[i] + (draw() - 0.5f) / 4;
     }
 }
 

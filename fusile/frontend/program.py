@@ -59,7 +59,6 @@ class Program(calls.Inlined):
         self._reads, self._expressions = trace.outside.reads, trace.operands
         self._unnamed = {symbol: trace.variables[symbol] for symbol in trace.unnamed()}
         self._recompiles: Recompiles | None = None
-        self._checks = trace.checks
         self._is_symbolic = bool(symbols)
         self._kinds = (*PLAIN_ARRAYS, *DEVICE_ARRAYS) if inputs.on_device else PLAIN_ARRAYS
         self._written = {array.position for array in ending.written}

@@ -33,7 +33,8 @@ define i32 @ns_objective_loss(ptr %model, ptr %input, ptr %labels, i64 %input_nu
   ret i32 %status
 }
 
-define i32 @ns_runtime_train_step(ptr %model, ptr %input, ptr %labels, i64 %input_numel, ptr %loss, float %lr) nounwind {
+define i32 @ns_runtime_train_step(ptr %model, ptr %input, ptr %labels, i64 %input_numel, ptr %loss,
+                                  float %lr) nounwind {
 entry:
   %scalars = alloca float, align 8
   store float %lr, ptr %scalars

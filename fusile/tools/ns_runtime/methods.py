@@ -51,9 +51,9 @@ class Method:
 
 def compile_methods(entries: Entries, memory: Memory, target: CpuTarget) -> dict[str, Method]:
     """Those that the network has."""
-    for source in entries.definition.methods:
-        _require_countable(entries, source)
     sources = entries.definition.methods
+    for source in sources:
+        _require_countable(entries, source)
     names = [name for name in NAMES if (_SOURCES[name] in sources if name in _SOURCES else entries.capacity)]
     return {name: _compile(entries, memory, target, name) for name in names}
 

@@ -79,7 +79,8 @@ static void null_pointers_and_weight_counts(ns_model *model) {
     CHECK(!ns_runtime_init(first, COUNT + 1) && strstr(ns_last_error(), "248"));
     ns_free(NULL);
     CHECK(!ns_model_weight_count(NULL) && !ns_model_layout(NULL) && !ns_model_output_numel(NULL, 1));
-    CHECK(!ns_expert_count(NULL) && !ns_expert_birth(NULL, 1) && !ns_expert_merge(NULL, 0, 1) && !ns_expert_kill(NULL, 0));
+    CHECK(!ns_expert_count(NULL) && !ns_expert_birth(NULL, 1));
+    CHECK(!ns_expert_merge(NULL, 0, 1) && !ns_expert_kill(NULL, 0));
     REFUSED(ns_model_get_weights(model, out, COUNT - 1), "weight count");
     REFUSED(ns_model_get_weights(model, out, COUNT + 1), "weight count");
     for (int null = 0; null < 4; null++) {

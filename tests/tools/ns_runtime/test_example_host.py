@@ -19,8 +19,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module", params=sorted(EXAMPLES.glob("*.ns")), ids=lambda path: path.stem)
 def library(request, tmp_path_factory):
-    """Valgrind has no AVX-512."""
-    return Library(request.param, tmp_path_factory.mktemp("out"), "avx2" if platform.machine() == "x86_64" else None)
+    """Valgrind has no AVX-512, and is slow at fused multiply-adds."""
+    return Library(request.param, tmp_path_factory.mktemp("out"), "sse4" if platform.machine() == "x86_64" else None)
 
 
 def draws():
@@ -60,4 +60,5 @@ def test_it_trains_as_python_does_and_reloads(library, tmp_path):
 
 
 def test_it_is_clean_under_valgrind_as_cpp(library, tmp_path):
-    assert "predicts the same" in run(*valgrind(), library.host(EXAMPLES / "host.c", "g++"), tmp_path / "saved")
+    host = library.host(EXAMPLES / "host.c", "g++", "-DSTEPS=50")
+    assert "predicts the same" in run(*valgrind(), host, tmp_path / "saved")

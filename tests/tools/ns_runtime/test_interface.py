@@ -17,9 +17,9 @@ IDS = np.float32([0, 7, 3, 3, 1, 5, 2])
 GOLD = np.eye(3, dtype=np.float32)[IDS.astype(int) % 3]
 STORED_WEIGHTS = np.arange(248, dtype=np.float32) / 256 - 0.5
 LAYOUT = "words_w 0 64\nmix_g_w 64 32\nmix_e1_w 96 64\nmix_e2_w 160 64\nhead_w 224 24\n"
-FUNCTIONS = """weight_count_static runtime_init free model_weight_count model_layout model_get_weights model_output_numel
-    eval_infer runtime_train_step objective_loss save_checkpoint load_checkpoint expert_count expert_birth expert_merge
-    expert_kill last_error""".split()
+FUNCTIONS = """weight_count_static runtime_init free model_weight_count model_layout model_get_weights
+    model_output_numel eval_infer runtime_train_step objective_loss save_checkpoint load_checkpoint expert_count
+    expert_birth expert_merge expert_kill last_error""".split()
 is_x86 = platform.machine() == "x86_64"
 
 
