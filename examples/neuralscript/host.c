@@ -14,10 +14,13 @@
 #include "ns_runtime.h"
 
 #ifndef STEPS
-#define STEPS 200
+#define STEPS 300
+#endif
+#ifndef LOW_LOSS
+#define LOW_LOSS 0.1f
 #endif
 enum { ROWS = 64, STEPS_BETWEEN_BIRTHS = 30 };
-static const float RATE = 0.005f, LOW_LOSS = 0.1f;
+static const float RATE = 0.005f;
 
 /* Rows of one float are token ids, and the class is the next token. Wider rows lie around their class's centre. */
 typedef struct {

@@ -24,14 +24,19 @@ class Memory:
         self.state = [self._place(spec) for spec in entries.state]
 
         alive = np.arange(entries.capacity) < entries.initial_experts
-        state = [np.zeros(spec.shape, spec.dtype) for spec in entries.state]
-        blanks = [np.broadcast_to(np.float32(0), spec.shape) for spec in entries.weights]
+        state = [np.zeros(_shape(spec), spec.dtype) for spec in entries.state]
+        blanks = [np.broadcast_to(np.float32(0), _shape(spec)) for spec in entries.weights]
         entries.reset(blanks, alive if entries.alive else None, state)
         arrays = zip([self.alive, *self.state], [alive, *state])
         self.initial = {place: array.tobytes() for place, array in arrays if array.any()}
         """By place, what a new model holds besides its weights and zeros."""
 
     def _place(self, spec: fs.Spec) -> int:
-        place, length = self.bytes, math.prod(map(int, spec.shape)) * spec.dtype.itemsize
+        place, length = self.bytes, math.prod(_shape(spec)) * spec.dtype.itemsize
         self.bytes += -(-length // CACHE_LINE) * CACHE_LINE
         return place
+
+
+def _shape(spec: fs.Spec) -> tuple[int, ...]:
+    """No array that a model keeps has a symbolic size."""
+    return tuple(map(int, spec.shape))

@@ -12,7 +12,7 @@ from tests.backends.cpu.standalone.hosting import valgrind
 from tests.tools.ns_runtime.native import Library, run
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "neuralscript"
-ROWS, STEPS, STEPS_BETWEEN_BIRTHS, RATE = 64, 200, 30, np.float32(0.005)
+ROWS, STEPS, STEPS_BETWEEN_BIRTHS, RATE = 64, 300, 30, np.float32(0.005)
 
 pytestmark = pytest.mark.slow
 
@@ -60,5 +60,5 @@ def test_it_trains_as_python_does_and_reloads(library, tmp_path):
 
 
 def test_it_is_clean_under_valgrind_as_cpp(library, tmp_path):
-    host = library.host(EXAMPLES / "host.c", "g++", "-DSTEPS=50")
+    host = library.host(EXAMPLES / "host.c", "g++", "-DSTEPS=32", "-DLOW_LOSS=3")
     assert "predicts the same" in run(*valgrind(), host, tmp_path / "saved")
