@@ -122,7 +122,7 @@ def with_torch(case: Case, folder: Path) -> Callable[[], float]:
         for _ in range(5):
             gram = x @ x.T
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-        weight.mul_(1 - RATE * 0.01).add_(x.T if is_tall else x, alpha=-RATE * 0.5 * math.sqrt(max(x.shape)))
+        weight.mul_(1 - RATE * 0.01).add_(x.T if is_tall else x, alpha=-8 * RATE / (1 + 160 * RATE))
 
     def step() -> float:
         with torch.enable_grad():

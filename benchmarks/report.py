@@ -19,6 +19,7 @@ from fusile.backends.cpu import host
 from fusile.tools.tables import duration, table
 
 _MIB = 1 << 20
+_APART = ("fft", "experts")
 _COMPILERS = ("fusile", "jax.jit")
 
 _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
@@ -67,11 +68,11 @@ def _groups(run: Run) -> Iterator[_Table | str]:
 
 
 def _overall(run: Run) -> Iterator[str]:
-    """Fourier transforms stand apart, as the scientific programs do, so that the mean stays one over the same work."""
-    if scores := {row.workload.name: row.score for row in run.rows if row.score and row.workload.group != "fft"}:
+    """Some groups stand apart, as the scientific programs do, so that the mean stays one over the same work."""
+    if scores := {row.workload.name: row.score for row in run.rows if row.score and row.workload.group not in _APART}:
         worst = min(scores, key=scores.__getitem__)
         mean = statistics.geometric_mean(scores.values())
-        yield f"All {len(scores)} workloads but fft: geometric mean {mean:.2f}, worst {scores[worst]:.2f} ({worst})."
+        yield f"All {len(scores)} main workloads: geometric mean {mean:.2f}, worst {scores[worst]:.2f} ({worst})."
 
 
 def _programs(run: Run) -> Iterator[_Table | str]:

@@ -12,7 +12,7 @@ OTHER = {"lr": 0.1, "nesterov": False, "momentum": 0.5, "ns_steps": 2, "adjust_l
 def test_steps_follow_pytorch_at_full_precision(wrap, options, monkeypatch):
     torch = torch_on_one_thread()
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    model, *gradients = draws(5, tall=(6, 4), wide=(4, 6))
+    model, *gradients = draws(5, tall=(6, 4), wide=(4, 6), taller=(13, 3))
     assert_close(run(optim.Muon(**options), model, gradients, wrap)[0], run_torch("Muon", options, model, gradients))
 
 
