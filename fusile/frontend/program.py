@@ -56,6 +56,7 @@ class Program(calls.Inlined):
         self._symbols, self._hints = symbols, trace.hints
         self._script, self._variables = trace.script, trace.variables
         self._bound_arguments: _Arguments = ()
+        self._aliases_inputs = ending.aliases_inputs
         self._reads, self._expressions = trace.outside.reads, trace.operands
         self._unnamed = {symbol: trace.variables[symbol] for symbol in trace.unnamed()}
         self._recompiles: Recompiles | None = None

@@ -11,6 +11,8 @@ from fusile.errors import Place
 
 LEAST, GREATEST = -(2**63), 2**63 - 1
 TYPES: dict[type, str] = {bool: "i1", int: "i64", float: "double"}
+_LONG = 10_000
+"""A loop's arithmetic is written out for each turn. Past this many lines, optimising it would take seconds."""
 
 
 class Untranslatable(Exception):
@@ -122,7 +124,8 @@ class Code:
     def function(self, name: str, parameters: str) -> str:
         refusals = [f"no{number}:\n  ret i64 {number + 1}" for number in range(len(self.assumptions))]
         body = [*self.lines, "  ret i64 0", *refusals]
-        return "\n".join([*sorted(self.declarations), f"define i64 @{name}({parameters}) nounwind {{", *body, "}", ""])
+        head = f"define i64 @{name}({parameters}) nounwind{' noinline optnone' * (len(body) > _LONG)} {{"
+        return "\n".join([*sorted(self.declarations), head, *body, "}", ""])
 
     def _start(self, block: str) -> None:
         self._block = block

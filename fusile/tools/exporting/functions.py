@@ -53,9 +53,18 @@ def _log(code: Arithmetic, *arguments: Any) -> Any:
     return functools.reduce(code.truediv, logs)
 
 
-def _log_gamma(code: Arithmetic, x: Any) -> Any:
-    """Plain `lgamma` writes a global, so threads could not share it."""
-    sign, x = code.emit("alloca i32"), code.real(x)
+def _power(code: Arithmetic, x: Any, y: Any) -> Any:
+    is_pole = code.all(code.compare("eq", x, 0), code.compare("lt", y, 0), code.is_finite(code.real(y)))
+    code.raise_if(is_pole, "math domain error", ValueError)
+    return _libm("pow", code, x, y)
+
+
+def _gamma(code: Arithmetic, x: Any, is_log: bool = False) -> Any:
+    x = code.real(x)
+    code.raise_if(code.all(code.compare("le", x, 0), _is_integer(code, x)), "math domain error", ValueError)
+    if not is_log:
+        return _libm("tgamma", code, x)
+    sign = code.emit("alloca i32")  # Plain `lgamma` writes it to a global, which threads could not share.
     return code.checked(Native(float, code.call_as("double", "lgamma_r", typed(x), f"ptr {sign}")), x)
 
 
@@ -181,8 +190,9 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     math.floor: functools.partial(Arithmetic.integer, rounding="floor"),
     math.ceil: functools.partial(Arithmetic.integer, rounding="ceil"),
     math.log: _log,
-    math.gamma: functools.partial(_libm, "tgamma"),
-    math.lgamma: _log_gamma,
+    math.gamma: _gamma,
+    math.lgamma: functools.partial(_gamma, is_log=True),
+    math.pow: _power,
     math.hypot: _hypot,
     math.ldexp: _ldexp,
     math.degrees: lambda code, x: code.mul(x, 180 / math.pi),
@@ -198,7 +208,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     math.factorial: _choices,
     math.perm: _choices,
     math.comb: functools.partial(_choices, is_ordered=False),
-    **_through_libm("sqrt cbrt exp exp2 expm1 pow fabs copysign fmod remainder erf erfc"),
+    **_through_libm("sqrt cbrt exp exp2 expm1 fabs copysign fmod remainder erf erfc"),
     **_through_libm("sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh"),
     **_through_libm("log2 log10 log1p atanh", at_infinity=ValueError),
     **{getattr(cmath, name): functools.partial(Arithmetic.of_complex, name=name) for name in _OF_COMPLEX},

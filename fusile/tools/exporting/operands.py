@@ -13,8 +13,8 @@ It follows only the pointers of scalars. Whether a pointer is null, or arrays ov
 from __future__ import annotations
 
 import ast
+import builtins
 import ctypes
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,8 @@ import numpy as np
 from fusile.backends import strided
 from fusile.backends.cpu.launcher import Signature
 from fusile.backends.operands import Layout
-from fusile.dialects.sizes import Size, evaluate
+from fusile.dialects import reading
+from fusile.dialects.sizes import symbols_of
 from fusile.dialects.types import DType, Shape, TensorType
 from fusile.errors import make_error
 from fusile.frontend.program import Program
@@ -49,7 +50,7 @@ class Parameter:
     type: TensorType
     strides: Shape = ()
     """In elements."""
-    scalar_type: type | None = None
+    scalar_type: builtins.type | None = None
     """The class of Python's or NumPy's, if it is a scalar. Python's have the dtypes that NumPy gives them."""
     position: int | None = None
     """Among the arguments of `main`, if it is one as it stands."""
@@ -87,6 +88,8 @@ class _Translation:
         self._program, self._script, self._name = program, program._script, name
         with program._compiled.stages._reopened() as module:
             self._signature = Signature.of(module)
+            arguments = reading.functions(module)["main"].arguments
+            self._unused = {position for position, argument in enumerate(arguments) if not any(argument.uses)}
         self._code = Arithmetic()
         self._replay = Replay(program, self._code, self._read)
         self._positions = {expression: position for position, expression in enumerate(program._expressions)}
@@ -175,6 +178,8 @@ class _Translation:
             array = np.asarray(value, type_.dtype if path is None else None)
         if path is not None:
             array = self._fitted(array, position, path)
+        if position in self._unused and not self._program._aliases_inputs:
+            return "%scratch"  # Its panels are read in its place, and it would double the library.
         low, high = strided.extent(array)
         contents = bytes((ctypes.c_char * (high - low)).from_address(array.ctypes.data + low)) if high else b"\0"
         self._data[name := f"{self._name}.data.{position}"] = contents
@@ -187,23 +192,18 @@ class _Translation:
         if Layout.of(type_, strides, False, hints).fault(array):
             cause = f"`{path}` no longer has the dtype, shape and layout that this program was compiled for."
             raise make_error(cause, "compile the function again, and export the new program.", ValueError)
-        size: Size
-        for size in {*type_.shape, *strides}:
-            if not isinstance(size, int):
-                value, fixed = (
-                    self._replay.value_of(size_expression(size, self._program._variables)),
-                    evaluate(size, hints),
-                )
-                code.require(code.compare("eq", value, fixed), f"{size} must be {fixed}, as in `{path}`.", ValueError)
+        for symbol in sorted(symbols_of(*type_.shape, *strides)):
+            is_same = code.compare("eq", self._replay.values[self._program._variables[symbol]], hints[symbol])
+            code.require(is_same, f"The size {symbol} must be {hints[symbol]}, as it is in `{path}`.", ValueError)
         return array
 
     def _computed(self, value: Any, type_: TensorType) -> str:
         pointer = storage.offset(self._code, "%scratch", self._scratch_bytes)
-        for place, number in enumerate(_flattened(value)):
+        for place, number in enumerate(numbers := _flattened(value)):
             storage.store(
                 self._code, number, storage.offset(self._code, pointer, place * type_.dtype.itemsize), type_.dtype
             )
-        self._scratch_bytes += -(-math.prod(type_.shape) * type_.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        self._scratch_bytes += -(-len(numbers) * type_.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         return pointer
 
 

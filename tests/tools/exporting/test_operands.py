@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import itertools
 import math
+import re
 import struct
 
 import ml_dtypes
@@ -178,7 +179,7 @@ def test_what_is_captured_is_baked_as_it_is_at_export():
         translate(program, "gather")
 
 
-def test_the_weights_of_a_method_are_baked():
+def test_the_weights_of_a_method_are_baked_once(tmp_path):
     class Model:
         def __init__(self):
             self.w = np.frombuffer(np.arange(256 * 256, dtype="f").tobytes(), "f").reshape(256, 256)
@@ -188,7 +189,11 @@ def test_the_weights_of_a_method_are_baked():
             return x @ self.w
 
     x = np.ones((32, 256), "f")
-    assert_gathers_alike(Model().__call__.compile(x), (x,))
+    program = (model := Model()).__call__.compile(x)
+    assert len(program._expressions) == 3  # The third is the panels.
+    assert sum(map(len, translate(program, "gather").data.values())) < 1.5 * model.w.nbytes
+    program.export(tmp_path, name="product")
+    np.testing.assert_array_equal(fs.load_export(tmp_path)(x), program(x))
 
 
 def test_symbols_and_rolled_scalars_are_computed():
@@ -213,6 +218,9 @@ def test_symbols_and_rolled_scalars_are_computed():
         (lambda x, a: sum(x for _ in range(a)), 3, 3, 4, "a Python scalar is 3.* depends on `a`"),
         (lambda x, a: x * float(f"{a}"), 0.0, 0.0, -0.0, "a Python scalar is 0.0"),
         (lambda x, a: x + a, 3, -128, 128, "a Python integer fits int8"),
+        (lambda x, a: x * math.gamma(a), 3, 4, 0, "math domain error"),
+        (lambda x, a: x * math.lgamma(a), 3, 4, -2, "math domain error"),
+        (lambda x, a: x * math.pow(a, -1), 3, 4, 0, "math domain error"),
         (lambda x, a: x * math.sqrt(a), 3, 0, -1, "failed at .*test_operands.py:\\d+: math domain error"),
         (lambda x, a: sum(x for _ in range(a)), np.uint8(3), 3, 4, "a Python scalar is 3"),
     ],
@@ -221,9 +229,7 @@ def test_each_assumption_is_checked(function, example, fits, other, message):
     x = np.ones(3, np.int8)
     gather = Gatherer(fs.jit(function).compile(x, example))
     assert type(gather(x, fits)) is list
-    refusal = gather(x, other)
-    with pytest.raises(refusal.kind, match=message):
-        raise refusal.kind(refusal.message)
+    assert re.search(message, gather(x, other).message)
 
 
 @pytest.mark.parametrize("example", [3, 30])
