@@ -139,9 +139,7 @@ def _claim(
         return arrays[:count]
     are_apart = not find(arrays, count)
     return [
-        array
-        if _is_ours(array) and (are_apart or not find((array, *arrays[:n], *arrays[n + 1 :]), 1))
-        else spare(array)
+        array if is_ours(array) and (are_apart or not find((array, *arrays[:n], *arrays[n + 1 :]), 1)) else spare(array)
         for n, array in enumerate(arrays[:count])
     ]
 
@@ -149,7 +147,7 @@ def _claim(
 _claim_anywhere = functools.partial(_claim, kinds=_ANYWHERE, find=overlapping_pair_anywhere)
 
 
-def _is_ours(array: Any) -> bool:
+def is_ours(array: Any) -> bool:
     """Whether it can be written, and that changes no file."""
     base = array
     while type(base) is np.ndarray:

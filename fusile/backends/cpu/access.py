@@ -139,14 +139,19 @@ def _store(access: Access, at: Position, value: Val) -> None:
 
 
 def _store_lines(address: Val, value: Val) -> None:
-    """Whole lines go to memory without first being read from it. Any other store must go through the cache."""
+    """Whole lines go to memory without first being read from it. A misaligned store must go through the cache."""
     emit = address.emit
 
-    def bypass() -> None:
-        emit.create("llvm.store", [], [value, address], alignment=attr(f"{CACHE_LINE} : i64"), nontemporal=attr("unit"))
+    def bypass(alignment: int, otherwise: Callable[[], None]) -> None:
+        def store() -> None:
+            attributes = {"alignment": attr(f"{alignment} : i64"), "nontemporal": attr("unit")}
+            emit.create("llvm.store", [], [value, address], **attributes)
 
-    is_aligned = (emit.op("llvm.ptrtoint", INT64, 1, address) & (CACHE_LINE - 1)).eq(0)
-    emit.branch(is_aligned, bypass, lambda: emit.store(address, value))
+        is_aligned = (emit.op("llvm.ptrtoint", INT64, 1, address) & (alignment - 1)).eq(0)
+        emit.branch(is_aligned, store, otherwise)
+
+    # A caller's buffer from `malloc` starts inside a line. The processor joins the pieces of neighbouring stores.
+    bypass(CACHE_LINE, lambda: bypass(16, lambda: emit.store(address, value)))
 
 
 def _prefers_mask(at: Position, dtype: DType) -> bool:

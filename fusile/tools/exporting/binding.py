@@ -11,6 +11,7 @@ from fusile.backends.operands import PLAIN_ARRAYS
 from fusile.dialects import sizes
 from fusile.dialects.types import TensorType
 from fusile.errors import Error, make_error
+from fusile.frontend.donation import is_ours
 from fusile.frontend.recompiles import summary
 from fusile.tools.exporting import paths, structure
 from fusile.tools.exporting.interface import NUMBER_DTYPES, Parameter, Role
@@ -81,16 +82,9 @@ def as_buffer(value: Any, parameter: Parameter, known: dict[str, int]) -> np.nda
     is_read_only = isinstance(value, np.generic) or not value.flags.writeable
     if parameter.is_written and not parameter.is_donated and is_read_only:
         raise _unfit(f"`{path}`, which the function writes, is read-only", ValueError)
-    if parameter.is_written and parameter.is_donated and (is_read_only or not _owns_memory(value)):
+    if parameter.is_written and parameter.is_donated and (is_read_only or not is_ours(value)):
         return np.array(value, dtype, order="C")
     return np.asarray(value, dtype, order="C")
-
-
-def _owns_memory(array: Any) -> bool:
-    """A donated array that maps a file is not written."""
-    while type(array) is np.ndarray:
-        array = array.base
-    return array is None
 
 
 def _items(container: Any) -> dict[str, Any]:

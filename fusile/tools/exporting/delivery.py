@@ -190,7 +190,7 @@ class Delivery:
                 self.homes[Memory(False, number)] = self._temporary(type_)
         copies = [copy for number, source in self._finals.items() if (copy := self._copy(number, source))]
         overwritten = {copy.target for copy in copies if copy.target in self._own}
-        last = []
+        last: list[Copy] = []
         for copy in copies:
             if copy.target in overwritten and copy.source in overwritten:  # Its source may go first, as in a swap.
                 saved = self._temporary(copy.type)

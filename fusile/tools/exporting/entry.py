@@ -96,7 +96,7 @@ class Entry:
 
     def _check_buffers(self, f: Function, given: ir.Value, sizes: CheckedSizes, positions: list[int]) -> ir.Value:
         """Refuse one that is too large or null. It gives their table, as `support.ll` describes it."""
-        rows = []
+        rows: list[ir.Value] = []
         for position in positions:
             parameter, name = self._parameters[position], self.module.text(self._names[position])
             count = _bounded(f, sizes, bytes_of(parameter.type))
@@ -217,6 +217,12 @@ class Entry:
         f.ret(INT(0))
         f = self._public(self._symbols.failure, INT, [])
         f.ret(f.run("export.failure_number", INT))
+        f = self._public(self._symbols.acquire, POINTER, [WORD])
+        f.run("fusile_start", WORD)
+        f.ret(f.run("fusile_acquire", POINTER, *f.arguments))
+        f = self._public(self._symbols.release, VOID, [POINTER])
+        f.run("fusile_release", VOID, *f.arguments)
+        f.ret_void()
 
 
 def _bounded(f: Function, sizes: CheckedSizes, count: Size) -> ir.Value:

@@ -87,6 +87,7 @@ class Symbols:
     def __init__(self, name: str) -> None:
         self.call, self.packed, self.message = name, f"{name}_packed", f"{name}_message"
         self.sizes, self.failure = f"{name}.sizes", f"{name}.failure"
+        self.acquire, self.release = f"{name}.acquire", f"{name}.release"
 
     def count(self, output: str) -> str:
         return f"{self.call}_{output}_count"

@@ -5,10 +5,12 @@ from __future__ import annotations
 import builtins
 import contextlib
 import ctypes
+import math
 import os
 import platform
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,15 @@ import numpy as np
 from fusile.backends.cpu import llvm
 from fusile.backends.operands import out_of_memory
 from fusile.dialects import sizes
+from fusile.dialects.types import MOST_BYTES
 from fusile.errors import Error, Place, make_error
 from fusile.frontend.inputs import overlapping_pair
 from fusile.frontend.trace import active
 from fusile.tools.exporting import manifest, structure
 from fusile.tools.exporting.binding import Binder, as_buffer
 from fusile.tools.exporting.interface import Role, Symbols
+
+_POOLED_BYTES = 1 << 15
 
 _loaded: dict[str, Callable[[str], int]] = {}
 """By its digest, the symbols of each file of code. It stays loaded, as its threads may be at work."""
@@ -39,6 +44,12 @@ def load_export(folder: str | os.PathLike[str]) -> Exported:
         cause = f"{folder} was exported for {function['machine']}, and this machine is {platform.machine()}."
         raise make_error(cause, "export it for this machine.")
     return Exported(function, _load(function["name"], files))
+
+
+class _Block:
+    """The owner of an array's memory."""
+
+    __array_interface__: dict[str, Any]
 
 
 class Exported:
@@ -57,6 +68,8 @@ class Exported:
         self._find_symbols = ctypes.CFUNCTYPE(status, pointer, pointer)(address(names.sizes))
         self._message = ctypes.CFUNCTYPE(ctypes.c_char_p, status)(address(names.message))
         self._failure = ctypes.CFUNCTYPE(status)(address(names.failure))
+        self._acquire = ctypes.CFUNCTYPE(pointer, ctypes.c_int64)(address(names.acquire))
+        self._release = ctypes.CFUNCTYPE(None, pointer)(address(names.release))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active():
@@ -73,10 +86,7 @@ class Exported:
             self._check(self._find_symbols(table, symbols := (ctypes.c_int64 * len(self._symbols))()))
             known = dict(zip(self._symbols, symbols))
         for shape, dtype in self._outputs:
-            try:
-                buffers.append(np.empty([sizes.evaluate(size, known) for size in shape], dtype))
-            except (MemoryError, ValueError):
-                raise out_of_memory() from None
+            buffers.append(self._new_array([sizes.evaluate(size, known) for size in shape], dtype))
             table[len(buffers) - 1] = buffers[-1].ctypes.data
         self._check(self._call(table))
         for number, parameter in enumerate(self._inputs):
@@ -87,6 +97,18 @@ class Exported:
 
     def __repr__(self) -> str:
         return f"<exported {self.__name__}({', '.join(f'{p.path}: {p.type}' for p in self._inputs)})>"
+
+    def _new_array(self, shape: list[int], dtype: np.dtype) -> np.ndarray:
+        """A large one comes from the export's pool, as the JIT's would, since fresh pages cost a fault each."""
+        count = math.prod(shape) * dtype.itemsize
+        if count < _POOLED_BYTES:
+            return np.empty(shape, dtype)
+        if count > MOST_BYTES or not (start := self._acquire(count)):
+            raise out_of_memory()
+        block = _Block()
+        weakref.finalize(block, self._release, start).atexit = False
+        block.__array_interface__ = {"version": 3, "data": (start, False), "shape": (count,), "typestr": "|u1"}
+        return np.asarray(block).view(dtype).reshape(shape)
 
     def _spare_shared(self, buffers: list[np.ndarray]) -> None:
         """As under the JIT, a donated array that shares memory with another is copied, and not refused."""
@@ -129,7 +151,6 @@ def _linked(name: str, files: Mapping[str, bytes], key: str) -> Callable[[str], 
         except OSError as error:  # The folder for temporary files may forbid code.
             cause = str(error)
     if (code := files.get(manifest.object_file(name))) is not None:
-        names = Symbols(name)
         with contextlib.suppress(RuntimeError):
-            return llvm.Library(code, [names.packed, names.sizes, names.message, names.failure]).__getitem__
+            return llvm.Library(code, vars(Symbols(name)).values()).__getitem__
     raise make_error(f"The export {name} cannot be loaded: {cause}.", "export it again on this machine.")

@@ -63,7 +63,7 @@ def varied(tmp_path_factory):
     return folder, *round_trip(folder, every_result, fs.Spec(("B", 6), "float32"), Box(np.ones(3)), 1, 0.5)
 
 
-@pytest.mark.parametrize(("rows", "k"), [(5, 1), (5, 9), (2, 0), (300, 7)])
+@pytest.mark.parametrize(("rows", "k"), [(5, 1), (5, 9), (2, 0), (3000, 7)])
 def test_every_kind_of_result(varied, rows, k):
     _, program, loaded = varied
     args = np.resize(X, (rows, 6)), Box(np.arange(3.0)), k, 0.25
@@ -75,6 +75,18 @@ def test_a_size_that_comes_from_a_scalar_can_be_asked_for(varied):
     count = ctypes.CDLL(varied[0] / "libevery_result.so").every_result_result_views_3_count
     count.restype, count.argtypes = ctypes.c_int64, [ctypes.c_int64, ctypes.c_double, ctypes.c_int64]
     assert [count(k, 0.5, 5) for k in (1, 9, -1)] == [24, 0, -1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offset", [0, 4, 16, 48])
+def test_a_large_output_may_start_anywhere_in_a_line(tmp_path, offset):
+    x = np.resize(X, (4096, 4096))
+    fs.jit(lambda x: x * 2).compile(x).export(tmp_path, name="double_it")
+    memory = np.zeros(x.nbytes + 128, np.uint8)
+    start = -memory.ctypes.data % 64 + offset
+    result = memory[start : start + x.nbytes].view(np.float32)
+    assert ctypes.CDLL(tmp_path / "libdouble_it.so").double_it(x.ctypes, result.ctypes) == 0
+    assert np.array_equal(result, x.ravel() * 2) and not memory[:start].any() and not memory[start + x.nbytes :].any()
 
 
 def test_arguments_may_have_any_layout_and_be_named(varied):
