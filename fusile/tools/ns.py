@@ -61,7 +61,10 @@ def run(options: argparse.Namespace) -> int:
     if options.check or not compiles:
         print("Shape checking passed.")
     if compiles:
-        program = _compile(Entries(definition, options.fp16), options)
+        try:
+            program = _compile(Entries(definition, options.fp16), options)
+        except MemoryError:
+            raise Error(f"the weights of {definition.network.name} do not fit in memory") from None
         print(f"Fusion: {sum(len(kernel.ops) > 1 for kernel in program.kernels)} groups fused", file=sys.stderr)
     return 0
 
@@ -96,11 +99,11 @@ def _looks_like_file(value: str) -> bool:
 
 def _compile(entries: Entries, options: argparse.Namespace) -> Program:
     """Make all that was asked for, and give the program of `forward` or of the training step."""
+    from fusile.tools import ns_runtime
+
     name, folder = "train_step" if options.train else "infer", Path(options.output or "out").expanduser()
     specs = entries.specs(name)
     if options.runtime:
-        from fusile.tools import ns_runtime
-
         program = ns_runtime.write(entries, folder, cpu=options.cpu)[name]
         print(f"Wrote {folder / 'libmodel.so'} and {folder / 'ns_runtime.h'}.", file=sys.stderr)
     else:

@@ -90,6 +90,6 @@ def test_mistakes_are_told(ns, words, message):
 def test_a_bundle_checks_itself(ns, words):
     pytest.importorskip("triton")
     status, _, err = ns(f"{words} -o bundle")
-    assert status == 0 and "groups fused" in err
+    assert status == 0 and "groups fused" in err, err
     outcome = subprocess.run([sys.executable, "bundle/run.py", "--interpret"], capture_output=True, text=True)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr

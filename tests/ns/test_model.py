@@ -219,6 +219,8 @@ def test_calls_that_do_not_fit(load):
         (lambda: model(x[:1]), r"`x` is a Tensor\[2, 6\], but .* \(1, 6\)"),
         (lambda: model(x, x), "was given 2 arguments"),
         (lambda: model.loss(x), "no `train` method"),
+        (lambda: load(SMALL).loss(IDS, GOLD[:1]), r"their labels \(1, 5\)"),
+        (lambda: model.optimizer(0.1).init({}), "was given a dict"),
         (lambda: model.kill(0), "no MoE layer"),
         (lambda: load(SMALL + TAGGER), "name one of Small, Tagger"),
         (lambda: load(SMALL, network="Big"), "no network 'Big'"),
@@ -258,11 +260,16 @@ def test_a_step_in_place_is_the_modules_or_changes_nothing(load, text, fp16):
     assert all(map(np.array_equal, [*weights, *slots], [*model.weights.values(), *fs.tree.leaves(state)]))
 
 
-def test_half_precision_keeps_ids_and_master_weights_and_trains(load):
+def test_half_precision_keeps_ids_exact(load):
     model, ids = load(SMALL, fp16=True), IDS + 2989
     exact = load(SMALL)(ids)
     close(model(ids), exact, 5e-3)
     assert model(ids).dtype == np.float32 and not np.array_equal(model(ids), exact)
+
+
+@pytest.mark.slow
+def test_half_precision_skips_an_overflow_and_trains_master_weights(load):
+    model, ids = load(SMALL, fp16=True), IDS
     state = {**model.initial_state(), "loss_scale": nn.LossScale(2.0**24)}
     same, state, _ = model.train_step(state, ids, GOLD, lr=0.05)
     assert np.array_equal(same.flat_weights(), model.flat_weights()) and state["loss_scale"].value == 2**23
@@ -271,6 +278,7 @@ def test_half_precision_keeps_ids_and_master_weights_and_trains(load):
     assert model.loss(ids, GOLD) < 0.1 and model.weights["tag_w"].dtype == np.float32
 
 
+@pytest.mark.slow
 def test_it_is_a_module_like_any_other(load, tmp_path):
     model = nn.freeze(load(SMALL), "tag_w")
     options = {"loss": nn.cross_entropy, "optimizer": model.optimizer(0.1), "progress": False}

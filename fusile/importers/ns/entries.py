@@ -25,18 +25,27 @@ class Entries:
 
     `weights` has a float32 array for each of `network.weights`, and `alive` a bool for each expert, or is None with no
     MoE layer. `state` is the optimizer's arrays, which mean nothing to the caller: `reset` gives them their first
-    values. The attributes of those names are their `Spec`s, and `specs(name)` has all arguments of a method.
+    values. The properties of those names are their `Spec`s, and `specs(name)` has all arguments of a method.
     """
 
     def __init__(self, definition: Definition, fp16: bool = False) -> None:
         self.definition, self.network, self.fp16 = definition, definition.network, fp16
-        self.weights = [fs.Spec(shape, "float32") for shape in self.network.weights.values()]
         mixture = definition.mixture
         self.capacity, self.initial_experts = (mixture.num_experts, mixture.initial_experts) if mixture else (0, 0)
-        self.alive = fs.Spec(self.capacity, "bool") if mixture else None
+
+    @property
+    def weights(self) -> list[fs.Spec]:
+        return [fs.Spec(shape, "float32") for shape in self.network.weights.values()]
+
+    @property
+    def alive(self) -> fs.Spec | None:
+        return fs.Spec(self.capacity, "bool") if self.capacity else None
+
+    @property
+    def state(self) -> list[fs.Spec]:
         blanks = [np.broadcast_to(np.float32(0), shape) for shape in self.network.weights.values()]
-        state = self._model(blanks, np.zeros(self.capacity, bool) if mixture else None).initial_state()
-        self.state = [fs.Spec(array.shape, array.dtype) for array in fs.tree.leaves(state)]
+        state = self._model(blanks, np.zeros(self.capacity, bool) if self.capacity else None).initial_state()
+        return [fs.Spec(array.shape, array.dtype) for array in fs.tree.leaves(state)]
 
     def inputs(self, method: str) -> list[fs.Spec]:
         """The float32 parameters of "forward" or "train". Further `Dynamic` sizes of one input are size2, size3..."""
@@ -56,8 +65,6 @@ class Entries:
                 return *model, *self.inputs("train")
             case "train_step":
                 return *model, self.state, fs.Spec((), "float32"), *self.inputs("train")
-            case "reset":
-                return *model, self.state
         return *model, *[integer] * {"birth": 2, "merge": 2, "kill": 1}[name]
 
     def infer(self, weights: Arrays, alive: Array, *inputs: Array) -> Array:

@@ -89,6 +89,8 @@ class Pass:
         return x if name == "identity" else getattr(nn, name)(x, *settings)
 
     def cross_entropy(self, logits: Array, one_hot: Array) -> Array:
+        if logits.shape != one_hot.shape:
+            raise bad_value(f"The logits have the shape {logits.shape}, but their labels {one_hot.shape}.")
         return nn.cross_entropy(logits.astype(self._wide, copy=False), one_hot)
 
     def transpose(self, x: Array) -> Array:

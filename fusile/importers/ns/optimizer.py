@@ -8,6 +8,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import nn, optim
+from fusile.nn.errors import bad_type
 from fusile.nn.module import Array
 from fusile.optim import settings
 from fusile.optim.base import State, gradients_for, require_state
@@ -72,6 +73,9 @@ class Optimizer(settings.Settings):
 
 def _split(model: Model) -> tuple[_Named, _Named]:
     """The matrices that train, and the stacks that have one for each expert."""
+    if not hasattr(model, "_expert_names"):
+        cause = f"This optimizer updates a NeuralScript network, but was given a {type(model).__name__}."
+        raise bad_type(cause, "pass what fs.ns.load gives, or use fs.optim.Muon.")
     trained = nn.parameters(model)
     stacks = {name: trained[name] for name in model._expert_names()[1:] if name in trained}
     return {name: p for name, p in trained.items() if name not in stacks}, stacks
