@@ -139,14 +139,9 @@ class Job:
         module.verify()
 
     def run(self) -> bytes:
-        """An object file. Only LLVM's assembler lets us choose an encoding, so one kernel in 300 goes through it."""
-        code, (_, target, level) = self.emit(), self._source
-        if not (_SHORT_MOVQ.search(code) and target.triple.startswith("x86_64") and assembles_x86()):
-            return code
-        text = Job(*self._source).emit(as_text=True).decode()
-        text = re.sub(r"\tvmovq\t(?=%xmm([89]|1[0-5]), %xmm[0-7]\b)", r"\t{vex3} vmovq\t", text)
-        escaped = text.replace("\\", "\\5C").replace('"', "\\22")
-        return Job(f'module asm "{escaped}"', target, level).emit()
+        """An object file."""
+        code = self.emit()
+        return _for_valgrind(code, *self._source) if _SHORT_MOVQ.search(code) else code
 
     def emit(self, as_text: bool = False) -> bytes:
         error = ctypes.c_char_p()
@@ -168,6 +163,19 @@ class Job:
         self._close()
         _idle_machines[self._kind].append(self._machine)
         return code
+
+
+def _for_valgrind(code: bytes, llvm_ir: str, target: CpuTarget, level: int) -> bytes:
+    """The same code with no `_SHORT_MOVQ`. Only LLVM's assembler lets us choose an encoding.
+
+    One kernel in 300 needs it. valgrind runs no AVX-512 at all, and the bytes that were found may be data.
+    """
+    if not (target.triple.startswith("x86_64") and target.vector_bytes <= 32 and assembles_x86()):
+        return code
+    text = Job(llvm_ir, target, level).emit(as_text=True).decode()
+    text, count = re.subn(r"\tvmovq\t(?=%xmm([89]|1[0-5]), %xmm[0-7]\b)", r"\t{vex3} vmovq\t", text)
+    escaped = text.replace("\\", "\\5C").replace('"', "\\22")
+    return Job(f'module asm "{escaped}"', target, level).emit() if count else code
 
 
 class Library:
