@@ -57,6 +57,7 @@ def test_mlir_stands_before_or_after_the_file(ns, tmp_path):
     assert (tmp_path / "other.mlir").read_text().strip() == fused.strip()
 
 
+@pytest.mark.slow
 def test_mlir_follows_the_stage_the_target_and_the_precision(ns):
     assert "f16" in ns("other.ns --mlir traced --fp16")[1] and "f16" not in ns("other.ns --mlir traced")[1]
     assert "fmla" in ns("other.ns --mlir asm --cpu neon")[1]

@@ -78,7 +78,7 @@ class Model(nn.Module):
         shapes = tuple(type_.shape for type_ in self._definition.parameters("train").values())
         return _compiled_step(shapes)(self, state, np.asarray(lr, np.float32), *self._conformed("train", inputs))
 
-    def _step(self, state: State, lr: Array, *inputs: Array) -> tuple[Self, State, Array]:
+    def _step(self, state: State, lr: Array, *inputs: Array) -> tuple[Model, State, Array]:
         optimizer, moments, scale = Optimizer(lr), state["optimizer"], state["loss_scale"]
         key = fs.random.fold_in(state["key"], moments["step"])
 
