@@ -123,3 +123,16 @@ def test_it_trains_grows_and_is_saved(tmp_path):
     model = model.kill(2)
     assert nn.mse(model(x), y) < 0.15
     close(fs.vmap(model)(x.reshape(4, 64, 6)).reshape(x.shape), model(x), scale=10)
+
+
+def test_a_model_that_holds_it_is_differentiated_whole():
+    model, x = nn.Sequential(layer_of(), np.tanh), normal(7, 6)
+    whole = fs.grad(lambda model: model(x).sum())(model)
+    by_path = fs.grad(lambda parameters: nn.replace(model, parameters)(x).sum())(nn.parameters(model))
+    assert same(nn.parameters(whole), by_path)
+    assert whole[0].alive.tolist() == [False] * 5
+    with pytest.raises(fs.Error, match=r"`pair\[1\]` is int64"):
+        fs.grad(lambda pair: pair[0](x).sum())((model, np.arange(2)))
+    for jacobian in fs.jacfwd, fs.jacrev:
+        with pytest.raises(fs.Error, match=r"alive` is bool"):
+            jacobian(lambda model: model.gate.sum())(model[0])

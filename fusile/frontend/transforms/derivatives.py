@@ -14,6 +14,7 @@ from fusile.frontend import containers
 from fusile.frontend.arrays import Tracer, values
 from fusile.frontend.trace import active, current, fail
 from fusile.frontend.transforms.differentiated import (
+    AS_FLOATS,
     Differentiated,
     dense,
     fitted,
@@ -166,6 +167,7 @@ def _call(function: _Function, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 def _jacfwd(traced: Differentiated, options: _Options) -> Any:
     require_floats(options.name, traced.result, _AS_AUX)
     for part in traced.inputs:
+        require_floats(options.name, part, AS_FLOATS)
         require_real(options.name, part, "pass its real and imaginary parts as two arguments, or use fs.jvp.")
     b, types, primals = current().builder, traced.result.types, traced.primals
 
@@ -181,6 +183,8 @@ def _jacfwd(traced: Differentiated, options: _Options) -> Any:
 def _jacrev(traced: Differentiated, options: _Options) -> Any:
     require_floats(options.name, traced.result, _AS_AUX)
     require_real(options.name, traced.result, "return its real and imaginary parts as two results, or use fs.vjp.")
+    for part in traced.inputs:
+        require_floats(options.name, part, AS_FLOATS)
     b, types, primals = current().builder, traced.result.types, traced.primals
     results, pullback = reverse(b, traced.body, primals, [True] * len(primals))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from mlir import ir
@@ -14,6 +14,8 @@ from fusile.frontend.arrays.convert import weak_type
 from fusile.frontend.signature import Signature
 from fusile.frontend.trace import fail
 from fusile.frontend.transforms.bodies import Split, invoke, shielded, split, trace_body
+
+AS_FLOATS = "pass floats, as 2.0 for 2; or leave it out of what is differentiated, by argnums or a closure."
 
 
 class Differentiated:
@@ -37,9 +39,9 @@ class Differentiated:
         signature = Signature(function, static=(), dynamic=None, donate=())
         self.inputs = [split(args[n], signature.name_at(n)) for n in positions]
         self.primals = [value for part in self.inputs for value in part.values]
-        for part in self.inputs:
-            fix = "pass floats, as 2.0 for 2; or leave it out of what is differentiated, by argnums or a closure."
-            require_floats(name, part, fix)
+        for n, part in zip(positions, self.inputs):
+            if not all(is_inexact(type_.dtype) for type_ in part.types):
+                require_floats(name, part, AS_FLOATS, but=set(_buffers(args[n], part.name)))
         if not self.primals:
             for n, part in zip(positions, self.inputs):
                 _refuse_constants(name, args[n], part.name)
@@ -76,6 +78,21 @@ def _refuse_constants(name: str, argument: Any, path: str) -> None:
         raise fail(cause, "make it an np.float64, or hold it in a dict or a named tuple.", TypeError)
 
 
+def _buffers(tree: Any, path: str) -> Iterator[str]:
+    """The paths of the leaves that a layer lists in its `buffers`. They never train, so they need not be floats."""
+
+    def listed(node: Any) -> Sequence[str]:
+        names = getattr(type(node), "buffers", ())
+        return names if isinstance(names, tuple | list) else ()
+
+    own = {f".{name}" for name in listed(tree)}
+    for keys, item in pytrees.flatten(tree, lambda node: node is not tree and bool(listed(node)))[0]:
+        if listed(item):
+            yield from _buffers(item, pytrees.spell(path, keys))
+        elif keys and str(keys[0]) in own:
+            yield pytrees.spell(path, keys)
+
+
 def rebuilt(like: Split, derivatives: Sequence[ir.Value | None]) -> Any:
     return like.rebuild([dense(*pair) for pair in zip(derivatives, like.types)])
 
@@ -84,9 +101,9 @@ def dense(derivative: ir.Value | None, like: TensorType) -> ir.Value:
     return values.constant(0, like.dtype, like.shape) if derivative is None else derivative
 
 
-def require_floats(name: str, tree: Split, fix: str) -> None:
+def require_floats(name: str, tree: Split, fix: str, but: Collection[str] = ()) -> None:
     for path, type_ in zip(tree.paths, tree.types):
-        if not is_inexact(type_.dtype):
+        if not is_inexact(type_.dtype) and path not in but:
             raise fail(f"`{path}` is {type_}, but {name} differentiates only floats.", fix, TypeError)
 
 
