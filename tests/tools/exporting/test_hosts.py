@@ -56,7 +56,8 @@ def test_each_status_and_its_message(statuses):
         "1 `parameters` is null.",
         "2 The size B is -1, which is negative.",
         "2 The sizes are so large that an array's bytes overflow.",
-        f"3 This program was compiled on an assumption that does not hold here: a condition is True at {where}.",
+        f"3 This program was compiled on an assumption that does not hold here: a condition is True at {where}. "
+        "It depends on `new`.",
         f"3 Arithmetic on Python scalars failed at {where}: division by zero.",
         f"4 test_hosts.py:{line}: index 3 is out of bounds for axis 0 with size N",
         "5 There is not enough memory for this function's results and intermediate arrays.",
