@@ -69,7 +69,10 @@ def _gamma(code: Arithmetic, x: Any, is_log: bool = False) -> Any:
 
 
 def _hypot(code: Arithmetic, *sides: Any) -> Any:
-    return functools.reduce(functools.partial(code.call, float, "hypot"), map(code.real, sides), 0.0)
+    length: Any = 0.0
+    for side in sides:
+        length = code.call(float, "hypot", length, code.real(side))
+    return length
 
 
 def _ldexp(code: Arithmetic, x: Any, power: Any) -> Any:
