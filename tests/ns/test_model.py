@@ -214,7 +214,7 @@ def test_only_float64_changes_the_arithmetic(load, declared, computed):
 
 
 def test_calls_that_do_not_fit(load):
-    model, x = load(network("x", input="2, 6")), np.ones((2, 6))
+    model, x = load(network("reshape(x, 2, 6)", input="2, 6")), np.ones((2, 6))
     for call, message in [
         (lambda: model(x[:1]), r"`x` is a Tensor\[2, 6\], but .* \(1, 6\)"),
         (lambda: model(x, x), "was given 2 arguments"),

@@ -10,7 +10,7 @@ from fusile.importers.ns.bodies import Body, Context
 from fusile.importers.ns.constants import Constants, Type
 from fusile.importers.ns.faults import Faults, InvalidSource
 from fusile.importers.ns.layer_kinds import define_layers
-from fusile.importers.ns.sizes import Sizes, fresh
+from fusile.importers.ns.sizes import Dynamic, Shape, Sizes, fresh
 from fusile.importers.ns.syntax import Position
 
 Named = TypeVar("Named", syntax.Network, syntax.Port, syntax.Method, syntax.Parameter)
@@ -35,6 +35,13 @@ def _by_name(nodes: Iterable[Named], kind: str, faults: Faults) -> dict[str, Nam
         if first.setdefault(node.name, node) is not node:
             faults.add(node.at, f"Duplicate {kind} '{node.name}', first defined at {first[node.name].at}")
     return first
+
+
+def _batch_of(input: Shape, declared: Shape) -> Shape:
+    """What `train` must take: the input's rows, though not as many of them. The input may be one row's features."""
+    if len(input) == 1 and len(declared) == 2 and isinstance(input[0], int):
+        return Dynamic(), *input
+    return (Dynamic(), *input[1:]) if len(input) > 1 and isinstance(input[0], int) else input
 
 
 class _Network:
@@ -76,7 +83,8 @@ class _Network:
                 expected = type
                 type = self.constants.type(node.annotation, self.sizes, expected.dtype if expected else "float32")
                 if position == 0 and type and expected:
-                    shape = self.sizes.unify_shapes(type.shape, expected.shape, node.at, "the input")
+                    wanted = _batch_of(expected.shape, type.shape) if method.name == "train" else expected.shape
+                    shape = self.sizes.unify_shapes(type.shape, wanted, node.at, "the input")
                     type = type if shape is None else Type(shape, type.dtype)
             elif defines_input:
                 self.faults.add(node.at, f"The type of '{node.name}' is missing: declare the network's input")

@@ -9,7 +9,7 @@ import ast
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fusile.importers.ns import checked
+from fusile.importers.ns import batches, checked
 from fusile.importers.ns.checked import Method, Network, Step
 from fusile.importers.ns.operations import Pass
 from fusile.importers.ns.syntax import Position
@@ -24,7 +24,9 @@ class Definition:
 
     def __init__(self, network: Network, file: str) -> None:
         self.network, self.file = network, file
-        self.methods = {"forward": network.forward} | ({"train": network.train} if network.train else {})
+        methods = {"forward": network.forward, "train": network.train}
+        self.methods = {name: batches.with_any_rows(network, method) for name, method in methods.items() if method}
+        self.takes_one_row = batches.takes_one_row(network)
         self.mixture = next((layer for layer in network.layers.values() if isinstance(layer, checked.MoE)), None)
         self._functions: dict[str, Callable[..., Array]] = {}
         for name, method in self.methods.items():

@@ -52,7 +52,8 @@ class Entries:
         specs = []
         for type_ in self.definition.parameters(method).values():
             symbols = itertools.chain([ROWS], (f"size{number}" for number in itertools.count(2)))
-            specs.append(fs.Spec([next(symbols) if size is None else size for size in type_.shape], "float32"))
+            shape = (None, *type_.shape) if method == "forward" and self.definition.takes_one_row else type_.shape
+            specs.append(fs.Spec([next(symbols) if size is None else size for size in shape], "float32"))
         return specs
 
     def specs(self, name: str) -> tuple[Any, ...]:
@@ -87,7 +88,11 @@ class Entries:
         _store(state, fs.tree.leaves(self._model(weights, alive).initial_state()))
 
     def birth(self, weights: Arrays, alive: Array, n: Array, seed: Array) -> Array:
-        """Like `merge` and `kill`, it gives the live count, and changes nothing if its arguments are invalid."""
+        """Like `merge` and `kill`, it gives the live count, and changes nothing if its arguments are invalid.
+
+        It wakes as many as there is room for, so a host that grows a model until it is full comes to an end.
+        """
+        n = np.minimum(n, (~alive).sum())
         return _settled(weights, alive, self._model(weights, alive).birth(n, fs.random.key(seed), strict=False))
 
     def merge(self, weights: Arrays, alive: Array, a: Array, b: Array) -> Array:

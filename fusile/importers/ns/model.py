@@ -49,6 +49,9 @@ class Model(nn.Module):
 
     def __call__(self, *inputs: Any, key: Array | None = None) -> Array:
         """The result of `forward`. With a `key` it is a training pass, in which dropout is on."""
+        if self._definition.takes_one_row and len(inputs) == 1 and (rows := as_array("x", inputs[0])).ndim == 2:
+            keys = () if key is None else (fs.random.split(key, rows.shape[0]),)
+            return fs.vmap(lambda row, own=None: self._run("forward", (row,), own))(rows, *keys)
         return self._run("forward", inputs, key)
 
     def loss(self, *inputs: Any, key: Array | None = None) -> Array:

@@ -82,7 +82,7 @@ int ns_load_checkpoint(ns_model *model, const char *path);
 /* 0 if the network has no MoE layer. */
 size_t ns_expert_count(const ns_model *model);
 
-/* Wakes `n` dead slots, each as a copy of a random live expert with noise of up to 0.01 either way. */
+/* Wakes `n` dead slots, or all if they are fewer, each as a copy of a random live expert with noise of up to 0.01. */
 size_t ns_expert_birth(ns_model *model, int n);
 
 /* Averages the live expert `b` into another, `a`, and `b` dies. */

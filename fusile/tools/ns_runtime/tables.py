@@ -19,7 +19,7 @@ _MESSAGES = {
     "bad_rate": "lr must be finite and at least 0.",
     "no_train": "The network has no `train` method.",
     "no_experts": "The network has no MoE layer.",
-    "bad_experts": "No expert changed. A birth needs enough dead slots, and a merge or a kill two live experts.",
+    "bad_experts": "No expert changed. A birth needs a dead slot, and a merge or a kill two live experts.",
     "cannot_read": "The checkpoint cannot be read.",
     "cannot_write": "The checkpoint cannot be written.",
     "not_a_file": "The path names something other than a plain file.",

@@ -130,12 +130,13 @@ static void bad_experts(ns_model *model) {
     for (size_t i = 0; i < sizeof slots / sizeof *slots; i++) {
         CHECK(ns_expert_kill(model, slots[i]) == 2);
         CHECK(ns_expert_merge(model, 0, slots[i]) == 2 && ns_expert_merge(model, slots[i], 0) == 2);
-        CHECK(slots[i] == 2 || ns_expert_birth(model, slots[i]) == 2);
+        CHECK(slots[i] > 0 || ns_expert_birth(model, slots[i]) == 2);
     }
     CHECK(ns_expert_birth(model, 0) == 2 && ns_expert_merge(model, 1, 1) == 2 && strstr(ns_last_error(), "No expert"));
     ns_model *other = trained();
     CHECK(ns_expert_kill(other, 0) == 1 && ns_expert_kill(other, 1) == 1);
     CHECK(ns_expert_birth(other, 3) == CAPACITY && ns_expert_birth(other, 1) == CAPACITY);
+    CHECK(ns_expert_kill(other, 2) == CAPACITY - 1 && ns_expert_birth(other, INT_MAX) == CAPACITY);
     ns_free(other);
 }
 

@@ -118,7 +118,9 @@ def test_a_network_with_no_train_and_no_experts(tmp_path):
         (("Dynamic, 2", "2, Dynamic"), "transpose(x)", {6: 6}),
         (("Dynamic, 2", "Dynamic, Dynamic"), "x @ transpose(x)", {6: 9, 2**40: 0}),
         (("Dynamic, 2", "2, 2"), "slice(x, 0, 1, 3)", {6: 4, 8: 4, 4: 0}),
-        (("3, 2", "3, 2"), "x + x", {6: 6, 2: 0, 12: 0}),
+        (("3, 2", "3, 2"), "x + x", {6: 6, 2: 2, 12: 12, 3: 0}),
+        (("3, 2", "2, 3"), "reshape(x, 2, 3)", {6: 6, 2: 0, 12: 0}),
+        (("2", "4"), "concat(x, softmax(x), 0)", {2: 4, 6: 12, 3: 0}),
     ],
 )
 def test_outputs_of_other_shapes_with_no_weights(tmp_path, shapes, result, counts):
