@@ -5,6 +5,7 @@ A call that finds its program runs none of this.
 
 from __future__ import annotations
 
+import ast
 import dis
 import enum
 import os
@@ -27,6 +28,8 @@ from fusile.frontend.spec import Spec
 _VARIABLE = re.compile(r"\bv\d+\b")
 _SYMBOL = re.compile(r"`[^`]*`| at .*|\bn\d+\b")
 """A made-up symbol, unless it is in one of the user's names or in a path."""
+_CONSTANT = re.compile(r"\bc\d+\b")
+_LONGEST_FORMULA = 200
 _FEW_ITEMS = 16
 _MOST_RECORDS = 32
 
@@ -77,6 +80,19 @@ class Reads:
     def assumption(self, miss: Miss, symbols: dict[str, str]) -> str:
         """What a guard checks, with the user's names in the place of the sizes that we named."""
         return _SYMBOL.sub(lambda found: self._in_users_terms(found[0], symbols), miss.assumption)
+
+    def formula(self, condition: str, named: dict[str, str]) -> str | None:
+        """A condition in the user's names, if it is short and plain. `named` has the sizes' names by variable."""
+        names = {variable: read.path for variable, read in self._reads.items()} | named
+        definitions = self._script.definitions()
+        while inner := next((name for name in _VARIABLE.findall(condition) if name not in names), None):
+            if inner not in definitions or len(condition) > _LONGEST_FORMULA:
+                return None
+            condition = f"({definitions[inner]})".join(re.split(rf"\b{inner}\b", condition))
+        if _CONSTANT.search(condition):
+            return None
+        tidy = re.sub(r"\+ -(1 \* )?(?=\w)", "- ", ast.unparse(ast.parse(condition)))
+        return _VARIABLE.sub(lambda found: names[found[0]], tidy)
 
     def _roots(self, expression: str) -> Iterator[str]:
         definitions, pending, seen = self._script.definitions(), _VARIABLE.findall(expression)[::-1], set()

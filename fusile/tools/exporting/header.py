@@ -12,6 +12,7 @@ from fusile.tools.exporting.interface import MEANINGS, Parameter, Role, Status, 
 from fusile.tools.exporting.names import parameter_names
 
 _WIDTH = 100
+_MOST_CONDITIONS = 20
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}
 
 _HEADER = """\
@@ -63,10 +64,12 @@ def header(
     summary: str,
     instruction_set: str,
     origins: Mapping[str, list[str]],
+    conditions: list[str],
 ) -> str:
     """`function` is the name in Python, and `summary` the start of its docstring.
 
     `origins` has, for each size that the user did not name, the paths of the scalars that it is computed from.
+    `conditions` are what the trace assumed of the sizes and scalars.
     """
     symbols, names = Symbols(name), parameter_names(parameters)
     declared = [_declaration(*pair) for pair in zip(parameters, names)]
@@ -78,7 +81,14 @@ def header(
     legend = [
         f"The size {symbol} comes from {', '.join(paths)}." for symbol, paths in origins.items() if symbol in used
     ]
-    prose = _wrapped(summary), _table(parameters, names), legend, _wrapped(_BUFFERS), _wrapped(_CALL)
+    prose = (
+        _wrapped(summary),
+        _table(parameters, names),
+        legend,
+        _assumed(conditions),
+        _wrapped(_BUFFERS),
+        _wrapped(_CALL),
+    )
     declarations = [_comment(*prose) + _prototype(f"int {name}", declared)]
     given = [declared[position] for position in deciding(parameters)]
     for parameter, output in zip(parameters, names):
@@ -137,6 +147,13 @@ def _described(parameter: Parameter, name: str) -> tuple[str, str, str]:
     notes += ["as bits"] * (_c_type(dtype) == "uint16_t" and dtype.kind != "u")
     direction = Role.INPUT if parameter.role is Role.NUMBER else parameter.role
     return direction, str(parameter.type) if parameter.is_buffer else dtype.name, "; ".join(notes)
+
+
+def _assumed(conditions: list[str]) -> list[str]:
+    rows = list(dict.fromkeys(conditions))
+    if len(rows) > _MOST_CONDITIONS:
+        rows[_MOST_CONDITIONS - 1 :] = [f"And {len(rows) - _MOST_CONDITIONS + 1} more."]
+    return ["It returns FUSILE_BROKEN_ASSUMPTION unless these hold:"] * bool(rows) + [f"  {row}" for row in rows]
 
 
 def _wrapped(text: str) -> list[str]:

@@ -61,7 +61,9 @@ def write(program: Program, folder: Path, name: str | None, cpu: str | None) -> 
     data = {**operands.data, "export.seal": manifest.seal(function)}
     code = standalone.build_object({PROGRAM: program._compiled}, target, sources, entry.exports, data)
     origins = {symbol: program._reads.paths(variable) for symbol, variable in program._unnamed.items()}
-    text = header(name, parameters, program._name, _summary(program._function), instruction_set, origins)
+    text = header(
+        name, parameters, program._name, _summary(program._function), instruction_set, origins, operands.conditions
+    )
     files, unlinked = [manifest.object_file(name), manifest.library_file(name)], None
     with folders.replacing(folder) as draft:
         (draft / files[0]).write_bytes(code)

@@ -101,4 +101,4 @@ def digest(content: bytes) -> str:
 
 
 def _damaged(what: object) -> Error:
-    return make_error(f"{what} is damaged, or has changed since it was exported.", "export the function again.")
+    return make_error(f"{what} is damaged, or has changed since it was exported.", "export it again, to a new folder.")

@@ -66,6 +66,8 @@ class Operands:
     parameters: list[Parameter]
     """In the order of the arguments, and of the leaves within each."""
     assumptions: list[Assumption]
+    conditions: list[str]
+    """Those of the assumptions that the trace made, and not arithmetic, as the header lists them."""
     source: str
     """A module of LLVM IR, which defines the function."""
     data: Mapping[str, bytes]
@@ -122,7 +124,8 @@ class _Translation:
         code.lines[1:1] = [_LOAD_GIVEN.format(variable, number) for number, variable in enumerate(leaves)]
         source = code.function(self._name, _PARAMETERS)
         inputs = self._sizes, [self._parameters[variable] for variable in leaves]
-        return Operands(signature, *inputs, code.assumptions, source, self._data, self._scratch_bytes, offsets)
+        assumed = code.assumptions, self._replay.conditions
+        return Operands(signature, *inputs, *assumed, source, self._data, self._scratch_bytes, offsets)
 
     def _put(self, table: str, number: int, value: str) -> None:
         self._code.lines.append(f"  store {value}, ptr {storage.offset(self._code, table, 8 * number)}")

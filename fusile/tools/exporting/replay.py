@@ -9,7 +9,8 @@ from __future__ import annotations
 import ast
 import inspect
 import math
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,8 @@ class Replay:
         self.values: dict[str, Any] = {**self._script.namespace, "args": PASSED, "kwargs": PASSED}
         self._unknown = {"args", "kwargs"}
         """The variables that Python cannot compute with."""
+        self.conditions: list[str] = []
+        """In words, what the trace assumed that is left for each call to check."""
 
     def run(self) -> None:
         for statement in ast.parse("\n".join(self._script.lines)).body:
@@ -112,6 +115,7 @@ class Replay:
             raise _stale(self._message(miss), miss.kind)
         if holds is not True:
             self._code.require(holds, self._message(miss), miss.kind)
+            self._note(miss)
 
     def _message(self, miss: Miss) -> str:
         reads = self._program._reads
@@ -119,6 +123,15 @@ class Replay:
         others = [f"`{path}`" for path in reads.paths(miss.condition) if f"`{path}" not in assumption]
         message = f"This program was compiled on an assumption that does not hold here: {assumption}."
         return message + f" It depends on {', '.join(others[:_MOST_NAMES])}." * bool(others)
+
+    def _note(self, miss: Miss) -> None:
+        """A header is shipped, so this names the file of Python without its folder."""
+        program = self._program
+        named = {variable: size for size, variable in program._variables.items() if size not in program._unnamed}
+        words, _, place = program._reads.assumption(miss, program._unnamed).partition(" at ")
+        formula = program._reads.formula(miss.condition, named) or words
+        if not _is_vacuous(formula, named.values()):
+            self.conditions.append(f"{formula}  ({os.path.basename(place)})" if place else formula)
 
     def _is_passed(self, expression: ast.expr) -> bool:
         return any(self.values[name] is PASSED for name in self._unknown_in(expression))
@@ -213,6 +226,13 @@ class Replay:
         if math.isnan(value):
             return code.compare("ne", number, number)
         return code.compare("eq", code.cast(int, "bitcast", number), int(np.float64(value).view(np.int64)))
+
+
+def _is_vacuous(formula: str, sizes: Iterable[str]) -> bool:
+    """Comparing two shapes leaves such as `(B == B) | (B == 1)`."""
+    truths = {"True", "(True)", *(form.format(size) for size in sizes for form in ("{0} == {0}", "({0} == {0})"))}
+    terms = formula.split(" | ")
+    return not truths.isdisjoint(terms) and all(term.count("(") == term.count(")") for term in terms)
 
 
 def _real(value: Any) -> Any:

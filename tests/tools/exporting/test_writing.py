@@ -100,3 +100,14 @@ def test_a_gpus_program_makes_a_bundle(tmp_path):
     assert json.loads((tmp_path / "plan.json").read_text())["symbols"] == {"B": 960}
     with pytest.raises(fs.Error, match="none can be made up for `x`"):
         fs.jit(lambda x: x[0] + 1).compile([X], target="cuda:sm_90").export(tmp_path)
+
+
+def test_the_header_says_what_a_call_must_satisfy(tmp_path):
+    def peak(x, n, rate):
+        return x[n] if rate * 2 > 1 and x.shape == (-x).shape else x.max()
+
+    fs.jit(peak).compile(fs.Spec(("N",), "float32"), 1, 0.75).export(tmp_path)
+    header, line = (tmp_path / "peak.h").read_text(), peak.__code__.co_firstlineno + 1
+    for condition in "rate * 2 > 1", f"0 <= n < {2**48}", "N - n - 1 >= 0":
+        assert f" *   {condition}  (test_writing.py:{line})\n" in header
+    assert "N == N" not in header
