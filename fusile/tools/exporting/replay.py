@@ -102,7 +102,8 @@ class Replay:
         if self._is_passed(condition):
             match condition:
                 case ast.Compare(ast.Name(a), [ast.Is()], [ast.Name(b)]) if b not in self._script.namespace:
-                    if self.values[a] is self.values[b] or self._script.leaves.keys() & {a, b}:
+                    is_alias = self.values[a] is self.values[b] or self._script.leaves.keys() & {a, b}
+                    if is_alias and not self._is_self(a, b):
                         cause = f"This program takes it that {miss.assumption}, which a C caller cannot promise."
                         raise make_error(cause, "compile it for separate arguments, or for Specs.")
             return
@@ -116,6 +117,12 @@ class Replay:
         if holds is not True:
             self._code.require(holds, self._message(miss), miss.kind)
             self._note(miss)
+
+    def _is_self(self, variable: str, owner: str) -> bool:
+        """Whether it is the `__self__` of one of `owner`'s methods, which a caller has no way to make another."""
+        definitions = self._script.definitions()
+        method, _, name = definitions.get(variable, "").partition(".")
+        return name == "__self__" and definitions.get(method, "").rpartition(".")[0] == owner
 
     def _message(self, miss: Miss) -> str:
         reads = self._program._reads

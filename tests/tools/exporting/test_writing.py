@@ -111,3 +111,11 @@ def test_the_header_says_what_a_call_must_satisfy(tmp_path):
     for condition in "rate * 2 > 1", f"0 <= n < {2**48}", "N - n - 1 >= 0":
         assert f" *   {condition}  (test_writing.py:{line})\n" in header
     assert "N == N" not in header
+
+
+def test_a_function_may_call_the_methods_of_an_argument(tmp_path):
+    layer = fs.nn.MixtureOfExperts(4, 3, key=fs.random.key(0))
+    fs.jit(lambda layers, k: layers[0].kill(k).alive).compile([layer], np.int64(0)).export(tmp_path)
+    assert fs.load_export(tmp_path)([layer], np.int64(1)).tolist() == [True, False, True]
+    with pytest.raises(fs.Error, match="cannot promise"):
+        fs.jit(lambda layers: layers[0].gate + layers[1].gate).compile([layer, layer]).export(tmp_path)
