@@ -14,6 +14,7 @@ def load(folder, input, result, train=""):
         input: Tensor[{input}]
         layer a = Dense(in: 4, out: 4)
         layer thin = Dropout(rate: 0.5)
+        layer mix = MoE(d_model: 4, experts: 3)
         forward(x) {{ return {result} }}
         {train}
     }}""")
@@ -33,7 +34,7 @@ def test_rows_that_matter_stay_fixed(tmp_path, result):
 
 
 def test_the_features_of_one_row_are_mapped_over_a_batch(tmp_path):
-    model = load(tmp_path, "4", "softmax(x -> a) -> thin")
+    model = load(tmp_path, "4", "softmax(x -> a -> mix) -> thin")
     np.testing.assert_allclose(model(X), [model(row) for row in X], rtol=1e-5)
     assert len(np.unique(model(X, key=fs.random.key(0)) == 0, axis=0)) > 1
 
@@ -45,3 +46,10 @@ def test_train_declares_a_batch_of_its_own(tmp_path, input):
     )
     labels = np.eye(4, dtype=np.float32)[[0, 1, 2, 3, 0]]
     np.testing.assert_allclose(model.loss(X, labels), fs.nn.cross_entropy(X @ model.weights["a_w"], labels), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("loss", "labels"), [("forward(x), y", abs(X[:, :2])), ("x @ a, y", abs(X))])
+def test_untyped_labels_have_the_type_that_fits(tmp_path, loss, labels):
+    model = load(tmp_path, "Dynamic, 4", "slice(x -> a, 1, 0, 2)", f"train(x, y) {{ return cross_entropy({loss}) }}")
+    logits = (X @ model.weights["a_w"])[:, : labels.shape[1]]
+    np.testing.assert_allclose(model.loss(X, labels), fs.nn.cross_entropy(logits, labels), rtol=1e-5, atol=1e-6)

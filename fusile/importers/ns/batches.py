@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusile.importers.ns.checked import Dropout, Embedding, Method, MoE, Network, Step, Type
+from fusile.importers.ns.checked import Dropout, Embedding, Method, Network, Step, Type
 
 _ALONG_AN_AXIS = ("softmax", "concat", "slice", "index", "scatter")
 
@@ -15,7 +15,7 @@ _ALONG_AN_AXIS = ("softmax", "concat", "slice", "index", "scatter")
 def takes_one_row(network: Network) -> bool:
     """Whether the input is the features of one row, as in `Tensor[4]`, so that `forward` is mapped over a batch."""
     shape, layers = network.input.shape, network.layers.values()
-    is_alone = len(network.forward.parameters) == 1 and not any(isinstance(x, Embedding | MoE) for x in layers)
+    is_alone = len(network.forward.parameters) == 1 and not any(isinstance(x, Embedding) for x in layers)
     return is_alone and len(shape) == 1 and shape[0] is not None
 
 

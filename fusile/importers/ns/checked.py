@@ -86,7 +86,7 @@ class Attention(Layer):
 
 @dataclass(frozen=True)
 class MoE(Layer):
-    """[..., rows, d_model] -> the same"""
+    """[..., d_model] -> the same"""
 
     d_model: int
     num_experts: int

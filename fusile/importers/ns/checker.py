@@ -69,15 +69,27 @@ class _Network:
             self.forward = context.forward = Body(method, self.parameters(method), context)
             self.check_output(self.forward)
         if method := self.methods.get("train"):
-            self.train = Body(method, self.parameters(method), context)
-            self.check_loss(self.train)
+            self.train = self.check_train(method, context)
 
-    def parameters(self, method: syntax.Method) -> dict[str, Type | None]:
+    def check_train(self, method: syntax.Method, context: Context) -> Body:
+        """An untyped second parameter has the output's type, as labels do, unless only the input's type fits."""
+        before, met = len(self.faults), dict(self.sizes.met)
+        is_open = len(method.parameters) > 1 and method.parameters[1].annotation is None
+        for second in (self.output, self.input, self.output) if is_open else (self.output,):  # The last is reported.
+            del self.faults[before:]
+            self.sizes.met = dict(met)
+            body = Body(method, self.parameters(method, second), context)
+            self.check_loss(body)
+            if len(self.faults) == before:
+                break
+        return body
+
+    def parameters(self, method: syntax.Method, second: Type | None = None) -> dict[str, Type | None]:
         nodes = method.parameters or [syntax.Parameter(method.at, "input", None)]
         types: dict[str, Type | None] = {}
         for position, node in enumerate(_by_name(nodes, "parameter", self.faults).values()):
             defines_input = position == 0 and method.name == "forward" and "input" not in self.ports
-            default = self.output if method.name == "train" and position == 1 else self.input
+            default = second if method.name == "train" and position == 1 else self.input
             type = default and Type(fresh(default.shape), default.dtype)
             if node.annotation:
                 expected = type

@@ -44,9 +44,9 @@ class Rules:
                 return *x, layer.d_model or Dynamic()
             case checked.Dense():
                 return *self._features(layer, x, layer.in_features, rank=1)[:-1], layer.out_features or Dynamic()
-            case checked.LayerNorm():
+            case checked.LayerNorm() | checked.MoE():
                 return self._features(layer, x, layer.d_model, rank=1)
-            case checked.Attention() | checked.MoE():
+            case checked.Attention():
                 return self._features(layer, x, layer.d_model, rank=2)
         raise Misfit
 
