@@ -1,6 +1,8 @@
 """Memory that cannot be had is a MemoryError, and memory that was taken is given back."""
 
+import contextlib
 import ctypes
+import functools
 import gc
 import os
 import resource
@@ -151,6 +153,18 @@ def usage():
     return Usage(resident, mallinfo[4] + mallinfo[7], len(gc.get_objects()), mappings, len(os.listdir("/dev/fd")))
 
 
+@contextlib.contextmanager
+def small_pages():
+    """Or Linux may, at any moment, fill 16 MiB of what earlier tests left half used, to make huge pages of it."""
+    switch = functools.partial(ctypes.CDLL(None).prctl, 41)  # PR_SET_THP_DISABLE
+    switch(*map(ctypes.c_ulong, (1, 0, 0, 0)))
+    try:
+        yield
+    finally:
+        switch(*map(ctypes.c_ulong, (0, 0, 0, 0)))
+
+
+@small_pages()
 def assert_flat(step, warming, count, heap):
     """`heap` allows for the bounded caches and the linker in use, which are fuller at one time than at another."""
     for number in range(warming):
