@@ -101,6 +101,8 @@ class Outside:
         self.trace, self.script, self.history = trace, trace.script, history
         self.inputs, self.reads = Inputs(trace, history, target), Reads(trace.script)
         self.objects: dict[int, Captured] = {}
+        self.composites: dict[int, Source] = {}
+        """Where each partial or bound method came from, by its stand-in, which `_values` keeps alive."""
         """By the id of the original, and of the stand-in."""
         self.containers: list[containers.Proxy] = []
         self.cells: dict[int, tuple[CellType, CellType, Any]] = {}
@@ -181,7 +183,9 @@ class Outside:
         if isinstance(value, tuple):
             return self._tuple(value, source)
         if kind is MethodType or kind is slice or isinstance(value, functools.partial) or _is_method_of_data(value):
-            return self._composite(value, source)
+            stand_in = self._composite(value, source)
+            self.composites[id(stand_in)] = source
+            return stand_in
         if issubclass(kind, _DICT_VIEWS):
             self.require_type(value, source)
             mapping = self.capture(value.mapping, source.part(f"{source.expression}.mapping", ""))

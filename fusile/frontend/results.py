@@ -178,6 +178,9 @@ class Ending:
             if type(value) is not Tracer or export(value).is_whole:
                 self._outside.inputs.kept |= {known.source.path} - self._refilled.keys()
                 return known.source.expression
+        if callable(value) and (source := self._outside.composites.get(id(value))):
+            self._outside.inputs.kept.add(source.path)
+            return source.expression
         if id(value) not in self._rendered:
             self._rendered[id(value)] = value, None
             expression = self._build(calls.adopt(value))

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import re
 import tracemalloc
 
@@ -271,3 +272,11 @@ def test_an_update_that_follows_a_sum_is_in_place_unless_the_sum_reads_it(target
     assert ("copy" not in step.compile(w, x).explain()) == is_in_place
     assert step(w, x) is w
     np.testing.assert_array_equal(w, expected)
+
+
+def test_a_partial_or_a_method_that_came_in_goes_out_as_itself():
+    step = fs.jit(lambda held: {**held, "x": held["f"](held["x"])}, donate="held")
+    for factor in (np.float32([2]), np.float32([3])):
+        for function in (functools.partial(np.multiply, factor), factor.__mul__):
+            after = step({"x": np.ones(1, np.float32), "f": function})
+            assert after["f"] is function and after["x"] == factor
