@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo demo-c test test-slow test-survive test-models test-onnx test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
+.PHONY: help demo demo-c test test-docs test-slow test-survive test-models test-onnx test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -21,6 +21,9 @@ demo-c: $(VENV)/has-fusile  ## Compile each NeuralScript example, and train it f
 
 test: $(VENV)/has-dev  ## Run the tests
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-docs: $(VENV)/has-dev  ## Run the code in the README and the docs, and the examples
+	$(BIN)/python -m pytest -n 2 -m docs $(ARGS)
 
 test-slow: $(VENV)/has-dev  ## Run the slow tests too, and compile every interpreted kernel for an NVIDIA and an AMD GPU
 	$(BIN)/python -m pytest -n 2 -m 'not install and not browser and not pretrained' --compile-every 1 $(ARGS)

@@ -34,6 +34,7 @@ def run(script, folder):
     return outcome.stdout
 
 
+@pytest.mark.docs
 @pytest.mark.parametrize("page", pages_with(BLOCK), ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path):
     (tmp_path / page.name).write_text(script_of(page.read_text("utf-8")), "utf-8")
@@ -47,6 +48,7 @@ def test_a_page_runs_with_published_models(page, tmp_path):
     run(page.name, tmp_path)
 
 
+@pytest.mark.docs
 def test_the_demo_runs(tmp_path):
     output = run(ROOT / "examples" / "demo.py", tmp_path)
     assert output.count("It agrees with NumPy.") == output.count("speed-up") == 3

@@ -10,6 +10,7 @@ import pytest
 import fusile as fs
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+pytestmark = pytest.mark.docs
 
 
 def test_the_ode_is_fitted(capsys):
