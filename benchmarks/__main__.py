@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import chart, measure, report
 from benchmarks.contenders import CONTENDERS
+from benchmarks.library.timing import CASES as LIBRARY
 from benchmarks.published.cases import CASES as PUBLISHED
 from benchmarks.scientific.cases import CASES
 from benchmarks.workloads import GROUPS, WORKLOADS
@@ -38,7 +39,8 @@ def main() -> int:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"a group ({', '.join(GROUPS)}, scientific, published), a workload, a pattern such as 'softmax*', or "
+        help=f"a group ({', '.join(GROUPS)}, scientific, published, library), a workload, "
+        + "a pattern such as 'softmax*', or "
         + ", ".join(f"{name!r} for {subject}" for name, subject in _EXTRAS.items())
         + " (default: all)",
     )
@@ -55,10 +57,12 @@ def main() -> int:
     if not 0 < options.scale < math.inf:
         parser.error("--scale must be above 0")
     chosen: list[str] = []
-    suites = {"scientific": list(CASES), "published": list(PUBLISHED)}
+    suites = {"scientific": list(CASES), "published": list(PUBLISHED), "library": list(LIBRARY)}
     for name in options.names or [*GROUPS, *suites, *_EXTRAS]:
         members = [workload.name for workload in WORKLOADS.values() if workload.group == name]
-        members = members or suites.get(name) or fnmatch.filter([*WORKLOADS, *CASES, *PUBLISHED, *_EXTRAS], name)
+        members = (
+            members or suites.get(name) or fnmatch.filter([*WORKLOADS, *CASES, *PUBLISHED, *LIBRARY, *_EXTRAS], name)
+        )
         chosen += members or parser.error(f"nothing is named {name!r}")
 
     with measure.running([name for name in CONTENDERS if name in options.only], options.scale) as run:
@@ -68,6 +72,8 @@ def main() -> int:
             _note(name, run.measure_program(name))
         for name in (name for name in PUBLISHED if name in chosen):
             _note(name, run.measure_published(name))
+        for name in (name for name in LIBRARY if name in chosen):
+            _note(name, run.measure_library(name))
         if "first_token" in chosen:
             run.measure_first_token()
         if "compile" in chosen and "fusile" in run.start_up:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import exports, neuralscript, overheads, scaling, training, transforms, worker
+from benchmarks.library import timing as library
 from benchmarks.process import Process
 from benchmarks.published import start
 from benchmarks.published import timing as published
@@ -73,6 +74,7 @@ class Run:
         self.starts: dict[str, start.Start] = {}
         self.exported_seconds: dict[str, tuple[float, float]] = {}
         self.step_seconds: dict[str, dict[str, float]] = {}
+        self.library: dict[str, dict[str, float]] = {}
         self.failures: list[str] = []
         self.other_work = [limits.other_work()]
 
@@ -115,6 +117,17 @@ class Run:
         self.published[name] = self._attempt(name, published.measure, name, ROUNDS) or {}
         self.other_work.append(limits.other_work())
         return self.published[name]
+
+    def measure_library(self, name: str) -> dict[str, float]:
+        hosts = {who: library.HOSTS[who] for who in library.CASES[name] if library.HOSTS[who] in self.start_up}
+        firsts = {who: self._ask(host, name, library.load, name, who) for who, host in hosts.items()}
+        if answers := [answer for first in firsts.values() for answer in first or ()]:
+            self._attempt(name, library.require_agreement, *answers)
+        found = self.library[name] = {}
+        for who in [who for who, first in firsts.items() if first is not None] * ROUNDS:
+            if seconds := self._ask(hosts[who], name, worker.time_round):
+                found[who] = min(seconds, found.get(who, seconds))
+        return found
 
     def measure_first_token(self) -> None:
         for name in (GPT2, SMOL):

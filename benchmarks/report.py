@@ -27,7 +27,7 @@ _Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 def show(run: Run, markdown: bool) -> None:
-    sections = [_machine, _groups, _overall, _programs, _published, _starts, _exports]
+    sections = [_machine, _groups, _overall, _programs, _published, _starts, _exports, _library]
     sections += [_first_calls, _compile_times, _transforms, _scaling, _training]
     for part in (part for section in sections for part in section(run)):
         print(part if isinstance(part, str) else table(*part, markdown=markdown), end="\n\n")
@@ -124,6 +124,16 @@ def _exports(run: Run) -> Iterator[_Table]:
     ]
     if rows:
         yield (["training step", *neuralscript.Case._fields, "torch", "from C", "score"], rows)
+
+
+def _library(run: Run) -> Iterator[_Table]:
+    rows = []
+    for name, found in run.library.items():
+        peer, ours = min(found.keys() - {"fusile"}, key=found.__getitem__, default="-"), found.get("fusile")
+        score = f"{found[peer] / ours:.2f}" if ours and peer in found else "-"
+        rows.append([name.removeprefix("library/"), peer, _duration(found.get(peer)), _duration(ours), score])
+    if rows:
+        yield (["library", "peer", "its time", "fusile", "score"], rows)
 
 
 def _cells(row: Row, run: Run) -> list[str]:
