@@ -19,6 +19,7 @@ from fusile.nn.activations import (
 from fusile.nn.attention import attention
 from fusile.nn.calling import apply
 from fusile.nn.checkpoints import load, load_metadata, load_partial, save
+from fusile.nn.conditioning import conditioned
 from fusile.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from fusile.nn.dropouts import ChannelDropout, Dropout, channel_dropout, dropout
@@ -117,6 +118,7 @@ __all__ = [
     "avg_pool2d",
     "binary_cross_entropy",
     "channel_dropout",
+    "conditioned",
     "conv1d",
     "conv2d",
     "conv_transpose1d",

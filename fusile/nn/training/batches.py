@@ -57,6 +57,18 @@ def pair(batch: Any) -> Batch:
     return samples(tuple(batch), lambda path: "xy"[path[0].idx] + "".join(map(str, path[1:])))
 
 
+def pair_or_bare(batch: Any) -> Batch:
+    """`(x, labels)`, or `x` alone. A DataLoader over one tensor puts that in a list."""
+    if not isinstance(batch, tuple | list):
+        return pair((batch, None))
+    return pair((batch[0], None) if len(batch) == 1 else batch)
+
+
+def _are_alike(items: list[Any]) -> bool:
+    """Whether these are batches of `x`, and not `x` with its labels."""
+    return len({(tuple(item.shape[1:]), item.dtype) if hasattr(item, "shape") else None for item in items}) == 1
+
+
 def inputs(x: Any) -> Batch:
     return samples(x, lambda path: "x" + "".join(map(str, path)))
 
@@ -130,16 +142,31 @@ def batch_size_of(value: Any) -> int | None:
 
 
 def pairs(
-    name: str, data: Any, batch_size: Any, passes: int, key: Array | None = None, rank: int = 0, ranks: int = 1
+    name: str,
+    data: Any,
+    batch_size: Any,
+    passes: int,
+    key: Array | None = None,
+    rank: int = 0,
+    ranks: int = 1,
+    *,
+    is_bare: bool = False,
 ) -> Arrays | Stream:
-    """The batches of the argument `name`, which is read `passes` times. With a key, arrays are shuffled."""
-    batch_size = batch_size_of(batch_size)
-    if isinstance(data, tuple) or isinstance(data, list) and any(hasattr(item, "shape") for item in data[:2]):
-        return Arrays(pair(data), batch_size, key, rank, ranks)
+    """The batches of the argument `name`, which is read `passes` times. With a key, arrays are shuffled.
+
+    With `is_bare`, `x` may come with no `y`.
+    """
+    batch_size, read = batch_size_of(batch_size), pair_or_bare if is_bare else pair
+    if isinstance(data, list):
+        is_whole = any(hasattr(item, "shape") for item in data[:2]) and not (is_bare and _are_alike(data[:2]))
+    else:
+        is_whole = isinstance(data, tuple) or is_bare and (hasattr(data, "shape") or isinstance(data, dict))
+    if is_whole:
+        return Arrays(read(data), batch_size, key, rank, ranks)
     if hasattr(data, "shape") or isinstance(data, dict | str) or not (isinstance(data, Iterable) or callable(data)):
         fix = "pass (x, y), an iterable of such pairs, or a function that returns one."
         raise bad_type(f"`{name}` is a {type(data).__name__}.", fix)
     if isinstance(data, Iterator) and passes > 1:
         cause = f"`{name}` is a {type(data).__name__}, which can be read only once, but there are {passes} epochs."
         raise bad_value(cause, "pass a list, or the function that makes it.")
-    return Stream(data, pair, ranks)
+    return Stream(data, read, ranks)

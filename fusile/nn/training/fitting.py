@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import zlib
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ def fit(
     model: Model,
     data: Any,
     *,
-    loss: Losses,
+    loss: Losses | None = None,
     optimizer: Any,
     epochs: int = 1,
     batch_size: int | None = 64,
@@ -52,6 +53,7 @@ def fit(
     """Train a copy of `model`, and return it with the history of the run.
 
     `data` and `validation` are `(x, y)`, an iterable of such batches, or a function that makes one for each epoch.
+    With no `loss`, the model's own method `loss(x, labels=None, *, key)` is minimised, and `x` may come alone.
     `callback(history)` runs after each epoch, and stops the run by returning True. `checkpoint` is written after each
     epoch and every `checkpoint_every` steps. If it exists, the run goes on from it with `resume`, and is refused
     without. `precision` is "float16" or "bfloat16", and `comm` an mpi4py communicator. docs/training.md has the rest.
@@ -68,10 +70,9 @@ def fit(
         options: dict[str, Any] = {"loss_weights": loss_weights, "metrics": metrics, "precision": precision}
         trainer = Trainer(model, loss=loss, optimizer=optimizer, seed=seed, target=target, comm=comm, **options)
         key, share = np.array(trainer._current().key) if shuffle else None, (ranks.rank, ranks.size)
-        source = batches.pairs("data", data, batch_size, epochs, key, *share)
-        held_out = (
-            None if validation is None else batches.pairs("validation", validation, batch_size, epochs, None, *share)
-        )
+        read = functools.partial(batches.pairs, is_bare=loss is None)
+        source = read("data", data, batch_size, epochs, key, *share)
+        held_out = None if validation is None else read("validation", validation, batch_size, epochs, None, *share)
         run = _Run(trainer, source, held_out, int(seed), path, every)
         saving = {"use of `checkpoint`": path is not None, "`checkpoint_every`": every, "`resume`": bool(resume)}
         ranks.require_same({**run.settings, "number of epochs": epochs, **saving})
@@ -178,8 +179,8 @@ class _Run:
             return {}
         model, goal, half = self.trainer._current().model, self.recipe.objective, self.recipe.half
         measured = (
-            (self.measure.suiting(batch.leaves)(model, goal, half, *batch.tree()), batch.size)
-            for batch in self.held_out.epoch(epoch)
+            (self.measure.suiting(batch.leaves)(model, goal, half, *batch.tree(), np.int64(number)), batch.size)
+            for number, batch in enumerate(self.held_out.epoch(epoch))
             if batch.size
         )
         try:

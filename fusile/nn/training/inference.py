@@ -12,7 +12,7 @@ from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
 from fusile.nn.training import batches, steps
 from fusile.nn.training.batches import Batch
-from fusile.nn.training.models import require_model
+from fusile.nn.training.models import require_measurable, require_model
 from fusile.nn.training.objective import Losses, Metrics, objective
 from fusile.nn.training.precision import half_dtype
 from fusile.nn.training.programs import Programs, placed
@@ -34,7 +34,7 @@ def evaluate(
     model: Any,
     data: Any,
     *,
-    loss: Losses,
+    loss: Losses | None = None,
     loss_weights: Sequence[float] | None = None,
     metrics: Metrics | None = None,
     batch_size: int | None = 256,
@@ -42,13 +42,13 @@ def evaluate(
     target: str = "cpu",
 ) -> dict[str, float]:
     """The mean of the loss and of each metric over `data`, with dropout off. The options are those of `fit`."""
-    require_model(model)
+    require_measurable(model, loss)
     goal, half = objective(loss, loss_weights, metrics), half_dtype(precision)
-    source = batches.pairs("data", data, batch_size, passes=1)
+    source = batches.pairs("data", data, batch_size, passes=1, is_bare=goal.is_own)
     programs, model = Programs(steps.measure, target, model), _resident(model, target)
     measured = (
-        (_program(programs, batch, batch_size)(model, goal, half, *batch.tree()), batch.size)
-        for batch in source.epoch(0)
+        (_program(programs, batch, batch_size)(model, goal, half, *batch.tree(), np.int64(number)), batch.size)
+        for number, batch in enumerate(source.epoch(0))
     )
     return means(measured, goal.names, Ranks(None), "data")
 

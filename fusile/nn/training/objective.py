@@ -54,7 +54,14 @@ class Objective:
     names: tuple[str, ...]
     """Of the loss, and then of each metric."""
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the loss is the model's own method, whose result then stands for the prediction."""
+        return not self.losses
+
     def loss(self, prediction: Any, y: Any) -> Array:
+        if self.is_own:
+            return _scalar("The model's `loss`", prediction)
         if self.is_whole:
             return _scalar("The loss", self.losses[0](prediction, y))
         outputs, targets = _each(prediction), _each(y)
@@ -111,7 +118,12 @@ def _named(metrics: Metrics | None) -> dict[str, Measure]:
     return named
 
 
-def objective(loss: Losses, loss_weights: Sequence[float] | None, metrics: Metrics | None) -> Objective:
+def objective(loss: Losses | None, loss_weights: Sequence[float] | None, metrics: Metrics | None) -> Objective:
+    if loss is None:
+        if loss_weights is not None:
+            raise bad_value("`loss_weights` was given with no `loss`.", "weigh the terms in the model's own `loss`.")
+        named = _named(metrics)
+        return Objective((), None, True, True, tuple(named.values()), ("loss", *named))
     functions, is_shared = tuple(_each(loss)), not isinstance(loss, tuple | list)
     for function in functions or (loss,):
         _require_function("loss", function)

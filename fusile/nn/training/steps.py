@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ import fusile as fs
 from fusile.nn.calling import apply
 from fusile.nn.module import Array
 from fusile.nn.paths import arrays, is_layer, parameters, replace, walk
+from fusile.nn.training.descent import optimized
+from fusile.nn.training.models import without_dropout
 from fusile.nn.training.objective import Objective
+from fusile.nn.training.own_loss import own_loss
 from fusile.nn.training.precision import LossScale, all_finite, cast, lowered, weights_of
 
 Named = dict[str, Array]
@@ -49,18 +53,31 @@ def _numbers(values: list[Array]) -> Array:
     return np.stack([np.asarray(value, np.float64) for value in values])
 
 
+def _metrics(model: Any, objective: Objective, half: np.dtype | None, prediction: Any, x: Any, y: Any) -> list[Array]:
+    """A model's own loss shows no prediction, so metrics take a pass of their own."""
+    if objective.is_own and objective.metrics:
+        if y is not None and "labels" in inspect.signature(model).parameters:
+            prediction, y = output(model, half, x, labels=y), x
+        else:
+            prediction, y = output(model, half, x), x if y is None else y
+    return objective.measured(prediction, y)
+
+
 def gradients(state: TrainingState, recipe: Recipe, x: Any, y: Any, rank: Any = None) -> tuple[Named, Named, Array]:
     """The gradients, the new statistics, and the loss with the metrics."""
     key, half, scale = fs.random.fold_in(state.key, state.step), recipe.half, state.loss_scale
     key = key if rank is None else fs.random.fold_in(key, rank)
     kept = list(statistics_of(state.model))
 
+    def training_pass(model: Any, x: Any) -> tuple[Any, Any]:
+        return apply(own_loss(model), x, y, key=key) if recipe.objective.is_own else apply(model, x, key=key)
+
     def forward(trained: Named) -> tuple[Array, Any]:
         model = replace(state.model, trained)
         if half is None:
-            prediction, model = apply(model, x, key=key)
+            prediction, model = training_pass(model, x)
         else:
-            prediction, model = apply(lowered(model, half), cast(x, half), key=key)
+            prediction, model = training_pass(lowered(model, half), cast(x, half))
             prediction = cast(prediction, np.float32)
         loss, after = recipe.objective.loss(prediction, y), arrays(model)
         return loss if scale is None else scale.scaled(loss), (loss, prediction, {path: after[path] for path in kept})
@@ -68,7 +85,7 @@ def gradients(state: TrainingState, recipe: Recipe, x: Any, y: Any, rank: Any = 
     grads, (loss, prediction, statistics) = fs.grad(forward, has_aux=True)(parameters(state.model))
     if scale is not None:
         grads, _ = scale.unscaled(grads)
-    return grads, statistics, _numbers([loss, *recipe.objective.measured(prediction, y)])
+    return grads, statistics, _numbers([loss, *_metrics(state.model, recipe.objective, half, prediction, x, y)])
 
 
 def update(
@@ -78,17 +95,14 @@ def update(
     has_loss, scale = np.isfinite(numbers[0]), state.loss_scale
     is_finite = has_loss & all_finite(grads)
     before = arrays(state.model)
-    # In the structure of the model, as `fs.grad` gives them, so that an optimizer may map over both.
-    every = {path: grads[path] if path in grads else np.zeros_like(array) for path, array in before.items()}
-    model, moments = recipe.optimizer.update(state.model, replace(state.model, every), state.optimizer_state)
-    after = arrays(model)
+    after, moments = optimized(recipe.optimizer, state.model, grads, state.optimizer_state)
 
     def chosen(old: Array, new: Array, condition: Array = is_finite) -> Array:
         """In the old dtype and layout, so that the next step runs the same program."""
         return np.asarray(np.where(condition, new, old), old.dtype, order="C")
 
     # No check may come after this point, and no array be stored before it: a step that fails must change nothing.
-    changed = {path: after[path] for path in grads} | statistics
+    changed = after | statistics
     model = replace(state.model, {path: chosen(before[path], new) for path, new in changed.items()})
     moments = fs.tree.map(chosen, state.optimizer_state, moments)
     if scale is not None:
@@ -101,10 +115,15 @@ def step(state: TrainingState, recipe: Recipe, x: Any, y: Any) -> tuple[Training
     return update(state, recipe, *gradients(state, recipe, x, y))
 
 
-def output(model: Any, half: np.dtype | None, x: Any) -> Any:
-    return model(x) if half is None else cast(lowered(model, half)(cast(x, half)), np.float32)
+def output(model: Any, half: np.dtype | None, x: Any, **options: Any) -> Any:
+    return model(x, **options) if half is None else cast(lowered(model, half)(cast(x, half), **options), np.float32)
 
 
-def measure(model: Any, objective: Objective, half: np.dtype | None, x: Any, y: Any) -> Array:
-    prediction = output(model, half, x)
-    return _numbers([objective.loss(prediction, y), *objective.measured(prediction, y)])
+def measure(model: Any, objective: Objective, half: np.dtype | None, x: Any, y: Any, number: Array) -> Array:
+    """The loss and the metrics of batch `number`. Its key is the same in every pass, so that passes compare."""
+    if objective.is_own:
+        key = fs.random.fold_in(fs.random.key(0), number)
+        prediction = output(own_loss(without_dropout(model)), half, x, labels=y, key=key)
+    else:
+        prediction = output(model, half, x)
+    return _numbers([objective.loss(prediction, y), *_metrics(model, objective, half, prediction, x, y)])

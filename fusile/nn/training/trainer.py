@@ -37,7 +37,7 @@ class Trainer:
         self,
         model: Any,
         *,
-        loss: Losses,
+        loss: Losses | None = None,
         optimizer: Any,
         seed: int = 0,
         loss_weights: Sequence[float] | None = None,
@@ -48,7 +48,7 @@ class Trainer:
     ) -> None:
         self._ranks = Ranks(comm)
         with self._ranks.ending_on_failure():
-            require_trainable(model)
+            require_trainable(model, loss)
             if isinstance(optimizer, type) or not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
                 raise bad_type(f"`optimizer` is {optimizer!r}.", "pass one such as fs.optim.AdamW(1e-3).")
             self._recipe = Recipe(objective(loss, loss_weights, metrics), optimizer, half_dtype(precision))
@@ -86,7 +86,7 @@ class Trainer:
         self._state: TrainingState | None = placed(state, self._target)
         self._count = int(state.step)
 
-    def step(self, x: Any, y: Any) -> dict[str, float]:
+    def step(self, x: Any, y: Any = None) -> dict[str, float]:
         """Train on one batch. It returns the loss and the metrics, from before the update."""
         with self._ranks.ending_on_failure(), _interrupt_held():
             batch = pair((x, y))
