@@ -7,7 +7,9 @@ from fusile.models.bert_heads import (
     BertForSequenceClassification,
     BertForTokenClassification,
 )
+from fusile.models.dcgan import DCGAN
 from fusile.models.evaluation import perplexity
+from fusile.models.gans import GAN
 from fusile.models.generation import generate, stream
 from fusile.models.gguf.files import GGUFFile, GGUFTensor, read_gguf
 from fusile.models.gpt2 import GPT2, GPT2Config
@@ -25,6 +27,8 @@ __all__ = [
     "BertForQuestionAnswering",
     "BertForSequenceClassification",
     "BertForTokenClassification",
+    "DCGAN",
+    "GAN",
     "GGUFFile",
     "GGUFTensor",
     "GPT2",
