@@ -18,6 +18,7 @@ from fusile.nn.activations import (
 )
 from fusile.nn.attention import attention
 from fusile.nn.calling import apply
+from fusile.nn.cells import GRUCell, LSTMCell, RNNCell, SLSTMCell
 from fusile.nn.checkpoints import load, load_metadata, load_partial, save
 from fusile.nn.conditioning import conditioned
 from fusile.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
@@ -58,6 +59,7 @@ from fusile.nn.pooling_layers import (
 )
 from fusile.nn.quantized.converting import quantize
 from fusile.nn.quantized.matrix import QuantizedMatrix
+from fusile.nn.recurrent import GRU, LSTM, RNN, SLSTM
 from fusile.nn.resizing import Resize, resize
 from fusile.nn.rotary import rotary
 from fusile.nn.sequential import Sequential
@@ -80,6 +82,8 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GRU",
+    "GRUCell",
     "GlobalAvgPool1d",
     "GlobalAvgPool2d",
     "GlobalMaxPool1d",
@@ -89,6 +93,8 @@ __all__ = [
     "GroupNorm",
     "History",
     "KVCache",
+    "LSTM",
+    "LSTMCell",
     "LayerNorm",
     "Linear",
     "LossScale",
@@ -103,7 +109,11 @@ __all__ = [
     "Multiply",
     "QuantizedMatrix",
     "RMSNorm",
+    "RNN",
+    "RNNCell",
     "Resize",
+    "SLSTM",
+    "SLSTMCell",
     "Sequential",
     "SpectralNorm",
     "Subtract",
