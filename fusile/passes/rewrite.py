@@ -250,7 +250,15 @@ class _Copier:
             read = [n for n in range(count, len(body.parameters)) if body.parameters[n] in needed]
             rows = [values[step.rows[n - count]] for n in read]
             taken += read
-            write = functools.partial(turn, body, made)
+            given: Values = []
+
+            def write(*parameters: ir.Value) -> Values:
+                given[:] = turn(body, made, *parameters)
+                return list(given)
+
             results = self._scan(r, step.length, carries, rows, stacked, write, step.reverse, body.function.counter)
+            # A value that is stacked twice needs only its first stack. The other is left dead.
+            first = len(carries)
+            results = [*results[:first], *(results[given.index(row, first)] for row in given[first:])]
         found = fixed | dict(zip(made, results))
         return [found[n] for n in kept]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from mlir import ir
 
 from fusile.dialects.array import split_subscripts
-from fusile.dialects.control import If, Scan
+from fusile.dialects.control import Call, If, Scan
 from fusile.dialects.groups import GROUPED
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.passes.differentiate.branches import Inside, Key, parts_read, reads_part, repeat_keeping, typical_size
@@ -66,11 +66,14 @@ class ReversedScan:
             if isinstance(step, If):
                 saved.update(dict.fromkeys(parts_read(step, changing - rows)))
             changing.update(step.results)
-            if not isinstance(step, Op) or step.name in _DEAR:
+            if _is_dear(step):
                 dear.update(step.results)
+            elif not isinstance(step, Op):
+                continue
             elif step.name in ("add", "subtract"):
-                # Its slopes need neither operand, so one stack does for both.
-                if all(x not in changing or x in dear and uses[x] == 1 for x in step.operands):
+                # Its slopes need neither operand, so one stack does for both, and a row need not be kept either.
+                made = [x for x in step.operands if x in changing and x not in rows]
+                if made and all(x in dear and uses[x] == 1 for x in made):
                     dear.add(step.result)
             elif reads_part(step) and (table := step.operands[0]) in changing and table not in rows:
                 dear.add(step.result)
@@ -127,6 +130,13 @@ class ReversedScan:
         w.b.location = step.location
         outer_sums.add(body.captures, list(map(sums.get, self._captured)))
         outer_sums.add([step.operands[n] for n in carried + read], results[: len(carried)] + results[len(carries) :])
+
+
+def _is_dear(step: Step) -> bool:
+    """An elementwise call, such as an activation with a custom derivative, is as cheap to repeat as its ops are."""
+    if isinstance(step, Call):
+        return any(_is_dear(x) or isinstance(x, Op) and reads_part(x) for x in step.body.function.steps)
+    return not isinstance(step, Op) or step.name in _DEAR
 
 
 def _split(steps: list[Step], captured: Values, varied: set[ir.Value]) -> tuple[list[Step], list[Step]]:

@@ -418,6 +418,21 @@ def test_a_loop_over_elements_does_not_stack_the_array():
     close(fs.grad(function)(x) @ x, fs.jvp(function, (x,), (x,))[1], 1e-10)
 
 
+def test_a_recurrent_loop_stacks_each_value_once():
+    def function(weights, xs):
+        def turn(h, x):
+            h = fs.nn.sigmoid(x + h @ weights) * h
+            return h, None
+
+        return fs.scan(turn, np.ones(xs.shape[1:]), xs)[0].sum()
+
+    arguments, gradient = (sample((16, 16)) / 4, sample((3, 2, 16))), fs.grad(function, (0, 1))
+    # The state, the sigmoid's operand, and its cotangent, which is both that of `x` and a factor of the weights'.
+    assert fs.jit(gradient).compile(*arguments).stages["optimized"].count("fusile.stack") == 3
+    slope = sum(np.vdot(*pair) for pair in zip(gradient(*arguments), arguments))
+    close(slope, fs.jvp(function, arguments, arguments)[1], 1e-10)
+
+
 def test_a_branch_in_a_loop_over_elements_does_not_stack_the_array():
     def function(x):
         def turn(i, y):
