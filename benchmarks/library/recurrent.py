@@ -47,7 +47,7 @@ def with_fusile(kind: str, *sizes: int) -> Callable[[], Any]:
     weights, x, y = _data(kind, *sizes)
     model = fs.nn.replace(getattr(fs.nn, kind)(*sizes[2:], key=fs.random.key(0)), weights)
     optimizer = fs.optim.Adam(1e-3)
-    state = optimizer.init(fs.nn.parameters(model))
+    state = optimizer.init(model)
 
     @fs.jit(donate=("model", "state"))
     def update(model: Any, state: Any, x: Any, y: Any) -> Any:
