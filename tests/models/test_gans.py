@@ -1,3 +1,7 @@
+import re
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -147,3 +151,11 @@ def test_a_dcgan_has_its_shapes_and_is_saved(size, tmp_path):
 def test_what_is_refused(attempt, words):
     with pytest.raises(fs.Error, match=words):
         attempt()
+
+
+@slow
+def test_the_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gans.py"), run_name="__main__")
+    ours, theirs = map(float, re.findall(r"0\.\d+", capsys.readouterr().out.splitlines()[-1]))
+    assert abs(ours - theirs) < 0.05 and (tmp_path / "gans.png").exists()
