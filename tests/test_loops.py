@@ -143,3 +143,21 @@ def test_a_huge_outer_difference_is_not_stored_for_a_loop():
 
     assert largest_output(300).startswith("float64[300,300]")
     assert "," not in largest_output(30_000)
+
+
+@pytest.mark.parametrize("columns", [64, 77])
+def test_a_turn_transposes_no_fixed_array_and_computes_its_carry_once(columns, target):
+    def decaying(h, rates, steps):
+        def step(h, dt):
+            h = np.exp(dt * rates.T) * h + 1
+            return h, h.sum(0)
+
+        return fs.scan(step, h, steps)
+
+    shapes = (19, columns), (columns, 19), (3, columns)
+    arguments = [sample(shape, "f4", seed) / 4 for seed, shape in enumerate(shapes)]
+    program = fs.jit(decaying).compile(*arguments)
+    with fs.eager():
+        assert_same(program(*arguments), decaying(*arguments), 10)
+    assert not any("transpose" in kernel.ops for kernel in in_loop(program))
+    assert target != "cpu" or program.stages["tiled"].count('"tile.exp"') == 1

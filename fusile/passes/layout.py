@@ -7,9 +7,13 @@ from __future__ import annotations
 
 from mlir import ir
 
+from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import evaluate
 from fusile.passes.rewrite import Rewriter
+
+_FEW_ELEMENTS = 64
+"""So many stay in registers, or near enough, however they lie."""
 
 
 def memory_order(r: Rewriter, value: ir.Value) -> list[int]:
@@ -47,6 +51,42 @@ def follow_memory_order(r: Rewriter, op: Op) -> ir.Value | None:
     result = r.op(op.name, *(r.op("transpose", x, permutation=tuple(order)) for x in op.operands), **attributes)
     kept = [axis for axis in order if axis not in reduced]
     return r.op("transpose", result, permutation=tuple(map(kept.index, sorted(kept))))
+
+
+def transpose_before_loop(r: Rewriter, op: Op) -> ir.Value | None:
+    """For an elementwise op in a loop. A fixed array is transposed to suit what changes once, not on every turn."""
+    frame = r.frames[-1]
+    changing = [x for x in op.operands if r.home_of(x) is frame] if frame.repeats else []
+    if not changing or any(_lies_across(r, x) for x in changing):
+        return None
+    operands = [x if x in changing else _in_order(r, x) for x in op.operands]
+    return None if operands == op.operands else r.op(op.name, *operands, **op.attributes)
+
+
+def _lies_across(r: Rewriter, value: ir.Value) -> bool:
+    """Whether its last long axis is not the fastest in memory."""
+    long = [axis for axis in memory_order(r, value) if r.type_of(value).shape[axis] != 1]
+    return bool(long) and long[-1] != max(long)
+
+
+def _in_order(r: Rewriter, value: ir.Value) -> ir.Value:
+    """What is stored is the array under any broadcast, so it takes no more room than the original."""
+    if (op := r.producers.get(value)) is None:
+        return value
+    if op.name in ("broadcast", "reshape"):
+        source = _in_order(r, op.operands[0])
+        return value if source == op.operands[0] else r.op(op.name, source, **op.attributes)
+    if op.name == "transpose" and r.typical(op.type.size) > _FEW_ELEMENTS and _lies_across(r, value):
+        return r.op("stored", value) if _is_whole(r, op) else value
+    return value
+
+
+def _is_whole(r: Rewriter, op: Op) -> bool:
+    """Whether it reorders an array that has each element once, unlike a window or a broadcast."""
+    source = r.producers.get(op.operands[0])
+    if source is None or source.definition.role is not Role.REINDEX:
+        return True
+    return source.name not in ("window", "broadcast") and _is_whole(r, source)
 
 
 def transpose_before_broadcast(r: Rewriter, op: Op) -> ir.Value | None:

@@ -26,7 +26,7 @@ from fusile.passes.decompose.sums import (
 )
 from fusile.passes.decompose.symmetry import mirror_product
 from fusile.passes.idioms.convolution import rules as convolution
-from fusile.passes.layout import follow_memory_order, transpose_before_broadcast
+from fusile.passes.layout import follow_memory_order, transpose_before_broadcast, transpose_before_loop
 from fusile.passes.rewrite import Rule, rewrite
 from fusile.passes.target import GpuTarget, Target
 
@@ -35,6 +35,8 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
     """Follow memory order, split what is long and serial, make thin contractions sums, and write joins in pieces."""
     rules: dict[str, list[Rule]] = {name: list(rules) for name, rules in simplify.RULES.items()}
     for name, definition in OPS.items():
+        if definition.role is Role.MAP:
+            rules[name].append(transpose_before_loop)
         if definition.role is Role.MAP or name == "reduce":
             rules[name].append(follow_memory_order)
     rules["transpose"].append(transpose_before_broadcast)

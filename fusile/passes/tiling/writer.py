@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from mlir import ir
@@ -31,6 +31,8 @@ class KernelWriter:
         self._values: dict[Node, ir.Value] = {}
         self._kept: dict[Node, tuple[ir.Value, Size]] = {}
         self._waiting = {node for node in nest.nodes if node.kind in (*SUMS, "store")}
+        self._left: list[Node] = []
+        """The stores that no sum's pass has made."""
         self._starts: dict[str, Size] = {}
         self._passes = 0
         self.grid: list[Size] = []
@@ -82,8 +84,10 @@ class KernelWriter:
             self.builder.op(nest.sort[0], *self._buffers[-2:], **dict(nest.sort[1]))
             self._stores(loops[stores[1]], stores[1:])
         else:
+            self._left = list(stores)
             for shared in dict.fromkeys(sorted(loops.values(), key=len)):
-                self._stores(shared, [store for store in stores if loops[store] == shared])
+                if together := [store for store in self._left if loops[store] == shared]:
+                    self._stores(shared, together)
 
     def _stores(self, loops: tuple[str, ...], stores: list[Node]) -> None:
         def body() -> None:
@@ -253,6 +257,8 @@ class KernelWriter:
         self._hoist(inputs, loops)
         self._waiting.difference_update(sums)
         kept = self._worth_keeping(inputs, first.bound)
+        stores = self._worth_storing(first, inputs, kept)
+        self._left = [store for store in self._left if store not in stores]
 
         steps = product(ceil_divide(self._extents[name], self.schedule.blocks.get(name, 1)) for name in loops)
         self.builder.location = first.location
@@ -263,7 +269,7 @@ class KernelWriter:
 
         def body() -> None:
             self._prefetch_in_pass(loops, number)
-            self._evaluate(inputs)
+            self._evaluate(inputs + stores)
             for node, (buffer, offset) in kept.items():
                 self.builder.op("store", buffer, self._values[node], *self._named(offset), offset=offset, guards=())
             for accumulator in accumulators:
@@ -326,9 +332,27 @@ class KernelWriter:
             node: (self.builder.op("scratch", dtype=node.dtype, length=product(shape)), offset)
             for node in sorted(shared, key=self._order.__getitem__)
             if not self.axes(node.free.difference(bound)) and node.free.issuperset(bound)
-            if sum(_WORTH_KEEPING if n.kind in SUMS else cost_of(n) for n in self._missing([node]) if n in here)
-            >= _WORTH_KEEPING
+            if self._is_costly(node, here)
         }
+
+    def _worth_storing(self, total: Node, inputs: list[Node], kept: Container[Node]) -> list[Node]:
+        """The costly results that a sum's pass computes on its way, and that would else need a pass of their own."""
+        schedule, loops = self.schedule, total.free.union(total.bound)
+        is_outermost = total.free <= schedule.flat.union(schedule.grid)
+        if not self.has_loop(total) or not is_outermost or schedule.is_dot or schedule.configs:
+            return []
+        here = set(self._missing(inputs))
+        return [
+            store
+            for store in self._left
+            if store in self._waiting and store.free == loops and here.issuperset(store.operands)
+            if store.detail not in self._nest.in_place and store.detail not in schedule.uncached
+            if store.operands[0] not in kept and self._is_costly(store.operands[0], here)
+        ]
+
+    def _is_costly(self, node: Node, here: set[Node]) -> bool:
+        parts = (part for part in self._missing([node]) if part in here)
+        return sum(_WORTH_KEEPING if part.kind in SUMS else cost_of(part) for part in parts) >= _WORTH_KEEPING
 
 
 class StageWriter(KernelWriter):
