@@ -64,6 +64,7 @@ from fusile.nn.resizing import Resize, resize
 from fusile.nn.rotary import rotary
 from fusile.nn.sequential import Sequential
 from fusile.nn.spectral import SpectralNorm
+from fusile.nn.state_space import Mamba, MambaState, selective_scan
 from fusile.nn.training import History, LossScale, Trainer, TrainingState, accuracy, evaluate, fit, predict
 
 __all__ = [
@@ -99,6 +100,8 @@ __all__ = [
     "Linear",
     "LossScale",
     "MLP",
+    "Mamba",
+    "MambaState",
     "MaxPool1d",
     "MaxPool2d",
     "Maximum",
@@ -168,6 +171,7 @@ __all__ = [
     "rms_norm",
     "rotary",
     "save",
+    "selective_scan",
     "sigmoid",
     "silu",
     "softmax",
