@@ -1,5 +1,12 @@
 """Whole architectures, their published weights, and text generation."""
 
+from fusile.models.agents.agent import Agent
+from fusile.models.agents.bandits import UCB1, BernoulliThompson, EpsilonGreedy, GaussianThompson, GradientBandit
+from fusile.models.agents.dqn import DQN
+from fusile.models.agents.policy_gradients import A2C, PPO, REINFORCE
+from fusile.models.agents.running import Episodes, evaluate_agent, train_agent
+from fusile.models.agents.tabular import SARSA, ExpectedSARSA, QLearning
+from fusile.models.agents.transitions import Transitions, generalized_advantages
 from fusile.models.bert import Bert, BertConfig
 from fusile.models.bert_heads import (
     BertForMaskedLM,
@@ -21,6 +28,9 @@ from fusile.models.saving import save_pretrained
 from fusile.models.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
+    "A2C",
+    "Agent",
+    "BernoulliThompson",
     "Bert",
     "BertConfig",
     "BertForMaskedLM",
@@ -28,24 +38,39 @@ __all__ = [
     "BertForSequenceClassification",
     "BertForTokenClassification",
     "DCGAN",
+    "DQN",
+    "Episodes",
+    "EpsilonGreedy",
+    "ExpectedSARSA",
     "GAN",
     "GGUFFile",
     "GGUFTensor",
     "GPT2",
     "GPT2Config",
+    "GaussianThompson",
+    "GradientBandit",
     "Llama",
     "LlamaConfig",
+    "PPO",
+    "QLearning",
+    "REINFORCE",
     "ResNet",
     "ResNetConfig",
     "ResNetForImageClassification",
+    "SARSA",
     "Tokenizer",
+    "Transitions",
+    "UCB1",
+    "evaluate_agent",
     "from_pretrained",
+    "generalized_advantages",
     "generate",
     "load_tokenizer",
     "perplexity",
     "read_gguf",
     "save_pretrained",
     "stream",
+    "train_agent",
 ]
 
 

@@ -37,7 +37,7 @@ def require_trainable(model: Any, loss: Any) -> None:
         raise bad_type("The model is wrapped in a function, which hides its arrays.", "pass the module itself.")
     if not (trained := parameters(model)):
         raise bad_value("The model has nothing to train.", "give it arrays of floats, or unfreeze some.")
-    _require_untied(trained)
+    require_untied(trained)
     if not takes_key(model.loss if loss is None else getattr(model, "training_pass", model)):
         for part in walk(model):
             if _drops(part.value):
@@ -47,7 +47,7 @@ def require_trainable(model: Any, loss: Any) -> None:
                 return
 
 
-def _require_untied(trained: dict[str, Any]) -> None:
+def require_untied(trained: dict[str, Any]) -> None:
     """A pytree has no shared leaves, so what looks tied would drift apart."""
     seen: dict[tuple[int, int], str] = {}
     for path, array in trained.items():

@@ -1,0 +1,1 @@
+"""Reinforcement learning: agents that act and learn as pure functions, and the loop that runs them."""

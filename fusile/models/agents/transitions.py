@@ -1,0 +1,91 @@
+"""What an agent learns from, and the returns that follow from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+import fusile as fs
+from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.floats import as_array, widened
+from fusile.nn.module import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transitions:
+    """Steps of an environment. Each array starts with the axes of `reward`, which for a rollout are (steps, envs).
+
+    `next_observation` is what the action led to, even where an episode ended: never the start of the next episode.
+    `terminated` says that nothing follows it, and `truncated` that the episode was only cut short. A step that is not
+    `valid`, such as one that a vector environment spends on a reset, teaches nothing. Only SARSA reads `next_action`.
+    """
+
+    observation: Array
+    action: Array
+    reward: Array
+    next_observation: Array
+    terminated: Array = False
+    truncated: Array = False
+    valid: Array = True
+    next_action: Array | None = None
+
+    def __post_init__(self) -> None:
+        axes = np.shape(self.reward)
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is None and name == "next_action":
+                continue
+            array = as_array(name, value)
+            if name in ("terminated", "truncated", "valid"):
+                array = np.full(axes, array, bool) if array.ndim == 0 else array.astype(bool, copy=False)
+                fits = array.shape == axes
+            else:
+                fits = array.shape[: len(axes)] == axes
+            if not fits:
+                raise bad_value(f"`{name}` has the shape {array.shape}, but `reward` has {axes}.")
+            object.__setattr__(self, name, array)
+        if self.observation.shape != self.next_observation.shape:
+            shapes = f"{self.next_observation.shape}, but `observation` has {self.observation.shape}"
+            raise bad_value(f"`next_observation` has the shape {shapes}.")
+
+
+def as_rows(transitions: Transitions) -> Transitions:
+    """The transitions along one axis, in the order of time."""
+    if not isinstance(transitions, Transitions):
+        raise bad_type(f"`transitions` is a {type(transitions).__name__}.", "pass a fusile.models.Transitions.")
+    fs.require(np.isfinite(transitions.reward), "A reward is NaN or infinite.")
+    axes = transitions.reward.shape
+    return fs.tree.map(lambda x: x.reshape((math.prod(axes), *x.shape[len(axes) :])), transitions)
+
+
+def bootstrapped(transitions: Transitions, next_values: Array, gamma: float) -> Array:
+    """r + gamma V(s'), or r alone where the episode terminated. One that was truncated would have gone on."""
+    return transitions.reward.astype(next_values.dtype) + gamma * np.where(transitions.terminated, 0, next_values)
+
+
+def generalized_advantages(
+    transitions: Transitions, values: Array, next_values: Array, *, gamma: float = 0.99, gae_lambda: float = 0.95
+) -> Array:
+    """A_t = d_t + gamma lambda A_(t+1) within an episode, for d_t = r_t + gamma V(s_(t+1)) - V(s_t).
+
+    From "High-Dimensional Continuous Control Using Generalized Advantage Estimation". `values` and `next_values` are V
+    of the observations and of the next ones. They and the result have the rewards' shape, with time first. With a
+    `gae_lambda` of 1, A + V is the discounted return.
+    """
+    axes = transitions.reward.shape
+    if not axes:
+        raise bad_value("The transitions have no axis of time.", "stack them, so that `reward` is (steps, envs).")
+    for name, array in (("values", values), ("next_values", next_values)):
+        if np.shape(array) != axes:
+            raise bad_value(f"`{name}` has the shape {np.shape(array)}, but the rewards have {axes}.")
+    errors = bootstrapped(transitions, widened(next_values)[0], gamma) - values
+    decays = np.where(transitions.terminated | transitions.truncated, 0, gamma * gae_lambda).astype(errors.dtype)
+    return fs.scan(_step_back, np.zeros(axes[1:], errors.dtype), (errors, decays), reverse=True)[1]
+
+
+def _step_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+    error, decay = step
+    advantage = error + decay * later
+    return advantage, advantage
