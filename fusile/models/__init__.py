@@ -15,6 +15,10 @@ from fusile.models.bert_heads import (
     BertForTokenClassification,
 )
 from fusile.models.dcgan import DCGAN
+from fusile.models.diffusion.model import Diffusion
+from fusile.models.diffusion.schedules import karras_schedule, linear_schedule
+from fusile.models.diffusion.solvers import ddim, ddpm, dpm_solver, dpm_solver_pp
+from fusile.models.diffusion.transformers import DiT, JiT
 from fusile.models.evaluation import perplexity
 from fusile.models.gans import GAN
 from fusile.models.generation import generate, stream
@@ -43,12 +47,15 @@ __all__ = [
     "EpsilonGreedy",
     "ExpectedSARSA",
     "GAN",
+    "DiT",
+    "Diffusion",
     "GGUFFile",
     "GGUFTensor",
     "GPT2",
     "GPT2Config",
     "GaussianThompson",
     "GradientBandit",
+    "JiT",
     "Llama",
     "LlamaConfig",
     "PPO",
@@ -62,9 +69,15 @@ __all__ = [
     "Transitions",
     "UCB1",
     "evaluate_agent",
+    "ddim",
+    "ddpm",
+    "dpm_solver",
+    "dpm_solver_pp",
     "from_pretrained",
     "generalized_advantages",
     "generate",
+    "karras_schedule",
+    "linear_schedule",
     "load_tokenizer",
     "perplexity",
     "read_gguf",

@@ -23,6 +23,7 @@ from fusile.nn.checkpoints import load, load_metadata, load_partial, save
 from fusile.nn.conditioning import conditioned
 from fusile.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from fusile.nn.diffusion_blocks import AdaLN, AdaLNZero, DiTBlock, JiTBlock
 from fusile.nn.dropouts import ChannelDropout, Dropout, channel_dropout, dropout
 from fusile.nn.embedding import Embedding
 from fusile.nn.experts import MixtureOfExperts
@@ -65,9 +66,12 @@ from fusile.nn.rotary import rotary
 from fusile.nn.sequential import Sequential
 from fusile.nn.spectral import SpectralNorm
 from fusile.nn.state_space import Mamba, MambaState, selective_scan
+from fusile.nn.time_embedding import TimeEmbedding, sinusoidal_embedding
 from fusile.nn.training import History, LossScale, Trainer, TrainingState, accuracy, evaluate, fit, predict
 
 __all__ = [
+    "AdaLN",
+    "AdaLNZero",
     "Add",
     "Average",
     "AvgPool1d",
@@ -80,6 +84,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "Dense",
+    "DiTBlock",
     "Dropout",
     "Embedding",
     "Flatten",
@@ -93,6 +98,7 @@ __all__ = [
     "GraphBuilder",
     "GroupNorm",
     "History",
+    "JiTBlock",
     "KVCache",
     "LSTM",
     "LSTMCell",
@@ -121,6 +127,7 @@ __all__ = [
     "SpectralNorm",
     "Subtract",
     "SwiGLU",
+    "TimeEmbedding",
     "Trainer",
     "TrainingState",
     "accuracy",
@@ -174,6 +181,7 @@ __all__ = [
     "selective_scan",
     "sigmoid",
     "silu",
+    "sinusoidal_embedding",
     "softmax",
     "softplus",
     "swiglu",

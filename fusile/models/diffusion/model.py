@@ -1,0 +1,200 @@
+"""A network as a diffusion model: its loss, its denoiser and its samples."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import fusile as fs
+from fusile import nn
+from fusile.models.diffusion.inputs import batch_for, for_each, sample_shape
+from fusile.models.diffusion.schedules import checked, level_at, linear_schedule, time_of
+from fusile.models.diffusion.solvers import dpm_solver_pp
+from fusile.nn.calling import call
+from fusile.nn.checks import layer_error, real, whole
+from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.floats import as_array, float_dtype, narrowed, widened
+from fusile.nn.module import Array
+from fusile.nn.options import choice, finite
+
+
+class Diffusion(nn.Module):
+    """Trains `network` to undo noise, on samples of the given shape. After "Denoising Diffusion Probabilistic Models".
+
+    The network gets a * data + b * noise, for a = 1 / sqrt(1 + sigma**2) and b = sigma * a, and predicts the "noise",
+    the "data" or the "velocity" a * noise - b * data. Its time t counts the schedule's levels from the least, and may
+    be fractional. It is called as network(x, t) or network(x, t, labels), with t and the labels of shape (batch,).
+    With `time_features` it gets only x, to whose axis 1 that many sinusoids of t and the one-hot label are appended.
+
+    Training hides the share `label_dropout` of the labels, which lets `sample` guide. A hidden label reaches the
+    network as the number `classes`, or as a one-hot row of zeros.
+    """
+
+    buffers = ("schedule",)
+    network: Callable[..., Array]
+    schedule: Array
+    shape: tuple[int, ...]
+    prediction: str
+    time_features: int | None
+    classes: int | None
+    label_dropout: float
+
+    def __init__(
+        self,
+        network: Callable[..., Array],
+        shape: int | Sequence[int],
+        *,
+        schedule: Any = None,
+        prediction: str = "velocity",
+        time_features: int | None = None,
+        classes: int | None = None,
+        label_dropout: float = 0.0,
+    ) -> None:
+        if not callable(network) or isinstance(network, type):
+            raise bad_type(f"`network` is {network!r}.", "pass a module or a function.")
+        if time_features is None and not _takes_time(network):
+            cause = f"`network` is a {type(network).__name__}, which takes no time after x."
+            raise bad_type(cause, "pass time_features=16, and give the network that many more features or channels.")
+        own = getattr(network, "classes", None)
+        if own is not None and classes not in (None, own):
+            raise bad_value(f"`classes` is {classes}, but the network has {own}.", "leave `classes` out.")
+        classes = own if classes is None else classes
+        levels = checked(linear_schedule() if schedule is None else schedule)
+
+        self.network, self.shape = network, sample_shape(shape)
+        self.schedule = np.append(levels[levels > 0], 0)
+        self.prediction = choice("prediction", prediction, "velocity", "noise", "data")
+        self.time_features = None if time_features is None else whole("time_features", time_features, 2)
+        self.classes = None if classes is None else whole("classes", classes)
+        self.label_dropout = real("label_dropout", label_dropout, 0, 1)
+        if len(self.schedule) < 3:
+            raise bad_value("`schedule` must have two levels above 0 or more, but has one.")
+        if label_dropout and classes is None:
+            raise bad_value("`label_dropout` was given, but there are no labels to drop.", "pass classes=.")
+
+    def __call__(self, x: Array, sigma: Any, labels: Array | None = None, key: Array | None = None) -> Array:
+        """The estimate of the data in x = data + sigma * noise. sigma is a scalar, or has the shape (batch,)."""
+        x, dtype = widened(batch_for(self, x))
+        sigma = self._for_each("sigma", sigma, x)
+        a, b = _shares(sigma, x)
+        y = self._predict((a * x).astype(dtype), time_of(self.schedule, sigma), self._labels(labels, x), key)
+        if self.prediction == "data":
+            return narrowed(y, dtype)
+        return narrowed(x - b / a * y if self.prediction == "noise" else a * a * x - b * y, dtype)
+
+    def loss(self, x: Array, labels: Array | None = None, *, key: Array) -> Array:
+        """The mean squared error of the prediction, with a uniform time and normal noise for each sample."""
+        (x, dtype), (times, draws, hiding, inner) = widened(batch_for(self, x)), fs.random.split(key, 4)
+        t = fs.random.uniform(times, x.shape[:1], np.float32, 0, self.schedule.shape[0] - 2)
+        (a, b), noise = _shares(level_at(self.schedule, t), x), fs.random.normal(draws, x.shape, x.dtype)
+        labels = self._labels(labels, x)
+        if self.label_dropout:
+            labels = np.where(fs.random.bernoulli(hiding, self.label_dropout, x.shape[:1]), self.classes or 0, labels)
+        target = {"noise": noise, "data": x, "velocity": a * noise - b * x}[self.prediction]
+        return nn.mse(self._predict((a * x + b * noise).astype(dtype), t, labels, inner).astype(x.dtype), target)
+
+    def sample(
+        self,
+        count: int,
+        labels: Any = None,
+        *,
+        key: Array,
+        steps: int = 50,
+        schedule: Any = None,
+        solver: Callable[..., Array] = dpm_solver_pp,
+        guidance: float = 1.0,
+        dtype: Any = np.float32,
+        **options: Any,
+    ) -> Array:
+        """`count` new samples, by `solver(denoiser, noise, schedule, **options)` in one compiled program.
+
+        With no `schedule` it takes `steps` evenly spaced times. The denoiser is
+        D(x) + guidance * (D(x, labels) - D(x)), from "Classifier-Free Diffusion Guidance".
+        """
+        if not callable(solver):
+            raise bad_type(f"`solver` is {solver!r}.", "pass a function, such as fusile.models.ddim.")
+        if finite("guidance", guidance) != 1 and (labels is None or not self.label_dropout):
+            fix = "build the model with label_dropout=0.1, train it so, and pass labels."
+            raise bad_value(f"`guidance` is {guidance}, which takes estimates with and without a label.", fix)
+        if schedule is None:
+            times = np.linspace(self.schedule.shape[0] - 2, 0, whole("steps", steps))
+            schedule = np.append(level_at(self.schedule, times), 0)
+        shape, labels = (whole("count", count, 0), *self.shape), None if labels is None else as_array("labels", labels)
+        weight = None if guidance == 1 else float(guidance)
+        return _sample(self, shape, float_dtype(dtype), labels, weight, solver, checked(schedule), options, key)
+
+    def _for_each(self, name: str, value: Any, x: Array) -> Array:
+        return np.broadcast_to(for_each(self, name, value, x), x.shape[:1])
+
+    def _labels(self, labels: Any, x: Array) -> Array | None:
+        if self.classes is None:
+            if labels is not None:
+                raise layer_error(self, "has no use for `labels`.", "build it with classes=, or pass x alone.")
+            return None
+        if labels is None:
+            if not self.label_dropout:
+                raise layer_error(self, "needs `labels`.", "pass them, or build it with label_dropout=0.1.")
+            return np.full(x.shape[:1], self.classes)
+        labels = self._for_each("labels", labels, x)
+        if labels.dtype.kind not in "iu":
+            raise bad_type(f"`labels` has the dtype {labels.dtype}.", "pass integers, not one-hot rows.")
+        cause = f"`labels` must be from 0 to {self.classes - 1}, but one is {{}}."
+        fs.require((labels >= 0) & (labels < self.classes), cause, labels)
+        return labels.astype(np.int64)
+
+    def _predict(self, x: Array, t: Array, labels: Array | None, key: Array | None) -> Array:
+        t = t.astype(np.promote_types(x.dtype, np.float32))
+        if self.time_features is None:
+            y = call(self.network, x, t, *(() if labels is None else (labels,)), key=key)
+        else:
+            waves = nn.sinusoidal_embedding(t, self.time_features).astype(x.dtype)[(..., *[None] * (x.ndim - 2))]
+            inputs = np.concatenate([x, np.broadcast_to(waves, (*waves.shape[:2], *x.shape[2:]))], axis=1)
+            if self.classes is not None:
+                inputs = nn.conditioned(inputs, labels, self.classes + 1)[:, :-1]
+            y = call(self.network, inputs, key=key)
+        if np.shape(y) != x.shape:
+            raise layer_error(self, f"needs the shape {x.shape} from its `network`, but got {np.shape(y)}.")
+        return y
+
+
+def _takes_time(network: Callable[..., Array]) -> bool:
+    """A layer's second parameter is its key, which would take the time in silence."""
+    try:
+        signature = inspect.signature(network)
+        return "key" not in signature.bind_partial(None, None).arguments
+    except ValueError:  # It has no signature to read.
+        return True
+    except TypeError:
+        return False
+
+
+def _shares(sigma: Array, x: Array) -> tuple[Array, Array]:
+    """Of the data and of the noise in a mixture with variance 1, ready to broadcast against x."""
+    sigma = sigma[(..., *[None] * (x.ndim - 1))].astype(np.float64)
+    a = 1 / np.sqrt(1 + sigma * sigma)
+    return a.astype(x.dtype), (sigma * a).astype(x.dtype)
+
+
+@fs.jit(static="shape")
+def _sample(
+    model: Diffusion,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    labels: Array | None,
+    guidance: float | None,
+    solver: Callable[..., Array],
+    schedule: Array,
+    options: dict[str, Any],
+    key: Array,
+) -> Array:
+    def denoiser(x: Array, sigma: Array) -> Array:
+        data = model(x, sigma, labels)
+        return data if guidance is None else data + (guidance - 1) * (data - model(x, sigma))
+
+    first, rest = fs.random.split(key)
+    noise = fs.random.normal(first, shape, np.promote_types(dtype, np.float32))
+    start = noise * np.sqrt(1 + np.square(schedule[0])).astype(noise.dtype)
+    return call(solver, denoiser, start, schedule, key=rest, **options).astype(dtype)
