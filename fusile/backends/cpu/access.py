@@ -213,7 +213,7 @@ def load_transposed(access: Access, at: Position, count: int) -> list[Val]:
         loaded = (emit.load(emit.address(row, start, access.dtype), access.stored, length) for row in addresses)
         rows = [pick(row, range(length), side) for row in loaded]
         rows += rows[-1:] * (width - len(rows))
-        vectors.update(enumerate(_transpose([_joined(rows[first::side]) for first in range(side)]), start))
+        vectors.update(enumerate(_transpose([joined(rows[first::side]) for first in range(side)]), start))
     return [access.decode(vectors[column]) for column in range(count)]
 
 
@@ -225,7 +225,7 @@ def store_transposed(access: Access, at: Position, values: list[Val]) -> None:
     vectors = [emit.splat(access.encode(value), width) for value in values + values[-1:] * (padded - count)]
     if _is_interleaved(access, at, count):
         order = [step * width + lane for lane in range(width) for step in range(count)]
-        return emit.store(access.address(at), pick(_joined(vectors), order, len(order)))
+        return emit.store(access.address(at), pick(joined(vectors), order, len(order)))
     addresses = _lane_addresses(access, at, at.lanes.live)
     side, starts = _squares(access, width, count)
     length, squares = min(side, count), [_transpose(vectors[start : start + side]) for start in starts]
@@ -260,7 +260,7 @@ def _is_interleaved(access: Access, at: Position, count: int) -> bool:
     return at.lanes is not None and at.lanes.is_full and at.slope(access.offset) == count <= _WIDEST_SKIP
 
 
-def _joined(vectors: list[Val]) -> Val:
+def joined(vectors: list[Val]) -> Val:
     """End to end. Their number is a power of two."""
     while len(vectors) > 1:
         vectors = [a.emit.shuffle(a, b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2])]

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlir import ir
 
-from fusile.backends.cpu import access, casts, elementwise
+from fusile.backends.cpu import access, casts, elementwise, lookups
 from fusile.backends.cpu.access import Access
 from fusile.backends.cpu.emit import Emitter, Val
 from fusile.backends.cpu.indices import Lanes, Position
@@ -52,6 +52,8 @@ class Scope:
     values: dict[ir.Value, Any] = field(default_factory=dict)
     """A `Block`, a pointer, or an index as an int or a scalar."""
     names: dict[ir.Value, str] = field(default_factory=dict)
+    extents: dict[ir.Value, Size] = field(default_factory=dict)
+    """Of each variable that is bound to computed indices."""
     vector_axes: set[str] = field(default_factory=set)
     assumed: frozenset[Size] = frozenset()
     """The guards that are known to hold."""
@@ -92,6 +94,7 @@ class Scope:
         self.emit.location = op.location
         if op.name == "bind":
             self.names[op.result], self.values[op.result] = op.attributes["name"], self.values[op.operands[0]]
+            self.extents[op.result] = op.attributes["extent"]
         elif op.name == "scalar":
             at = self.position(op.operands, {})
             value = at.fold(op.attributes["value"])
@@ -104,6 +107,11 @@ class Scope:
             axes = self.unrolled(op.type.axes)
             parts = {tuple(spot.values()): self._part(op, spot) for spot in self.spots(axes)}
             self.values[op.result] = Block(axes, parts)
+
+    def look_up(self, op: Op, memory: Access, at: Position) -> Val | None:
+        """The load `op`, if it is a gather from a table that fits in registers."""
+        extents = {self.names[v]: self.extents[v] for v in op.operands[1:] if v in self.extents}
+        return lookups.look_up(memory, at, extents) if extents else None
 
     def prefetch(self, op: Op) -> None:
         """Fetch the lines that a prefetch, load or store names, for whole vectors or the rows of a transposition."""
@@ -178,7 +186,9 @@ class Scope:
         for spot in self.spots(tuple(axis for axis in axes if axis != row)):
             at = self.position(variables, spot, lanes)
             spots = [spot | {row: step} for step in range(self.spans[row].size)] if row else [spot]
-            if stored is None:
+            if stored is None and (found := self.look_up(op, memory, at)) is not None:
+                parts[tuple(spot[axis] for axis in axes)] = found
+            elif stored is None:
                 loaded = access.load_transposed(memory, at, len(spots)) if row else [access.load(memory, at)]
                 parts.update((tuple(spot[axis] for axis in axes), value) for spot, value in zip(spots, loaded))
             elif row:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
 from mlir import ir
 
 from fusile.dialects import sizes
@@ -36,8 +37,8 @@ def interval(value: ir.Value, depth: int = 8) -> Interval:
         return 0, attributes["shape"][0] - 1
     if name in ("argsort", "argreduce"):
         return 0, values.shape_of(operands[0])[attributes["axis"]] - 1
-    if name == "cast" and (source := values.dtype_of(operands[0])).kind in "bu" and source.itemsize < 8:
-        return 0, 1 if source == BOOL else 256**source.itemsize - 1
+    if name in ("cast", "bitwise_and") and (greatest := _greatest(value, depth)) is not None:
+        return 0, greatest
     if producer.definition.role is Role.REINDEX or name == "gather":
         return interval(operands[0], depth - 1)
     if name not in ("add", "subtract", "multiply", "maximum", "minimum", "remainder"):
@@ -53,6 +54,34 @@ def interval(value: ir.Value, depth: int = 8) -> Interval:
     ends = {"add": (a + c, b + d), "subtract": (a - d, b - c), "multiply": (a * c, b * d)}[name]
     may_wrap = any(abs(coefficient) > 2**62 for end in ends for _, coefficient in sizes.terms_of(end))
     return _ANY if may_wrap else ends
+
+
+def _greatest(value: ir.Value, depth: int) -> int | None:
+    """A limit on elements of any dtype, if they are integers that cannot be negative, as a field of bits is."""
+    dtype, producer = values.dtype_of(value), current().producer(value)
+    if dtype.kind not in "iu":
+        return 1 if dtype == BOOL else None
+    most = int(np.iinfo(dtype).max)
+    found: list[int | None] = [most] if dtype.kind == "u" else []
+    if producer is None or not depth:
+        return most if found else None
+    if (name := producer.name) == "constant":
+        found.append(int(producer.attributes["value"]))
+    elif name in ("cast", "bitwise_and", "broadcast", "reshape", "transpose"):
+        found += [_greatest(operand, depth - 1) for operand in producer.operands]
+    elif name == "concatenate":
+        limits = [_greatest(operand, depth - 1) for operand in producer.operands]
+        found.append(None if None in limits else max(limit or 0 for limit in limits))
+    elif name == "right_shift":
+        limit, count = _greatest(producer.operands[0], depth - 1), _constant(producer.operands[1])
+        found.append(limit >> count if limit is not None and count is not None and count >= 0 else None)
+    return min((limit for limit in found if limit is not None and 0 <= limit <= most), default=None)
+
+
+def _constant(value: ir.Value) -> int | None:
+    while (producer := current().producer(value)) and producer.name == "broadcast":
+        value = producer.operands[0]
+    return int(producer.attributes["value"]) if producer and producer.name == "constant" else None
 
 
 def is_within(ends: Interval, low: Size, high: Size | None) -> bool:

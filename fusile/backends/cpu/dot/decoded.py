@@ -202,9 +202,12 @@ class Decoder:
             return at.first(op.attributes["value"]) if op.name == "index" else at.holds(op.attributes["guards"])
 
         at = self._position(op, scope, steps[0])
+        patterns = [self._offsets(size, steps) for size in _sizes(op)]
+        is_uniform = all(len(set(pattern)) == 1 for pattern in patterns)
+        if op.name == "load" and is_uniform and (found := scope.look_up(op, _memory(op, scope), at)) is not None:
+            return found
         if all(value.lanes == 1 for value in at.values.values()):
-            patterns = [self._offsets(size, steps) for size in _sizes(op)]
-            if all(len(set(pattern)) == 1 for pattern in patterns):
+            if is_uniform:
                 return scalar(0)
             offsets = np.subtract(patterns[0], patterns[0][0])
             if op.name == "index":
