@@ -16,6 +16,9 @@ from fusile.nn.activations import (
     swiglu,
     tanh,
 )
+from fusile.nn.adapters.attaching import attach_lora, merge_lora
+from fusile.nn.adapters.files import load_lora, save_lora
+from fusile.nn.adapters.layers import LoRA
 from fusile.nn.attention import attention
 from fusile.nn.calling import apply
 from fusile.nn.cells import GRUCell, LSTMCell, RNNCell, SLSTMCell
@@ -104,6 +107,7 @@ __all__ = [
     "LSTMCell",
     "LayerNorm",
     "Linear",
+    "LoRA",
     "LossScale",
     "MLP",
     "Mamba",
@@ -133,6 +137,7 @@ __all__ = [
     "accuracy",
     "apply",
     "arrays",
+    "attach_lora",
     "attention",
     "avg_pool1d",
     "avg_pool2d",
@@ -161,6 +166,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "load",
+    "load_lora",
     "load_metadata",
     "load_partial",
     "log_softmax",
@@ -168,6 +174,7 @@ __all__ = [
     "mae",
     "max_pool1d",
     "max_pool2d",
+    "merge_lora",
     "mse",
     "parameters",
     "predict",
@@ -179,6 +186,7 @@ __all__ = [
     "rotary",
     "save",
     "selective_scan",
+    "save_lora",
     "sigmoid",
     "silu",
     "sinusoidal_embedding",

@@ -9,7 +9,7 @@ from fusile.nn.quantized.blocks import BLOCK_FORMATS
 from tests.test_decoding import assert_close, temporary_bytes
 
 ERRORS = {"float16": 0.0003, "bfloat16": 0.002, "int8": 0.008, "q8_0": 0.0055, "q6_k": 0.018, "q5_k": 0.038}
-ERRORS |= {"q5_1": 0.036, "q5_0": 0.041, "q4_k": 0.075, "q4_1": 0.074, "q4_0": 0.083}
+ERRORS |= {"q5_1": 0.036, "q5_0": 0.041, "q4_k": 0.075, "q4_1": 0.074, "q4_0": 0.083, "nf4": 0.094}
 """Root mean squares, for standard normal weights. Plain rounding to 4 bits gives 0.078 and 0.086."""
 
 
@@ -75,7 +75,7 @@ def test_compiled_encoding_holds_zeros_constants_and_one_sign(scheme):
 
 
 @pytest.mark.parametrize("rows", mostly_slow([1, 4, 128, 2000], 1, 128))
-@pytest.mark.parametrize("scheme", mostly_slow(ERRORS, "bfloat16", "int8", "q4_0", "q4_k", "q6_k"))
+@pytest.mark.parametrize("scheme", mostly_slow(ERRORS, "bfloat16", "int8", "q4_0", "q4_k", "q6_k", "nf4"))
 def test_a_product_is_one_kernel_with_no_temporary(scheme, rows):
     layer, x = quantized(linear(normal(75, 1280)), scheme), normal(rows, 1280)
     program = fs.jit(lambda layer, x: layer(x)).compile(layer, x)

@@ -24,7 +24,7 @@ class QuantizedMatrix(Module):
     codes: Array
     """Bytes of shape (rows, blocks, size) in a block format, and otherwise one number for each element."""
     scales: Array | None = None
-    """For int8, of shape (rows, 1)."""
+    """For int8, of shape (rows, 1). Otherwise only nf4 has them."""
 
     @classmethod
     def from_gguf(cls, data: Array, scheme: str) -> QuantizedMatrix:
@@ -54,20 +54,19 @@ class QuantizedMatrix(Module):
         return self.dequantize().T
 
     def dequantize(self) -> Array:
-        return self._decoded(self.codes, self.scales)
+        return self._rows(slice(None))
 
     def __getitem__(self, index: Any) -> Array:
         """An index of rows alone decodes only those."""
-        if isinstance(index, tuple):
-            return self.dequantize()[index]
-        return self._decoded(self.codes[index], None if self.scales is None else self.scales[index])
+        return self.dequantize()[index] if isinstance(index, tuple) else self._rows(index)
 
     def __repr__(self) -> str:
         return f"{self.scheme}[{self.shape[0]}, {self.shape[1]}]"
 
-    def _decoded(self, codes: Array, scales: Array | None) -> Array:
+    def _rows(self, index: Any) -> Array:
+        codes = self.codes[index]
         if self.scheme in BLOCK_FORMATS:
             return merged(BLOCK_FORMATS[self.scheme].decode(codes))
-        if scales is None:
+        if self.scales is None:
             return fs.stop_gradient(codes).astype(np.float32)
-        return codes.astype(np.float32) * fs.stop_gradient(scales)
+        return codes.astype(np.float32) * fs.stop_gradient(self.scales[index])

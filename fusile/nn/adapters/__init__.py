@@ -1,0 +1,1 @@
+"""Fine-tuning through small matrices beside a frozen model."""
