@@ -2,6 +2,8 @@
 
 import math
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -178,3 +180,11 @@ def test_misuses_of_the_block():
     ]:
         with pytest.raises(fs.Error, match=message):
             misuse()
+
+
+@pytest.mark.slow
+def test_the_example_remembers_for_longer_than_it_was_trained(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/state_space.py"), run_name="__main__")
+    scores = dict(re.findall(r"After (\d+) tokens: accuracy ([\d.]+)%", capsys.readouterr().out))
+    assert float(scores["48"]) > 95 and float(scores["96"]) > 90 and (tmp_path / "state_space.png").exists()

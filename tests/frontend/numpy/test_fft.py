@@ -1,11 +1,16 @@
 """`np.fft` and `scipy.fft`. Each length is its own kernel, so the default tests take one of each kind."""
 
+import re
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.fft
 
 import fusile as fs
-from tests.oracle import COMPLEX, Outcome, check, check_misuses, check_table, sample
+from fusile.passes.report import traffic
+from tests.oracle import COMPLEX, Outcome, assert_same, check, check_misuses, check_table, sample
 
 fft = np.fft
 on_both = pytest.mark.parametrize(
@@ -140,6 +145,46 @@ def test_derivatives_and_batches(target):
     Outcome.of(fs.jit(derivatives), (x, rows)).assert_like(Outcome(expected, (x, rows)), scale=100)
 
 
+OF_COMPLEX = ["fft", "ifft", "irfft", "hfft", "fft2", "ifft2", "irfft2", "fftn", "ifftn", "irfftn"]
+OF_REAL = ["rfft", "ihfft", "rfft2", "rfftn"]
+
+
+def check_with_gradient(name, shape):
+    """NumPy's result, and the gradient that the transform's matrix gives, with a column for each real number."""
+    transform, x = getattr(fft, name), noise(shape, float if name in OF_REAL else complex)
+    weights, units = noise(transform(x).shape), np.eye(x.size).reshape(-1, *shape)
+
+    def loss(x):
+        return (transform(x) * weights).real.sum()
+
+    slopes = [loss(unit) - (0 if name in OF_REAL else 1j * loss(1j * unit)) for unit in units]
+    actual = fs.jit(lambda x: (transform(x), fs.grad(loss)(x)))(x)
+    for result, expected in zip(actual, (transform(x), np.reshape(slopes, shape)), strict=True):
+        assert_same(result, expected, 10 * abs(expected).max(), name)
+
+
+@pytest.mark.parametrize("name", ["ifft2", "irfft2", "rfftn"])
+def test_gradients_over_several_axes(name):
+    check_with_gradient(name, (2, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OF_COMPLEX + OF_REAL)
+def test_every_transform_and_its_gradient_at_prime_lengths(name):
+    check_with_gradient(name, (2, 3, 67))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lengths", [(1 << 8, 1 << 16), (251, 65_521)], ids=["powers of two", "primes"])
+def test_the_work_grows_as_n_log_n(lengths):
+    def work(n):
+        kernels = fs.jit(lambda z: fft.fft(z)).compile(fs.Spec((n,), "complex128")).kernels
+        return sum(traffic(kernel, {})[1] for kernel in kernels) / (n * np.log2(n))
+
+    short, long = map(work, lengths)
+    assert short / 2 < long < 2 * short
+
+
 def test_transforms_of_one_shape_share_their_code():
     def steps(z):
         for _ in range(100):
@@ -156,3 +201,11 @@ def test_a_cpu_takes_short_rows_through_all_stages_at_once(target):
     z, jitted = noise((8, 32)), fs.jit(lambda z: fft.fft(z))
     check(lambda z: fft.fft(z), z, jitted=jitted, scale=10)
     assert [kernel.kind for kernel in jitted.compile(z).kernels] == ["fft"] * (1 if target == "cpu" else 2)
+
+
+@pytest.mark.slow
+def test_the_example_recovers_its_signal(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/fft.py"), run_name="__main__")
+    difference, observed, recovered = map(float, re.findall(r"\d\.\d+(?:e-\d+)?", capsys.readouterr().out))
+    assert difference < 1e-14 and recovered < observed / 4 and (tmp_path / "fft.png").exists()
