@@ -30,6 +30,7 @@ from fusile.models.loading import from_pretrained
 from fusile.models.resnet import ResNet, ResNetConfig, ResNetForImageClassification
 from fusile.models.saving import save_pretrained
 from fusile.models.tokenizer import Tokenizer, load_tokenizer
+from fusile.models.unet import UNet
 
 __all__ = [
     "A2C",
@@ -43,12 +44,12 @@ __all__ = [
     "BertForTokenClassification",
     "DCGAN",
     "DQN",
+    "DiT",
+    "Diffusion",
     "Episodes",
     "EpsilonGreedy",
     "ExpectedSARSA",
     "GAN",
-    "DiT",
-    "Diffusion",
     "GGUFFile",
     "GGUFTensor",
     "GPT2",
@@ -68,11 +69,12 @@ __all__ = [
     "Tokenizer",
     "Transitions",
     "UCB1",
-    "evaluate_agent",
+    "UNet",
     "ddim",
     "ddpm",
     "dpm_solver",
     "dpm_solver_pp",
+    "evaluate_agent",
     "from_pretrained",
     "generalized_advantages",
     "generate",

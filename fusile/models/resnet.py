@@ -48,6 +48,7 @@ class ResNetConfig(Labelled):
 class Layer(nn.Module):
     """A convolution that keeps the size but for its stride, a batch norm, and an activation."""
 
+    normalized_by = {"convolution": "normalization"}
     convolution: nn.Conv2d
     normalization: nn.BatchNorm
     activation: Activation

@@ -26,15 +26,20 @@ from fusile.nn.checkpoints import load, load_metadata, load_partial, save
 from fusile.nn.conditioning import conditioned
 from fusile.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from fusile.nn.delta_net import GatedDeltaNet, gated_delta_rule
 from fusile.nn.diffusion_blocks import AdaLN, AdaLNZero, DiTBlock, JiTBlock
 from fusile.nn.dropouts import ChannelDropout, Dropout, channel_dropout, dropout
 from fusile.nn.embedding import Embedding
 from fusile.nn.experts import MixtureOfExperts
+from fusile.nn.folding import fold_batch_norm
+from fusile.nn.gated_attention import GatedAttention
 from fusile.nn.graph.builder import GraphBuilder
 from fusile.nn.graph.dense import Dense
 from fusile.nn.graph.merge import Add, Average, Concatenate, Maximum, Minimum, Multiply, Subtract
 from fusile.nn.graph.model import Graph
+from fusile.nn.latent_attention import MultiHeadLatentAttention
 from fusile.nn.linear import Linear
+from fusile.nn.linear_attention import LinearAttention, linear_attention
 from fusile.nn.losses import binary_cross_entropy, cross_entropy, huber, mae, mse
 from fusile.nn.mlp import MLP, Flatten, SwiGLU
 from fusile.nn.module import Module
@@ -64,6 +69,7 @@ from fusile.nn.pooling_layers import (
 from fusile.nn.quantized.converting import quantize
 from fusile.nn.quantized.matrix import QuantizedMatrix
 from fusile.nn.recurrent import GRU, LSTM, RNN, SLSTM
+from fusile.nn.residual import ResidualBlock
 from fusile.nn.resizing import Resize, resize
 from fusile.nn.rotary import rotary
 from fusile.nn.sequential import Sequential
@@ -71,6 +77,7 @@ from fusile.nn.spectral import SpectralNorm
 from fusile.nn.state_space import Mamba, MambaState, selective_scan
 from fusile.nn.time_embedding import TimeEmbedding, sinusoidal_embedding
 from fusile.nn.training import History, LossScale, Trainer, TrainingState, accuracy, evaluate, fit, predict
+from fusile.nn.window_attention import ShiftedWindowAttention
 
 __all__ = [
     "AdaLN",
@@ -93,6 +100,8 @@ __all__ = [
     "Flatten",
     "GRU",
     "GRUCell",
+    "GatedAttention",
+    "GatedDeltaNet",
     "GlobalAvgPool1d",
     "GlobalAvgPool2d",
     "GlobalMaxPool1d",
@@ -107,6 +116,7 @@ __all__ = [
     "LSTMCell",
     "LayerNorm",
     "Linear",
+    "LinearAttention",
     "LoRA",
     "LossScale",
     "MLP",
@@ -119,15 +129,18 @@ __all__ = [
     "MixtureOfExperts",
     "Module",
     "MultiHeadAttention",
+    "MultiHeadLatentAttention",
     "Multiply",
     "QuantizedMatrix",
     "RMSNorm",
     "RNN",
     "RNNCell",
+    "ResidualBlock",
     "Resize",
     "SLSTM",
     "SLSTMCell",
     "Sequential",
+    "ShiftedWindowAttention",
     "SpectralNorm",
     "Subtract",
     "SwiGLU",
@@ -153,7 +166,9 @@ __all__ = [
     "elu",
     "evaluate",
     "fit",
+    "fold_batch_norm",
     "freeze",
+    "gated_delta_rule",
     "gelu",
     "global_avg_pool1d",
     "global_avg_pool2d",
@@ -165,6 +180,7 @@ __all__ = [
     "init",
     "layer_norm",
     "leaky_relu",
+    "linear_attention",
     "load",
     "load_lora",
     "load_metadata",
@@ -185,8 +201,8 @@ __all__ = [
     "rms_norm",
     "rotary",
     "save",
-    "selective_scan",
     "save_lora",
+    "selective_scan",
     "sigmoid",
     "silu",
     "sinusoidal_embedding",

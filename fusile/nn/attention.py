@@ -40,7 +40,7 @@ def attention(
     sees no later key. With a `window`, it sees only keys less than that far away. One that sees no key gives zeros.
     With a `key`, the share `dropout` of the weights is dropped.
     """
-    _require_operands(q, k, v)
+    require_operands("attention", q, k, v)
     require_mask("attention", mask, q, k)
     dtype, heads, kv_heads = np.result_type(q, k, v), q.shape[-3], k.shape[-3]
     is_grouped = kv_heads != heads and kv_heads != 1
@@ -92,9 +92,9 @@ def masked_softmax(scores: Array) -> Array:
     return e / np.where(total == 0, 1, total)
 
 
-def _require_operands(q: Array, k: Array, v: Array) -> None:
+def require_operands(caller: Any, q: Array, k: Array, v: Array) -> None:
     for operand in (q, k, v):
-        require_floats("attention", operand)
+        require_floats(caller, operand)
     if min(q.ndim, k.ndim, v.ndim) < 3:
         wanted = "arrays of shape (..., heads, positions, features)"
     elif q.shape[-1] != k.shape[-1] or q.shape[-1] == 0:
@@ -107,7 +107,7 @@ def _require_operands(q: Array, k: Array, v: Array) -> None:
         wanted = "batch axes that broadcast"
     else:
         return
-    raise refusal("attention", f"takes {wanted}, but q, k and v have the shapes {q.shape}, {k.shape} and {v.shape}.")
+    raise refusal(caller, f"takes {wanted}, but q, k and v have the shapes {q.shape}, {k.shape} and {v.shape}.")
 
 
 def require_mask(caller: Any, mask: Array | None, q: Array, k: Array) -> None:

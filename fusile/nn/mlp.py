@@ -22,7 +22,7 @@ from fusile.nn.options import integer
 from fusile.nn.sequential import keys_for
 
 
-def _function(name: str, value: Any) -> Callable[..., Any]:
+def function_for(name: str, value: Any) -> Callable[..., Any]:
     if not callable(value) or isinstance(value, type):
         raise bad_type(f"`{name}` is {value!r}.", "pass a function or a module, such as fs.nn.relu.")
     return value
@@ -57,8 +57,8 @@ class MLP(Module):
             Linear(inputs, outputs, bias=bias, dtype=dtype, key=own)
             for (inputs, outputs), own in zip(itertools.pairwise(widths), fs.random.split(key, len(widths) - 1))
         )
-        self.activation = _function("activation", activation)
-        self.final_activation = None if final_activation is None else _function("final_activation", final_activation)
+        self.activation = function_for("activation", activation)
+        self.final_activation = None if final_activation is None else function_for("final_activation", final_activation)
         self.dropout = real("dropout", dropout, 0, 1)
 
     def __call__(self, x: Array, key: Array | None = None) -> Array:

@@ -8,10 +8,19 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
-from fusile.nn.attention import attention, require_mask
-from fusile.nn.checks import broadcast_together, layer_error, real, require_axis, whole
+from fusile.nn.attention import attention
+from fusile.nn.checks import broadcast_together, layer_error, real, whole
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import float_dtype
+from fusile.nn.heads import (
+    groups_of,
+    merge_heads,
+    positions_of,
+    require_causal,
+    require_clear_mask,
+    split_heads,
+    width_of_heads,
+)
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
 from fusile.nn.options import sizes_of
@@ -91,12 +100,7 @@ class MultiHeadAttention(Module):
         key: Array,
     ) -> None:
         width, heads = whole("width", width), whole("heads", heads)
-        kv_heads = heads if kv_heads is None else whole("kv_heads", kv_heads)
-        if heads % kv_heads:
-            raise bad_value(f"`heads` must be a multiple of kv_heads={kv_heads}, but is {heads}.")
-        if head_width is None and width % heads:
-            raise bad_value(f"`width` must be a multiple of heads={heads}, but is {width}.", "or give `head_width`.")
-        size = width // heads if head_width is None else whole("head_width", head_width)
+        kv_heads, size = groups_of(heads, "kv_heads", kv_heads), width_of_heads(width, heads, head_width)
         if rotary not in (False, True):
             raise bad_value(f"`rotary` must be True or False, but is {rotary!r}.", "pass a base as `rotary_base`.")
         if rotary and size % 2:
@@ -126,7 +130,7 @@ class MultiHeadAttention(Module):
         if context is not None and self.rotary:
             raise layer_error(self, "has rotary positions, so it takes no context.", "build it with rotary=False.")
         q, k, v = self._project(x, x if context is None else context, positions, 0)
-        return self._attend(q, k, v, mask, dropout=self.dropout, key=key)
+        return self._attend(x, q, k, v, mask, dropout=self.dropout, key=key)
 
     def new_cache(self, capacity: int, batch: int | Sequence[int] = (), dtype: Any = None) -> KVCache:
         """An empty cache for `decode`, for inputs of shape (*batch, T, width). Its dtype is that of the weights."""
@@ -140,42 +144,31 @@ class MultiHeadAttention(Module):
 
         The last axis of `mask` runs over the cache's whole capacity.
         """
-        if not self.causal:
-            raise layer_error(self, "is not causal, so it cannot decode step by step.", "build it with causal=True.")
+        require_causal(self)
         if not isinstance(cache, KVCache):
             cause = f"decodes with a KVCache, but was given a {type(cache).__name__}."
             raise layer_error(self, cause, "make one with layer.new_cache(capacity, batch).")
         q, k, v = self._project(x, x, positions, cache.length)
         cache = cache.append(k, v)
         keys, values = (held.astype(q.dtype, copy=False) for held in (cache.keys, cache.values))
-        return self._attend(q, keys, values, mask, length=cache.length), cache
+        return self._attend(x, q, keys, values, mask, length=cache.length), cache
 
     def _project(self, x: Array, context: Array, positions: Any, start: Any) -> tuple[Array, Array, Array]:
-        q = self._split(self.q_proj(x), self.heads)
-        k, v = self._split(self.k_proj(context), self.kv_heads), self._split(self.v_proj(context), self.kv_heads)
+        q = split_heads(self, self.q_proj(x), self.heads)
+        k, v = (split_heads(self, project(context), self.kv_heads) for project in (self.k_proj, self.v_proj))
         if not broadcast_together(x.shape[:-2], context.shape[:-2]):
             raise layer_error(self, f"cannot match the batch of its input {x.shape} with the context {context.shape}.")
         if not self.rotary:
             if positions is not None:
                 raise layer_error(self, "has no use for `positions`.", "build it with rotary=True.")
             return q, k, v
-        if positions is None:
-            positions = start + np.arange(x.shape[-2])
-        require_axis(self, positions, -1, x.shape[-2], "positions")
-        if positions.ndim > 1:
-            positions = positions[..., None, :]
+        positions = positions_of(self, x, positions, start)
         return rotary(q, positions, self.rotary_base), rotary(k, positions, self.rotary_base), v
 
-    def _split(self, x: Array, heads: int) -> Array:
-        if x.ndim < 2:
-            raise layer_error(self, "takes the shape (..., positions, width), but its input has only one axis.")
-        return x.reshape(*x.shape[:-1], heads, self.head_width).swapaxes(-2, -3)
+    def _attend(self, x: Array, q: Array, k: Array, v: Array, mask: Array | None, **options: Any) -> Array:
+        require_clear_mask(self, mask, q, k)
+        return self._output(x, attention(q, k, v, mask=mask, causal=self.causal, window=self.window, **options))
 
-    def _attend(self, q: Array, k: Array, v: Array, mask: Array | None, **options: Any) -> Array:
-        # Broadcasting would take (batch, T, S) for (heads, T, S), and so hide the wrong keys where the two are equal.
-        if mask is not None and 2 < np.ndim(mask) < q.ndim and any(size != 1 for size in np.shape(mask)[:-2]):
-            cause = f"cannot tell whether a mask of shape {np.shape(mask)} is for each example or for each head."
-            raise layer_error(self, cause, "pass mask[..., None, :, :] for the first, or mask[None] for the second.")
-        require_mask(self, mask, q, k)
-        y = attention(q, k, v, mask=mask, causal=self.causal, window=self.window, **options).swapaxes(-2, -3)
-        return self.out_proj(y.reshape(*y.shape[:-2], self.heads * self.head_width))
+    def _output(self, x: Array, y: Array) -> Array:
+        """The layer's result for the input x, from that of its heads."""
+        return self.out_proj(merge_heads(y))
