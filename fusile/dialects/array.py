@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.dialects import groups, reindexing
+from fusile.dialects import groups, reindexing, segments
 from fusile.dialects.elementwise import ELEMENTWISE, REDUCIBLE, Elementwise, check_combine, identity
 from fusile.dialects.opdef import Kind, OpDef, Role, require
 from fusile.dialects.sizes import Size
@@ -337,5 +337,6 @@ OPS = {
         *reindexing.OPS,
         *_STRUCTURED,
         *groups.OPS,
+        *segments.OPS,
     ]
 }

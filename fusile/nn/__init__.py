@@ -73,6 +73,7 @@ from fusile.nn.residual import ResidualBlock
 from fusile.nn.resizing import Resize, resize
 from fusile.nn.rotary import rotary
 from fusile.nn.sequential import Sequential
+from fusile.nn.sparse import CSCMatrix, CSRMatrix
 from fusile.nn.spectral import SpectralNorm
 from fusile.nn.state_space import Mamba, MambaState, selective_scan
 from fusile.nn.time_embedding import TimeEmbedding, sinusoidal_embedding
@@ -87,6 +88,8 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "BatchNorm",
+    "CSCMatrix",
+    "CSRMatrix",
     "ChannelDropout",
     "Concatenate",
     "Conv1d",

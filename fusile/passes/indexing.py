@@ -14,11 +14,12 @@ from fusile.dialects.groups import GROUPED, MATMUL
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.reindexing import Index, slice_source
+from fusile.dialects.segments import FOLD
 from fusile.dialects.sizes import Size, symbol, symbols_of, typical
 from fusile.dialects.types import Shape
 
 REDUCTIONS = ("reduce", "argreduce")
-IN_PLACE = ("update_slice", "scatter")
+IN_PLACE = ("update_slice", "scatter", FOLD)
 """As the root of a kernel, these write into their first operand's memory."""
 
 

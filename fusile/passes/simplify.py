@@ -13,6 +13,8 @@ from fusile.dialects.interpreter import evaluate
 from fusile.dialects.opdef import OpDef, Role
 from fusile.dialects.reading import Op
 from fusile.dialects.reindexing import slice_source
+from fusile.dialects.segments import FOLD
+from fusile.dialects.sizes import Size, is_nonnegative
 from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, kind_of
 from fusile.passes.rewrite import Rewriter, Rule, rewrite
 from fusile.passes.target import Target
@@ -37,7 +39,7 @@ def fold_empty(r: Rewriter, op: Op) -> ir.Value | None:
     empty = [0 in r.type_of(operand).shape for operand in op.operands]
     if not any(empty):
         return None
-    if op.name in ("update_slice", "scatter", "concatenate"):
+    if op.name in ("update_slice", "scatter", FOLD, "concatenate"):
         return op.operands[empty.index(False)]
     return r.splat(identity(op.attributes["combine"], op.type.dtype) if op.name == "reduce" else 0, op.type)
 
@@ -156,6 +158,28 @@ def scale_by_constant(r: Rewriter, op: Op) -> ir.Value | None:
     return r.op("multiply", *op.operands) if is_finite else None
 
 
+def skip_clip(r: Rewriter, op: Op) -> ir.Value | None:
+    """A gather or a scatter clamps its indices, so one that is clipped to the axis need not be."""
+    axes = op.attributes["axes"]
+    for number, axis in enumerate(axes, len(op.operands) - len(axes)):
+        clip = r.producer(op.operands[number], "minimum") or r.producer(op.operands[number], "maximum")
+        if clip is not None and (limit := _uniform_size(r, clip.operands[1])) is not None:
+            last = r.type_of(op.operands[0]).shape[axis] - 1
+            if is_nonnegative(limit - last if clip.name == "minimum" else -limit):
+                operands = [*op.operands[:number], clip.operands[0], *op.operands[number + 1 :]]
+                return r.op(op.name, *operands, **op.attributes)
+    return None
+
+
+def _uniform_size(r: Rewriter, value: ir.Value) -> Size | None:
+    """What every element of an integer array is, if that is known."""
+    if (constant := r.constant_of(value)) is not None:
+        return int(constant)
+    spread = r.producer(value, "broadcast")
+    size = r.producer(spread.operands[0] if spread else value, "size")
+    return None if size is None else size.attributes["value"]
+
+
 def drop_passing_check(r: Rewriter, op: Op) -> ir.Value | None:
     failed = r.constant_of(op.operands[0])
     return op.operands[0] if failed is not None and not failed else None
@@ -176,6 +200,7 @@ _BY_NAME: list[tuple[str, Rule]] = [
     ("slice", read_what_was_written),
     ("slice", read_one_of_joined),
     ("update_slice", skip_overwritten),
+    ("gather scatter", skip_clip),
     ("scale", scale_by_constant),
     ("check", drop_passing_check),
     ("size", fold_known_size),

@@ -278,6 +278,8 @@ class _Printer:
                 return f"{x}.{_SCANS[combine]}({axis}{rest}"
             case "argsort", [x]:
                 return f"{x}.argsort(dim={axis}, stable=True)"
+            case "segment_of", [edges]:
+                return f"torch.searchsorted({edges}.contiguous(), torch.arange({shape[0]}, device=device), right=True)"
             case "gather", [table, *indices]:
                 return f"{table}{moved}{_subscript(indices)}"
             case "scatter", [base, updates, *indices] if combine in ("replace", "add"):

@@ -16,6 +16,7 @@ from fusile.dialects.elementwise import ELEMENTWISE
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.interpreter import interpret
 from fusile.dialects.opdef import Role
+from fusile.dialects.segments import FOLD
 from fusile.dialects.types import BOOL, FLOAT64, INT64, TensorType
 from fusile.errors import CheckFailed
 from fusile.passes.batch import batch, batch_op, place_batch
@@ -118,6 +119,7 @@ CASES = {
         ),
         ([GRID, floats(3), ints()], {"axes": (1,), "combine": "replace"}),
     ],
+    "segment_of": [([ints(count)], {"length": 4}) for count in (0, 3)],
     "check": [([TensorType((), BOOL), ints()], {"number": 0})],
 }
 
@@ -126,8 +128,9 @@ def draw(rng, shape, dtype):
     return np.asarray(rng.integers(0, 2, shape) if dtype == BOOL else rng.integers(-1, 5, shape)).astype(dtype)
 
 
-@pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.role is not Role.SOURCE])
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.role is not Role.SOURCE and name != FOLD])
 def test_every_op_with_every_mix_of_operands(name):
+    """A fold over segments is made after every transform."""
     rng = np.random.default_rng(0)
     for types, attributes in CASES[name]:
         with workspace():

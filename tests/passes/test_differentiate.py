@@ -112,6 +112,7 @@ CASES = {
     "argreduce": [case(X, combine="maximum", axis=1)],
     "argsort": [case(X, axis=1)],
     "argselect": [case(X, axis=1, start=1, count=2)],
+    "segment_of": [case(np.array([1, 1, 3]), length=4)],
     "cumulate": [
         *(case(floats(2, 3), combine=combine, axis=1) for combine in COMBINES),
         case(WITH_ZEROS, combine="multiply", axis=1),
@@ -127,8 +128,8 @@ CASES = {
         case(X, WITH_ZEROS.reshape(2, 2, 3), REPEATED, axes=(1,), combine="multiply"),
     ],
 }
-NOT_BY_DIFFERENCES = {"stop_gradient", "bitcast", "check", "complex", "real", "imag", "sort"}
-"""test_derivatives.py and test_complex.py, in tests/frontend/transforms, have these. `sort` comes after them."""
+NOT_BY_DIFFERENCES = {"stop_gradient", "bitcast", "check", "complex", "real", "imag", "sort", "fold_segments"}
+"""test_derivatives.py and test_complex.py, in tests/frontend/transforms, have these. The last two are made later."""
 
 
 def takes_floats(name):

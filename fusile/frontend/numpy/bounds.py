@@ -10,6 +10,7 @@ from mlir import ir
 
 from fusile.dialects import sizes
 from fusile.dialects.opdef import Role
+from fusile.dialects.segments import OWNERS
 from fusile.dialects.sizes import Size, is_nonnegative
 from fusile.dialects.types import BOOL, INT64, Shape
 from fusile.frontend.arrays import Tracer, known, values
@@ -39,6 +40,8 @@ def interval(value: ir.Value, depth: int = 8) -> Interval:
         return 0, values.shape_of(operands[0])[attributes["axis"]] - 1
     if name in ("cast", "bitwise_and") and (greatest := _greatest(value, depth)) is not None:
         return 0, greatest
+    if name == OWNERS:
+        return 0, values.shape_of(operands[0])[0]
     if producer.definition.role is Role.REINDEX or name == "gather":
         return interval(operands[0], depth - 1)
     if name not in ("add", "subtract", "multiply", "maximum", "minimum", "remainder"):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusile.dialects.segments import OWNERS
 from fusile.dialects.sizes import product
 from fusile.dialects.types import BFLOAT16, FLOAT64, INT32, INT64
 from fusile.frontend.arrays import Tracer, values
@@ -24,6 +25,8 @@ _LENGTHS_WITH_CELLS = range(64, 1 << 19)
 """A shorter table has few steps to spare, and the cells of a longer one would leave the cache."""
 _WORTH_CELLS = 1 << 15
 """Fewer values than this are found before the cells' kernels would have started."""
+_MOST_EDGES_EACH = 16
+"""Counting passes over the whole table, so that may have at most so many elements for each position sought."""
 _MOST_COMPARED = 48
 """Comparing a value with so many others, in vectors, takes as long as a search."""
 
@@ -115,8 +118,14 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Trac
         dtype = promoted(table, sought)
     except np.exceptions.DTypePromotionError:
         dtype = promoted(table.dtype if table.dtype != BFLOAT16 else sought.dtype, FLOAT64)  # NumPy compares objects.
+    source = current().producer(sought.load())
+    is_counting = source is not None and source.name == "iota" and dtype == INT64
     table, sought = (converted(without_derivative(x), dtype) for x in (table, sought))
     size, asked = (current().hint(product(x.sizes)) for x in (table, sought))
+    if is_counting and size <= _MOST_EDGES_EACH * asked:
+        (length,) = sought.sizes
+        edges = table if side == "right" else np_.minimum(table, size_scalar(length)) + 1
+        return Tracer.new(values.op(OWNERS, edges.load(), length=length))
     has_many = size in _LENGTHS_WITH_CELLS and asked >= max(_WORTH_CELLS, 2 * size)
     search = _search_by_cells if has_many and table.kind != "c" else _search_all
     return Tracer.new(search(table, sought, side).load(), scalar=True)

@@ -17,6 +17,7 @@ from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Op
+from fusile.dialects.segments import OWNERS, count_edges
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import Shape, TensorType
 from fusile.passes.batch.groups import batch_groups
@@ -138,6 +139,10 @@ def _scatter(batch: Batch, name: str, operands: Sequence[Members], axes: tuple[i
     return b.op(name, base, updates, *places, axes=axes, combine=combine)
 
 
+def _owners(batch: Batch, name: str, operands: Sequence[Members], length: Size) -> ir.Value:
+    return count_edges(batch.op, *operands, *batch.member_shape(operands[0]), length).value
+
+
 def _check(batch: Batch, name: str, operands: Sequence[Members], number: int) -> ir.Value:
     """It reports the first member that fails."""
     b, (failed, details) = batch.b, map(batch.rows, operands)
@@ -165,6 +170,7 @@ RULES: dict[str, Callable[..., ir.Value]] = {
     **dict.fromkeys(GROUPED, batch_groups),
     "gather": _gather,
     "scatter": _scatter,
+    OWNERS: _owners,
     "check": _check,
 }
 """For each op that has operands, what to write when any of them varies."""

@@ -8,6 +8,7 @@ from mlir import ir
 
 from fusile.dialects.array import OPS
 from fusile.dialects.opdef import Role
+from fusile.dialects.segments import OWNERS
 from fusile.passes import simplify
 from fusile.passes.decompose.contractions import split_contraction, sum_products, transpose_once
 from fusile.passes.decompose.joins import write_parts
@@ -15,6 +16,7 @@ from fusile.passes.decompose.loops import Loops
 from fusile.passes.decompose.orders import Orders, share_long_sort
 from fusile.passes.decompose.panels import pack_before_loop
 from fusile.passes.decompose.scatters import unorder_scatter
+from fusile.passes.decompose.segments import Segments
 from fusile.passes.decompose.sorts import merge_sorted_runs
 from fusile.passes.decompose.stencils import update_out_of_place
 from fusile.passes.decompose.sums import (
@@ -42,7 +44,8 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
     rules["transpose"].append(transpose_before_broadcast)
     rules["reduce"] += [accumulate_in_float32, partial(split_reduction, target=target)]
     rules["update_slice"].append(update_out_of_place)
-    loops = Loops()
+    loops, segments = Loops(), Segments()
+    rules[OWNERS].append(segments.count)
     rules["contract"].append(loops.multiply_all_rows)
     if isinstance(target, GpuTarget):
         # Tensor cores take 16-bit operands as they are.
@@ -53,6 +56,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["argsort"].append(partial(merge_sorted_runs, target=target))
     else:
         rules["argreduce"].append(search_best_chunk)
+        rules["scatter"].append(segments.fold)
         orders = Orders(module)
         rules["argsort"].append(orders.select_ranks)
         rules["gather"].append(orders.sort_values)

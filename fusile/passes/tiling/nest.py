@@ -16,6 +16,7 @@ from fusile.dialects.array import OVERWRITING, SORTS
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.reindexing import Index, flatten
+from fusile.dialects.segments import FOLD
 from fusile.dialects.sizes import Size, is_nonnegative, name_of, product, symbol, symbols_of
 from fusile.dialects.tile import is_atomic
 from fusile.dialects.types import BOOL, FLOAT32, HALVES, INT64, DType, Shape, contiguous_strides
@@ -91,6 +92,8 @@ class Nest:
     whole: frozenset[str] = frozenset()
     """Loops of two steps that must be one block, since both steps read what either of them overwrites."""
     groups: Groups | None = None
+    segments: str | None = None
+    """The loop over the places of a fold. Its one sum starts from its second operand, and runs between the last two."""
 
     @property
     def is_scatter(self) -> bool:
@@ -166,6 +169,8 @@ class NestBuilder:
         if root is None:
             for number, (value, index) in enumerate(zip(values, indices), first):
                 self._store(number, value, flatten(index, strides[number]), index)
+        elif root.name == FOLD:
+            self._fold(root, first, indices[0], values[0])
         else:
             self._special(root, first, indices[0], place, step, values)
         self.nest.prune()
@@ -335,6 +340,18 @@ class NestBuilder:
                     is_volatile=True,
                 )
         self._store(number, value, offset, domain, guards)
+
+    def _fold(self, root: Op, number: int, domain: Index, value: Node) -> None:
+        (_, rows, edges), axis, variables = root.operands, root.attributes["axis"], self._variables
+        self.nest.segments, self.nest.serial = variables.fresh(root.type.shape[axis]), _names(domain[:1])
+        place = symbol(self.nest.segments)
+        ends = tuple(variables.fresh(type_of(rows).shape[0] + 1, "g") for _ in range(2))
+        self._bind(Step([], indirect=ends), [self._value(edges, Access((place + n,))) for n in range(2)])
+        offset = flatten((*domain[1 : axis + 1], place, *domain[axis + 1 :]), self._strides[number])
+        old = self._node("load", value.dtype, expressions=(offset,), detail=number)
+        operands = value, old, *(self._binds[name] for name in ends)
+        total = self._node("reduce", value.dtype, *operands, detail=root.attributes["combine"], bound=self.nest.serial)
+        self._store(number, total, offset, (place, *domain[1:]))
 
     def _sort(self, root: Op, value: Node, number: int, source: Index, position: Size) -> Node:
         """Stores the row's keys in scratch memory, and gives the load of what the sort makes of them."""

@@ -16,6 +16,39 @@ def test_reduceat(target):
     check_table(table, x=X, starts=STARTS, layout=False)
 
 
+def test_a_scatter_by_segments_is_a_fold(target):
+    def fold(x, edges):
+        owners, totals = np.searchsorted(edges, np.arange(len(x)), "right"), np.ones((4, 7))
+        np.subtract.at(totals.T, owners, x)
+        return totals, np.searchsorted(edges, np.arange(len(x))), np.add.reduceat(-0.0 * abs(x[:, 0]), STARTS)
+
+    edges, jitted = np.array([-3, 2, 2, 7, np.iinfo(int).max]), fs.jit(fold)
+    for ours, theirs in zip(jitted(X, edges), fold(X, edges)):
+        assert ours.tobytes() == theirs.tobytes()
+    assert ("fold_segments(subtract)" in jitted.compile(X, edges).explain()) == (target == "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8, np.complex64])
+def test_folds_of_every_kind(dtype):
+    def fold(x, starts):
+        totals = np.ones_like(x[:5])
+        np.add.at(totals, np.minimum(np.searchsorted(starts, np.arange(len(x)), "right"), 4), x)
+        return totals, [ufunc.reduceat(x, starts) for ufunc in (np.add, np.multiply, np.maximum, np.logical_or)]
+
+    for shape in [(9,), (9, 3), (9, 2, 35)]:
+        check(fold, sample(shape, dtype), STARTS, scale=10, layout=False)
+
+
+def test_an_index_that_is_clipped_to_its_axis_is_clamped_once():
+    def take(x, at):
+        return np.take(x, at, 0, mode="clip"), x[np.minimum(np.maximum(at, 1), 7)]
+
+    at = np.array([-20, 0, 3, 8, 20])
+    check(take, X, at)
+    assert fs.jit(take).compile(X, at).stages["optimized"].count("fusile.minimum") == 1
+
+
 def test_reduceat_refuses_bad_indices():
     check_misuses(["np.add.reduceat(x, s + 1)", "np.add.reduceat(x, [-1])", "np.add.reduceat(x, [s])"], x=X, s=STARTS)
     with pytest.raises(fs.Error, match="decrease"):

@@ -43,6 +43,10 @@ class _Chooser:
         self._summed = {name for node in nest.nodes if node.kind in SUMS for name in node.bound}
         # A sort's loop is serial only in that it is not part of the grid; its other loops are what must go one by one.
         self._scalar = set(self._grid if nest.scratch else nest.serial)
+        if nest.segments:
+            # Each place has a loop of its own length, and together those cover the rows once.
+            self._scalar.add(nest.segments)
+            self._trips[nest.serial[0]] = -(-self._trips[nest.serial[0]] // self._trips[nest.segments])
         self._spans = {node.free.union(node.bound) for node in nest.nodes}
         self._lanes = {name: self._register_lanes(name) for name in self._loops}
         self._cycles, self._body_cost = functools.cache(self._count_cycles), functools.cache(self._count_body)
@@ -195,6 +199,8 @@ class _Chooser:
         carries = any(name in n.free.union(n.bound) for n in self._nest.nodes if n.kind in (*SUMS, "cumulate"))
         if any(strides.get(name, 0) > 1 for strides in self._strides.values()) or cost > 400 or self._nest.has_stages:
             registers = 1
+        elif self._nest.segments:
+            registers = self._target.registers // 2  # Each block reads the segment's indices again.
         elif carries:
             # A long sum down the columns holds three registers for each that it adds.
             columns = sum(node.kind in SUMS and name in node.free for node in self._nest.nodes)
