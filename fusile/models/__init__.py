@@ -7,6 +7,9 @@ from fusile.models.agents.policy_gradients import A2C, PPO, REINFORCE
 from fusile.models.agents.running import Episodes, evaluate_agent, train_agent
 from fusile.models.agents.tabular import SARSA, ExpectedSARSA, QLearning
 from fusile.models.agents.transitions import Transitions, generalized_advantages
+from fusile.models.autoencoders.plain import Autoencoder
+from fusile.models.autoencoders.quantized import VQVAE
+from fusile.models.autoencoders.variational import VAE
 from fusile.models.bert import Bert, BertConfig
 from fusile.models.bert_heads import (
     BertForMaskedLM,
@@ -35,6 +38,7 @@ from fusile.models.unet import UNet
 __all__ = [
     "A2C",
     "Agent",
+    "Autoencoder",
     "BernoulliThompson",
     "Bert",
     "BertConfig",
@@ -70,6 +74,8 @@ __all__ = [
     "Transitions",
     "UCB1",
     "UNet",
+    "VAE",
+    "VQVAE",
     "ddim",
     "ddpm",
     "dpm_solver",

@@ -23,6 +23,7 @@ from fusile.nn.attention import attention
 from fusile.nn.calling import apply
 from fusile.nn.cells import GRUCell, LSTMCell, RNNCell, SLSTMCell
 from fusile.nn.checkpoints import load, load_metadata, load_partial, save
+from fusile.nn.codebook import VectorQuantizer
 from fusile.nn.conditioning import conditioned
 from fusile.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
@@ -41,7 +42,7 @@ from fusile.nn.latent_attention import MultiHeadLatentAttention
 from fusile.nn.linear import Linear
 from fusile.nn.linear_attention import LinearAttention, linear_attention
 from fusile.nn.losses import binary_cross_entropy, cross_entropy, huber, mae, mse
-from fusile.nn.mlp import MLP, Flatten, SwiGLU
+from fusile.nn.mlp import MLP, Flatten, SwiGLU, Unflatten
 from fusile.nn.module import Module
 from fusile.nn.multi_head import KVCache, MultiHeadAttention
 from fusile.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, group_norm, layer_norm, rms_norm
@@ -150,6 +151,8 @@ __all__ = [
     "TimeEmbedding",
     "Trainer",
     "TrainingState",
+    "Unflatten",
+    "VectorQuantizer",
     "accuracy",
     "apply",
     "arrays",

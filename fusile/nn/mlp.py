@@ -1,4 +1,4 @@
-"""Feed-forward networks, and flattening their input."""
+"""Feed-forward networks, and reshaping what they take and give."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import numpy as np
 import fusile as fs
 from fusile.nn.activations import relu, silu
 from fusile.nn.calling import call
-from fusile.nn.checks import layer_error, real, whole
+from fusile.nn.checks import layer_error, real, require_axis, whole
 from fusile.nn.dropouts import dropout
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
-from fusile.nn.options import integer
+from fusile.nn.options import integer, sizes_of
 from fusile.nn.sequential import keys_for
 
 
@@ -106,3 +106,18 @@ class Flatten(Module):
             raise layer_error(self, cause)
         # A size of -1 could not be worked out for an empty batch.
         return x.reshape(*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
+
+
+class Unflatten(Module):
+    """Splits `axis` into several of these `sizes`, as between a linear layer and a convolution."""
+
+    axis: int
+    sizes: tuple[int, ...]
+
+    def __init__(self, axis: int, sizes: tuple[int, ...]) -> None:
+        self.axis, self.sizes = integer("axis", axis), sizes_of("sizes", sizes)
+
+    def __call__(self, x: Array, key: Array | None = None) -> Array:
+        require_axis(self, x, self.axis, math.prod(self.sizes), "features")
+        axis = self.axis % x.ndim
+        return x.reshape(*x.shape[:axis], *self.sizes, *x.shape[axis + 1 :])

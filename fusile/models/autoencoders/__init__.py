@@ -1,0 +1,1 @@
+"""Networks that learn a code from which their input can be rebuilt."""

@@ -1,0 +1,79 @@
+"""What all autoencoders share: an encoder, a decoder, labels for both, and the error of a reconstruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fusile import nn
+from fusile.nn.calling import call
+from fusile.nn.checks import layer_error, whole
+from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.floats import widened
+from fusile.nn.module import Array, Module
+from fusile.nn.options import choice
+
+Network = Callable[..., Any]
+
+_ERRORS: dict[str, Network] = {"gaussian": nn.mse, "laplace": nn.mae, "bernoulli": nn.binary_cross_entropy}
+
+
+class Coder(Module):
+    """With `classes`, both networks get the one-hot label appended to their input, on axis 1.
+
+    `likelihood` chooses the error: squared for "gaussian", absolute for "laplace", and for "bernoulli" the
+    cross-entropy of data from 0 to 1, whose logits the decoder gives.
+    """
+
+    encoder: Network
+    decoder: Network
+    classes: int | None
+    likelihood: str
+
+    def __init__(self, encoder: Network, decoder: Network, classes: int | None, likelihood: str) -> None:
+        for name, network in (("encoder", encoder), ("decoder", decoder)):
+            if not callable(network) or isinstance(network, type):
+                raise bad_type(f"`{name}` is {network!r}.", "pass a module, such as an fs.nn.MLP or a Sequential.")
+        self.encoder, self.decoder = encoder, decoder
+        self.classes = None if classes is None else whole("classes", classes)
+        self.likelihood = choice("likelihood", likelihood, *_ERRORS)
+
+    def _encoded(self, x: Array, labels: Array | None, key: Array | None) -> Any:
+        return call(self.encoder, nn.conditioned(x, labels, self.classes), key=key)
+
+    def _decoded(self, z: Array, labels: Array | None, key: Array | None) -> Array:
+        return call(self.decoder, nn.conditioned(z, labels, self.classes), key=key)
+
+    def _expected(self, output: Array) -> Array:
+        """The mean of the distribution that the decoder's output stands for."""
+        return nn.sigmoid(output) if self.likelihood == "bernoulli" else output
+
+    def _error(self, output: Array, x: Array) -> Array:
+        """The mean over all elements, in 32 bits or more, since a VAE multiplies it by their number."""
+        if output.shape != x.shape:
+            cause = f"was given the shape {x.shape}, but its `decoder` gives the shape {output.shape}."
+            raise layer_error(self, cause, "end the decoder with a layer or a reshape that gives the input's shape.")
+        return _ERRORS[self.likelihood](widened(output)[0], x)
+
+    def _require_widths(self, name: str, given: int | None, taken: int | None) -> None:
+        """The encoder must give `given` channels, and the decoder take `taken` and the labels. `name` set both."""
+        if given is not None and (found := width(self.encoder, -1)) not in (None, given):
+            raise bad_value(f"{name} needs an `encoder` with {given} outputs, but it has {found}.")
+        if taken is not None and (found := width(self.decoder, 0)) not in (None, total := taken + (self.classes or 0)):
+            labels = f" and {self.classes} `classes` need" if self.classes else " needs"
+            raise bad_value(f"{name}{labels} a `decoder` with {total} inputs, but it has {found}.")
+
+
+def width(network: Any, end: int) -> int | None:
+    """The channels of a network's input (`end` is 0) or output (-1), if the layer there is one that says."""
+    if isinstance(network, nn.MLP) and (end == 0 or network.final_activation is None):
+        return width(network.layers[end], end)
+    if isinstance(network, nn.Sequential) and len(network):
+        return width(network[end], end)
+    if type(network) is nn.Linear:
+        return int(network.weight.shape[end + 1])
+    if type(network) in (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d):
+        whole_side, grouped_side = network.weight.shape[0], network.weight.shape[1] * network.groups
+        is_transposed = isinstance(network, nn.ConvTranspose1d | nn.ConvTranspose2d)
+        return int(whole_side if is_transposed == (end == 0) else grouped_side)
+    return None
