@@ -82,7 +82,7 @@ def with_adapters(model: Model, adapters: Mapping[str, LoRA]) -> Model:
             return part
         if path in adapters:
             return adapters[path]
-        keeps_statistics = is_layer(part) and hasattr(type(part), "training_pass") and getattr(part, "buffers", ())
+        keeps_statistics = is_layer(part) and hasattr(type(part), "training_pass") and getattr(part, "buffers", False)
         return Settled(part) if keeps_statistics and not _holds_any(path, adapters) else KEEP
 
     return _mapped(change, freeze(model))
@@ -111,7 +111,7 @@ def _mapped(change: Callable[[str, Any], Any], model: Any) -> Any:
 
 def _outermost(model: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
     """The layers of these kinds that no other of them holds, by path."""
-    found = {}
+    found: dict[str, Any] = {}
 
     def note(path: str, part: Any) -> Any:
         return found.setdefault(path, part) if isinstance(part, kinds) else KEEP

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class QuantizedMatrix(Module):
     In a compiled function those floats exist only inside the product that reads them.
     """
 
-    buffers = ("codes", "scales")
+    buffers: ClassVar[tuple[str, ...]] = ("codes", "scales")
     scheme: str
     codes: Array
     """Bytes of shape (rows, blocks, size) in a block format, and otherwise one number for each element."""

@@ -48,7 +48,6 @@ class NormalFloatMatrix(QuantizedMatrix):
     """
 
     buffers = ("codes", "scales", "peaks")
-    peaks: Array
 
     def __init__(self, codes: Array, scales: Array, peaks: Array, shape: tuple[int, int]) -> None:
         self.scheme, self.codes, self.scales, self.peaks, self._shape = "nf4", codes, scales, peaks, shape
