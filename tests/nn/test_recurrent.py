@@ -43,7 +43,7 @@ def check_twins(ours, theirs, x, state, run=None, **options):
         close(actual, tensor.detach().numpy(), 10)
 
 
-@pytest.mark.parametrize("name", ["RNNCell", "GRUCell", "LSTMCell"])
+@pytest.mark.parametrize("name", [slow("RNNCell"), slow("GRUCell"), "LSTMCell"])
 @pytest.mark.parametrize(("batch", "bias"), [((2,), True), slow((), False)])
 def test_a_cell_is_pytorchs(name, batch, bias):
     (ours, theirs), x = twins(name, bias=bias), normal(*batch, 3)
@@ -68,7 +68,7 @@ def test_a_layer_is_pytorchs(name, options, shape):
     close(ours(x)[0], theirs(load_torch().tensor(x))[0].detach().numpy())
 
 
-@pytest.mark.parametrize(("name", "options"), [("GRU", {"bidirectional": True}), slow("LSTM", DEEP)])
+@pytest.mark.parametrize(("name", "options"), [("RNN", {"bidirectional": True}), slow("LSTM", DEEP)])
 def test_lengths_act_as_a_packed_sequence(name, options):
     (ours, theirs), x, lengths = twins(name, **options), normal(5, 3, 3), np.array([2, 5, 1])
     x[2:, 0], packing = np.nan, load_torch().nn.utils.rnn
@@ -156,7 +156,7 @@ class Outputs(nn.Module):
 
 
 @pytest.mark.parametrize("check", [check_every_way, check_halves, check_interpreted])
-@pytest.mark.parametrize(("name", "options"), [("GRU", {}), slow("LSTM", DEEP), slow("SLSTM", {"num_heads": 2})])
+@pytest.mark.parametrize(("name", "options"), [("RNN", {}), slow("LSTM", DEEP), slow("SLSTM", {"num_heads": 2})])
 def test_every_way_of_running(check, name, options):
     layer = getattr(nn, name)(3, 4, batch_first=True, **options, key=KEY)
     check(Outputs(layer), normal(3, 2, 3, dtype=np.float32))
