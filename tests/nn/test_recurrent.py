@@ -54,7 +54,7 @@ def test_a_cell_is_pytorchs(name, batch, bias):
 @pytest.mark.parametrize(
     ("name", "options", "shape"),
     [
-        ("RNN", {"nonlinearity": "relu", **DEEP}, (5, 2)),
+        ("RNN", {"nonlinearity": "relu", "num_layers": 2}, (5, 2)),
         ("GRU", {"batch_first": True}, (2, 5)),
         ("LSTM", {}, (5, 2)),
         slow("RNN", {"bias": False}, (1, 1)),
@@ -114,7 +114,7 @@ def unstabilised(layer, x, weights):
     return torch.stack(outputs)
 
 
-@pytest.mark.parametrize(("heads", "forget", "shift"), [(1, "exp", 200), (2, "sigmoid", -200), slow(4, "exp", 0)])
+@pytest.mark.parametrize(("heads", "forget", "shift"), [(2, "exp", 200), slow(1, "sigmoid", -200), slow(4, "exp", 0)])
 def test_the_slstm_is_its_equations_where_they_would_overflow(heads, forget, shift):
     layer, x = nn.SLSTM(3, 4, num_heads=heads, forget_gate=forget, key=KEY), normal(6, 2, 3, dtype=np.float32)
     layer = nn.replace(layer, bias_ih_l0=layer.bias_ih_l0 + np.repeat(np.float32([shift, 0, 0, 0]), 4))
@@ -162,6 +162,7 @@ def test_every_way_of_running(check, name, options):
     check(Outputs(layer), normal(3, 2, 3, dtype=np.float32))
 
 
+@pytest.mark.slow
 def test_one_program_serves_every_length():
     layer, x = nn.LSTM(3, 4, key=KEY), normal(5, 3, 3, dtype=np.float32)
     program = fs.jit(lambda x, lengths: layer(x, lengths=lengths)[0])
