@@ -42,12 +42,32 @@ def gelu(x: Array, approximate: str = "none") -> Array:
     With approximate="tanh", tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)) takes the place of erf.
     """
     x, dtype = widened(x)
+    if choice("approximate", approximate, "none", "tanh") == "tanh":
+        return narrowed(_tanh_gelu(x), dtype)
     x = np.maximum(x, -_FAR)
-    if choice("approximate", approximate, "none", "tanh") == "none":
-        return narrowed(0.5 * x * (1 + fs.erf(x * math.sqrt(0.5))), dtype)
+    return narrowed(0.5 * x * (1 + fs.erf(x * math.sqrt(0.5))), dtype)
+
+
+def _tanh_gate(x: Array) -> tuple[Array, Array, Array]:
+    """x clipped below, x clipped at both ends, and the gate."""
+    x = np.maximum(x, -_FAR)
     near = np.minimum(x, _FAR)
     # (1 + tanh(z)) / 2 is sigmoid(2 z), which is cheaper and does not cancel.
-    return narrowed(x * _logistic(math.sqrt(8 / math.pi) * near * (1 + 0.044715 * near * near)), dtype)
+    return x, near, _logistic(math.sqrt(8 / math.pi) * near * (1 + 0.044715 * near * near))
+
+
+@fs.custom_jvp
+def _tanh_gelu(x: Array) -> Array:
+    x, _, gate = _tanh_gate(x)
+    return x * gate
+
+
+@_tanh_gelu.defjvp
+def _tanh_gelu_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """As one factor, the slope is all that a backward pass has to keep."""
+    x, near, gate = _tanh_gate(*primals)
+    rise = math.sqrt(8 / math.pi) * near * (1 + 3 * 0.044715 * near * near)
+    return x * gate, (gate + gate * (1 - gate) * rise) * tangents[0]
 
 
 @fs.custom_jvp

@@ -79,3 +79,19 @@ def test_a_row_is_not_summed_again_for_each_element_inside_a_short_sum():
     program = fs.jit(mix).compile(*arrays)
     assert len(program.kernels) == 2
     assert_close(program(*arrays), mix(*arrays))
+
+
+def test_a_slope_is_stored_beside_its_activation():
+    def network(x, first, second):
+        return np.sin(fs.nn.gelu(x @ first, "tanh") @ second).sum()
+
+    args = [np.random.default_rng(0).normal(0, 0.3, shape) for shape in ((64, 32), (32, 96), (96, 32))]
+    gradient = fs.grad(network, argnums=(1, 2))
+    program = fs.jit(gradient).compile(*args)
+    forward, *later = str(program.explain()).split("\n\n")[1:]
+    assert forward.count("float64[64,96] in") == 2
+    assert any("fuses   contract, scale\n" in kernel for kernel in later)
+    with fs.eager():
+        expected = gradient(*args)
+    for ours, wanted in zip(program(*args), expected):
+        np.testing.assert_allclose(ours, wanted, atol=1e-11)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mlir import ir
@@ -76,6 +76,7 @@ class Policy:
         for step in steps:
             for result in step.results:
                 self.cones[result] = self._cone(step) if isinstance(step, Op) else self._stored(result)
+        self._by_products = set(self._find_by_products())
 
     def size(self, value: ir.Value) -> int:
         return typical(type_of(value).size, self._hints)
@@ -126,6 +127,8 @@ class Policy:
             products = self._contractions_before(op)
             if any(products > (0 if use.is_prologue else 1) and use.group.has_contraction for use in uses):
                 return "it finishes one contraction, and the kernel that reads it has another"
+            if op.result in self._by_products and all(use.group.has_contraction for use in uses):
+                return "it is made beside an earlier contraction's epilogue, and is less to keep than its inputs"
             return self._repeats_too_much(op, uses)
         if len(uses) > 1:
             return f"it is read in {len(uses)} places, and would be computed for each"
@@ -170,6 +173,25 @@ class Policy:
                     return True
                 pending += [step] * (step.definition.role is Role.MAP)
         return False
+
+    def _find_by_products(self) -> Iterator[ir.Value]:
+        """Costly maps of one contraction alone that stand beside its activation, as a slope kept for a gradient does.
+
+        The kernel of the activation can store one. A later kernel would need the contraction and the costly part too.
+        """
+        made: set[ir.Value] = set()
+        read: set[ir.Value] = set()
+        for op in self._producers.values():
+            if op.name != "contract":
+                read.update(op.operands)
+                if op.definition.role is Role.MAP and self.cones[op.result].cost > 4 * _NEGLIGIBLE:
+                    made.add(op.result)
+                continue
+            for factor in made.intersection(op.operands):
+                if self._contractions_before(self._producers[factor]) == 1:
+                    alike = (x for x in made - read - {factor} if type_of(x) == type_of(factor))
+                    yield from (x for x in alike if self.cones[x].inputs == self.cones[factor].inputs)
+            made, read = set(), set()
 
     def _contractions_before(self, op: Op) -> int:
         producers = (self._producers.get(value) for value in self.cones[op.result].inputs)
