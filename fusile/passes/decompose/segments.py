@@ -1,4 +1,4 @@
-"""The rules for `segment_of`. A scatter by it needs only the edges, and any other reader gets a running count."""
+"""The rules for `segment_of`. A scatter by it needs only the edges, and any other reader gets a count."""
 
 from __future__ import annotations
 
@@ -11,19 +11,27 @@ from fusile.dialects.sizes import maximum, minimum
 from fusile.dialects.types import INT64
 from fusile.passes.rewrite import Rewriter
 
+_MOST_COMPARED = 4
+"""Comparing each position with so few edges costs less than a running count, which is serial."""
 _MOST_IDLE = 2
 """A fold visits every place of its base, so that may have at most so many for each segment."""
 
 
 class Segments:
-    """Remembers the edges behind each running count. One that only scatters read is then dead."""
+    """Remembers the edges behind each count. One that only scatters read is then dead."""
 
     def __init__(self) -> None:
         self._edges: dict[ir.Value, ir.Value] = {}
 
     def count(self, r: Rewriter, op: Op) -> ir.Value:
         (edges,) = op.operands
-        owners = count_edges(r.op, edges, r.type_of(edges).size, op.type.size)
+        count, length = r.type_of(edges).size, op.type.size
+        if isinstance(count, int) and count <= _MOST_COMPARED:
+            pair = edges, r.op("iota", shape=(length,))
+            grids = (r.op("broadcast", x, shape=(count, length), axes=(axis,)) for axis, x in enumerate(pair))
+            owners = r.op("reduce", r.op("cast", r.op("less_equal", *grids), dtype=INT64), combine="add", axes=(0,))
+        else:
+            owners = count_edges(r.op, edges, count, length)
         self._edges[owners] = edges
         return owners
 
