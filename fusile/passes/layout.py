@@ -9,11 +9,12 @@ from mlir import ir
 
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
-from fusile.dialects.sizes import evaluate
+from fusile.dialects.sizes import evaluate, product
 from fusile.passes.rewrite import Rewriter
 
 _FEW_ELEMENTS = 64
 """So many stay in registers, or near enough, however they lie."""
+_SHORTEST_ROW, _FEWEST_READS = 8, 4
 
 
 def memory_order(r: Rewriter, value: ir.Value) -> list[int]:
@@ -61,6 +62,19 @@ def transpose_before_loop(r: Rewriter, op: Op) -> ir.Value | None:
         return None
     operands = [x if x in changing else _in_order(r, x) for x in op.operands]
     return None if operands == op.operands else r.op(op.name, *operands, **op.attributes)
+
+
+def transpose_before_gather(r: Rewriter, op: Op) -> ir.Value | None:
+    """Rows that lie across memory, and are each gathered many times, are first made contiguous."""
+    table, *indices = op.operands
+    shape, producer = r.type_of(table).shape, r.producers.get(table)
+    if op.attributes["axes"] != (0,) or r.typical(product(shape[1:])) < _SHORTEST_ROW:
+        return None
+    if shape[0] == 1 or memory_order(r, table)[-1] != 0 or producer is not None and not _is_whole(r, producer):
+        return None
+    if r.typical(r.type_of(indices[0]).size) < _FEWEST_READS * r.typical(shape[0]):
+        return None
+    return r.op("gather", r.op("stored", table), *indices, axes=(0,))
 
 
 def _lies_across(r: Rewriter, value: ir.Value) -> bool:

@@ -28,7 +28,12 @@ from fusile.passes.decompose.sums import (
 )
 from fusile.passes.decompose.symmetry import mirror_product
 from fusile.passes.idioms.convolution import rules as convolution
-from fusile.passes.layout import follow_memory_order, transpose_before_broadcast, transpose_before_loop
+from fusile.passes.layout import (
+    follow_memory_order,
+    transpose_before_broadcast,
+    transpose_before_gather,
+    transpose_before_loop,
+)
 from fusile.passes.rewrite import Rule, rewrite
 from fusile.passes.target import GpuTarget, Target
 
@@ -59,7 +64,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["scatter"].append(segments.fold)
         orders = Orders(module)
         rules["argsort"].append(orders.select_ranks)
-        rules["gather"].append(orders.sort_values)
+        rules["gather"] += [orders.sort_values, transpose_before_gather]
         rules["sort"].append(partial(share_long_sort, target=target))
         rules["contract"] += [accumulate_in_float32, convolution.gather_places, convolution.split_long_sum]
         of_matrices: list[Rule] = [partial(rule, target=target) for rule in (sum_products, split_contraction)]

@@ -40,6 +40,15 @@ def test_folds_of_every_kind(dtype):
         check(fold, sample(shape, dtype), STARTS, scale=10, layout=False)
 
 
+def test_rows_that_lie_across_memory_are_transposed_before_many_gathers():
+    def take(x, at):
+        return x[at], x[at[:3]]
+
+    x, at = sample((8, 5)).T, np.arange(20) % 5
+    check(take, x, at, layout=False)
+    assert fs.jit(take).compile(x, at).stages["fused"].count("fusile.stored") == 1
+
+
 def test_an_index_that_is_clipped_to_its_axis_is_clamped_once():
     def take(x, at):
         return np.take(x, at, 0, mode="clip"), x[np.minimum(np.maximum(at, 1), 7)]
