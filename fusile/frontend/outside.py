@@ -200,7 +200,9 @@ class Outside:
                 if source.expression != known.source.expression:
                     self.script.require(f"{source.expression} is {known.source.expression}", assumption)
                     # An object's own method leads back to it, but gives the caller no other way to reach it.
-                    if source.path.rsplit(".", 2)[::2] != [known.source.path, "__self__"]:
+                    # A jitted method is a partial, which holds the object as its first argument.
+                    steps = source.path.rsplit(".", 2)[::2]
+                    if steps not in ([known.source.path, "__self__"], [known.source.path, "args[0]"]):
                         self.inputs.kept.add(known.source.path)
                 return known.stand_in
             self.duplicated.add(id(value))

@@ -240,7 +240,8 @@ def test_check_leaves_donated_arguments_alone():
     np.testing.assert_array_equal(x, ramp(3))
 
 
-def test_calling_a_method_does_not_keep_a_donated_object():
+@pytest.mark.parametrize("decorate", [lambda method: method, fs.jit], ids=["plain", "jitted"])
+def test_calling_a_method_does_not_keep_a_donated_object(decorate):
     @dataclasses.dataclass
     class State:
         x: np.ndarray
@@ -249,6 +250,7 @@ def test_calling_a_method_does_not_keep_a_donated_object():
         def size(self):
             return len(self.x)
 
+        @decorate
         def advanced(self):
             return self.x + self.size
 
