@@ -3,4 +3,4 @@
 Each family's module has `CASES`: for each case and contender, a function that sets it up and returns what to time.
 """
 
-FAMILIES: tuple[str, ...] = ("autoencoders", "diffusion", "gans", "recurrent", "sparse", "state_space")
+FAMILIES: tuple[str, ...] = ("agents", "autoencoders", "diffusion", "gans", "recurrent", "sparse", "state_space")

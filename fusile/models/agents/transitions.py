@@ -33,11 +33,11 @@ class Transitions:
 
     def __post_init__(self) -> None:
         axes = np.shape(self.reward)
-        for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
+        for name, value in list(vars(self).items()):
             if value is None and name == "next_action":
                 continue
-            array = as_array(name, value)
+            # A loop makes these on every step, so the common case is quick.
+            array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else as_array(name, value)
             if name in ("terminated", "truncated", "valid"):
                 array = np.full(axes, array, bool) if array.ndim == 0 else array.astype(bool, copy=False)
                 fits = array.shape == axes

@@ -91,7 +91,6 @@ def in_torch(agent, steps, orders):
         (before, values), later = judged(x), judged(after)[1]
         old, pair = before.log_prob(actions), (v.numpy().reshape(7, 2) for v in (values, later))
         advantages = torch.tensor(advantages_by_sums(steps, *pair, agent.gamma, agent.gae_lambda)).flatten()
-    optimizer = torch.optim.SGD(weights.values(), 0.5)
     for rows in orders:
         rows = rows[steps.valid.ravel()[rows]]
         (policy, predicted), a = judged(x[rows]), advantages[rows]
@@ -100,9 +99,9 @@ def in_torch(agent, steps, orders):
         if isinstance(agent, models.PPO):
             ratio = (policy.log_prob(actions[rows]) - old[rows]).exp()
             gain = torch.min(a * ratio, a * ratio.clamp(0.8, 1.2))
-        optimizer.zero_grad()
         (0.5 * (predicted - (advantages + values)[rows]) ** 2 - gain - 0.1 * policy.entropy()).mean().backward()
-        optimizer.step()
+        for weight in weights.values():
+            weight.data, weight.grad = weight.data - 0.5 * weight.grad, None
     return {path: weight.detach().numpy() for path, weight in weights.items()}
 
 
@@ -144,6 +143,14 @@ def test_dqn_keeps_the_latest_valid_transitions_and_renews_its_target():
     assert np.array_equal(second.network.bias, POLICY.bias) and np.array_equal(third.target.bias, POLICY.bias)
     assert np.array_equal(fourth.target.bias, fourth.network.bias) and np.all(third.network.bias != POLICY.bias)
     assert list(nn.parameters(fourth)) == ["network.weight", "network.bias"]
+
+
+@pytest.mark.slow
+def test_a_donated_replay_is_written_in_place():
+    agent = models.DQN(POLICY, 3, capacity=999)
+    program = fs.jit(lambda agent: agent.update(rollout(), KEY), donate="agent").compile(agent)
+    assert program(agent).replay.columns["observation"] is agent.replay.columns["observation"]
+    assert not [part for part in program.explain().split("\n\n") if part.startswith("copy") and "[1000" in part]
 
 
 def test_double_dqn_values_the_networks_choice_by_the_target():
