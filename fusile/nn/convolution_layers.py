@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -69,12 +69,16 @@ class Conv1d(_Conv):
     """`conv1d` with a weight of shape (out_channels, in_channels / groups, kernel_size), and a bias."""
 
     _rank = 1
+    if TYPE_CHECKING:  # A checker would make one from the annotations.
+        __init__ = _Conv.__init__
 
 
 class Conv2d(_Conv):
     """`conv2d` with a weight of shape (out_channels, in_channels / groups, *kernel_size), and a bias."""
 
     _rank = 2
+    if TYPE_CHECKING:
+        __init__ = _Conv.__init__
 
 
 class _ConvTranspose(Module):
@@ -118,9 +122,13 @@ class ConvTranspose1d(_ConvTranspose):
     """`conv_transpose1d` with a weight of shape (in_channels, out_channels / groups, kernel_size), and a bias."""
 
     _rank = 1
+    if TYPE_CHECKING:
+        __init__ = _ConvTranspose.__init__
 
 
 class ConvTranspose2d(_ConvTranspose):
     """`conv_transpose2d` with a weight of shape (in_channels, out_channels / groups, *kernel_size), and a bias."""
 
     _rank = 2
+    if TYPE_CHECKING:
+        __init__ = _ConvTranspose.__init__
