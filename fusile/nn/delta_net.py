@@ -43,15 +43,15 @@ def gated_delta_rule(
     _require_inputs(q, k, v, g, beta, state)
     dtype = np.result_type(q, k, v)
     wide = np.promote_types(dtype, np.float32)
+    operands = tuple(x.astype(wide, copy=False) for x in (q, k, v, g[..., None], beta[..., None]))
+    # Only decoding compares the length, so that one program serves whole sequences of every length.
+    is_short = state is not None and 0 < q.shape[-2] <= _CHUNK
     state = np.zeros((*k.shape[:-2], k.shape[-1], v.shape[-1]), wide) if state is None else state.astype(wide)
-    # The zeros that fill the last chunk neither decay S nor write to it.
-    operands = (q, k, v, g[..., None], beta[..., None])
-    chunks = tuple(np.moveaxis(in_chunks(x.astype(wide, copy=False), _CHUNK), -3, 0) for x in operands)
-    count = chunks[0].shape[0]
-    if type(count) is int and count == 1:
-        state, y = _chunk(state, tuple(x[0] for x in chunks))
+    if is_short:
+        state, y = _chunk(state, operands)
     else:
-        state, ys = fs.scan(_chunk, state, chunks)
+        # The zeros that fill the last chunk neither decay S nor write to it.
+        state, ys = fs.scan(_chunk, state, tuple(np.moveaxis(in_chunks(x, _CHUNK), -3, 0) for x in operands))
         y = from_chunks(np.moveaxis(ys, 0, -3), q.shape[-2])
     return (y * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)).astype(dtype, copy=False), state
 
@@ -178,7 +178,8 @@ class GatedDeltaNet(Module):
 
     def new_state(self, batch: int | Sequence[int] = ()) -> DeltaState:
         """The state of `decode` before the first position, for inputs of shape (*batch, T, width)."""
-        return self._zeros(sizes_of("batch", batch, 0), np.promote_types(self.A_log.dtype, np.float32))
+        dtype = np.promote_types(self.A_log.dtype, np.float32)
+        return DeltaState(*(np.zeros(shape, dtype) for shape in self._shapes(sizes_of("batch", batch, 0))))
 
     def decode(self, x: Array, state: DeltaState) -> tuple[Array, DeltaState]:
         """The output for the next T positions of a sequence, and the state after them. Its size never changes."""
@@ -190,12 +191,9 @@ class GatedDeltaNet(Module):
         channels, _, size = self.conv1d.weight.shape
         return (*batch, self.heads, self.head_width, self.value_width), (*batch, size - 1, channels)
 
-    def _zeros(self, batch: tuple[int, ...], dtype: Any) -> DeltaState:
-        return DeltaState(*(np.zeros(shape, dtype) for shape in self._shapes(batch)))
-
     def _mix(self, x: Array, state: DeltaState | None) -> tuple[Array, DeltaState]:
         gate, dtype = widened(split_heads(self, self.in_proj_z(x), self.heads))
-        memory, recent = self._zeros(x.shape[:-2], gate.dtype) if state is None else state
+        memory, recent = (None, np.zeros(self._shapes(x.shape[:-2])[1], gate.dtype)) if state is None else state
         length, taps = x.shape[-2], self.conv1d.weight[:, 0].T
         inputs = np.concatenate([recent, widened(self.in_proj_qkv(x))[0]], axis=-2)
         mixed = silu(sum(inputs[..., lag : lag + length, :] * tap for lag, tap in enumerate(taps)))

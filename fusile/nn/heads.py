@@ -72,10 +72,8 @@ def require_state(layer: Any, state: Any, kind: type, *shapes: tuple[int, ...]) 
 
 
 def in_chunks(x: Array, size: int) -> Array:
-    """(..., T, D) as (..., chunks, size, D), with zeros to fill the last chunk. A short sequence is one short chunk."""
+    """(..., T, D) as (..., chunks, size, D), with zeros to fill the last chunk."""
     *batch, length, features = x.shape
-    if type(length) is int:  # A symbolic length is not compared, so that one program serves them all.
-        size = max(min(size, length), 1)
     count = (length + size - 1) // size
     x = np.pad(x, [(0, 0)] * len(batch) + [(0, count * size - length), (0, 0)])
     return x.reshape(*batch, count, size, features)

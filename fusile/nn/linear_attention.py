@@ -75,7 +75,9 @@ def _whole(q: Array, k: Array, v: Array) -> tuple[Array, Array, Sums]:
 def _causal(q: Array, k: Array, v: Array, start: Sums | None) -> tuple[Array, Array, Sums]:
     """As `_whole`. A query reads its own chunk through scores, and those before it through their sums."""
     length = q.shape[-2]
-    q, k, v = (in_chunks(x, _CHUNK) for x in (q, k, v))
+    # Only decoding compares the length, so that one program serves whole sequences of every length.
+    size = length if start is not None and 0 < length < _CHUNK else _CHUNK
+    q, k, v = (in_chunks(x, size) for x in (q, k, v))
     values, last_values = _running(k.mT @ v, None if start is None else start.values)
     keys, last_keys = _running(k.sum(axis=-2, keepdims=True), None if start is None else start.keys[..., None, :])
     scores = np.tril(q @ k.mT)

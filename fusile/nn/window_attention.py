@@ -71,24 +71,19 @@ class ShiftedWindowAttention(Module):
         # Rolling the grid joins the part windows at its two edges into whole ones, in which a mask keeps them apart.
         rolled = np.roll(np.pad(x, [(0, 0)] * axes[0] + extra + [(0, 0)]), [-by for by in shift], axes)
         windows, mask = _partitioned(rolled, counts, self.window), self._mask(grid, counts, shift)
-        y = self.attention(windows, mask=None if mask is None else mask[(None,) * axes[0]], key=key)
+        y = self.attention(windows, mask=mask[(None,) * axes[0]], key=key)
         y = np.roll(_assembled(y, counts, self.window), shift, axes)
         return y[(..., *[slice(length) for length in grid], slice(None))]
 
-    def _mask(self, grid: tuple[int, ...], counts: tuple[int, ...], shift: tuple[int, ...]) -> Array | None:
+    def _mask(self, grid: tuple[int, ...], counts: tuple[int, ...], shift: tuple[int, ...]) -> Array:
         """What to add to the scores or where to keep them. It broadcasts to (windows, heads, places, places)."""
-        table = self.relative_position_bias_table
-        bias = None if table is None else table.T[None, :, _offsets(self.window)]
-        if not any(shift) and all(
-            type(length) is int and length % size == 0 for length, size in zip(grid, self.window)
-        ):
-            return bias
         regions = np.zeros((), np.int32)
         for length, count, size, by in zip(grid, counts, self.window, shift):
             place = np.roll(np.arange(count * size), -by)
             regions = 3 * regions[..., None] + np.where(place < by, 1, np.where(place < length, 0, 2))
         regions = _partitioned(regions[..., None], counts, self.window)[:, None]
-        return regions == regions.mT if bias is None else np.where(regions == regions.mT, bias, -np.inf)
+        is_seen, table = regions == regions.mT, self.relative_position_bias_table
+        return is_seen if table is None else np.where(is_seen, table.T[:, _offsets(self.window)], -np.inf)
 
 
 def _offsets(window: tuple[int, ...]) -> Array:

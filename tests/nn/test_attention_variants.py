@@ -23,6 +23,12 @@ CAUSAL = {
 LAYERS = CAUSAL | {"window": lambda **given: nn.ShiftedWindowAttention(8, 2, (4,), 1, **given)}
 
 
+@pytest.fixture
+def eagerly():
+    with fs.eager():
+        yield
+
+
 def close(actual, expected, tolerance=1e-11):
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual.astype(float), expected, rtol=0, atol=tolerance * np.abs(expected).max())
@@ -152,7 +158,8 @@ def test_gated_delta_net(kernel_size):
     g = -np.exp(layer.A_log) * np.logaddexp(0, layer.in_proj_a(x) + layer.dt_bias)
     operands = (y.swapaxes(0, 1) for y in (q, k, heads_of(v, 4), g, expit(layer.in_proj_b(x))))
     y, z = delta_loop(*operands, np.zeros((4, 3, 5)))[0].swapaxes(0, 1), layer.in_proj_z(x)
-    close(layer(x), layer.out_proj(rms(y, layer.norm).reshape(9, 20) * z * expit(z)))
+    with fs.eager():
+        close(layer(x), layer.out_proj(rms(y, layer.norm).reshape(9, 20) * z * expit(z)))
 
 
 @pytest.mark.parametrize(("kv_heads", "latents", "q_rank"), [(4, 1, None), (2, 1, 6), (4, 2, None), (2, 2, 6)])
@@ -260,6 +267,7 @@ def test_on_the_triton_interpreter(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.usefixtures("eagerly")
 def test_halves_and_checkpoints(name, tmp_path):
     layer, x = LAYERS[name](dtype=bfloat16, key=KEY), normal(2, 6, 8, dtype=bfloat16)
     wide_layer, wide_x = fs.tree.map(lambda array: array.astype(np.float64), (layer, x))
