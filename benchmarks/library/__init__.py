@@ -3,4 +3,13 @@
 Each family's module has `CASES`: for each case and contender, a function that sets it up and returns what to time.
 """
 
-FAMILIES: tuple[str, ...] = ("agents", "autoencoders", "diffusion", "gans", "recurrent", "sparse", "state_space")
+FAMILIES: tuple[str, ...] = (
+    "attention",
+    "agents",
+    "autoencoders",
+    "diffusion",
+    "gans",
+    "recurrent",
+    "sparse",
+    "state_space",
+)

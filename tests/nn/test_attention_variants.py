@@ -1,5 +1,9 @@
 """Each variant of attention against a loop over positions in float64."""
 
+import re
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
@@ -334,3 +338,11 @@ def test_a_state_for_another_batch_is_refused(name):
     for state in (start_of(layer, 1), None):
         with pytest.raises(fs.Error, match="Fix: make"):
             layer.decode(normal(2, 1, 8), state)
+
+
+@pytest.mark.slow
+def test_the_example(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "attention.py"), run_name="__main__")
+    scores = [float(score) for score in re.findall(r"recalls ([\d.]+)%", capsys.readouterr().out)]
+    assert len(scores) == 3 and min(scores) > 95 and (tmp_path / "attention.png").exists()

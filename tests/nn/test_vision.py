@@ -1,6 +1,9 @@
 """Residual blocks, the U-Net, and folding batch norms."""
 
 import functools
+import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -207,3 +210,11 @@ def test_a_small_residual_net_learns_the_shapes_and_folds():
 def test_every_way_of_running(check, is_unet):
     model = models.UNet(4, 1, (2, 3), key=KEY) if is_unet else nn.ResidualBlock(4, 8, 2, key=KEY)
     check(used(model), X[..., :5, :4].copy())
+
+
+@pytest.mark.slow
+def test_the_example(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "vision.py"), run_name="__main__")
+    scores, changes = np.array(re.findall(r"([\d.]+)%, folding .* by (\S+)", capsys.readouterr().out), float).T
+    assert len(scores) == 2 and min(scores) > 90 and max(changes) < 1e-4 and (tmp_path / "vision.png").exists()
