@@ -45,12 +45,17 @@ class _Compressed(Module):
 
     @classmethod
     def from_dense(cls, array: Array) -> Self:
-        """The entries that are not zero. Their number depends on values, so this is called outside `fs.jit`."""
+        """The entries that are not zero. Their number must be known, so call this outside `fs.jit`."""
         array = _numbers("array", array)
         if array.ndim != 2:
             raise bad_value(f"`array` must have two axes, but has the shape {array.shape}.")
         lines = np.moveaxis(array, cls._axis, 0)
         owners, indices = np.nonzero(lines)
+        try:
+            int(owners.size)
+        except fs.Error as error:
+            cause = "The number of entries in `array` is unknown while tracing."
+            raise bad_value(cause, "call from_dense outside fs.jit, and pass the matrix in.") from error
         return cls(lines[owners, indices], indices, np.searchsorted(owners, np.arange(len(lines) + 1)), array.shape)
 
     @classmethod

@@ -126,6 +126,7 @@ def test_misuses():
         (lambda: A @ A.T, "must be a dense array"),
         (lambda: nn.CSRMatrix.from_dense(THEIRS), "must be a dense array"),
         (lambda: nn.CSRMatrix.from_dense(DATA), "two axes"),
+        (lambda: fs.jit(nn.CSRMatrix.from_dense)(DENSE), "outside fs.jit"),
         (lambda: nn.CSRMatrix.from_scipy(DENSE), "from_dense"),
         (lambda: nn.replace(A, data=DATA[:1]) @ normal(5, 3), "has 7 indices"),
         (lambda: nn.replace(A, indices=A.indices + 1) @ normal(5, 3), "`indices` holds 5"),

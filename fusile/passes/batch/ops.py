@@ -140,7 +140,8 @@ def _scatter(batch: Batch, name: str, operands: Sequence[Members], axes: tuple[i
 
 
 def _owners(batch: Batch, name: str, operands: Sequence[Members], length: Size) -> ir.Value:
-    return count_edges(batch.op, *operands, *batch.member_shape(operands[0]), length).value
+    (edges,) = operands
+    return count_edges(batch.op, edges, batch.member_shape(edges)[0], length).value
 
 
 def _check(batch: Batch, name: str, operands: Sequence[Members], number: int) -> ir.Value:
