@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from fusile import nn
 from fusile.models.diffusion.inputs import batch_for, for_each, sample_shape
 from fusile.models.diffusion.schedules import checked, level_at, linear_schedule, time_of
 from fusile.models.diffusion.solvers import dpm_solver_pp
+from fusile.models.unet import UNet
 from fusile.nn.calling import call
 from fusile.nn.checks import layer_error, real, whole
 from fusile.nn.errors import bad_type, bad_value
@@ -58,21 +60,17 @@ class Diffusion(nn.Module):
         if time_features is None and not _takes_time(network):
             cause = f"`network` is a {type(network).__name__}, which takes no time after x."
             raise bad_type(cause, "pass time_features=16, and give the network that many more features or channels.")
-        own = getattr(network, "classes", None)
-        if own is not None and classes not in (None, own):
-            raise bad_value(f"`classes` is {classes}, but the network has {own}.", "leave `classes` out.")
-        classes = own if classes is None else classes
         levels = checked(linear_schedule() if schedule is None else schedule)
 
         self.network, self.shape = network, sample_shape(shape)
         self.schedule = np.append(levels[levels > 0], 0)
         self.prediction = choice("prediction", prediction, "velocity", "noise", "data")
         self.time_features = None if time_features is None else whole("time_features", time_features, 2)
-        self.classes = None if classes is None else whole("classes", classes)
         self.label_dropout = real("label_dropout", label_dropout, 0, 1)
+        self.classes = _classes_for(network, classes, bool(label_dropout))
         if len(self.schedule) < 3:
             raise bad_value("`schedule` must have two levels above 0 or more, but has one.")
-        if label_dropout and classes is None:
+        if label_dropout and self.classes is None:
             raise bad_value("`label_dropout` was given, but there are no labels to drop.", "pass classes=.")
 
     def __call__(self, x: Array, sigma: Any, labels: Array | None = None, key: Array | None = None) -> Array:
@@ -122,9 +120,13 @@ class Diffusion(nn.Module):
         if schedule is None:
             times = np.linspace(self.schedule.shape[0] - 2, 0, whole("steps", steps))
             schedule = np.append(level_at(self.schedule, times), 0)
-        shape, labels = (whole("count", count, 0), *self.shape), None if labels is None else as_array("labels", labels)
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 0:
+            raise bad_value(f"`count` must be an integer of 0 or more, but is {count!r}.")
+        # As the length of an array, the count may stay symbolic.
+        rows = np.zeros((count, 0), float_dtype(dtype))
+        labels = None if labels is None else as_array("labels", labels)
         weight = None if guidance == 1 else float(guidance)
-        return _sample(self, shape, float_dtype(dtype), labels, weight, solver, checked(schedule), options, key)
+        return _sample(self, rows, labels, weight, solver, checked(schedule), options, key)
 
     def _for_each(self, name: str, value: Any, x: Array) -> Array:
         return np.broadcast_to(for_each(self, name, value, x), x.shape[:1])
@@ -160,6 +162,20 @@ class Diffusion(nn.Module):
         return y
 
 
+def _classes_for(network: Any, classes: int | None, hides: bool) -> int | None:
+    """The network may have one class more, for the hidden label. A DiT keeps that one beside its own."""
+    own = getattr(network, "classes", None)
+    classes = own if classes is None else whole("classes", classes)
+    if classes is None:
+        return None
+    if own not in (None, classes, classes + hides):
+        raise bad_value(f"`classes` is {classes}, but the network has {own}.", "leave `classes` out.")
+    if hides and own == classes and isinstance(network, UNet):
+        fix = f"build the UNet with classes={classes + 1}, and pass classes={classes} here."
+        raise bad_value("`label_dropout` needs a class of the UNet for the hidden label.", fix)
+    return classes
+
+
 def _takes_time(network: Callable[..., Array]) -> bool:
     """A layer's second parameter is its key, which would take the time in silence."""
     try:
@@ -178,11 +194,10 @@ def _shares(sigma: Array, x: Array) -> tuple[Array, Array]:
     return a.astype(x.dtype), (sigma * a).astype(x.dtype)
 
 
-@fs.jit(static="shape")
+@fs.jit
 def _sample(
     model: Diffusion,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
+    rows: Array,
     labels: Array | None,
     guidance: float | None,
     solver: Callable[..., Array],
@@ -195,6 +210,6 @@ def _sample(
         return data if guidance is None else data + (guidance - 1) * (data - model(x, sigma))
 
     first, rest = fs.random.split(key)
-    noise = fs.random.normal(first, shape, np.promote_types(dtype, np.float32))
+    noise = fs.random.normal(first, (rows.shape[0], *model.shape), np.promote_types(rows.dtype, np.float32))
     start = noise * np.sqrt(1 + np.square(schedule[0])).astype(noise.dtype)
-    return call(solver, denoiser, start, schedule, key=rest, **options).astype(dtype)
+    return call(solver, denoiser, start, schedule, key=rest, **options).astype(rows.dtype)

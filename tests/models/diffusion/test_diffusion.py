@@ -7,7 +7,7 @@ import pytest
 
 import fusile as fs
 from fusile import nn
-from fusile.models import Diffusion, DiT, JiT, ddim, ddpm, dpm_solver, karras_schedule, linear_schedule
+from fusile.models import Diffusion, DiT, JiT, UNet, ddim, ddpm, dpm_solver, karras_schedule, linear_schedule
 from tests.nn.layer_checks import KEY, normal
 
 LEVELS = linear_schedule()[-2::-1]
@@ -63,6 +63,15 @@ def test_a_plain_network_gets_the_time_and_the_label_as_planes():
     np.testing.assert_allclose(seen[0][7, 1:, 1, 2], [*nn.sinusoidal_embedding(40.0, 4), 0, 1])
     model.loss(x, 0, key=KEY)
     assert 0.7 < seen[1][:, -2].mean() < 0.8 and not seen[1][:, -1].any()
+
+
+def test_a_unet_keeps_a_class_for_the_hidden_label():
+    first, second = fs.random.split(KEY)
+    unet = UNet(1, 1, (4,), condition_width=4, embedding=nn.TimeEmbedding(4, key=first), classes=3, key=second)
+    with pytest.raises(fs.Error, match="build the UNet with classes=4"):
+        Diffusion(unet, (1, 4, 4), label_dropout=0.5)
+    model, x = Diffusion(unet, (1, 4, 4), classes=2, label_dropout=0.5, prediction="data"), normal(2, 1, 4, 4)
+    np.testing.assert_allclose(model(x, LEVELS[7]), unet(x / np.hypot(1, LEVELS[7]), np.full(2, 7.0), 2), atol=1e-6)
 
 
 def test_a_trained_model_covers_the_rings_modes(tmp_path):
