@@ -24,7 +24,7 @@ class Environments:
         self._env, self._is_vector = env, hasattr(env, "num_envs")
         self.count = env.num_envs if self._is_vector else 1
         prefix = "single_" if self._is_vector else ""
-        self._actions = getattr(env, f"{prefix}action_space", None)
+        self._actions: Any = getattr(env, f"{prefix}action_space", None)
         self._first_state = _first(getattr(env, f"{prefix}observation_space", None))
         mode = getattr(env, "metadata", {}).get("autoreset_mode", "NextStep")
         self._autoreset = getattr(mode, "value", mode)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class PolicyGradient(Agent):
     vectors. `value` gives (batch, 1) or (batch,). Both read the output of `torso`, if there is one.
     """
 
-    buffers = ("optimizer", "optimizer_state")
+    buffers: ClassVar[tuple[str, ...]] = ("optimizer", "optimizer_state")
     torso: Any
     policy: Any
     value: Any
