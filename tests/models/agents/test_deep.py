@@ -117,8 +117,17 @@ def require_pytorchs_update(kind, is_continuous, update):
         np.testing.assert_allclose(found[path], array, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("is_continuous", [False, True])
-@pytest.mark.parametrize("kind", [models.REINFORCE, models.A2C, models.PPO])
+@pytest.mark.parametrize(
+    "kind, is_continuous",
+    [
+        (models.REINFORCE, False),
+        slow(models.REINFORCE, True),
+        slow(models.A2C, False),
+        (models.A2C, True),
+        (models.PPO, False),
+        slow(models.PPO, True),
+    ],
+)
 def test_an_update_is_pytorchs(kind, is_continuous):
     with fs.eager():
         require_pytorchs_update(kind, is_continuous, kind.update)
@@ -171,7 +180,8 @@ def test_dqn_updates_alike_on_each_target(target):
 
 
 @pytest.mark.parametrize(
-    "agent", [models.DQN(POLICY, 3, capacity=20, warmup=0), models.REINFORCE(POLICY), models.A2C(POLICY, VALUE)]
+    "agent",
+    [models.DQN(POLICY, 3, capacity=20, warmup=0), slow(models.REINFORCE(POLICY)), slow(models.A2C(POLICY, VALUE))],
 )
 def test_a_checkpoint_holds_all_that_an_agent_has_learned(agent, tmp_path):
     with fs.eager():

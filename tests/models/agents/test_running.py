@@ -79,6 +79,7 @@ def test_a_time_limit_bootstraps_through_the_loop(kind, terminates, expected, ea
     assert agent.values[0, env.actions[0]] == expected and np.all(start.values == 8)
 
 
+@pytest.mark.slow
 def test_a_key_decides_a_run_and_a_callback_stops_it():
     def run(key):
         kept = []

@@ -28,7 +28,8 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("name", [name if name == "ucb1" else slow(name) for name in BANDITS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BANDITS)
 def test_a_bandit_pulls_the_best_of_ten_arms(name):
     def pull(bandit, key):
         choosing, paying = fs.random.split(key)
