@@ -86,13 +86,14 @@ def huber(prediction: Array, y: Array, *, delta: float = 1.0, reduction: str = "
     return _reduced(slope * _UNIT * (error - 0.5 * slope), reduction, dtype)
 
 
-def _probabilities(y: Array) -> Array:
+def _probabilities(y: Array, least: Any = np.float64) -> Array:
+    """`y` as floats that are no narrower than `least`."""
     if y.dtype.kind in "iu":
         fs.require((y >= 0) & (y <= 1), "The label {} is out of range for 2 classes.\nFix: pass 0 or 1.", y)
-    y = y.astype(np.float64) if y.dtype.kind in "biu" else widened(y)[0]
+    y = y.astype(least) if y.dtype.kind in "biu" else widened(y)[0]
     # Rounding may have taken a probability a little out of range.
     fs.require(~((y < -0.001) | (y > 1.001)), "`y` holds probabilities, but one of them is not from 0 to 1.")
-    return y.astype(np.float64)
+    return y.astype(np.promote_types(y.dtype, least))
 
 
 def _factors(name: str, factors: Any, shape: tuple[int, ...]) -> Array:
@@ -110,15 +111,18 @@ def binary_cross_entropy(
     `y` has the shape of `logits`, and holds labels or probabilities from 0 to 1. Both weights broadcast to that shape.
     """
     logits, y, dtype = _paired(logits, y, "logits")
-    yes = _probabilities(y)
+    yes = _probabilities(y, logits.dtype if pos_weight is None else np.float64)
     no = 1 - yes
-    if pos_weight is not None:
-        yes = yes * _factors("pos_weight", pos_weight, logits.shape)
     # One test picks the side for both parts, so that their slopes add up rightly at 0.
     is_yes = logits > 0
     size = np.where(is_yes, logits, -logits)
-    curve = _in_units(np.log1p(np.exp(-size)))
-    terms = (yes + no) * curve + _times(np.where(is_yes, no, yes), _in_units(size))
+    curve = np.log1p(np.exp(-size))
+    if pos_weight is None:
+        # Half a term is less than the greatest logit, so it needs no float64, which takes twice as long.
+        terms = 2 * _in_units(0.5 * curve + _times(0.5 * np.where(is_yes, no, yes), size))
+    else:
+        yes = yes * _factors("pos_weight", pos_weight, logits.shape)
+        terms = (yes + no) * _in_units(curve) + _times(np.where(is_yes, no, yes), _in_units(size))
     if weight is not None:
         terms = _times(_factors("weight", weight, logits.shape), terms)
     return _reduced(terms, reduction, dtype)
