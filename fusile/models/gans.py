@@ -9,11 +9,13 @@ import numpy as np
 
 import fusile as fs
 from fusile import nn, optim
+from fusile.models.widths import is_dense, require_width, width
 from fusile.nn.calling import call
 from fusile.nn.checks import real, whole
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array
 from fusile.nn.module import Array
+from fusile.nn.options import positive
 from fusile.nn.paths import is_float
 from fusile.nn.training.descent import descend
 from fusile.nn.training.programs import Programs, copied, placed
@@ -86,7 +88,11 @@ class GAN(nn.Module):
         self.generator, self.critic, self.latent, self.objective = generator, critic, whole("latent", latent), objective
         self.classes = None if classes is None else whole("classes", classes)
         self.critic_steps = whole("critic_steps", critic_steps)
-        self.penalty, self.clip = real("penalty", penalty), real("clip", clip)
+        self.penalty, self.clip = real("penalty", penalty), positive("clip", clip)
+        require_width(f"A `latent` of {latent}", "generator", generator, "inputs", self.latent, self.classes)
+        if is_dense(generator, "outputs") == is_dense(critic, "inputs"):
+            made = width(generator, "outputs")
+            require_width(f"A `generator` with {made} outputs", "critic", critic, "inputs", made, self.classes)
 
     def __call__(self, z: Array, labels: Array | None = None, key: Array | None = None) -> Array:
         return call(self.generator, nn.conditioned(z, labels, self.classes), key=key)

@@ -11,6 +11,7 @@ from fusile.models.agents import networks
 from fusile.models.agents.agent import Agent, Rate, checked_indices, epsilon_greedy, of_actions, rate, rate_at
 from fusile.models.agents.replay import Replay
 from fusile.models.agents.transitions import Transitions, as_rows, bootstrapped
+from fusile.models.widths import require_width
 from fusile.nn.checks import layer_error, real, whole
 from fusile.nn.losses import huber
 from fusile.nn.module import Array
@@ -63,6 +64,8 @@ class DQN(Agent):
         self.network = networks.network("network", network)
         self.target = copied(network)
         shape = () if observation_shape == () else sizes_of("observation_shape", observation_shape)
+        if len(shape) == 1:
+            require_width(f"An `observation_shape` of {observation_shape}", "network", network, "inputs", shape[0])
         self.replay = Replay(whole("capacity", capacity), shape, observation_dtype)
         self.optimizer = fs.optim.Clipped(fs.optim.Adam(1e-3), 10.0) if optimizer is None else optimizer
         self.optimizer_state = networks.first_state(self.optimizer, network)

@@ -11,6 +11,7 @@ import fusile as fs
 from fusile.models.agents import networks
 from fusile.models.agents.agent import Agent, of_actions
 from fusile.models.agents.transitions import Transitions, as_rows, generalized_advantages
+from fusile.models.widths import Side, is_dense, require_width, width
 from fusile.nn.activations import log_softmax
 from fusile.nn.checks import layer_error, real, whole
 from fusile.nn.floats import widened
@@ -74,11 +75,24 @@ class PolicyGradient(Agent):
         self.log_std = None if log_std is None else np.array(widened(log_std, "log_std")[0], np.float32)
         if self.log_std is not None and self.log_std.ndim != 1:
             raise layer_error(self, f"needs a `log_std` of shape (actions,), but it has {self.log_std.shape}.")
+        self._require_widths()
         self.optimizer, self.optimizer_state = optimizer, networks.first_state(optimizer, self._networks())
         self.rollout, self.normalize = whole("rollout", rollout), bool(normalize)
         self.gamma, self.gae_lambda = real("gamma", gamma, 0, 1), real("gae_lambda", gae_lambda, 0, 1)
         self.value_weight = real("value_weight", value_weight)
         self.entropy_weight = real("entropy_weight", entropy_weight)
+
+    def _require_widths(self) -> None:
+        require_width("To give one number for each row, the agent", "value", self.value, "outputs", 1)
+        if self.log_std is not None:
+            count = len(self.log_std)
+            require_width(f"A `log_std` of {count}", "policy", self.policy, "outputs", count)
+        side: Side = "inputs" if self.torso is None else "outputs"
+        name, first = ("policy", self.policy) if self.torso is None else ("torso", self.torso)
+        for own, reader in (("policy", self.policy), ("value", self.value)):
+            if is_dense(reader, "inputs") == is_dense(first, side):
+                features = width(first, side)
+                require_width(f"A `{name}` with {features} {side}", own, reader, "inputs", features)
 
     def _networks(self) -> dict[str, Any]:
         return {"torso": self.torso, "policy": self.policy, "value": self.value, "log_std": self.log_std}

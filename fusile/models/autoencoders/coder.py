@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from fusile import nn
+from fusile.models.widths import require_width
 from fusile.nn.calling import call
 from fusile.nn.checks import layer_error, whole
-from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.errors import bad_type
 from fusile.nn.floats import widened
 from fusile.nn.module import Array, Module
 from fusile.nn.options import choice
@@ -57,23 +58,5 @@ class Coder(Module):
 
     def _require_widths(self, name: str, given: int | None, taken: int | None) -> None:
         """The encoder must give `given` channels, and the decoder take `taken` and the labels. `name` set both."""
-        if given is not None and (found := width(self.encoder, -1)) not in (None, given):
-            raise bad_value(f"{name} needs an `encoder` with {given} outputs, but it has {found}.")
-        if taken is not None and (found := width(self.decoder, 0)) not in (None, total := taken + (self.classes or 0)):
-            labels = f" and {self.classes} `classes` need" if self.classes else " needs"
-            raise bad_value(f"{name}{labels} a `decoder` with {total} inputs, but it has {found}.")
-
-
-def width(network: Any, end: int) -> int | None:
-    """The channels of a network's input (`end` is 0) or output (-1), if the layer there is one that says."""
-    if isinstance(network, nn.MLP) and (end == 0 or network.final_activation is None):
-        return width(network.layers[end], end)
-    if isinstance(network, nn.Sequential) and len(network):
-        return width(network[end], end)
-    if type(network) is nn.Linear:
-        return int(network.weight.shape[end + 1])
-    if type(network) in (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d):
-        whole_side, grouped_side = network.weight.shape[0], network.weight.shape[1] * network.groups
-        is_transposed = isinstance(network, nn.ConvTranspose1d | nn.ConvTranspose2d)
-        return int(whole_side if is_transposed == (end == 0) else grouped_side)
-    return None
+        require_width(name, "encoder", self.encoder, "outputs", given)
+        require_width(name, "decoder", self.decoder, "inputs", taken, self.classes)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 import fusile as fs
-from fusile.models.autoencoders.coder import Coder, Network, width
+from fusile.models.autoencoders.coder import Coder, Network
+from fusile.models.widths import width
 from fusile.nn.checks import real
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import narrowed, widened
@@ -46,7 +47,7 @@ class Autoencoder(Coder):
             raise bad_value(f"`activity` must be above 0 and below 1, but is {activity}.")
         if self.activity is not None and not self.sparsity:
             raise bad_value("`activity` has no effect while `sparsity` is 0.", "give the penalty a weight: sparsity=1.")
-        code = width(encoder, -1)
+        code = width(encoder, "outputs")
         self._require_widths(f"An `encoder` with {code} outputs", None, code)
 
     def __call__(self, x: Array, labels: Array | None = None, *, key: Array | None = None) -> Array:

@@ -14,7 +14,9 @@ from fusile import nn
 from fusile.models.diffusion.inputs import batch_for, for_each, sample_shape
 from fusile.models.diffusion.schedules import checked, level_at, linear_schedule, time_of
 from fusile.models.diffusion.solvers import dpm_solver_pp
+from fusile.models.diffusion.transformers import DiT, JiT
 from fusile.models.unet import UNet
+from fusile.models.widths import is_dense, require_width
 from fusile.nn.calling import call
 from fusile.nn.checks import layer_error, real, whole
 from fusile.nn.errors import bad_type, bad_value
@@ -72,6 +74,21 @@ class Diffusion(nn.Module):
             raise bad_value("`schedule` must have two levels above 0 or more, but has one.")
         if label_dropout and self.classes is None:
             raise bad_value("`label_dropout` was given, but there are no labels to drop.", "pass classes=.")
+        self._require_fit()
+
+    def _require_fit(self) -> None:
+        network, shape = self.network, self.shape
+        if isinstance(network, DiT | JiT) and network.shape != shape:
+            raise bad_value(f"`shape` is {shape}, but the network has {network.shape}.")
+        if self.time_features is None:
+            if self.classes is not None and isinstance(network, DiT | JiT | UNet) and network.classes is None:
+                raise bad_value(f"`classes` is {self.classes}, but the network has none.", "build it with classes=.")
+            return
+        if len(shape) == 1 or not is_dense(network, "inputs"):
+            cause = f"A `shape` of {shape} with {self.time_features} `time_features`"
+            require_width(cause, "network", network, "inputs", shape[0] + self.time_features, self.classes)
+        if len(shape) == 1 or not is_dense(network, "outputs"):
+            require_width(f"A `shape` of {shape}", "network", network, "outputs", shape[0])
 
     def __call__(self, x: Array, sigma: Any, labels: Array | None = None, key: Array | None = None) -> Array:
         """The estimate of the data in x = data + sigma * noise. sigma is a scalar, or has the shape (batch,)."""
