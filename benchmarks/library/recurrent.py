@@ -42,7 +42,7 @@ def with_torch(kind: str, *sizes: int) -> Callable[[], Any]:
 
 def with_fusile(kind: str, *sizes: int) -> Callable[[], Any]:
     import fusile as fs
-    from fusile.nn.training.descent import descend
+    from fusile.nn import descend
 
     weights, x, y = _data(kind, *sizes)
     model = fs.nn.replace(getattr(fs.nn, kind)(*sizes[2:], key=fs.random.key(0)), weights)

@@ -51,7 +51,7 @@ def with_torch(width: int, batch: int, tokens: int, *, trains: bool) -> Callable
 
 def with_fusile(width: int, batch: int, tokens: int, *, trains: bool) -> Callable[[], Any]:
     import fusile as fs
-    from fusile.nn.training.descent import descend
+    from fusile.nn import descend
 
     weights, x = _arrays(width, batch, tokens)
     block, optimizer = fs.nn.replace(fs.nn.Mamba(width, key=fs.random.key(0)), weights), fs.optim.Adam(_RATE)

@@ -101,9 +101,9 @@ class Outside:
         self.trace, self.script, self.history = trace, trace.script, history
         self.inputs, self.reads = Inputs(trace, history, target), Reads(trace.script)
         self.objects: dict[int, Captured] = {}
+        """By the id of the original, and of the stand-in."""
         self.composites: dict[int, Source] = {}
         """Where each partial or bound method came from, by its stand-in, which `_values` keeps alive."""
-        """By the id of the original, and of the stand-in."""
         self.containers: list[containers.Proxy] = []
         self.cells: dict[int, tuple[CellType, CellType, Any]] = {}
         """By the id of a closure's cell: that cell, its private copy, and what the copy held at first."""

@@ -19,7 +19,7 @@ from fusile.models.bert_heads import (
 )
 from fusile.models.dcgan import DCGAN
 from fusile.models.diffusion.model import Diffusion
-from fusile.models.diffusion.schedules import karras_schedule, linear_schedule
+from fusile.models.diffusion.schedules import ddpm_schedule, karras_schedule
 from fusile.models.diffusion.solvers import ddim, ddpm, dpm_solver, dpm_solver_pp
 from fusile.models.diffusion.transformers import DiT, JiT
 from fusile.models.evaluation import perplexity
@@ -78,6 +78,7 @@ __all__ = [
     "VQVAE",
     "ddim",
     "ddpm",
+    "ddpm_schedule",
     "dpm_solver",
     "dpm_solver_pp",
     "evaluate_agent",
@@ -85,7 +86,6 @@ __all__ = [
     "generalized_advantages",
     "generate",
     "karras_schedule",
-    "linear_schedule",
     "load_tokenizer",
     "perplexity",
     "read_gguf",

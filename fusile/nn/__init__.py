@@ -78,7 +78,7 @@ from fusile.nn.sparse import CSCMatrix, CSRMatrix
 from fusile.nn.spectral import SpectralNorm
 from fusile.nn.state_space import Mamba, MambaState, selective_scan
 from fusile.nn.time_embedding import TimeEmbedding, sinusoidal_embedding
-from fusile.nn.training import History, LossScale, Trainer, TrainingState, accuracy, evaluate, fit, predict
+from fusile.nn.training import History, LossScale, Trainer, TrainingState, accuracy, descend, evaluate, fit, predict
 from fusile.nn.window_attention import ShiftedWindowAttention
 
 __all__ = [
@@ -168,6 +168,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "cross_entropy",
+    "descend",
     "dropout",
     "elu",
     "evaluate",

@@ -128,17 +128,17 @@ class Memory(Recurrence):
 class Exponential(Recurrence):
     gates = 4
     parts = ("h", "c", "n", "m")
-    num_heads: int
+    heads: int
     forget_gate: str
 
     def __post_init__(self) -> None:
-        whole("num_heads", self.num_heads)
+        whole("heads", self.heads)
         choice("forget_gate", self.forget_gate, "exp", "sigmoid")
 
     def shapes(self, input_size: int, hidden_size: int) -> dict[str, tuple[int, ...]]:
-        if hidden_size % self.num_heads:
-            raise bad_value(f"`num_heads` must divide `hidden_size`, {hidden_size}, but is {self.num_heads}.")
-        return super().shapes(input_size, hidden_size) | {"weight_hh": (4 * hidden_size, hidden_size // self.num_heads)}
+        if hidden_size % self.heads:
+            raise bad_value(f"`heads` must divide `hidden_size`, {hidden_size}, but is {self.heads}.")
+        return super().shapes(input_size, hidden_size) | {"weight_hh": (4 * hidden_size, hidden_size // self.heads)}
 
     def begin(self, state: State) -> State:
         """An empty memory must not set the scale, or a very negative first input gate would leave 0 / 0."""
@@ -156,9 +156,9 @@ class Exponential(Recurrence):
 
     def _mixed(self, h: Array, weight: Array) -> Array:
         """Each head's gates see only its own part of h."""
-        if self.num_heads == 1:
+        if self.heads == 1:
             return h @ weight.T
-        batch, heads, width = h.shape[:-1], self.num_heads, weight.shape[1]
+        batch, heads, width = h.shape[:-1], self.heads, weight.shape[1]
         mixed = np.einsum("...hi,ghoi->...gho", h.reshape(*batch, heads, width), weight.reshape(4, heads, width, width))
         return mixed.reshape(*batch, len(weight))
 
@@ -260,7 +260,7 @@ class SLSTMCell(_Cell):
 
     c' = exp(f) c + exp(i) tanh(g), n' = exp(f) n + exp(i) and h' = sigmoid(o) c' / n'. The state holds c and n divided
     by exp(m), for m' = max(f + m, i), which leaves h as it is and no exponent above 0. With forget_gate="sigmoid",
-    log(sigmoid(f)) takes the place of f. W_hh has the shape (4 * hidden_size, hidden_size / num_heads), since each
+    log(sigmoid(f)) takes the place of f. W_hh has the shape (4 * hidden_size, hidden_size / heads), since each
     head's gates see only its own part of h.
     """
 
@@ -270,9 +270,9 @@ class SLSTMCell(_Cell):
         hidden_size: int,
         *,
         bias: bool = True,
-        num_heads: int = 1,
+        heads: int = 1,
         forget_gate: str = "exp",
         dtype: Any = np.float32,
         key: Array,
     ) -> None:
-        super().__init__(Exponential(num_heads, forget_gate), input_size, hidden_size, bias, dtype, key)
+        super().__init__(Exponential(heads, forget_gate), input_size, hidden_size, bias, dtype, key)

@@ -194,7 +194,7 @@ class SLSTM(_Recurrent):
         hidden_size: int,
         num_layers: int = 1,
         *,
-        num_heads: int = 1,
+        heads: int = 1,
         forget_gate: str = "exp",
         bias: bool = True,
         batch_first: bool = False,
@@ -203,5 +203,5 @@ class SLSTM(_Recurrent):
         dtype: Any = np.float32,
         key: Array,
     ) -> None:
-        sizes, kind = (input_size, hidden_size, num_layers), Exponential(num_heads, forget_gate)
+        sizes, kind = (input_size, hidden_size, num_layers), Exponential(heads, forget_gate)
         super().__init__(kind, sizes, bias, batch_first, dropout, bidirectional, dtype, key)

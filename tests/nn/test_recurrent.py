@@ -103,7 +103,7 @@ def unstabilised(layer, x, weights):
     """The paper's equations in float64, in which exp is finite up to 709."""
     torch, kind = load_torch(), layer.recurrence
     w_ih, w_hh, b_ih, b_hh = (weights[f"{name}_l0"] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"))
-    blocks = w_hh.reshape(4, kind.num_heads, -1, w_hh.shape[1])
+    blocks = w_hh.reshape(4, kind.heads, -1, w_hh.shape[1])
     w_hh, outputs = torch.cat([torch.block_diag(*gate) for gate in blocks]), []
     h = c = n = torch.zeros(x.shape[1], layer.hidden_size, dtype=torch.float64)
     for row in torch.tensor(x).double():
@@ -116,7 +116,7 @@ def unstabilised(layer, x, weights):
 
 @pytest.mark.parametrize(("heads", "forget", "shift"), [(2, "exp", 200), slow(1, "sigmoid", -200), slow(4, "exp", 0)])
 def test_the_slstm_is_its_equations_where_they_would_overflow(heads, forget, shift):
-    layer, x = nn.SLSTM(3, 4, num_heads=heads, forget_gate=forget, key=KEY), normal(6, 2, 3, dtype=np.float32)
+    layer, x = nn.SLSTM(3, 4, heads=heads, forget_gate=forget, key=KEY), normal(6, 2, 3, dtype=np.float32)
     layer = nn.replace(layer, bias_ih_l0=layer.bias_ih_l0 + np.repeat(np.float32([shift, 0, 0, 0]), 4))
     weights = {path: load_torch().tensor(array).double().requires_grad_() for path, array in nn.arrays(layer).items()}
     expected = unstabilised(layer, x, weights)
@@ -156,7 +156,7 @@ class Outputs(nn.Module):
 
 
 @pytest.mark.parametrize("check", [check_every_way, check_halves, check_interpreted])
-@pytest.mark.parametrize(("name", "options"), [("RNN", {}), slow("LSTM", DEEP), slow("SLSTM", {"num_heads": 2})])
+@pytest.mark.parametrize(("name", "options"), [("RNN", {}), slow("LSTM", DEEP), slow("SLSTM", {"heads": 2})])
 def test_every_way_of_running(check, name, options):
     layer = getattr(nn, name)(3, 4, batch_first=True, **options, key=KEY)
     check(Outputs(layer), normal(3, 2, 3, dtype=np.float32))
@@ -181,7 +181,7 @@ def test_one_program_serves_every_length():
         (nn.GRU, "dropout", 1.5),
         (nn.RNN, "nonlinearity", "gelu"),
         (nn.LSTM, "proj_size", 4),
-        (nn.SLSTM, "num_heads", 3),
+        (nn.SLSTM, "heads", 3),
         (nn.SLSTMCell, "forget_gate", "tanh"),
     ],
 )

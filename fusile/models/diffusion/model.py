@@ -12,7 +12,7 @@ import numpy as np
 import fusile as fs
 from fusile import nn
 from fusile.models.diffusion.inputs import batch_for, for_each, sample_shape
-from fusile.models.diffusion.schedules import checked, level_at, linear_schedule, time_of
+from fusile.models.diffusion.schedules import checked, ddpm_schedule, level_at, time_of
 from fusile.models.diffusion.solvers import dpm_solver_pp
 from fusile.models.diffusion.transformers import DiT, JiT
 from fusile.models.unet import UNet
@@ -62,7 +62,7 @@ class Diffusion(nn.Module):
         if time_features is None and not _takes_time(network):
             cause = f"`network` is a {type(network).__name__}, which takes no time after x."
             raise bad_type(cause, "pass time_features=16, and give the network that many more features or channels.")
-        levels = checked(linear_schedule() if schedule is None else schedule)
+        levels = checked(ddpm_schedule() if schedule is None else schedule)
 
         self.network, self.shape = network, sample_shape(shape)
         self.schedule = np.append(levels[levels > 0], 0)

@@ -14,7 +14,7 @@ from fusile.nn.module import Array
 from fusile.nn.options import positive
 
 
-def linear_schedule(steps: int = 1000, beta_start: float = 1e-4, beta_end: float = 0.02) -> Array:
+def ddpm_schedule(steps: int = 1000, beta_start: float = 1e-4, beta_end: float = 0.02) -> Array:
     """sigma[t] = sqrt(1 / a[t] - 1) for a = cumprod(1 - beta) and evenly spaced betas, from the last t to the first.
 
     From "Denoising Diffusion Probabilistic Models".

@@ -7,10 +7,10 @@ import pytest
 
 import fusile as fs
 from fusile import nn
-from fusile.models import Diffusion, DiT, JiT, UNet, ddim, ddpm, dpm_solver, karras_schedule, linear_schedule
+from fusile.models import Diffusion, DiT, JiT, UNet, ddim, ddpm, ddpm_schedule, dpm_solver, karras_schedule
 from tests.nn.layer_checks import KEY, normal
 
-LEVELS = linear_schedule()[-2::-1]
+LEVELS = ddpm_schedule()[-2::-1]
 CENTRES = np.array([-1.0, 2.0, 0.5])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusile as fs
-from fusile.models import ddim, ddpm, dpm_solver, dpm_solver_pp, karras_schedule, linear_schedule
+from fusile.models import ddim, ddpm, ddpm_schedule, dpm_solver, dpm_solver_pp, karras_schedule
 from tests.nn.layer_checks import KEY, normal
 
 MEAN, SPREAD = 0.7, 0.5
@@ -35,7 +35,7 @@ def eagerly(solver, *args, **options):
 
 def test_the_schedules_are_the_papers():
     kept = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))
-    np.testing.assert_allclose(1 / (1 + linear_schedule() ** 2), [*kept[::-1], 1], rtol=1e-12)
+    np.testing.assert_allclose(1 / (1 + ddpm_schedule() ** 2), [*kept[::-1], 1], rtol=1e-12)
     levels = [(80 ** (1 / 7) + i / 17 * (0.002 ** (1 / 7) - 80 ** (1 / 7))) ** 7 for i in range(18)]
     np.testing.assert_allclose(karras_schedule(18), [*levels, 0], rtol=1e-12)
     np.testing.assert_allclose(karras_schedule(1), [80, 0])
@@ -44,10 +44,10 @@ def test_the_schedules_are_the_papers():
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: linear_schedule(10, 0.2, 0.1), "`beta_start` must be at most"),
-        (lambda: linear_schedule(10, 0.1, 1), "`beta_end` must be below 1"),
-        (lambda: linear_schedule(5000, 0.1, 0.9), "overflows"),
-        (lambda: linear_schedule(0), "`steps`"),
+        (lambda: ddpm_schedule(10, 0.2, 0.1), "`beta_start` must be at most"),
+        (lambda: ddpm_schedule(10, 0.1, 1), "`beta_end` must be below 1"),
+        (lambda: ddpm_schedule(5000, 0.1, 0.9), "overflows"),
+        (lambda: ddpm_schedule(0), "`steps`"),
         (lambda: karras_schedule(10, 80, 0.002), "`sigma_min` must be below"),
         (lambda: karras_schedule(10, rho=0), "`rho`"),
         (lambda: ddim(gaussian, np.ones(2), [3, 1, 2, 0]), "`schedule` is out of order: its level at index 2"),
@@ -93,7 +93,7 @@ def test_ddpm_draws_from_the_papers_posterior():
         noise = (x / np.sqrt(kept[t]) - crooked(x / np.sqrt(kept[t]), sigma)) / sigma
         mean = (x - betas[t] / np.sqrt(1 - kept[t]) * noise) / np.sqrt(1 - betas[t])
         x = mean + np.sqrt(betas[t] * (1 - before) / (1 - kept[t])) * fs.random.normal(key, x.shape)
-    ours = ddpm(crooked, start / np.sqrt(kept[-1]), linear_schedule(8, 0.01, 0.3), key=KEY)
+    ours = ddpm(crooked, start / np.sqrt(kept[-1]), ddpm_schedule(8, 0.01, 0.3), key=KEY)
     np.testing.assert_allclose(ours, x, rtol=1e-10)
 
 

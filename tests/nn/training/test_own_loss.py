@@ -5,8 +5,8 @@ import pytest
 
 import fusile as fs
 from fusile import nn
+from fusile.nn import descend
 from fusile.nn.training import batches
-from fusile.nn.training.descent import descend
 
 KEY = fs.random.key(0)
 X = np.random.default_rng(0).normal(2, 1, (8, 3)).astype(np.float32)
