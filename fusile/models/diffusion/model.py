@@ -106,7 +106,7 @@ class Diffusion(nn.Module):
         t = fs.random.uniform(times, x.shape[:1], np.float32, 0, self.schedule.shape[0] - 2)
         (a, b), noise = _shares(level_at(self.schedule, t), x), fs.random.normal(draws, x.shape, x.dtype)
         labels = self._labels(labels, x)
-        if self.label_dropout:
+        if self.label_dropout and labels is not None:
             labels = np.where(fs.random.bernoulli(hiding, self.label_dropout, x.shape[:1]), self.classes or 0, labels)
         target = {"noise": noise, "data": x, "velocity": a * noise - b * x}[self.prediction]
         return nn.mse(self._predict((a * x + b * noise).astype(dtype), t, labels, inner).astype(x.dtype), target)
