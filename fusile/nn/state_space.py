@@ -125,6 +125,8 @@ class Mamba(Module):
         width, size, taps = whole("width", width), whole("state_size", state_size), whole("conv_kernel", conv_kernel)
         rank = math.ceil(width / 16) if time_step_rank is None else whole("time_step_rank", time_step_rank)
         channels, dtype, keys = whole("expand", expand) * width, float_dtype(dtype), fs.random.split(key, 6)
+        if rank > channels:
+            raise bad_value(f"`time_step_rank` must be at most expand * width = {channels}, but is {rank}.")
         least = positive("time_step_min", time_step_min)
         most = real("time_step_max", time_step_max, least)
 

@@ -172,6 +172,7 @@ def test_a_bad_size_is_named(name):
 def test_misuses_of_the_block():
     block, x = nn.Mamba(6, 4, key=KEY), np.ones((2, 5, 6), np.float32)
     for misuse, message in [
+        (lambda: nn.Mamba(6, time_step_rank=13, key=KEY), "`time_step_rank` must be at most"),
         (lambda: block(x[..., :5]), "takes 6 features"),
         (lambda: block(x[0, 0]), "only one axis"),
         (lambda: block(x, mask=np.ones((2, 4))), r"mask of shape \(2, 5\)"),

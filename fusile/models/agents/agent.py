@@ -61,6 +61,9 @@ class Incremental(Agent):
     def update(self, transitions: Transitions, key: Array | None = None) -> Self:
         """The agent after each of the transitions in turn. They may have any axes, or none."""
         rows = as_rows(transitions)
+        if transitions.action.shape != transitions.reward.shape:
+            shapes = f"{transitions.action.shape}, but `reward` has {transitions.reward.shape}"
+            raise bad_value(f"`action` has the shape {shapes}.", "give one reward for each action.")
         if transitions.reward.ndim == 0:
             return _learn(self, transitions)[0]
         return fs.scan(_learn, self, rows)[0]

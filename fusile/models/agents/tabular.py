@@ -61,6 +61,9 @@ class Tabular(Incremental):
         raise NotImplementedError
 
     def _learned(self, transition: Transitions) -> Self:
+        if self.scores(transition.observation).ndim > 1:
+            shape = transition.observation.shape
+            raise layer_error(self, f"takes one state for each reward, but an `observation` has the shape {shape}.")
         index = (
             *self._index(transition.observation),
             checked_indices("action", transition.action, self.values.shape[-1]),

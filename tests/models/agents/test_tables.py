@@ -150,6 +150,8 @@ def test_sarsa_walks_a_safer_way_and_falls_less():
         (lambda: models.BernoulliThompson(3).observe(0, 2.0), "from 0 to 1"),
         (lambda: models.UCB1(3).observe(-1, 0.0), "arm -1 is out of range"),
         (lambda: models.UCB1(3).observe(0, np.nan), "reward is NaN"),
+        (lambda: models.UCB1(3).observe([1, 2], 1.0), "one reward for each action"),
+        (lambda: models.QLearning(4, 2).update(Transitions([0, 1], 1, 1.0, [1, 2])), "one state for each reward"),
         (lambda: models.QLearning(4, 2, gamma=1.1), "`gamma`"),
         (lambda: models.QLearning(4, 2).act(4), "state 4 is out of range"),
         (lambda: models.QLearning(4, 2).act(0.5), "must be an integer"),
