@@ -57,7 +57,7 @@ class DCGAN(GAN):
         def made(kind: Any, *sizes: int, bias: bool = False) -> Any:
             first, second = fs.random.split(next(keys))
             layer = kind(*sizes, bias=bias, dtype=dtype, key=first)
-            return nn.replace(layer, weight=0.02 * fs.random.normal(second, layer.weight.shape, dtype))
+            return nn.replace(layer, weight=nn.init.normal(second, layer.weight.shape, std=0.02, dtype=dtype))
 
         up = [made(nn.Linear, latent + extra, widths[-1] * side**2), _Planes(side)]
         for wide, narrow in itertools.pairwise([*widths[::-1], channels]):

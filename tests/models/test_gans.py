@@ -2,6 +2,7 @@ import re
 import runpy
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -134,6 +135,12 @@ def test_a_dcgan_has_its_shapes_and_is_saved(size, tmp_path):
     assert images.shape == (2, 3, size, size) and gan.score(images, labels).shape == (2,)
     nn.save(gan, tmp_path / "gan.safetensors")
     np.testing.assert_array_equal(nn.load(other, tmp_path / "gan.safetensors").sample(2, labels, key=KEY), images)
+
+
+def test_a_dcgan_has_the_dtype_that_it_was_asked_for():
+    gan = models.DCGAN(1, 8, 3, width=2, dtype=ml_dtypes.bfloat16, key=KEY)
+    assert {array.dtype.name for array in nn.parameters(gan).values()} == {gan.sample(2, key=KEY).dtype.name}
+    assert gan.generator[0].weight.dtype == ml_dtypes.bfloat16
 
 
 @pytest.mark.parametrize(
