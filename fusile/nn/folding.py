@@ -45,7 +45,7 @@ def fold_batch_norm(model: Model, *pairs: tuple[str, str]) -> Model:
 
     With `pairs` of paths, (layer, norm), just those are folded, and one that cannot be is an error.
     """
-    parts = {"": model}
+    parts: dict[str, Any] = {"": model}
     for part in walk(model):
         parts.setdefault(part.path, part.value)  # A wrapper, such as an adapter, may share the path of what it holds.
     for pair in pairs:

@@ -113,10 +113,10 @@ def delta(q, k, v):
     [causal_linear, slow(nn.linear_attention), *(slow(summed_gradient(f)) for f in (causal_linear, delta))],
 )
 def test_memory_grows_linearly_with_length(function):
-    specs = (fs.Spec((2, length, 16), "float32") for length in (4096, 32768))
+    specs = (fs.Spec((2, length, 16), "float32") for length in (2**15, 2**18))
     short, long = (temporary_bytes(fs.jit(function).compile(x, x, x)) for x in specs)
-    # The scores of the long one would take 2,048 times an operand's bytes.
-    assert long <= 9 * short and long < 40 * (2 * 32768 * 16 * 4)
+    # The scores of the long one would take 16,384 times an operand's bytes.
+    assert long <= 9 * short and long < 40 * (2 * 2**18 * 16 * 4)
 
 
 def delta_loop(q, k, v, g, beta, state):
