@@ -10,6 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import nn
+from fusile.models.widths import require_width
 from fusile.nn.calling import call
 from fusile.nn.checks import broadcasts_to, layer_error, require_axis, whole
 from fusile.nn.errors import bad_value
@@ -89,6 +90,7 @@ class UNet(nn.Module):
         self.classes = None if classes is None else whole("classes", classes)
         self.condition_width = None if condition_width is None else whole("condition_width", condition_width)
         self.embedding = None if embedding is None else function_for("embedding", embedding)
+        require_width(f"A `condition_width` of {condition_width}", "embedding", embedding, "outputs", condition_width)
         self.activation = function_for("activation", activation)
         keys, rising = iter(fs.random.split(key, 3 * len(widths))), list(itertools.pairwise(widths[::-1]))
 

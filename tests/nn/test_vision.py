@@ -175,6 +175,7 @@ CHAIN = nn.Sequential(nn.Linear(4, 4, key=KEY), nn.BatchNorm(4))
         (lambda: nn.ResidualBlock(4, 4, key=KEY)(X[0]), r"x\[None\]"),
         (lambda: models.UNet(4, 1, (), key=KEY), "`widths`"),
         (lambda: models.UNet(4, 1, embedding=np.sin, key=KEY), "`condition_width`"),
+        (lambda: models.UNet(4, 1, condition_width=5, embedding=nn.TimeEmbedding(4, key=KEY), key=KEY), "5 outputs"),
         (lambda: models.UNet(4, 1, (2,) * 5, key=KEY)(X), "16 or more"),
         (lambda: models.UNet(4, 1, (2,), key=KEY)(X, CONDITION), "no use for"),
         (lambda: models.UNet(4, 1, (2,), condition_width=5, key=KEY)(X), "no `condition`"),
