@@ -90,6 +90,7 @@ class VectorQuantizer(Module):
         output, book, decay = self(x), self.codebook, self.decay
         if decay is None:
             return output, self
+        assert self.running_share is not None
         count, size = book.shape
         rows = np.moveaxis(fs.stop_gradient(x), 1, -1).reshape(-1, size).astype(book.dtype)
         chosen = (output[1].reshape(-1, 1) == np.arange(count)).astype(book.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -62,6 +62,8 @@ class AdaLNZero(AdaLN):
     """
 
     _parts = 3
+    if TYPE_CHECKING:  # A checker would make one from the annotations.
+        __init__ = AdaLN.__init__
 
     def __call__(self, x: Array, condition: Array, key: Array | None = None) -> tuple[Array, ...]:
         return self._modulate(x, condition)

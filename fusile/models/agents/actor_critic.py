@@ -1,0 +1,163 @@
+"""What the policy-gradient agents share: a policy, a value network, advantages, and a step on their loss."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+import fusile as fs
+from fusile.models.agents import networks
+from fusile.models.agents.agent import Agent, of_actions
+from fusile.models.agents.transitions import Transitions, as_rows, generalized_advantages
+from fusile.models.widths import Side, is_dense, require_width, width
+from fusile.nn.activations import log_softmax
+from fusile.nn.checks import layer_error, real, whole
+from fusile.nn.floats import widened
+from fusile.nn.module import Array
+from fusile.nn.paths import replace
+
+
+class Batch(NamedTuple):
+    """Rows of a rollout, with what the agent made of them before its update."""
+
+    observation: Array
+    action: Array
+    valid: Array
+    log_probability: Array
+    advantage: Array
+    returns: Array
+
+    def mean(self, x: Array, ddof: int = 0) -> Array:
+        return np.where(self.valid, x, 0).sum() / np.maximum(self.valid.sum() - ddof, 1).astype(x.dtype)
+
+
+class PolicyGradient(Agent):
+    """Minimises mean(-gain + value_weight (V(s) - G)^2 - entropy_weight H(pi(s))), for advantages A and G = A + V(s).
+
+    `policy` gives (batch, actions) logits. With `log_std`, which trains too, it gives the means of a Gaussian over
+    vectors. `value` gives (batch, 1) or (batch,). Both read the output of `torso`, if there is one.
+    """
+
+    buffers: ClassVar[tuple[str, ...]] = ("optimizer", "optimizer_state")
+    torso: Any
+    policy: Any
+    value: Any
+    log_std: Array | None
+    optimizer: Any
+    optimizer_state: Any
+    rollout: int
+    gamma: float
+    gae_lambda: float
+    value_weight: float
+    entropy_weight: float
+    normalize: bool
+
+    def __init__(
+        self,
+        policy: Any,
+        value: Any,
+        *,
+        optimizer: Any,
+        rollout: int,
+        gae_lambda: float,
+        normalize: bool,
+        gamma: float,
+        value_weight: float,
+        entropy_weight: float,
+        torso: Any,
+        log_std: Any,
+    ) -> None:
+        self.torso = None if torso is None else networks.network("torso", torso)
+        self.policy, self.value = networks.network("policy", policy), value
+        self.log_std = None if log_std is None else np.array(widened(log_std, "log_std")[0], np.float32)
+        if self.log_std is not None and self.log_std.ndim != 1:
+            raise layer_error(self, f"needs a `log_std` of shape (actions,), but it has {self.log_std.shape}.")
+        self._require_widths()
+        self.optimizer, self.optimizer_state = optimizer, networks.first_state(optimizer, self._networks())
+        self.rollout, self.normalize = whole("rollout", rollout), bool(normalize)
+        self.gamma, self.gae_lambda = real("gamma", gamma, 0, 1), real("gae_lambda", gae_lambda, 0, 1)
+        self.value_weight = real("value_weight", value_weight)
+        self.entropy_weight = real("entropy_weight", entropy_weight)
+
+    def _require_widths(self) -> None:
+        require_width("To give one number for each row, the agent", "value", self.value, "outputs", 1)
+        if self.log_std is not None:
+            count = len(self.log_std)
+            require_width(f"A `log_std` of {count}", "policy", self.policy, "outputs", count)
+        side: Side = "inputs" if self.torso is None else "outputs"
+        name, first = ("policy", self.policy) if self.torso is None else ("torso", self.torso)
+        for own, reader in (("policy", self.policy), ("value", self.value)):
+            if is_dense(reader, "inputs") == is_dense(first, side):
+                features = width(first, side)
+                require_width(f"A `{name}` with {features} {side}", own, reader, "inputs", features)
+
+    def _networks(self) -> dict[str, Any]:
+        return {"torso": self.torso, "policy": self.policy, "value": self.value, "log_std": self.log_std}
+
+    def _features(self, observations: Array) -> Array:
+        return observations if self.torso is None else self.torso(observations)
+
+    def _scores(self, features: Array) -> Array:
+        scores = widened(self.policy(features))[0]
+        if self.log_std is not None and scores.shape[-1:] != self.log_std.shape:
+            raise layer_error(self, f"has a `log_std` of shape {self.log_std.shape}, but means of {scores.shape}.")
+        return scores
+
+    def _values(self, features: Array) -> Array:
+        values, rows = widened(self.value(features))[0], len(features)
+        if values.shape != (rows, 1) and values.shape != (rows,):
+            raise layer_error(self, f"needs one number for each of {rows} rows from `value`, but got {values.shape}.")
+        return values.reshape(rows)
+
+    def scores(self, observations: Array) -> Array:
+        return self._scores(self._features(observations))
+
+    def act(self, observations: Array, key: Array | None = None) -> Array:
+        if self.log_std is None:
+            return super().act(observations, key)
+        mean = self.scores(observations)
+        return mean if key is None else mean + np.exp(self.log_std) * fs.random.normal(key, mean.shape, mean.dtype)
+
+    def is_due(self, steps: int, episodes: int) -> bool:
+        return steps >= self.rollout
+
+    def _judged(self, observations: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """log pi(a | s), the entropy of pi(s), and V(s)."""
+        features = self._features(observations)
+        scores, values = self._scores(features), self._values(features)
+        if self.log_std is None:
+            logs = log_softmax(scores)
+            # An action that a logit of -inf rules out adds no entropy.
+            return of_actions(logs, actions), -(np.exp(logs) * np.where(logs > -np.inf, logs, 0)).sum(-1), values
+        if actions.shape != scores.shape:
+            raise layer_error(self, f"gives actions of shape {scores.shape}, but learns from {actions.shape}.")
+        z = (actions.astype(scores.dtype) - scores) * np.exp(-self.log_std)
+        spread = self.log_std + math.log(2 * math.pi) / 2
+        return -(z * z / 2 + spread).sum(-1), (spread + 0.5).sum(), values
+
+    def _batch(self, transitions: Transitions) -> Batch:
+        rows = as_rows(transitions)
+        log_probability, _, values = self._judged(rows.observation, rows.action)
+        later, axes = self._values(self._features(rows.next_observation)), transitions.reward.shape
+        advantage = generalized_advantages(
+            transitions, values.reshape(axes), later.reshape(axes), gamma=self.gamma, gae_lambda=self.gae_lambda
+        ).reshape(values.shape)
+        return Batch(rows.observation, rows.action, rows.valid, log_probability, advantage, advantage + values)
+
+    def _gain(self, log_probability: Array, batch: Batch) -> Array:
+        return batch.advantage * log_probability
+
+    def _stepped(self, batch: Batch) -> Self:
+        if self.normalize:
+            centred = batch.advantage - batch.mean(batch.advantage)
+            batch = batch._replace(advantage=centred / (np.sqrt(batch.mean(centred**2, ddof=1)) + 1e-8))
+
+        def loss(trained: dict[str, Any]) -> Array:
+            log_probability, entropy, values = replace(self, **trained)._judged(batch.observation, batch.action)
+            penalty = self.value_weight * (values - batch.returns) ** 2 - self.entropy_weight * entropy
+            return batch.mean(penalty - self._gain(log_probability, batch))
+
+        trained, state = networks.improved(loss, self._networks(), self.optimizer, self.optimizer_state)
+        return replace(self, **trained, optimizer_state=state)
