@@ -99,7 +99,7 @@ class GAN(nn.Module):
 
     def sample(self, count: int, labels: Any = None, *, key: Array) -> Array:
         """`count` new samples. `labels` has one for each."""
-        return self(self._noise(count, key), labels)
+        return self(self._noise(whole("count", count, 0), key), labels)
 
     def score(self, x: Array, labels: Array | None = None) -> Array:
         """The critic's scores, of shape (batch,). They are higher for what it takes to be real."""

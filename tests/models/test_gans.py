@@ -148,6 +148,7 @@ def test_a_dcgan_has_the_dtype_that_it_was_asked_for():
     [
         (lambda: dense(objective="wgan"), "`objective` must be one of"),
         (lambda: dense(critic_steps=0), "`critic_steps`"),
+        (lambda: dense().sample(-1, key=KEY), "`count`"),
         (lambda: models.GAN(nn.relu, nn.relu, 4), "`generator`"),
         (lambda: dense(clip=0), "`clip`"),
         (lambda: models.GAN(dense().generator, dense().critic, 99), "`latent` of 99 needs a `generator`"),

@@ -36,8 +36,9 @@ def karras_schedule(steps: int, sigma_min: float = 0.002, sigma_max: float = 80.
     """
     if positive("sigma_min", sigma_min) >= positive("sigma_max", sigma_max):
         raise bad_value(f"`sigma_min` must be below sigma_max={sigma_max}, but is {sigma_min}.")
-    power = 1 / positive("rho", rho)
-    return np.append(np.linspace(sigma_max**power, sigma_min**power, whole("steps", steps)) ** rho, 0)
+    if (least := (sigma_min / sigma_max) ** (1 / positive("rho", rho))) == 0:
+        raise bad_value(f"`rho` is too small for this range of levels: {rho}.")
+    return np.append(sigma_max * np.linspace(1, least, whole("steps", steps)) ** rho, 0)
 
 
 def checked(schedule: Any) -> Array:

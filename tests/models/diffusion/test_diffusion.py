@@ -144,3 +144,8 @@ def test_the_example_draws_what_it_is_asked_for(capsys, monkeypatch, tmp_path):
 def test_what_cannot_work_is_refused(attempt, message):
     with pytest.raises(fs.Error, match=message):
         attempt()
+
+
+def test_a_rho_whose_powers_underflow_is_refused():
+    with pytest.raises(fs.Error, match="`rho`"):
+        karras_schedule(5, rho=1e-3)
