@@ -18,9 +18,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=sorted(EXAMPLES.glob("*.ns")), ids=lambda path: path.stem)
-def library(request, tmp_path_factory):
-    """Valgrind has no AVX-512, and is slow at fused multiply-adds."""
-    return Library(request.param, tmp_path_factory.mktemp("out"), "sse4" if platform.machine() == "x86_64" else None)
+def source(request):
+    return request.param
 
 
 def draws():
@@ -51,7 +50,9 @@ def losses_in_python(model):
         yield loss
 
 
-def test_it_trains_as_python_does_and_reloads(library, tmp_path):
+def test_it_trains_as_python_does_and_reloads(source, tmp_path, tmp_path_factory):
+    """Both run on one instruction set, since training magnifies any difference in rounding."""
+    library = Library(source, tmp_path_factory.mktemp("out"), None)
     said = run(library.host(EXAMPLES / "host.c", "gcc", "-std=c99"), tmp_path / "saved", "1")
     losses, experts = np.array(re.findall(r"loss (\S+)  experts (\d+)", said), float).T
     np.testing.assert_allclose(losses, list(losses_in_python(library.model)), rtol=1e-3, atol=1e-5)
@@ -59,6 +60,8 @@ def test_it_trains_as_python_does_and_reloads(library, tmp_path):
     assert library.model.load_checkpoint(tmp_path / "saved").expert_count == experts[-1]
 
 
-def test_it_is_clean_under_valgrind_as_cpp(library, tmp_path):
+def test_it_is_clean_under_valgrind_as_cpp(source, tmp_path, tmp_path_factory):
+    """Valgrind has no AVX-512, and is slow at fused multiply-adds."""
+    library = Library(source, tmp_path_factory.mktemp("out"), "sse4" if platform.machine() == "x86_64" else None)
     host = library.host(EXAMPLES / "host.c", "g++", "-DSTEPS=32", "-DLOW_LOSS=3")
     assert "predicts the same" in run(*valgrind(), host, tmp_path / "saved")
