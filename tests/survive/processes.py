@@ -1,8 +1,11 @@
 """Scenarios that may crash, hang or change their process run in a forked child, which costs no import."""
 
+import functools
 import os
 import resource
 import signal
+import subprocess
+import sys
 import tempfile
 import traceback
 import warnings
@@ -44,6 +47,20 @@ class Child:
 
 def in_child(scenario, *arguments):
     Child(scenario, *arguments).wait()
+
+
+def in_new_interpreter(test):
+    """For a test that measures its whole process, which a fork would inherit. Its parameters must be literals."""
+
+    @functools.wraps(test)
+    def run(**parameters):
+        script = f"from {test.__module__} import {test.__name__} as test; test.__wrapped__(**{parameters!r})"
+        root = Path(__file__).parents[2]
+        outcome = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+        print(outcome.stdout)
+        assert outcome.returncode == 0, outcome.stderr
+
+    return run
 
 
 def limit(kind, value):

@@ -1,26 +1,13 @@
-"""Memory that cannot be had is a MemoryError, and memory that was taken is given back."""
+"""Memory that cannot be had is a MemoryError."""
 
-import contextlib
-import ctypes
-import functools
-import gc
-import os
 import resource
 import threading
-import warnings
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
-from mlir import ir
 
 import fusile as fs
-from fusile.backends.cpu import host, llvm, objects, runtime
-from fusile.dialects.context import workspace
-from fusile.errors import RecompileWarning
-from fusile.frontend import places, rewriting
-from tests.backends.cpu.programs import NOTHING, object_code
+from fusile.backends.cpu import host, runtime
 from tests.frontend.calling import refusal
 from tests.survive.processes import compile_one, in_child, limit, mapped_bytes, needs_proc
 
@@ -62,6 +49,8 @@ def test_a_limit_on_the_address_space(name):
         jitted, x = fs.jit(HUNGRY[name], dynamic={"x": {0: "N"}}), ones(40 * MIB)
         expected = jitted(ones(99))
         runtime.empty_pool()
+        with pytest.raises(MemoryError):  # At its first failure, glibc's malloc may map 64 MiB for another arena.
+            np.empty(2**50)
         before = mapped_bytes()
         limit(resource.RLIMIT_AS, before + 400 * MIB)
         assert all(is_refused(jitted, x) for _ in range(20))
@@ -130,110 +119,3 @@ def test_spare_memory_heeds_the_cgroups(tmp_path, group, folder, limit_file, pre
     write(f"sys/fs/cgroup/{folder}/{limit_file}", "5000")
     write(f"sys/fs/cgroup/{folder}/memory.stat", f"{prefix}active_anon 1000\n{prefix}active_file 3000")
     assert (host.total_memory(tmp_path), host.spare_memory(tmp_path)) == (5000, 4000 + 1024)
-
-
-class Usage(NamedTuple):
-    resident: int
-    heap: int
-    """The bytes that `malloc` has handed out, which show a leak long before the resident ones do."""
-    objects: int
-    mappings: int
-    descriptors: int
-
-
-class Mallinfo(ctypes.Structure):
-    _fields_ = [("counts", ctypes.c_size_t * 10)]
-
-
-def usage():
-    gc.collect()
-    mallinfo = ctypes.CFUNCTYPE(Mallinfo)(("mallinfo2", ctypes.CDLL(None)))().counts
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    mappings = Path("/proc/self/maps").read_text().count("\n")
-    return Usage(resident, mallinfo[4] + mallinfo[7], len(gc.get_objects()), mappings, len(os.listdir("/dev/fd")))
-
-
-@contextlib.contextmanager
-def small_pages():
-    """Or Linux may, at any moment, fill 16 MiB of what earlier tests left half used, to make huge pages of it."""
-    switch = functools.partial(ctypes.CDLL(None).prctl, 41)  # PR_SET_THP_DISABLE
-    switch(*map(ctypes.c_ulong, (1, 0, 0, 0)))
-    try:
-        yield
-    finally:
-        switch(*map(ctypes.c_ulong, (0, 0, 0, 0)))
-
-
-@small_pages()
-def assert_flat(step, warming, count, heap):
-    """`heap` allows for the bounded caches and the linker in use, which are fuller at one time than at another."""
-    for number in range(warming):
-        step(number)
-    before = usage()
-    for number in range(warming, warming + count):
-        step(number)
-    growth = Usage(*np.subtract(usage(), before).tolist())
-    print(growth)
-    assert growth.resident < heap + 8 * MIB and growth.heap < heap, growth
-    assert growth.objects < 900 and growth.mappings < 16 and growth.descriptors == 0, growth
-
-
-needs_glibc = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs a recent glibc")
-
-
-@needs_glibc
-@pytest.mark.parametrize("count", [10_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
-def test_calls_leave_memory_flat(count):
-    jitted = fs.jit(lambda x, scale, at: {"picked": x[at] * scale, "all": x + 1}, dynamic={"x": {0: "N"}})
-    whole, at = np.ones(5000), np.array([1, 2])
-
-    def step(number):
-        jitted(whole[: 3 + number % 50 * 99], number / 2, at)
-        if number % 100 == 0:
-            jitted(whole[: 3 + number // 100 % 4990], 1.0, at)
-            with pytest.raises(IndexError):
-                jitted(whole, 1.0, at + 9000)
-
-    assert_flat(step, count // 20, count, heap=MIB // 4)
-
-
-@needs_glibc
-def test_code_that_is_unloaded_leaves_memory_flat():
-    assert_flat(lambda _: llvm.Library(object_code(NOTHING), ["main"]), 64, 640, heap=MIB)
-
-
-@needs_glibc
-def test_translating_to_llvm_leaves_memory_flat():
-    with workspace():
-        module = ir.Module.parse(f'llvm.mlir.global constant @text("{"x" * 10_000}")')
-        assert_flat(lambda _: llvm.to_llvm_ir(module), 2, 100, heap=MIB // 4)
-
-
-@needs_glibc
-@pytest.mark.slow
-def test_a_thousand_functions_leave_memory_flat(monkeypatch):
-    def step(number):
-        namespace = {}
-        exec(compile(f"def f(x): return x + {number}", f"<cell {number}>", "exec"), namespace)
-        assert fs.jit(namespace["f"])(np.ones(3))[0] == number + 1
-        if number % 128 == 127:  # These are bounded, but would take thousands of functions to fill.
-            for bounded in (rewriting._rewrite, places.is_library_file, places._is_hidden):
-                bounded.cache_clear()
-            gc.collect()
-
-    monkeypatch.setattr(objects, "_MOST_KEPT", 64)
-    monkeypatch.setattr(objects, "_kept", type(objects._kept)())
-    assert_flat(step, 128, 1024, heap=2 * MIB)
-
-
-@needs_glibc
-@pytest.mark.slow
-def test_a_thousand_shapes_leave_memory_flat(monkeypatch):
-    jitted = fs.jit(lambda x: x[:2] * len(range(len(x))))
-
-    def step(number):
-        assert jitted(np.ones(number + 2))[0] == number + 2
-
-    monkeypatch.setattr(objects, "_MOST_KEPT", 64)
-    with warnings.catch_warnings(action="ignore", category=RecompileWarning):
-        assert_flat(step, 192, 1024, heap=2 * MIB)
