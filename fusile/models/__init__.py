@@ -27,6 +27,7 @@ from fusile.models.gans import GAN
 from fusile.models.generation import generate, stream
 from fusile.models.gguf.files import GGUFFile, GGUFTensor, read_gguf
 from fusile.models.gpt2 import GPT2, GPT2Config
+from fusile.models.heads import with_head
 from fusile.models.llama import Llama
 from fusile.models.llama_config import LlamaConfig
 from fusile.models.loading import from_pretrained
@@ -92,6 +93,7 @@ __all__ = [
     "save_pretrained",
     "stream",
     "train_agent",
+    "with_head",
 ]
 
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from fusile import nn
 from fusile.models.activations import Activation, activate
+from fusile.models.architecture import Architecture
 from fusile.models.configs import Depth, Probability, Size
 from fusile.models.inputs import flags, integers, require_room, unpacked
 from fusile.models.labels import Labelled
-from fusile.models.weights import FreshWeights, Weights, given_or_fresh
+from fusile.models.weights import FreshWeights, Weights
 from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
 from fusile.nn.options import choice
@@ -150,40 +151,15 @@ class Block(nn.Module):
         return self.output(self.intermediate(x), x, third)
 
 
-def weights_for(config: BertConfig, weights: Weights | None, key: Array | None, dtype: Any) -> Weights:
-    """With today's names, and without the head that was trained to tell whether one sentence follows another."""
-    weights = given_or_fresh(weights, key, config.initializer_range, dtype)
-    for name in list(weights.tensors):
-        if old := re.fullmatch(r"(.*LayerNorm\.)(gamma|beta)", name):
-            weights.tie(old[1] + _TENSORFLOW_NAMES[old[2]], name)
-    weights.skip("cls.seq_relationship.*")
-    return weights
-
-
 def has_pooler(weights: Weights) -> bool:
     return isinstance(weights, FreshWeights) or f"{weights.prefix('bert.')}pooler.dense.weight" in weights
 
 
-class Bert(nn.Module):
-    """Maps tokens of shape (batch, T) to states of shape (batch, T, width). `Bert(config, key=key)` is random."""
+class Encoder(Architecture):
+    """BERT, with a head or without."""
 
+    _config_type = BertConfig
     config: BertConfig
-    embeddings: Embeddings
-    encoder: dict[str, tuple[Block, ...]]
-    pooler: Dense | None
-
-    def __init__(
-        self, config: BertConfig, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
-    ) -> None:
-        weights = weights_for(config, weights, key, dtype)
-        weights.skip("cls.predictions.*")
-        prefix, width, depths = weights.prefix("bert."), config.hidden_size, range(config.num_hidden_layers)
-        self.config = config
-        self.embeddings = Embeddings(config, weights, f"{prefix}embeddings")
-        self.encoder = {"layer": tuple(Block(config, weights, f"{prefix}encoder.layer.{depth}") for depth in depths)}
-        self.pooler = None
-        if has_pooler(weights):
-            self.pooler = Dense(weights.linear(f"{prefix}pooler.dense", width, width), "tanh")
 
     @property
     def context_length(self) -> int:
@@ -196,12 +172,43 @@ class Bert(nn.Module):
         attention_mask: Array | None = None,
         token_type_ids: Array | None = None,
         key: Array | None = None,
-    ) -> Array:
+    ) -> Any:
         """`attention_mask` is 0 at padding, and `token_type_ids` is 0 unless given. A key turns dropout on.
 
         `tokens` may also be a dict of all three, with the tokens as "input_ids", which is how `fs.nn.fit` passes them.
         """
-        tokens, mask, types = _inputs(tokens, attention_mask, token_type_ids)
+        return self._outputs(*_inputs(tokens, attention_mask, token_type_ids), key)
+
+    def _outputs(self, tokens: Array, mask: Array | None, types: Array | None, key: Array | None) -> Any:
+        raise NotImplementedError
+
+    def _build(self, weights: Weights) -> None:
+        """Gives the tensors today's names, and drops the head that tells whether one sentence follows another."""
+        for name in list(weights.tensors):
+            if old := re.fullmatch(r"(.*LayerNorm\.)(gamma|beta)", name):
+                weights.tie(old[1] + _TENSORFLOW_NAMES[old[2]], name)
+        weights.skip("cls.seq_relationship.*")
+
+
+class Bert(Encoder):
+    """Maps tokens of shape (batch, T) to states of shape (batch, T, width). `Bert(config, key=key)` is random."""
+
+    embeddings: Embeddings
+    encoder: dict[str, tuple[Block, ...]]
+    pooler: Dense | None
+
+    def _build(self, weights: Weights) -> None:
+        super()._build(weights)
+        weights.skip("cls.predictions.*")
+        config, prefix = self.config, weights.prefix("bert.")
+        width, depths = config.hidden_size, range(config.num_hidden_layers)
+        self.embeddings = Embeddings(config, weights, f"{prefix}embeddings")
+        self.encoder = {"layer": tuple(Block(config, weights, f"{prefix}encoder.layer.{depth}") for depth in depths)}
+        self.pooler = None
+        if has_pooler(weights):
+            self.pooler = Dense(weights.linear(f"{prefix}pooler.dense", width, width), "tanh")
+
+    def _outputs(self, tokens: Array, mask: Array | None, types: Array | None, key: Array | None) -> Array:
         require_room(np.asarray(tokens.shape[1]), self.context_length)
         first, *keys = keys_for(key, 1 + len(self.encoder["layer"]))
         x = self.embeddings(tokens, np.zeros((1, 1), np.int64) if types is None else types, first)

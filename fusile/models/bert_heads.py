@@ -4,44 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from fusile import nn
 from fusile.models.activations import Activation, activate
-from fusile.models.bert import Bert, BertConfig, has_pooler, weights_for
+from fusile.models.bert import Bert, BertConfig, Encoder, has_pooler
 from fusile.models.weights import Weights, assembled
 from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
 from fusile.nn.sequential import keys_for
 
 
-class _Headed(nn.Module):
-    config: BertConfig
+class _Headed(Encoder):
     bert: Bert
 
-    def __init__(
-        self, config: BertConfig, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
-    ) -> None:
-        weights = weights_for(config, weights, key, dtype)
-        self.config = config
+    def _build(self, weights: Weights) -> None:
+        super()._build(weights)
         self._take_head(weights)
-        self.bert = Bert(config, weights)
+        self.bert = Bert(self.config, weights)
 
-    @property
-    def context_length(self) -> int:
-        """The most tokens that a sequence may have."""
-        return self.bert.context_length
-
-    def __call__(
-        self,
-        tokens: Array,
-        attention_mask: Array | None = None,
-        token_type_ids: Array | None = None,
-        key: Array | None = None,
-    ) -> Any:
-        """`attention_mask` is 0 at padding, and `token_type_ids` is 0 unless given. A key turns dropout on."""
+    def _outputs(self, tokens: Array, mask: Array | None, types: Array | None, key: Array | None) -> Any:
         first, second = keys_for(key, 2)
-        return self._head(self.bert(tokens, attention_mask, token_type_ids, first), second)
+        return self._head(self.bert(tokens, mask, types, first), second)
 
     def _take_head(self, weights: Weights) -> None:
         raise NotImplementedError

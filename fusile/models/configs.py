@@ -113,12 +113,6 @@ class Config:
             raise bad_value(f"`{name}` must be a multiple of {of}={getattr(self, of)}, but is {getattr(self, name)}.")
 
 
-def require_config(config: Any, kind: type[Config]) -> None:
-    if not isinstance(config, kind):
-        fix = f"make one with {kind.__name__}(...), or with {kind.__name__}.from_dict."
-        raise bad_type(f"This model is built from a {kind.__name__}, but was given a {type(config).__name__}.", fix)
-
-
 def refuse_foreign(options: Mapping[str, Any], origin: object) -> None:
     for name, reason in _REFUSED.items():
         if options.get(name) not in (None, {}):

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from fusile import nn
 from fusile.models.activations import Activation, activate
-from fusile.models.configs import Config, Depth, Probability, Size, TokenIds, require_config
-from fusile.models.language import LanguageModel, Past, head_of
-from fusile.models.weights import Weights, given_or_fresh
+from fusile.models.configs import Config, Depth, Probability, Size, TokenIds
+from fusile.models.language import LanguageModel, Layout, Past
+from fusile.models.weights import Weights
 from fusile.nn.module import Array
 from fusile.nn.sequential import keys_for
 
@@ -139,19 +137,16 @@ class GPT2(LanguageModel):
     Its files store a block's matrices as (inputs, outputs). Here each is a `Linear`, whose weight is the transpose.
     """
 
+    _config_type = GPT2Config
+    _layout = Layout(trunk="transformer", embedding="wte", blocks="h", norm="ln_f")
     config: GPT2Config
     transformer: Trunk
 
-    def __init__(
-        self, config: GPT2Config, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
-    ) -> None:
-        require_config(config, GPT2Config)
-        weights = given_or_fresh(weights, key, config.initializer_range, dtype)
+    def _build(self, weights: Weights) -> None:
         prefix = weights.prefix("transformer.")
         weights.skip(f"{prefix}h.*.attn.bias", f"{prefix}h.*.attn.masked_bias")  # The causal mask, in older files.
-        self.lm_head = head_of(weights, f"{prefix}wte", config.n_embd, config)
-        self.config = nn.replace(config, tie_word_embeddings=self.lm_head is None)
-        self.transformer = Trunk(config, weights, prefix)
+        self._take_head(weights, prefix, self.config.n_embd)
+        self.transformer = Trunk(self.config, weights, prefix)
 
     def _stored(self, arrays: dict[str, Array]) -> dict[str, Array]:
         return {path: array.T if ".c_" in path else array for path, array in arrays.items()}
@@ -161,28 +156,9 @@ class GPT2(LanguageModel):
         return self.config.n_positions
 
     @property
-    def _embedding(self) -> nn.Embedding:
-        return self.transformer.wte
-
-    @property
     def _cache_shape(self) -> tuple[int, int, int]:
         return len(self.transformer.h), self.config.n_head, self.config.n_embd // self.config.n_head
-
-    @property
-    def _dtype(self) -> np.dtype:
-        weight: Array = self.transformer.ln_f.weight
-        return np.promote_types(weight.dtype, np.float32)
 
     def _embed(self, tokens: Array, positions: Array, key: Array | None = None) -> tuple[Any, ...]:
         x = self.transformer.wte(tokens).astype(self._dtype) + self.transformer.wpe(positions).astype(self._dtype)
         return (nn.dropout(x, self.config.embd_pdrop, key),)
-
-    @property
-    def _blocks(self) -> tuple[Block, ...]:
-        return self.transformer.h
-
-    def _norm(self, x: Array) -> Array:
-        return self.transformer.ln_f(x)
-
-    def _without_blocks(self) -> GPT2:
-        return nn.replace(self, transformer=nn.replace(self.transformer, h=()))

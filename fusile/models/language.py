@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 import fusile as fs
 from fusile import nn
+from fusile.models.architecture import Architecture
 from fusile.models.inputs import flags, integers, require_room, unpacked
 from fusile.models.weights import Weights, assembled
 from fusile.nn.checks import broadcasts_to, whole
@@ -55,10 +56,19 @@ class Past(NamedTuple):
         return y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]), cache
 
 
-class LanguageModel(nn.Module):
+class Layout(NamedTuple):
+    """An architecture's name for the attribute that holds all but its head, and the names of that one's parts."""
+
+    trunk: str
+    embedding: str
+    blocks: str
+    norm: str
+
+
+class LanguageModel(Architecture):
     """Maps tokens of shape (batch, T) to the logits of each next token, of shape (batch, T, vocabulary)."""
 
-    config: Any
+    _layout: ClassVar[Layout]
     lm_head: nn.Linear | NoHead | None
     """None where the head is tied to the embedding."""
 
@@ -134,34 +144,47 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     @property
-    def _embedding(self) -> nn.Embedding:
-        raise NotImplementedError
-
-    @property
     def _cache_shape(self) -> tuple[int, int, int]:
         """The numbers of layers, of key heads, and of features in a head."""
-        raise NotImplementedError
-
-    @property
-    def _dtype(self) -> np.dtype:
-        """That of the states: the weights' own, but no narrower than float32."""
         raise NotImplementedError
 
     def _embed(self, tokens: Array, positions: Array, key: Array | None = None) -> tuple[Any, ...]:
         """The first states, and then what every block takes after them. Each array's shape starts with (batch, T)."""
         raise NotImplementedError
 
+    def _take_head(self, weights: Weights, prefix: str, width: int) -> None:
+        """A head that the file holds with other values than the embedding's is kept, whatever the config says."""
+        embedding = f"{prefix}{self._layout.embedding}.weight"
+        is_tied = self.config.tie_word_embeddings and weights.tie(embedding, "lm_head.weight")
+        self.lm_head = None if is_tied else weights.linear("lm_head", width, self.config.vocab_size, bias=False)
+        self.config = nn.replace(self.config, tie_word_embeddings=is_tied)
+
+    @property
+    def _trunk(self) -> Any:
+        return getattr(self, self._layout.trunk)
+
+    @property
+    def _embedding(self) -> nn.Embedding:
+        return getattr(self._trunk, self._layout.embedding)
+
     @property
     def _blocks(self) -> tuple[Any, ...]:
-        raise NotImplementedError
+        return getattr(self._trunk, self._layout.blocks)
 
-    def _norm(self, x: Array) -> Array:
-        """From the last block's states to those that `head` takes."""
-        raise NotImplementedError
+    @property
+    def _norm(self) -> Any:
+        """The layer from the last block's states to those that `head` takes."""
+        return getattr(self._trunk, self._layout.norm)
+
+    @property
+    def _dtype(self) -> np.dtype:
+        """That of the states: the weights' own, but no narrower than float32."""
+        return np.promote_types(self._norm.weight.dtype, np.float32)
 
     def _without_blocks(self) -> LanguageModel:
         """A copy for the programs that run only its two ends, whose calls then have few weights to check."""
-        raise NotImplementedError
+        trunk = nn.replace(self._trunk, None, **{self._layout.blocks: ()})
+        return nn.replace(self, None, **{self._layout.trunk: trunk})
 
     def _states(self, tokens: Array, positions: Array, pasts: list[Past], key: Array | None) -> tuple[Array, list[Any]]:
         """The last states, and what `Past.attend` made of each layer's cache."""
@@ -186,13 +209,6 @@ class LanguageModel(nn.Module):
             raise bad_type(f"The model decodes with a cache, but was given a {type(cache).__name__}.", fix)
         if len(cache.keys) != self._cache_shape[0]:
             raise bad_value(f"The model has {self._cache_shape[0]} layers, but the cache {len(cache.keys)}.", fix)
-
-
-def head_of(weights: Weights, embedding: str, width: int, config: Any) -> nn.Linear | None:
-    """The head, or None if it is the embedding of that name. One that the file holds with other values is kept."""
-    if config.tie_word_embeddings and weights.tie(f"{embedding}.weight", "lm_head.weight"):
-        return None
-    return weights.linear("lm_head", width, config.vocab_size, bias=False)
 
 
 class NoHead(nn.Module):

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from fusile import nn
 from fusile.models.activations import Activation, activate
-from fusile.models.configs import require_config
-from fusile.models.language import LanguageModel, Past, head_of
+from fusile.models.language import LanguageModel, Layout, Past
 from fusile.models.llama_config import LlamaConfig
 from fusile.models.rope import Rope, Turn
-from fusile.models.weights import Weights, given_or_fresh
+from fusile.models.weights import Weights
 from fusile.nn.module import Array
 
 
@@ -105,46 +102,27 @@ class Trunk(nn.Module):
 class Llama(LanguageModel):
     """A Llama, a Mistral, a Qwen2 or a Qwen3, as its config says. `Llama(config, key=key)` has random weights."""
 
+    _config_type = LlamaConfig
+    _layout = Layout(trunk="model", embedding="embed_tokens", blocks="layers", norm="norm")
     config: LlamaConfig
     model: Trunk
 
-    def __init__(
-        self, config: LlamaConfig, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
-    ) -> None:
-        require_config(config, LlamaConfig)
-        weights = given_or_fresh(weights, key, config.initializer_range, dtype)
+    def _build(self, weights: Weights) -> None:
         prefix = weights.prefix("model.")
         weights.skip("*rotary_emb.inv_freq")  # Older files store what follows from the config.
-        self.lm_head = head_of(weights, f"{prefix}embed_tokens", config.hidden_size, config)
-        self.config = nn.replace(config, tie_word_embeddings=self.lm_head is None)
-        self.model = Trunk(config, weights, prefix)
+        self._take_head(weights, prefix, self.config.hidden_size)
+        self.model = Trunk(self.config, weights, prefix)
 
     @property
     def context_length(self) -> int:
-        return self.config.max_position_embeddings
-
-    @property
-    def _embedding(self) -> nn.Embedding:
-        return self.model.embed_tokens
+        rope = self.config.rope_parameters
+        # A model is switched to YaRN by adding only that option, which says how far it then reaches.
+        reach = (rope.factor or 1) * (rope.original_max_position_embeddings or 1) if rope.rope_type == "yarn" else 0
+        return max(self.config.max_position_embeddings, int(min(reach, 2**31)))
 
     @property
     def _cache_shape(self) -> tuple[int, int, int]:
         return len(self.model.layers), self.config.kv_heads, self.config.head_width
 
-    @property
-    def _dtype(self) -> np.dtype:
-        weight: Array = self.model.norm.weight
-        return np.promote_types(weight.dtype, np.float32)
-
     def _embed(self, tokens: Array, positions: Array, key: Array | None = None) -> tuple[Any, ...]:
         return self.model.embed_tokens(tokens).astype(self._dtype), self.model.rotary_emb(positions, self._dtype)
-
-    @property
-    def _blocks(self) -> tuple[Block, ...]:
-        return self.model.layers
-
-    def _norm(self, x: Array) -> Array:
-        return self.model.norm(x)
-
-    def _without_blocks(self) -> Llama:
-        return nn.replace(self, model=nn.replace(self.model, layers=()))

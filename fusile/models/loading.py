@@ -10,8 +10,8 @@ from fusile.models.bert import Bert, BertConfig
 from fusile.models.bert_heads import HEADS
 from fusile.models.configs import Config, refuse_foreign
 from fusile.models.gguf.architectures import model_of
-from fusile.models.gguf.files import read_gguf
-from fusile.models.gguf.locating import gguf_path
+from fusile.models.gguf.files import joined
+from fusile.models.gguf.locating import gguf_paths
 from fusile.models.gpt2 import GPT2, GPT2Config
 from fusile.models.language import bare
 from fusile.models.llama import Llama
@@ -54,8 +54,8 @@ def from_pretrained(
     A GGUF file is named by its path, or by `gguf_file` among the files of the folder or of the hub's model.
     """
     dtype = None if dtype is None else float_dtype(dtype)
-    if gguf := gguf_path(name_or_folder, revision, gguf_file):
-        return model_of(read_gguf(gguf), dtype)
+    if paths := gguf_paths(name_or_folder, revision, gguf_file):
+        return model_of(joined(list(paths)), dtype)
     source = source_of(name_or_folder, revision)
     path = source.require("config.json", fix="pass the folder that save_pretrained wrote, or gguf_file= for GGUF.")
     options = read_json(path)

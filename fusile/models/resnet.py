@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from fusile import nn
 from fusile.models.activations import Activation, activate
+from fusile.models.architecture import Architecture
 from fusile.models.configs import Depth, Size
 from fusile.models.labels import Labelled
-from fusile.models.weights import Weights, assembled, given_or_fresh
+from fusile.models.weights import Weights, assembled
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array, widened
 from fusile.nn.module import Array
@@ -19,13 +20,14 @@ from fusile.nn.paths import is_float
 
 _NARROWING = 4
 """How many times fewer channels a bottleneck has inside."""
-_HEAD_STD = 0.01
 
 
 class ResNetConfig(Labelled):
     """The options of a ResNet. The defaults are those of ResNet-50."""
 
     _ignored = ("stage_names", "out_features", "out_indices")  # What a backbone returns.
+    initializer_range: ClassVar[float] = 0.01
+    """The spread of a fresh head. Each convolution has its own."""
 
     num_channels: Size = 3
     embedding_size: Size = 64
@@ -130,22 +132,20 @@ class Stem(nn.Module):
         return nn.max_pool2d(self.embedder(x), 3, stride=2, padding=1)
 
 
-class ResNet(nn.Module):
+class ResNet(Architecture):
     """Maps pixels of shape (batch, channels, height, width) to the last stage's features, in the same layout.
 
     `ResNet(config, key=key)` has random weights.
     """
 
+    _config_type = ResNetConfig
     config: ResNetConfig
     embedder: Stem
     encoder: dict[str, nn.Sequential]
 
-    def __init__(
-        self, config: ResNetConfig, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
-    ) -> None:
-        weights = given_or_fresh(weights, key, _HEAD_STD, dtype)
+    def _build(self, weights: Weights) -> None:
+        config = self.config
         prefix, stages = weights.prefix("resnet."), range(len(config.depths))
-        self.config = config
         self.embedder = Stem(config, weights, f"{prefix}embedder")
         self.encoder = {
             "stages": nn.Sequential([Stage(config, weights, f"{prefix}encoder.stages.{n}", n) for n in stages])
@@ -169,18 +169,17 @@ class ResNet(nn.Module):
         return nn.global_avg_pool2d(features)
 
 
-class ResNetForImageClassification(nn.Module):
+class ResNetForImageClassification(Architecture):
     """Maps pixels to logits of shape (batch, num_labels). With no labels, it gives the pooled features."""
 
+    _config_type = ResNetConfig
     config: ResNetConfig
     resnet: ResNet
     classifier: nn.Sequential
 
-    def __init__(
-        self, config: ResNetConfig, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
-    ) -> None:
-        weights = given_or_fresh(weights, key, _HEAD_STD, dtype)
-        self.config, self.resnet = config, ResNet(config, weights)
+    def _build(self, weights: Weights) -> None:
+        config = self.config
+        self.resnet = ResNet(config, weights)
         head = [weights.linear("classifier.1", config.hidden_sizes[-1], config.num_labels)] if config.num_labels else []
         self.classifier = nn.Sequential(nn.GlobalAvgPool2d(), *head)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import importlib
+import io
 import json
 import logging
 import os
@@ -188,6 +189,15 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise file_error(f"read {path}", error) from None
+
+
+def read_text(path: Path) -> str:
+    """In whichever of UTF-8, UTF-16 and UTF-32 it is, and with Windows' line ends as plain ones."""
+    data = read_bytes(path)
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        raise bad_value(f"{path} is not Unicode text: {error}.", "save it as UTF-8, or download it again.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from fusile.models.chat import format_of, formats_in
 from fusile.models.gguf.files import read_gguf
-from fusile.models.gguf.locating import gguf_path
-from fusile.models.sources import read_bytes, source_of
+from fusile.models.gguf.locating import gguf_paths
+from fusile.models.gguf.metadata import Metadata
+from fusile.models.sources import Source, read_json, read_text, source_of
 from fusile.nn.checks import whole
 from fusile.nn.errors import bad_type, bad_value, optional
 from fusile.nn.tensor_files import Location
@@ -20,43 +25,87 @@ def load_tokenizer(
 ) -> Tokenizer:
     """That of the model which `from_pretrained` gives for these arguments, from tokenizer.json or a vocabulary."""
     tokenizers = optional("tokenizers", "A tokenizer", extra="models")
-    if gguf := gguf_path(name_or_folder, revision, gguf_file):
-        file = read_gguf(gguf)
+    if paths := gguf_paths(name_or_folder, revision, gguf_file):
+        file = read_gguf(next(paths))
         from fusile.models.gguf.vocabulary import tokenizer_of  # It needs both optional packages.
 
-        return Tokenizer(tokenizer_of(file))
-    fix = "write one with transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
+        return Tokenizer(tokenizer_of(file), chat_template=Metadata(file, "tokenizer.").text("chat_template", None))
     source = source_of(name_or_folder, revision)
+    backend = _backend_in(source, tokenizers)
+    return Tokenizer(backend, chat_template=_template_in(source) if formats_in(backend) else None)
+
+
+def _backend_in(source: Source, tokenizers: Any) -> Any:
+    fix = "write one with transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
     if (path := source.find("tokenizer.json")) is None:
         from fusile.models.vocabularies import tokenizer_in  # It needs the optional package.
 
         if (backend := tokenizer_in(source, fix)) is not None:
-            return Tokenizer(backend)
+            return backend
         path = source.require("tokenizer.json", fix=fix)  # It tells a missing file from a missing network.
+    text = read_text(path)
     try:
-        return Tokenizer(tokenizers.Tokenizer.from_buffer(read_bytes(path).removeprefix(b"\xef\xbb\xbf")))
+        return tokenizers.Tokenizer.from_buffer(text.encode())
     except ValueError as error:
         raise bad_value(f"{path} is not a tokenizer: {error}.", "correct it, or download it again.") from None
+
+
+def _template_in(source: Source) -> str | None:
+    """Older folders keep it among the tokenizer's settings, alone or in a list of several."""
+    path = source.find("tokenizer_config.json")
+    template = None if path is None else read_json(path).get("chat_template")
+    if isinstance(template, list):
+        template = next(
+            (x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None
+        )
+    if isinstance(template, str):
+        return template
+    return None if (path := source.find("chat_template.jinja")) is None else read_text(path)
 
 
 class Tokenizer:
     """A tokenizer of the `tokenizers` package, which is its `backend`, set neither to cut nor to pad a text."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, *, chat_template: str | None = None) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self.backend = backend
+        self.backend, self.chat_template = backend, chat_template
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """With `special_tokens`, it adds those that the model expects around a text, such as one that starts it."""
-        if not isinstance(text, str):
-            raise bad_type(f"A tokenizer encodes a string, but this is a {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            cause = f"The text is not valid Unicode: it has {text[error.start]!a} at position {error.start}."
-            raise bad_value(cause, "convert it to UTF-8.") from None
-        return self.backend.encode(text, add_special_tokens=special_tokens).ids
+        return self.backend.encode(_text(text), add_special_tokens=special_tokens).ids
+
+    def encode_batch(
+        self, texts: Iterable[str], pairs: Iterable[str] | None = None, *, max_length: int | None = None
+    ) -> dict[str, np.ndarray]:
+        """A model's inputs: "input_ids", padded on the right, and "attention_mask", each of shape (batch, T).
+
+        `pairs` has a second text for each, which "token_type_ids" then marks. A row that would have more than
+        `max_length` tokens loses the end of its text, or of the longer of its two.
+        """
+        columns = [_texts("texts", texts)] if pairs is None else [_texts("texts", texts), _texts("pairs", pairs)]
+        if len(columns[0]) != len(columns[-1]):
+            raise bad_value(f"There are {len(columns[0])} `texts`, but {len(columns[-1])} `pairs`.")
+        room = sys.maxsize
+        if max_length is not None:
+            special = self.backend.num_special_tokens_to_add(pairs is not None)
+            room = whole("max_length", max_length, special + len(columns)) - special
+        encoded = (self.backend.encode_batch(column, add_special_tokens=False) for column in columns)
+        rows = [self.backend.post_process(*_shortened(parts, room)) for parts in zip(*encoded)]
+        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        arrays = {name: _padded([getattr(row, field) for row in rows]) for name, field in fields.items()}
+        if pairs is None:  # A language model takes none.
+            del arrays["token_type_ids"]
+        return arrays
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The prompt that asks for the next answer. Each message has a "role" and its "content"."""
+        return self.encode(format_of(self.backend, self.chat_template).text_of(messages))
+
+    @property
+    def end_of_turn(self) -> int:
+        """The token that ends an answer in a conversation."""
+        return self.backend.token_to_id(format_of(self.backend, self.chat_template).marks[-1])
 
     def decode(self, tokens: Iterable[int], *, special_tokens: bool = False) -> str:
         """The text, which shows the special tokens only if asked to. An id beyond the vocabulary has none."""
@@ -89,6 +138,43 @@ class Tokenizer:
     def _context(self, window: list[int], settled: int) -> list[int]:
         """The tokens from `settled` on, unless they start in the middle of a character that the prompt began."""
         return window if self.decode(window[settled:]).startswith(_UNFINISHED) else window[settled:]
+
+
+def _text(text: Any) -> str:
+    if not isinstance(text, str):
+        fix = "for several, call encode_batch." if isinstance(text, list | tuple) else None
+        raise bad_type(f"A tokenizer encodes a string, but this is a {type(text).__name__}.", fix)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        cause = f"The text is not valid Unicode: it has {text[error.start]!a} at position {error.start}."
+        raise bad_value(cause, "convert it to UTF-8.") from None
+    return text
+
+
+def _texts(name: str, texts: Any) -> list[str]:
+    if isinstance(texts, str) or not isinstance(texts, Iterable):
+        raise bad_type(f"`{name}` must be a list of strings, but is a {type(texts).__name__}.")
+    found = list(texts)
+    for number, text in enumerate(found):
+        if not isinstance(text, str):
+            raise bad_type(f"`{name}` must be a list of strings, but item {number} is a {type(text).__name__}.")
+    return [_text(text) for text in found]
+
+
+def _shortened(parts: Sequence[Any], room: int) -> Sequence[Any]:
+    """One or two encodings, cut to so many tokens in all. The backend's own setting would reach other threads."""
+    for number, part in enumerate(sorted(parts, key=len)):
+        part.truncate(room // (len(parts) - number))
+        room -= len(part)
+    return parts
+
+
+def _padded(rows: list[list[int]]) -> np.ndarray:
+    array = np.zeros((len(rows), max(map(len, rows), default=0)), np.int64)
+    for line, row in zip(array, rows):
+        line[: len(row)] = row
+    return array
 
 
 def _ids(tokens: Any) -> Iterator[int]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from fusile.models.sources import Source, read_json
+from fusile.models.sources import Source, read_json, read_text
 from fusile.nn.errors import bad_value
 
 _SPECIAL = {
@@ -34,7 +35,7 @@ def tokenizer_in(source: Source, fix: str) -> Tokenizer | None:
         return None
     settings = _SPECIAL[kind] | settings
     try:
-        tokenizer = (_byte_level if kind == "gpt2" else _word_piece)(settings, *map(str, paths))
+        tokenizer = (_byte_level if kind == "gpt2" else _word_piece)(settings, *paths)
         _add_tokens(tokenizer, settings)
         before, after = ("cls", "sep") if kind == "bert" else (_if_added(settings, "bos"), _if_added(settings, "eos"))
         _surround(tokenizer, *(role and _token(settings[f"{role}_token"]).content for role in (before, after)))
@@ -47,18 +48,18 @@ def _options(source: Source, file: str) -> dict[str, Any]:
     return {} if (path := source.find(file)) is None else read_json(path)
 
 
-def _byte_level(settings: dict[str, Any], vocabulary: str, merges: str) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE.from_file(vocabulary, merges))
+def _byte_level(settings: dict[str, Any], vocabulary: Path, merges: Path) -> Tokenizer:
+    lines = [line for line in read_text(merges).split("\n") if not line.startswith("#version")]
+    tokenizer = Tokenizer(models.BPE(read_json(vocabulary), [tuple(line.split()) for line in lines if line.strip()]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=settings.get("add_prefix_space", False))
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _word_piece(settings: dict[str, Any], vocabulary: str) -> Tokenizer:
+def _word_piece(settings: dict[str, Any], vocabulary: Path) -> Tokenizer:
     if settings.get("never_split") or not settings.get("do_basic_tokenize", True):
         raise ValueError("`never_split` and `do_basic_tokenize` are not supported")
-    with open(vocabulary, encoding="utf-8-sig") as lines:
-        ids = {line.removesuffix("\n"): number for number, line in enumerate(lines)}
+    ids = {line: number for number, line in enumerate(read_text(vocabulary).removesuffix("\n").split("\n"))}
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token=_token(settings["unk_token"]).content))
     tokenizer.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),

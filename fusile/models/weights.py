@@ -11,7 +11,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import nn
-from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.errors import bad_value
 from fusile.nn.floats import float_dtype
 from fusile.nn.module import Array
 from fusile.nn.paths import is_float
@@ -113,27 +113,19 @@ class Weights:
 
 
 class FreshWeights(Weights):
-    """Makes each tensor when it is asked for."""
+    """Makes each tensor when it is asked for, unless it is among those that are `kept` from a trained model."""
 
-    def __init__(self, key: Array, std: float, dtype: Any = np.float32) -> None:
-        super().__init__({}, "A fresh model", dtype)
+    def __init__(self, key: Array, std: float, dtype: Any, kept: Mapping[str, Any] | None = None) -> None:
+        super().__init__(kept or {}, "A fresh model", dtype)
         self.key, self.std = key, std
 
     def take(self, name: str, shape: tuple[int, ...], *, fill: float | None = None, std: float | None = None) -> Array:
+        if name in self.tensors:
+            return self.tensors.pop(name)
         if fill is not None:
             return np.full(shape, fill, self.dtype)
         self.key, own = fs.random.split(self.key)
         return nn.init.normal(own, shape, std=self.std if std is None else std, dtype=self.dtype)
-
-
-def given_or_fresh(weights: Weights | None, key: Array | None, std: float, dtype: Any = np.float32) -> Weights:
-    """For the `__init__` of an architecture, which takes one of `weights` and `key`."""
-    if isinstance(weights, Weights) and key is None:
-        return weights
-    if weights is None and key is not None:
-        return FreshWeights(key, std, float_dtype(dtype))
-    fix = "pass key=fs.random.key(0) for random weights, or call fusile.models.from_pretrained for trained ones."
-    raise bad_type("A fresh model takes a config, and a key by keyword.", fix)
 
 
 _SAME_MODEL = "check that the config and the weights are of the same model."

@@ -31,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from fusile import models, nn
-    from fusile.models.chat import chat_prompt
     from fusile.models.generation import end_tokens, require_language_model
     from fusile.models.sampling import Sampling
     from fusile.nn.checks import whole
@@ -54,8 +53,9 @@ def run(options: argparse.Namespace) -> None:
         model = nn.quantize(model, options.quantize)
     prompt, stops = tokenizer.encode(text), None
     if options.chat:
-        prompt, end = chat_prompt(tokenizer, text, options.system)
-        stops = end, *end_tokens(model)
+        turns = {"system": options.system, "user": text}
+        prompt = tokenizer.encode_chat([{"role": role, "content": x} for role, x in turns.items() if x is not None])
+        stops = tokenizer.end_of_turn, *end_tokens(model)
     tokens = models.stream(
         model, prompt, options.max_new_tokens, **sampling, seed=options.seed, stop_tokens=stops, target=options.target
     )

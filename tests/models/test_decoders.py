@@ -93,6 +93,16 @@ def test_an_option_that_is_left_out_means_what_it_does_to_transformers(kind):
         assert ours.rope_parameters.rope_theta == theirs.rope_parameters["rope_theta"]
 
 
+def test_yarn_lengthens_the_context(tmp_path):
+    reference, tokens = (
+        tiny.saved(tmp_path, "qwen2", rope_parameters=YARN, max_position_embeddings=16),
+        tiny.tokens(1, 48),
+    )
+    model = from_pretrained(tmp_path)
+    assert model.context_length == 48
+    tiny.assert_close(model(tokens), tiny.logits(reference, tokens))
+
+
 def padded():
     mask = np.ones((3, 11), np.int64)
     mask[0, :4] = mask[1, 8:] = 0

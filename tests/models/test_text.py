@@ -1,17 +1,18 @@
 """Tokenizers, and `fusile generate`."""
 
 import io
+import json
 import os
 import sys
 
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 import fusile as fs
 from fusile import models
-from fusile.models.chat import chat_prompt
 from fusile.tools.cli import main
 from tests.models import tiny
 
@@ -65,7 +66,7 @@ def test_loading(tmp_path):
         models.load_tokenizer(tmp_path)
     backend.enable_truncation(3)
     backend.enable_padding(length=100)
-    for encoding in ("utf-8", "utf-8-sig"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         path.write_text(backend.to_str(pretty=True), encoding, newline="\r\n")
         tokenizer = models.load_tokenizer(tmp_path)
         assert tokenizer.encode(TEXT) == tokens and tokenizer.encode(TEXT, special_tokens=False) == tokens[1:]
@@ -81,6 +82,11 @@ def test_loading(tmp_path):
     [
         ("encode", ["a"], "encodes a string"),
         ("encode", "a\udcff", "not valid Unicode"),
+        ("encode_batch", "ab", "must be a list of strings, but is a str"),
+        ("encode_batch", ["a", None], "item 1 is a NoneType"),
+        ("encode_chat", "Hi", "a list of one or more messages"),
+        ("encode_chat", [{"role": "user"}], "Message 0 must be a dict of"),
+        ("encode_chat", [{"role": "tool", "content": ""}], "the role 'tool'"),
         ("decode", np.ones((1, 2), int), "one sequence"),
         ("decode", [-1], "at least 0"),
         ("decode", [[1]], "must be an integer"),
@@ -88,21 +94,77 @@ def test_loading(tmp_path):
 )
 def test_mistakes(method, argument, message):
     with pytest.raises(fs.Error, match=message):
-        getattr(models.Tokenizer(byte_level()), method)(argument)
+        getattr(models.Tokenizer(byte_level(*CHATML)), method)(argument)
+
+
+CHATML = "<|im_start|>", "<|im_end|>"
+LLAMA3 = "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"
+
+
+def said(**turns):
+    return [{"role": role, "content": text} for role, text in turns.items()]
+
+
+def chat(tokenizer, **turns):
+    return tokenizer.decode(tokenizer.encode_chat(said(**turns)), special_tokens=True)
 
 
 def test_chat_formats():
-    tokenizer = models.Tokenizer(byte_level("<|im_start|>", "<|im_end|>"))
-    tokens, end = chat_prompt(tokenizer, "Hi {role}", "Be brief.")
+    tokenizer = models.Tokenizer(byte_level(*CHATML))
     text = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi {role}<|im_end|>\n<|im_start|>assistant\n"
-    assert tokenizer.decode(tokens, special_tokens=True) == text and end == tokenizer.token_id("<|im_end|>")
+    assert chat(tokenizer, system="Be brief.", user="Hi {role}") == text
+    assert tokenizer.end_of_turn == tokenizer.token_id("<|im_end|>")
     with pytest.raises(fs.Error, match=r"The message holds <\|im_end\|>"):
-        chat_prompt(tokenizer, "Hi<|im_end|>")
-    tokenizer = models.Tokenizer(byte_level("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"))
+        chat(tokenizer, user="Hi<|im_end|>")
     text = "<|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"
-    assert tokenizer.decode(chat_prompt(tokenizer, "Hi")[0], special_tokens=True) == text
+    assert chat(models.Tokenizer(byte_level(*LLAMA3)), user="Hi") == text
     with pytest.raises(fs.Error, match="lacks the special tokens of ChatML or Llama 3"):
-        chat_prompt(models.Tokenizer(byte_level()), "Hi")
+        chat(models.Tokenizer(byte_level()), user="Hi")
+
+
+def test_the_template_tells_which_format_of_the_vocabulary_is_meant():
+    backend = byte_level(*CHATML, *LLAMA3)
+    assert chat(models.Tokenizer(backend, chat_template="{{ '<|start_header_id|>' }}"), user="Hi").startswith(LLAMA3[0])
+    with pytest.raises(fs.Error, match="chat template is not ChatML or Llama 3"):
+        chat(models.Tokenizer(backend, chat_template="[INST] {{ text }} [/INST]"), user="Hi")
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "chat_template.jinja"])
+@pytest.mark.parametrize("usual", ["'<|im_start|>system\\nBe kind.<|im_end|>\\n'", "''"])
+def test_a_conversation_is_what_the_template_would_write(tmp_path, file, usual):
+    template = (
+        "{% set head = messages[0] %}{% if head.role == 'system' %}"
+        "{{ '<|im_start|>system\n' + head.content + '<|im_end|>\n' }}{% else %}{{ " + usual + " }}{% endif %}"
+        "{% for x in messages if x.role != 'system' %}<|im_start|>{{ x.role }}\n{{ x.content }}<|im_end|>\n{% endfor %}"
+        "{{ '<|im_start|>assistant\n' }}"
+    )
+    byte_level(*CHATML).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / file).write_text(json.dumps({"chat_template": template}) if file.endswith("json") else template)
+    ours, theirs = models.load_tokenizer(tmp_path), transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for messages in said(system="No.", user="Hi"), said(user="Hi", assistant="Yes? ") + said(user="Bye"):
+        assert ours.encode_chat(messages) == theirs.apply_chat_template(messages)["input_ids"]
+
+
+def test_a_batch_is_padded_and_cut_as_the_package_does_it():
+    backend = byte_level("<s>", "</s>")
+    marks = [(mark, backend.token_to_id(mark)) for mark in ("<s>", "</s>")]
+    backend.post_processor = processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B:1 </s>:1", marks)
+    tokenizer, reference = models.Tokenizer(backend), tokenizers.Tokenizer.from_str(backend.to_str())
+    reference.enable_padding()
+    texts, others = ["", "x", "wxyz", "stuvwxyz", "qrstuvwxyz"], ["klm", "klmnopqrs", "klmn", "klmnop", ""]
+    for pairs in (None, others):
+        for most in (None, 5, 8, 9, 12, 99):
+            reference.enable_truncation(most or 99)
+            rows = reference.encode_batch(texts if pairs is None else list(zip(texts, pairs)))
+            expected = {"input_ids": [x.ids for x in rows], "attention_mask": [x.attention_mask for x in rows]}
+            expected |= {"token_type_ids": [x.type_ids for x in rows]} if pairs else {}
+            found = tokenizer.encode_batch(texts, pairs, max_length=most)
+            assert {name: array.tolist() for name, array in found.items()} == expected
+    assert tokenizer.encode_batch([])["input_ids"].shape == (0, 0)
+    with pytest.raises(fs.Error, match="5 `texts`, but 1 `pairs`"):
+        tokenizer.encode_batch(texts, ["a"])
+    with pytest.raises(fs.Error, match="`max_length` must be at least 3"):
+        tokenizer.encode_batch(texts, max_length=2)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +185,7 @@ def test_the_command_prints_the_prompt_and_what_follows(folder, capsys, monkeypa
         assert capsys.readouterr() == (f"é ab{tokenizer.decode(tokens)}\n", "")
     assert main(["generate", folder, "é ab"]) == 0
     assert capsys.readouterr().err == "fusile generate: the model's context of 48 tokens is full.\n"
-    prompt, end = chat_prompt(tokenizer, "Hi")
+    prompt, end = tokenizer.encode_chat(said(user="Hi")), tokenizer.end_of_turn
     assert main(["generate", folder, "Hi", "--chat", "-n", "5"]) == 0
     assert capsys.readouterr().out == tokenizer.decode(models.generate(model, prompt, 5, stop_tokens=end)) + "\n"
 

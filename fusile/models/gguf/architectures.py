@@ -30,9 +30,6 @@ _NEUTRAL = {
 
 
 def model_of(file: GGUFFile, dtype: Any) -> GPT2 | Llama:
-    if (parts := Metadata(file, "split.").count("count", 1, least=0)) > 1:
-        cause = f"{file.path} is one of the {parts} parts of a split model."
-        raise bad_value(cause, "join them with llama.cpp's `llama-gguf-split --merge FIRST_PART OUTPUT`.")
     general = Metadata(file, "general.")
     general.require("type", "model")
     architecture = general.choice("architecture", _ARCHITECTURES)
@@ -97,11 +94,16 @@ def _llama(options: dict[str, Any], metadata: Metadata, weights: GGUFWeights) ->
     }
     metadata.ignore("attention.layer_norm_epsilon")  # It has no such layer.
     metadata.refuse_the_rest()
-    model = Llama(LlamaConfig.from_dict(options, weights.origin), weights)
+    config = LlamaConfig.from_dict(options, weights.origin)
 
     # llama.cpp reorders a Llama's query and key rows so that each rotary pair lies side by side. Their products do not
-    # depend on the order that both share, so turning neighbours gives the same answer with no copy.
-    rope = nn.replace(model.model.rotary_emb, interleaved=options["model_type"] == "llama")
+    # depend on the order that both share, so turning neighbours gives the same answer with no copy. Weights that are
+    # converted anyway go back to transformers' order, so that the model can be saved for it.
+    is_reordered = config.model_type == "llama"
+    if is_reordered and weights.dtype is not None:
+        weights.paired_width, is_reordered = width, False
+    model = Llama(config, weights)
+    rope = nn.replace(model.model.rotary_emb, interleaved=is_reordered)
     if DIVISORS in weights:
         divisors = weights.take(DIVISORS, (width // 2,))
         if not (divisors > 0).all():

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import mmap
 import os
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fusile.nn.errors import bad_type, bad_value, file_error, optional
@@ -38,7 +39,13 @@ class GGUFTensor:
         """The numbers as a new array of float32, or of float64 if float32 would round them."""
         if self.data.dtype != np.uint8:
             return self.data.astype(np.promote_types(self.data.dtype, np.float32))
-        return as_matrix(self).dequantize().reshape(self.shape)
+        if self.type.lower() in BLOCK_FORMATS:
+            return as_matrix(self).dequantize().reshape(self.shape)
+        gguf = optional("gguf", "Decoding a GGUF tensor", extra="models")
+        try:
+            return gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
+        except NotImplementedError:
+            raise bad_value(f"The tensor `{self.name}` has the type {self.type}, which cannot be decoded.") from None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,30 +67,44 @@ def read_gguf(path: Location) -> GGUFFile:
 
     try:
         _check_start(path)
-        try:
-            reader = Reader(path)
-        except (ValueError, KeyError) as error:
-            cause = error.args[0] if isinstance(error, KeyError) else error
-            raise bad_value(f"{path} is truncated or damaged: {cause}.", _AGAIN) from None
+        with open(path, "rb") as stream:
+            memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise file_error(f"read {path}", error) from None
-    return GGUFFile(path, reader.metadata(), {tensor.name: _tensor(tensor) for tensor in reader.tensors})
+    try:
+        metadata, found = Reader(memory, _START.size).read()
+    except ValueError as error:
+        raise bad_value(f"{path} is truncated or damaged: {error}.", _AGAIN) from None
+    return GGUFFile(path, metadata, {x.name: GGUFTensor(x.name, x.type.name, x.shape, data) for x, data in found})
+
+
+def joined(paths: Sequence[Path]) -> GGUFFile:
+    """A model from all its files. If it is split, the first part has the metadata and each has some tensors."""
+    parts = [read_gguf(path) for path in paths]
+    tensors: dict[str, GGUFTensor] = {}
+    for number, part in enumerate(parts):
+        place, count = part.metadata.get("split.no", 0), part.metadata.get("split.count", 1)
+        if type(place) is not int or type(count) is not int:
+            raise bad_value(f"`split.no` and `split.count` in {part.path} must be integers.", _AGAIN)
+        if (place, count or 1) != (number, len(parts)):  # A model that was joined again has the count 0.
+            cause = f"{part.path} is number {place + 1} of the {count} parts of a split model, but is not named so."
+            raise bad_value(
+                cause, f"keep the parts in one folder, with names that end as -00001-of-{count:05}.gguf does."
+            )
+        if repeated := sorted(tensors.keys() & part.tensors.keys()):
+            raise bad_value(f"{part.path} holds `{repeated[0]}`, and so does an earlier part.", _AGAIN)
+        tensors |= part.tensors
+    return dataclasses.replace(parts[0], tensors=tensors)
 
 
 def as_matrix(tensor: GGUFTensor) -> QuantizedMatrix:
     """The rows of a tensor of blocks, with no copy."""
     if tensor.type.lower() not in BLOCK_FORMATS:
         known = ", ".join(["F32", "F16", "BF16", *BLOCK_FORMATS]).upper()
-        cause = f"The tensor `{tensor.name}` has the type {tensor.type}, which fusile cannot decode."
-        raise bad_value(cause, f"use a file whose types are among {known}.")
+        cause = f"The tensor `{tensor.name}` has the type {tensor.type}, which fusile cannot multiply by."
+        raise bad_value(cause, f'pass dtype="bfloat16" to decode it, or use a file whose types are among {known}.')
     rows = tensor.data.reshape(math.prod(tensor.shape[:-1]), tensor.data.shape[-1])
     return QuantizedMatrix.from_gguf(rows, tensor.type)
-
-
-def _tensor(found: Any) -> GGUFTensor:
-    kind = found.tensor_type.name
-    data = found.data.view(ml_dtypes.bfloat16) if kind == "BF16" else found.data
-    return GGUFTensor(found.name, kind, tuple(found.shape.tolist()[::-1]), data)
 
 
 def _check_start(path: Path) -> None:

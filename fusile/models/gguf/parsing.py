@@ -1,7 +1,7 @@
-"""The gguf package's reader, held to the file's bounds and made quick.
+"""The header of a GGUF file, read with the gguf package's tables of types.
 
-As it comes, it trusts every count and offset, and makes several NumPy arrays for each item of a list, which takes
-seconds for a vocabulary. The methods that are replaced here are not public, so pyproject.toml bounds its version.
+The package's own `GGUFReader` trusts every count and offset, and makes several NumPy arrays for each item of a list,
+which takes seconds for a vocabulary. What is wrong with a bad file is a ValueError here.
 """
 
 from __future__ import annotations
@@ -9,113 +9,131 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 _LENGTH = struct.Struct("<Q")
-_LIST_HEAD = struct.Struct("<IQ")
 _LEAST_ENTRY_BYTES = 13
 _LEAST_TENSOR_BYTES = 24
 _MOST_AXES = 64
 _MOST_NESTING = 32
+_PLAIN = dict(BF16=ml_dtypes.bfloat16, F16="<f2", F32="<f4", F64="<f8", I8="i1", I16="<i2", I32="<i4", I64="<i8")
+"""The dtypes of the tensor types that have no blocks."""
 
 
-class Reader(GGUFReader):
-    """Reads a little-endian file. Raises a ValueError or a KeyError that says what is wrong with a bad one."""
+class Stored(NamedTuple):
+    """A tensor's entry in the header, with its shape in NumPy's order of axes."""
 
-    def metadata(self) -> dict[str, Any]:
-        fields = itertools.islice(self.fields.values(), 3, None)  # The version and the two counts come first.
-        return {field.name: _value(field) for field in fields}
+    name: str
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+class Reader:
+    """Goes through a little-endian file from `offset`, which is where its two counts are."""
+
+    def __init__(self, data: Any, offset: int) -> None:
+        self._data, self._bytes, self._offset = data, np.frombuffer(data, np.uint8), offset
+
+    def read(self) -> tuple[dict[str, Any], list[tuple[Stored, np.ndarray]]]:
+        """The metadata, and each tensor with a view of its data."""
+        tensors, entries = self._unpack("<QQ")
+        self._require(self._offset, entries * _LEAST_ENTRY_BYTES, f"its {entries:,} entries of metadata")
+        metadata = self._named("entries", entries, lambda _: self._value(self._kind(), 0))
+        self._require(self._offset, tensors * _LEAST_TENSOR_BYTES, f"the list of its {tensors:,} tensors")
+        stored = self._named("tensors", tensors, self._tensor).values()
+
+        alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise ValueError("`general.alignment` is not a power of two")
+        start = self._offset + -self._offset % alignment
+        found = [(tensor, self._view(tensor, start, alignment)) for tensor in stored]
+        for first, second in itertools.pairwise(sorted(stored, key=lambda tensor: (tensor.offset, tensor.size))):
+            if second.offset < first.offset + first.size:
+                raise ValueError(f"the tensors `{first.name}` and `{second.name}` overlap")
+        return metadata, found
 
     def _require(self, offset: int, size: int, what: str) -> None:
-        if offset + size > len(self.data):
-            raise ValueError(f"{what} would end at byte {offset + size:,}, but the file has {len(self.data):,} bytes")
+        if offset + size > len(self._data):
+            raise ValueError(f"{what} would end at byte {offset + size:,}, but the file has {len(self._data):,} bytes")
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: str | None = None) -> np.ndarray:
-        dtype = np.dtype(dtype).newbyteorder("<")
-        self._require(offset, int(count) * dtype.itemsize, "the header")
-        return np.frombuffer(self.data, dtype, int(count), offset)
+    def _advance(self, size: int, what: str = "the header") -> int:
+        """Steps over so many bytes, and gives where they start."""
+        self._require(self._offset, size, what)
+        self._offset += size
+        return self._offset - size
 
-    def _build_fields(self, offset: int, count: int) -> int:
-        self._require(offset, int(count) * _LEAST_ENTRY_BYTES, f"its {count:,} entries of metadata")
-        return super()._build_fields(offset, count)
+    def _unpack(self, layout: str) -> tuple[int, ...]:
+        return struct.unpack_from(layout, self._data, self._advance(struct.calcsize(layout)))
 
-    def _get_field_parts(self, offset: int, kind: int) -> tuple[int, list[Any], list[int], list[Any]]:
-        if kind != GGUFValueType.ARRAY:
-            return super()._get_field_parts(offset, int(kind))
-        items, end = self._list(offset, 0)
-        return end - offset, [items], [0], [GGUFValueType.ARRAY]
+    def _kind(self) -> GGUFValueType:
+        return GGUFValueType(*self._unpack("<I"))
 
-    def _list(self, offset: int, depth: int) -> tuple[Any, int]:
-        """The list that starts at `offset`, and where it ends."""
-        self._require(offset, _LIST_HEAD.size, "the header")
-        code, count = _LIST_HEAD.unpack_from(self.data, offset)
-        kind, offset = GGUFValueType(code), offset + _LIST_HEAD.size
-        dtype = self.gguf_scalar_to_np.get(kind)
-        least = count * (_LENGTH.size if dtype is None else np.dtype(dtype).itemsize)
-        self._require(offset, least, f"a list of {count:,} items")
-        if dtype is not None:
-            return self._get(offset, dtype, count), offset + least
+    def _named(self, what: str, count: int, read: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for _ in range(count):
+            (name,) = self._strings(1)
+            if name in found:  # At once, since a run of zeros reads as any number of them with no name.
+                raise ValueError(f"it has two {what} named `{name}`")
+            found[name] = read(name)
+        return found
+
+    def _value(self, kind: GGUFValueType, depth: int) -> Any:
         if kind == GGUFValueType.STRING:
-            return self._strings(offset, count)
+            return self._strings(1)[0]
+        if kind != GGUFValueType.ARRAY:
+            return self._numbers(kind, 1, "the header").item()
+        kind, (count,) = self._kind(), self._unpack("<Q")
+        what = f"a list of {count:,} items"
+        if kind not in (GGUFValueType.STRING, GGUFValueType.ARRAY):
+            return self._numbers(kind, count, what)
+        self._require(self._offset, count * _LENGTH.size, what)
+        if kind == GGUFValueType.STRING:
+            return self._strings(count)
         if depth == _MOST_NESTING:
             raise ValueError(f"its lists are nested more than {_MOST_NESTING} deep")
-        items = []
+        return [self._value(kind, depth + 1) for _ in range(count)]
+
+    def _numbers(self, kind: GGUFValueType, count: int, what: str) -> np.ndarray:
+        dtype = np.dtype(kind.name.lower()).newbyteorder("<")  # GGUF's names for numbers are NumPy's.
+        return np.frombuffer(self._data, dtype, count, self._advance(count * dtype.itemsize, what))
+
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary has hundreds of thousands, so this loop calls none of the other methods."""
+        data, size, end, strings = self._data, len(self._data), self._offset, []
         for _ in range(count):
-            item, offset = self._list(offset, depth + 1)
-            items.append(item)
-        return items, offset
+            start = end + _LENGTH.size
+            end = start + (_LENGTH.unpack_from(data, end)[0] if start <= size else 0)
+            if end > size:
+                self._require(start, end - start, "a string")
+            strings.append(str(data[start:end], "utf-8", "replace"))
+        self._offset = end
+        return strings
 
-    def _strings(self, offset: int, count: int) -> tuple[list[str], int]:
-        data, size, strings = memoryview(self.data), len(self.data), []
-        for _ in range(count):
-            start = offset + _LENGTH.size
-            offset = start + (_LENGTH.unpack_from(data, offset)[0] if start <= size else 0)
-            if offset > size:
-                self._require(start, offset - start, "a string")
-            strings.append(str(data[start:offset], "utf-8", "replace"))
-        return strings, offset
-
-    def _build_tensor_info(self, offset: int, count: int) -> tuple[int, list[ReaderField]]:
-        self._require(offset, int(count) * _LEAST_TENSOR_BYTES, f"the list of its {count:,} tensors")
-        fields = {}
-        for _ in range(count):
-            field = self._get_tensor_info_field(offset)
-            if field.name in fields:  # At once, since a run of zeros reads as any number of tensors with no name.
-                raise ValueError(f"it has two tensors named `{field.name}`")
-            fields[field.name] = field
-            offset += sum(part.nbytes for part in field.parts)
-        return offset, list(fields.values())
-
-    def _build_tensors(self, start: int, fields: list[ReaderField]) -> None:
-        spans = sorted(self._span(int(start), field) for field in fields)
-        for (_, end, name), (following, _, other) in itertools.pairwise(spans):
-            if following < end:
-                raise ValueError(f"the tensors `{name}` and `{other}` overlap")
-        super()._build_tensors(int(start), fields)
-
-    def _span(self, start: int, field: ReaderField) -> tuple[int, int, str]:
-        """Where a tensor starts and ends, in Python's integers, which cannot wrap, and its name."""
-        *_, sizes, (code,), (offset,) = field.parts
-        what = f"the tensor `{field.name}`"
-        if len(sizes) > _MOST_AXES:
-            raise ValueError(f"{what} has {len(sizes):,} axes")
+    def _tensor(self, name: str) -> Stored:
+        (axes,) = self._unpack("<I")
+        if axes > _MOST_AXES:
+            raise ValueError(f"the tensor `{name}` has {axes:,} axes")
+        *sizes, code, offset = self._unpack(f"<{axes}QIQ")
         if code not in GGML_QUANT_SIZES:
-            raise ValueError(f"{what} has the type number {code}, which the gguf package does not know")
-        block, block_bytes = GGML_QUANT_SIZES[code]
-        if (row := int(sizes[0]) if len(sizes) else 1) % block:
-            raise ValueError(f"{what} has rows of {row} numbers, but its type has blocks of {block}")
-        if int(offset) % int(self.alignment):
-            raise ValueError(f"{what} does not start at a multiple of {self.alignment} bytes")
-        first, size = start + int(offset), math.prod(sizes.tolist()) // block * block_bytes
-        self._require(first, size, what)
-        return first, first + size, field.name
+            raise ValueError(f"the tensor `{name}` has the type number {code}, which the gguf package does not know")
+        kind = GGMLQuantizationType(code)
+        block, block_bytes = GGML_QUANT_SIZES[kind]
+        if (row := sizes[0] if sizes else 1) % block:
+            raise ValueError(f"the tensor `{name}` has rows of {row} numbers, but its type has blocks of {block}")
+        return Stored(name, kind, tuple(reversed(sizes)), offset, math.prod(sizes) // block * block_bytes)
 
-
-def _value(field: ReaderField) -> Any:
-    stored = field.parts[-1]
-    if field.types == [GGUFValueType.ARRAY]:
-        return stored
-    return str(stored, "utf-8", "replace") if field.types == [GGUFValueType.STRING] else stored.item()
+    def _view(self, tensor: Stored, start: int, alignment: int) -> np.ndarray:
+        if tensor.offset % alignment:
+            raise ValueError(f"the tensor `{tensor.name}` does not start at a multiple of {alignment} bytes")
+        self._require(start + tensor.offset, tensor.size, f"the tensor `{tensor.name}`")
+        data = self._bytes[start + tensor.offset :][: tensor.size]
+        if tensor.type.name in _PLAIN:
+            return data.view(_PLAIN[tensor.type.name]).reshape(tensor.shape)
+        block, block_bytes = GGML_QUANT_SIZES[tensor.type]
+        return data.reshape(*tensor.shape[:-1], tensor.shape[-1] // block * block_bytes)

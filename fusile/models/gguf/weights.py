@@ -19,6 +19,9 @@ DIVISORS = "rope_freqs.weight"
 class GGUFWeights(Weights):
     """A matrix of blocks stays as it is stored, unless a `dtype` is given."""
 
+    paired_width: int | None = None
+    """The width of the heads, if the rotary pairs of queries and keys are to be parted into two halves."""
+
     def __init__(self, file: GGUFFile, architecture: str, dtype: Any) -> None:
         super().__init__(file.tensors, file.path, dtype)
         gguf = optional("gguf", "Reading a GGUF file", extra="models")
@@ -29,7 +32,12 @@ class GGUFWeights(Weights):
         return prefix
 
     def take(self, name: str, shape: tuple[int, ...], **fresh: Any) -> Array:
-        return super().take(self._names.get_name(name, (".weight", ".bias")) or name, shape)
+        tensor = super().take(self._names.get_name(name, (".weight", ".bias")) or name, shape)
+        if self.paired_width is None or name.split(".")[-2] not in ("q_proj", "k_proj"):
+            return tensor
+        halves = tensor.reshape(-1, self.paired_width // 2, 2, *shape[1:]).swapaxes(1, 2).reshape(shape)
+        halves.flags.writeable = False
+        return halves
 
     def linear(self, name: str, inputs: int, outputs: int, *, bias: bool = True, **layout: Any) -> nn.Linear:
         """GGUF has a row for each output, even where the original files do not."""

@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import fusile as fs
 from fusile import nn
-from fusile.models import from_pretrained, load_tokenizer
+from fusile.models import from_pretrained, load_tokenizer, save_pretrained
 from fusile.tools.cli import main
 from tests.models import tiny
 from tests.models.gguf.converting import converted, written
+from tests.models.gguf.writing import write
 
 WIDE = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
 MIXED = {"embd": "Q6_K", "attn_q": "Q4_K", "attn_k": "Q8_0", "attn_v": "BF16", "gate": "F16", "up|down": "Q4_0"}
@@ -113,6 +115,28 @@ def test_scaled_positions_agree(tmp_path, rope, keys):
         tensors["rope_freqs.weight"] = (plain / reference.model.rotary_emb.inv_freq).numpy()
     metadata |= {f"rope.{key}": value for key, value in keys.items()}
     assert_agrees(from_pretrained(written(tmp_path, "llama", metadata, tensors)), reference)
+
+
+def test_a_split_model_is_found_by_any_of_its_parts(tmp_path, llama):
+    metadata = {f"llama.{key}": value for key, value in llama[1].items()}
+    write(tmp_path / "model.gguf", "llama", metadata, llama[2], split_max_tensors=8)
+    first, second, third = sorted(tmp_path.iterdir())
+    for model in from_pretrained(second), from_pretrained(tmp_path), from_pretrained(tmp_path, gguf_file=first.name):
+        assert_agrees(model, llama[0])
+    second.unlink()
+    with pytest.raises(fs.Error, match=f"{second.name}.*No such file"):
+        from_pretrained(first)
+    second.write_bytes(third.read_bytes())
+    with pytest.raises(fs.Error, match="is number 3 of the 3 parts"):
+        from_pretrained(first)
+
+
+def test_a_decoded_llama_saves_for_transformers(tmp_path):
+    reference, *contents = converted(tmp_path, "llama", {"attn_q": "Q8_0", "gate": "MXFP4"}, attention_bias=True)
+    model = from_pretrained(written(tmp_path, "llama", *contents), dtype="float32")
+    assert_agrees(model, reference)
+    save_pretrained(model, tmp_path / "saved")
+    assert_agrees(model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"))
 
 
 def test_every_token_that_ends_a_text_is_in_the_config(tmp_path, llama):
