@@ -14,6 +14,15 @@ import fusile as fs
 
 _PROMPT, _NEW_TOKENS = "The three most useful things that a compiler can tell you are", 32
 
+# A child's `ru_maxrss` starts from its parent's peak, so the command itself tells its own.
+_COMMAND = """
+import sys
+from fusile.tools.cli import main
+status = main()
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")))
+sys.exit(status)
+"""
+
 
 class Start(NamedTuple):
     cold_seconds: float
@@ -41,7 +50,7 @@ def _import_bytes() -> int:
 
 
 def _generate(name: str, cache: str) -> tuple[float, int]:
-    command = [sys.executable, "-m", "fusile", "generate", name, _PROMPT, "--max-new-tokens", str(_NEW_TOKENS)]
+    command = [sys.executable, "-c", _COMMAND, "generate", name, _PROMPT, "--max-new-tokens", str(_NEW_TOKENS)]
     before = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"FUSILE_CACHE_DIR": cache}) as process:
         assert process.stdout
@@ -49,8 +58,7 @@ def _generate(name: str, cache: str) -> tuple[float, int]:
         while _PROMPT.encode().startswith(output) and (byte := process.stdout.read(1)):
             output += byte
         seconds = time.perf_counter() - before
-        process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"fusile generate ended with the status {status}")
-    return seconds, usage.ru_maxrss * 1024
+        output = process.stdout.read()
+    if process.returncode:
+        raise RuntimeError(f"fusile generate ended with the status {process.returncode}")
+    return seconds, int(output.split()[-2]) * 1024
