@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fusile as fs
+from fusile.models.hub_cache import Uncached, look_up
 from fusile.nn.errors import FileError, MissingFile, bad_type, bad_value, file_error, optional
 from fusile.nn.tensor_files import Location
 
@@ -106,27 +107,25 @@ class HubSource(Source):
         super().__init__(name)
         self.revision = revision
         self._hub = optional("huggingface_hub", f"{name} is not a folder, and downloading it", extra="models")
-        self._errors = importlib.import_module("huggingface_hub.errors")
         self._commit: str | None = None
         self._outage: Unreachable | None = None
 
+    @property
+    def _errors(self) -> Any:
+        return importlib.import_module("huggingface_hub.errors")
+
     def _is_cached(self) -> bool:
-        try:
-            config = self._hub.try_to_load_from_cache(self.name, "config.json", revision=self._pin)
-        except self._errors.HFValidationError:
-            return False
-        return self._commit is not None or isinstance(config, str)
+        return self._commit is not None or isinstance(look_up(self.name, self._pin, "config.json"), Path)
 
     def _first(self, files: tuple[str, ...]) -> Path | None:
         try:
-            # The cache gives a path, None if it does not know, and a marker if it knows that there is no such file.
-            known = {file: self._hub.try_to_load_from_cache(self.name, file, revision=self._pin) for file in files}
+            known = {file: look_up(self.name, self._pin, file) for file in files}
             for file, path in known.items():
-                if isinstance(path, str):
+                if isinstance(path, Path):
                     return self._pinned(file, path)
             for file in files:
-                if known[file] is None and (path := self._download(file)):
-                    return self._pinned(file, path)
+                if known[file] is Uncached.UNKNOWN and (downloaded := self._download(file)):
+                    return self._pinned(file, Path(downloaded))
         except fs.Error:
             raise
         except Exception as error:  # The hub's client lets the errors of its own HTTP library through.
@@ -137,9 +136,9 @@ class HubSource(Source):
     def _pin(self) -> str | None:
         return self._commit or self.revision
 
-    def _pinned(self, file: str, path: str) -> Path:
-        self._commit = Path(path).parents[len(PurePosixPath(file).parts) - 1].name
-        return Path(path)
+    def _pinned(self, file: str, path: Path) -> Path:
+        self._commit = path.parents[len(PurePosixPath(file).parts) - 1].name
+        return path
 
     def _download(self, file: str) -> str | None:
         hub, errors = self._hub, self._errors

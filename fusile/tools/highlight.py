@@ -5,9 +5,6 @@ from __future__ import annotations
 import re
 import sys
 
-from rich.console import Console
-from rich.text import Text
-
 _TOKENS = {
     "dim": r"//.*|^\s*# .*|(?:^|(?<=\s)); .*|\bloc\(.*\)$",
     "bold blue": r'"(?:fusile|tile)\.\w+"|\b(?:func|scf|cf|arith|math|vector|llvm|ub|tt|ttg|ttng|amdg)\.[\w.]+'
@@ -27,6 +24,9 @@ def print_ir(text: str, is_python: bool = False) -> None:
     if not sys.stdout.isatty():
         print(text)
         return
+    from rich.console import Console
+    from rich.text import Text
+
     if is_python:
         from rich.syntax import Syntax  # Pygments is slow to import.
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import codecs
 import faulthandler
-import multiprocessing
 import os
 import re
 import resource
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any
 
 from mlir import ir
@@ -59,6 +57,9 @@ def _decode(source: bytes, file: str) -> str:
 
 def _run_apart(text: str, passes: Sequence[str], target: Target) -> str:
     """MLIR ends the process on some bad text, such as an op named `fusile.`, so a child process reads it."""
+    import multiprocessing  # Every command imports this module.
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=_die_quietly) as child:
         try:
             return child.submit(_run, text, passes, target).result()

@@ -5,10 +5,6 @@ from __future__ import annotations
 import io
 from collections.abc import Iterable, Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 
 def duration(seconds: float) -> str:
     value, unit = (
@@ -24,6 +20,10 @@ def figure(value: float) -> str:
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1, markdown: bool = False) -> str:
     """The first `words` columns are aligned to the left, and the figures after them to the right."""
+    from rich import box  # Every command imports this module, and few draw a table.
+    from rich.console import Console
+    from rich.table import Table
+
     drawn = Table(box=box.MARKDOWN if markdown else box.SIMPLE_HEAD, show_edge=markdown, pad_edge=markdown)
     for number, column in enumerate(columns):
         drawn.add_column(column, justify="left" if number < words else "right")

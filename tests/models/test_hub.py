@@ -7,10 +7,11 @@ import threading
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, try_to_load_from_cache
 
 import fusile as fs
 from fusile.models import from_pretrained
+from fusile.models.hub_cache import Uncached, look_up
 from fusile.models.sources import source_of
 from fusile.tools.cli import main
 from tests.models import tiny
@@ -99,6 +100,19 @@ def test_only_what_is_needed_is_downloaded_once_and_from_one_commit(hub, root, r
     hub.requests.clear()
     assert from_pretrained("lab/tiny", revision=revision).config == model.config
     assert not hub.requests
+
+
+def test_the_cache_is_read_as_the_hubs_client_reads_it(hub):
+    source = source_of("lab/tiny", "v1")
+    assert source.find("config.json") and not source.find("absent.json")
+    found = {}
+    for revision in (None, "v1", COMMIT):
+        for file in ("config.json", "absent.json", "other.json"):
+            theirs = try_to_load_from_cache("lab/tiny", file, revision=revision)
+            ours = found[revision, file] = look_up("lab/tiny", revision, file)
+            assert str(ours) == theirs if isinstance(theirs, str) else (ours is Uncached.UNKNOWN) == (theirs is None)
+    assert found["v1", "absent.json"] is Uncached.ABSENT and found[COMMIT, "config.json"].is_file()
+    assert look_up("lab--tiny", "v1", "config.json") is Uncached.UNKNOWN
 
 
 def test_with_no_network_only_a_cached_model_loads(hub, monkeypatch):
