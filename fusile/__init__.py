@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from fusile import random, tree
+from fusile.backends.resident import trim_memory
 from fusile.backends.triton.arrays import DeviceArray
 from fusile.errors import Error
 from fusile.frontend.assertions import require
@@ -32,6 +33,7 @@ __all__ = [
     "load_export",
     "require",
     "to_device",
+    "trim_memory",
     "data",
     "models",
     "nn",

@@ -16,6 +16,7 @@ from typing import Any, overload
 
 from fusile.backends.compile import check_target, resolve_target
 from fusile.backends.operands import Launch
+from fusile.backends.resident import trim_before_reading
 from fusile.dialects.context import workspace
 from fusile.errors import RecompileWarning, TraceError
 from fusile.frontend import calls, devices, limits
@@ -237,7 +238,7 @@ class Jitted(calls.Inlined):
             return self._function(*args, **kwargs)
         for _ in range(_ATTEMPTS):
             program = self._program_for(args, kwargs)
-            result = program._run(args, kwargs, program._launch)
+            result = program._run(args, kwargs, functools.partial(_launch_first, program._launch))
             if type(result) is not Miss:
                 return result
         raise fail(
@@ -366,6 +367,11 @@ class Jitted(calls.Inlined):
         for check in () if ending.is_premature else outside.trace.last_checks:
             check()
         return ending
+
+
+def _launch_first(launch: Launch, *operands: Any) -> Any:
+    trim_before_reading(operands)
+    return launch(*operands)
 
 
 def _learns_of_views(history: History, trace: Trace) -> bool:

@@ -24,6 +24,8 @@ from fusile.nn.training.programs import placed
 _LONGEST_PIECE = 512
 """A prompt is read in pieces, so that its temporaries stay small beside the weights."""
 _LEAST_ROOM = 256
+_LARGE_BYTES = 32 << 20
+"""Fewer weights than this add little to the memory that compiling takes."""
 
 
 def _embed(ends: LanguageModel, tokens: Array, positions: Array) -> tuple[Any, ...]:
@@ -45,17 +47,6 @@ def _conclude(ends: LanguageModel, x: Array, seen: Array, chance: Array, samplin
 def _slot(*_: Hashable) -> list[Callable[..., Any]]:
     """Where the program for these types is kept. It holds no weights, so a fine-tuned copy of a model shares it."""
     return []
-
-
-def _compiled(function: Callable[..., Any], target: str, *arguments: Any, donate: Sequence[str] = ()) -> Any:
-    """`function`, jitted for these arguments alone, so that no size of a weight ever becomes a symbol."""
-    leaves, structure = fs.tree.flatten(arguments)
-    types = tuple((leaf.shape, leaf.dtype, getattr(leaf, "strides", None)) for leaf in leaves)
-    if not (slot := _slot(function, target, structure, types)):
-        jitted = fs.jit(function, target=target, donate=donate)
-        jitted.compile(*arguments)
-        slot.append(jitted)
-    return slot[0]
 
 
 @dataclass
@@ -81,12 +72,21 @@ class Decoder:
         self._target, self._dtype = target, model._dtype
         _, self._heads, self._features = model._cache_shape
         self._vocabulary = model.config.vocab_size
+        self._is_large = sum(array.nbytes for array in nn.arrays(model).values()) >= _LARGE_BYTES
+        self._should_trim = False
         self._ends, self._blocks = placed((model._without_blocks(), model._blocks), target)
-        self._embed = _compiled(_embed, target, self._ends, *[fs.Spec(("B", "T"), np.int64)] * 2)
+        self._embed = self._compiled(_embed, self._ends, *[fs.Spec(("B", "T"), np.int64)] * 2)
         self._example = self._embed(self._ends, *np.zeros((2, 1, 1), np.int64))
         self._reading = self._advancing(1, "T")
         self._stepping: dict[int, tuple[list[Any], Any]] = {}
         self._for_batch(1)
+
+    def prepare(self, batch: int) -> None:
+        """Finish compiling, and give back the memory that it took, before the mapped weights are first read."""
+        self._for_batch(batch)
+        if self._should_trim:
+            self._should_trim = False
+            fs.trim_memory()
 
     def read(self, prompts: Sequence[np.ndarray], most: int) -> tuple[Array, History]:
         """The state at the end of each prompt, and their history, which will never be longer than `most`.
@@ -146,7 +146,7 @@ class Decoder:
         if batch not in self._stepping:
             seen, chance = fs.Spec((batch, self._vocabulary), bool), fs.Spec(batch, np.float64)
             x = self._specs(batch, 1)[0]
-            conclude = _compiled(_conclude, self._target, self._ends, x, seen, chance, Sampling.of())
+            conclude = self._compiled(_conclude, self._ends, x, seen, chance, Sampling.of())
             self._stepping[batch] = self._advancing(batch, 1), conclude
         return self._stepping[batch]
 
@@ -155,7 +155,18 @@ class Decoder:
         x, *shared = self._specs(batch, count)
         held = (fs.Spec((batch, self._heads, "S", self._features), self._dtype),) * 2
         rest = x, shared, held, np.int64(0), None if batch == 1 else fs.Spec(batch, np.int64)
-        return [_compiled(_advance, self._target, block, *rest, donate=["held"]) for block in self._blocks]
+        return [self._compiled(_advance, block, *rest, donate=["held"]) for block in self._blocks]
+
+    def _compiled(self, function: Callable[..., Any], *arguments: Any, donate: Sequence[str] = ()) -> Any:
+        """`function`, jitted for these arguments alone, so that no size of a weight ever becomes a symbol."""
+        leaves, structure = fs.tree.flatten(arguments)
+        types = tuple((leaf.shape, leaf.dtype, getattr(leaf, "strides", None)) for leaf in leaves)
+        if not (slot := _slot(function, self._target, structure, types)):
+            jitted = fs.jit(function, target=self._target, donate=donate)
+            jitted.compile(*arguments)
+            slot.append(jitted)
+            self._should_trim = self._is_large
+        return slot[0]
 
     def _specs(self, batch: int, count: int | str) -> Any:
         """The types of what `_embed` gives for so many tokens."""

@@ -115,6 +115,8 @@ def _steps(
     for marks, prompt in zip(seen, prompts):
         marks[prompt] = True
     most = max(map(len, prompts)) + max(limits) - 1
+    chances = itertools.chain([next(chances)], chances)  # The first draw compiles, so it comes before `prepare`.
+    decoder.prepare(len(prompts))
     states, history = decoder.read(prompts, most)
     rows, positions = np.arange(len(prompts)), np.array([len(prompt) - 1 for prompt in prompts])
     for count, chance in enumerate(chances, 1):

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 import fusile as fs
+from benchmarks.published import start
 from fusile import models
 from fusile.frontend.program import Program
 from fusile.models import decoding
@@ -170,6 +172,16 @@ def test_a_step_does_not_read_the_empty_part_of_the_cache(llama):
     assert np.isfinite(states).all()
 
 
+def test_all_compiling_ends_and_is_given_back_before_the_weights_are_read(llama, compiles, monkeypatch):
+    read = decoding.Decoder.read
+    monkeypatch.setattr(decoding, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(fs, "trim_memory", lambda: compiles.append("trim"))
+    monkeypatch.setattr(decoding.Decoder, "read", lambda *arguments: (compiles.append("read"), read(*arguments))[1])
+    for _ in range(2):
+        generated(fs.nn.replace(llama[0]), [PROMPT] * 7, 3, temperature=1)
+    assert compiles[compiles.index("trim") :] == ["trim", "read", "read"]
+
+
 def test_a_long_context_costs_no_memory_until_it_is_used(llama):
     _, history = decoding.decoder_of(llama[0], "cpu").read([np.array(PROMPT)], 131072)
     assert history.capacity < 300
@@ -279,3 +291,10 @@ def test_published_models(name):
     assert prompt == transformers.AutoTokenizer.from_pretrained(name).encode(text)
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     assert generated(models.from_pretrained(name), prompt, 32) == expected(reference, prompt, 32)
+
+
+@pytest.mark.pretrained
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells what is resident.")
+def test_the_peak_of_a_process_is_little_more_than_gpt2s_weights():
+    found = start.measure("openai-community/gpt2", 1)
+    assert found.weight_bytes * 0.9 < found.warm_bytes <= found.cold_bytes < found.weight_bytes * 1.3

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from fusile.nn.embedding import Embedding
 from fusile.nn.errors import bad_value
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array
+from fusile.nn.pages import release_pages
 from fusile.nn.paths import KEEP, Model, chosen_paths, joined, map_parts, walk
 from fusile.nn.quantized.blocks import BLOCK_FORMATS
 from fusile.nn.quantized.fitting import nearest
@@ -91,8 +91,9 @@ def _pieces(path: str, weight: np.ndarray, scheme: str, multiple: int = 1) -> It
             cause = f"`{path}` has a value that is NaN or beyond ±{limit:g}, which {scheme} cannot hold."
             raise bad_value(cause, "name the other layers: fs.nn.quantize(model, scheme, *paths).")
         yield part, piece
-        _release(weight[part] if weight.flags.c_contiguous else None)
-    _release(weight)
+        if weight.flags.c_contiguous:
+            release_pages(weight[part])
+    release_pages(weight)
 
 
 @fs.jit(static="scheme", dynamic={"x": {0: "blocks"}})
@@ -103,15 +104,3 @@ def _encode(x: Array, scheme: str) -> tuple[Array, Array | None]:
         return BLOCK_FORMATS[scheme].encode(x), None
     scales = np.abs(x).max(-1, keepdims=True) / 127
     return nearest(x, scales, -127, 127).astype(np.int8), scales
-
-
-def _release(array: np.ndarray | None) -> None:
-    """If `array` is mapped read-only from a file, give its pages back. They are read again if it is ever used."""
-    source: Any = array
-    while isinstance(source, np.ndarray | memoryview):
-        source = source.base if isinstance(source, np.ndarray) else source.obj
-    if array is None or not isinstance(source, mmap.mmap) or (whole := np.frombuffer(source, np.uint8)).flags.writeable:
-        return
-    start, stop = (bound - whole.ctypes.data for bound in np.lib.array_utils.byte_bounds(array))
-    start -= start % mmap.PAGESIZE
-    source.madvise(mmap.MADV_DONTNEED, start, stop - start)

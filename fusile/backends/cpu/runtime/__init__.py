@@ -60,7 +60,8 @@ def thread_count() -> int:
 
 def empty_pool() -> None:
     """Give the free blocks that the memory pool keeps back to the system."""
-    ctypes.CFUNCTYPE(None, ctypes.c_int64)(address("fusile_evict"))(0)
+    if _core.cache_info().currsize:
+        ctypes.CFUNCTYPE(None, ctypes.c_int64)(address("fusile_evict"))(0)
 
 
 def core_source(target: CpuTarget) -> str:
