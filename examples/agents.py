@@ -38,7 +38,7 @@ def main():
         draw(cliff, agent, episodes, 100)
 
     for agent in (
-        models.DQN(nn.MLP([4, 128, 128, 2], key=first), 4, rollout=1, gradient_steps=4),
+        models.DQN(nn.MLP([4, 64, 64, 2], key=first), 4),
         models.REINFORCE(mlp(2, first)),
         models.A2C(mlp(2, first), mlp(1, second)),
         models.PPO(mlp(2, first), mlp(1, second), rollout=32, optimizer=fs.optim.Adam(1e-3)),

@@ -15,9 +15,8 @@ from fusile.nn.calling import call
 from fusile.nn.checks import broadcasts_to, layer_error, require_axis, whole
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import as_array
-from fusile.nn.mlp import function_for
 from fusile.nn.module import Array
-from fusile.nn.options import sizes_of
+from fusile.nn.options import function_for, sizes_of
 from fusile.nn.residual import normalized_conv, require_images
 from fusile.nn.windows import padded
 

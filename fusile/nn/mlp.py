@@ -18,14 +18,8 @@ from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
-from fusile.nn.options import integer, sizes_of
+from fusile.nn.options import function_for, integer, sizes_of
 from fusile.nn.sequential import keys_for
-
-
-def function_for(name: str, value: Any) -> Callable[..., Any]:
-    if not callable(value) or isinstance(value, type):
-        raise bad_type(f"`{name}` is {value!r}.", "pass a function or a module, such as fs.nn.relu.")
-    return value
 
 
 class MLP(Module):

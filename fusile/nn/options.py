@@ -1,9 +1,10 @@
-"""Checking arguments that name an axis, a shape or one of a few choices."""
+"""Checking arguments that name an axis, a shape, a function or one of a few choices."""
 
 from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from fusile.nn.checks import real, whole
@@ -13,6 +14,12 @@ from fusile.nn.errors import bad_type, bad_value
 def choice(name: str, value: Any, *allowed: str) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise bad_value(f"`{name}` must be one of {', '.join(map(repr, allowed))}, but is {value!r}.")
+    return value
+
+
+def function_for(name: str, value: Any) -> Callable[..., Any]:
+    if not callable(value) or isinstance(value, type):
+        raise bad_type(f"`{name}` is {value!r}.", "pass a function or a module, such as fs.nn.relu or an fs.nn.MLP.")
     return value
 
 

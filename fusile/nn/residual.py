@@ -12,9 +12,9 @@ from fusile.nn.activations import relu
 from fusile.nn.checks import layer_error, whole
 from fusile.nn.convolution_layers import Conv2d
 from fusile.nn.errors import bad_value
-from fusile.nn.mlp import function_for
 from fusile.nn.module import Array, Module
 from fusile.nn.normalization import BatchNorm
+from fusile.nn.options import function_for
 from fusile.nn.sequential import Sequential
 from fusile.nn.windows import require_array
 
@@ -85,9 +85,8 @@ def normalized_conv(
     if not callable(norm) or isinstance(norm, Module):
         cause = f"`norm` must make a layer from a number of channels, but is a {type(norm).__name__}."
         raise bad_value(cause, "pass fs.nn.BatchNorm, or functools.partial(fs.nn.GroupNorm, groups).")
-    return Conv2d(inputs, outputs, size, stride, size // 2, bias=False, dtype=dtype, key=key), norm(
-        outputs, dtype=dtype
-    )
+    convolution = Conv2d(inputs, outputs, size, stride, size // 2, bias=False, dtype=dtype, key=key)
+    return convolution, norm(outputs, dtype=dtype)
 
 
 def require_images(layer: Any, x: Array) -> None:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, ClassVar, NamedTuple, Self
+import itertools
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypedDict
 
 import numpy as np
 
 import fusile as fs
 from fusile.models.agents import networks
-from fusile.models.agents.agent import Agent, of_actions
+from fusile.models.agents.agent import Agent
+from fusile.models.agents.distributions import Categorical, Gaussian, Independent
+from fusile.models.agents.observations import passed
 from fusile.models.agents.transitions import Transitions, as_rows, generalized_advantages
 from fusile.models.widths import Side, is_dense, require_width, width
-from fusile.nn.activations import log_softmax
 from fusile.nn.checks import layer_error, real, whole
+from fusile.nn.errors import bad_value
 from fusile.nn.floats import widened
 from fusile.nn.module import Array
+from fusile.nn.options import function_for, sizes_of
 from fusile.nn.paths import replace
 
 
@@ -33,17 +37,28 @@ class Batch(NamedTuple):
         return np.where(self.valid, x, 0).sum() / np.maximum(self.valid.sum() - ddof, 1).astype(x.dtype)
 
 
+class Options(TypedDict, total=False):
+    """Those that all of these agents take, with the same defaults."""
+
+    gamma: float
+    value_weight: float
+    entropy_weight: float
+    torso: Any
+    choices: Sequence[int] | None
+    log_std: Any
+
+
 class PolicyGradient(Agent):
     """Minimises mean(-gain + value_weight (V(s) - G)^2 - entropy_weight H(pi(s))), for advantages A and G = A + V(s).
 
-    `policy` gives (batch, actions) logits. With `log_std`, which trains too, it gives the means of a Gaussian over
-    vectors. `value` gives (batch, 1) or (batch,). Both read the output of `torso`, if there is one.
+    The networks and the `Options` are described in `A2C`.
     """
 
     buffers: ClassVar[tuple[str, ...]] = ("optimizer", "optimizer_state")
     torso: Any
     policy: Any
     value: Any
+    choices: tuple[int, ...] | None
     log_std: Array | None
     optimizer: Any
     optimizer_state: Any
@@ -58,19 +73,23 @@ class PolicyGradient(Agent):
         self,
         policy: Any,
         value: Any,
-        *,
         optimizer: Any,
         rollout: int,
         gae_lambda: float,
         normalize: bool,
-        gamma: float,
-        value_weight: float,
-        entropy_weight: float,
-        torso: Any,
-        log_std: Any,
+        *,
+        gamma: float = 0.99,
+        value_weight: float = 0.5,
+        entropy_weight: float = 0.0,
+        torso: Any = None,
+        choices: Sequence[int] | None = None,
+        log_std: Any = None,
     ) -> None:
-        self.torso = None if torso is None else networks.network("torso", torso)
-        self.policy, self.value = networks.network("policy", policy), value
+        self.torso = None if torso is None else function_for("torso", torso)
+        self.policy, self.value = function_for("policy", policy), value
+        self.choices = None if choices is None else sizes_of("choices", np.ravel(choices).tolist())
+        if self.choices == () or self.choices and log_std is not None:
+            raise bad_value("`choices` must list one count or more, and cannot go with a `log_std`.")
         self.log_std = None if log_std is None else np.array(widened(log_std, "log_std")[0], np.float32)
         if self.log_std is not None and self.log_std.ndim != 1:
             raise layer_error(self, f"needs a `log_std` of shape (actions,), but it has {self.log_std.shape}.")
@@ -83,9 +102,9 @@ class PolicyGradient(Agent):
 
     def _require_widths(self) -> None:
         require_width("To give one number for each row, the agent", "value", self.value, "outputs", 1)
-        if self.log_std is not None:
-            count = len(self.log_std)
-            require_width(f"A `log_std` of {count}", "policy", self.policy, "outputs", count)
+        if self.log_std is not None or self.choices is not None:
+            cause, count = self._outputs()
+            require_width(f"A {cause}", "policy", self.policy, "outputs", count)
         side: Side = "inputs" if self.torso is None else "outputs"
         name, first = ("policy", self.policy) if self.torso is None else ("torso", self.torso)
         for own, reader in (("policy", self.policy), ("value", self.value)):
@@ -93,32 +112,44 @@ class PolicyGradient(Agent):
                 features = width(first, side)
                 require_width(f"A `{name}` with {features} {side}", own, reader, "inputs", features)
 
+    def _outputs(self) -> tuple[str, int]:
+        """The option that sets the number of the policy's outputs, and that number."""
+        if self.log_std is not None:
+            return f"`log_std` of {len(self.log_std)}", len(self.log_std)
+        return f"`choices` of {self.choices}", sum(self.choices or ())
+
     def _networks(self) -> dict[str, Any]:
         return {"torso": self.torso, "policy": self.policy, "value": self.value, "log_std": self.log_std}
 
     def _features(self, observations: Array) -> Array:
-        return observations if self.torso is None else self.torso(observations)
+        return observations if self.torso is None else passed(self.torso, observations)
 
-    def _scores(self, features: Array) -> Array:
-        scores = widened(self.policy(features))[0]
-        if self.log_std is not None and scores.shape[-1:] != self.log_std.shape:
-            raise layer_error(self, f"has a `log_std` of shape {self.log_std.shape}, but means of {scores.shape}.")
-        return scores
+    def _distribution(self, scores: Array) -> Categorical | Independent | Gaussian:
+        if self.log_std is None and self.choices is None:
+            return Categorical(scores)
+        cause, count = self._outputs()
+        if scores.shape[-1:] != (count,):
+            raise layer_error(self, f"has a {cause}, but its `policy` gives the shape {scores.shape}.")
+        if self.choices is None:
+            return Gaussian(scores, self.log_std)
+        ends = itertools.accumulate(self.choices)
+        return Independent([Categorical(scores[..., end - size : end]) for size, end in zip(self.choices, ends)])
 
-    def _values(self, features: Array) -> Array:
-        values, rows = widened(self.value(features))[0], len(features)
+    def _values(self, features: Any) -> Array:
+        values, rows = widened(passed(self.value, features))[0], len(fs.tree.leaves(features)[0])
         if values.shape != (rows, 1) and values.shape != (rows,):
             raise layer_error(self, f"needs one number for each of {rows} rows from `value`, but got {values.shape}.")
         return values.reshape(rows)
+
+    def _scores(self, features: Any) -> Array:
+        return widened(passed(self.policy, features))[0]
 
     def scores(self, observations: Array) -> Array:
         return self._scores(self._features(observations))
 
     def act(self, observations: Array, key: Array | None = None) -> Array:
-        if self.log_std is None:
-            return super().act(observations, key)
-        mean = self.scores(observations)
-        return mean if key is None else mean + np.exp(self.log_std) * fs.random.normal(key, mean.shape, mean.dtype)
+        policy = self._distribution(self.scores(observations))
+        return policy.best() if key is None else policy.draw(key)
 
     def is_due(self, steps: int, episodes: int) -> bool:
         return steps >= self.rollout
@@ -126,16 +157,8 @@ class PolicyGradient(Agent):
     def _judged(self, observations: Array, actions: Array) -> tuple[Array, Array, Array]:
         """log pi(a | s), the entropy of pi(s), and V(s)."""
         features = self._features(observations)
-        scores, values = self._scores(features), self._values(features)
-        if self.log_std is None:
-            logs = log_softmax(scores)
-            # An action that a logit of -inf rules out adds no entropy.
-            return of_actions(logs, actions), -(np.exp(logs) * np.where(logs > -np.inf, logs, 0)).sum(-1), values
-        if actions.shape != scores.shape:
-            raise layer_error(self, f"gives actions of shape {scores.shape}, but learns from {actions.shape}.")
-        z = (actions.astype(scores.dtype) - scores) * np.exp(-self.log_std)
-        spread = self.log_std + math.log(2 * math.pi) / 2
-        return -(z * z / 2 + spread).sum(-1), (spread + 0.5).sum(), values
+        policy = self._distribution(self._scores(features))
+        return policy.log_probability(actions), policy.entropy(), self._values(features)
 
     def _batch(self, transitions: Transitions) -> Batch:
         rows = as_rows(transitions)

@@ -34,7 +34,8 @@ class Bandit(Incremental):
         return self.values
 
     def scores(self, observations: Array = 0) -> Array:
-        return np.broadcast_to(self._ranking(), (*np.shape(observations)[:1], len(self.counts)))
+        first = fs.tree.leaves(observations)[0] if isinstance(observations, dict) else observations
+        return np.broadcast_to(self._ranking(), (*np.shape(first)[:1], len(self.counts)))
 
     def act(self, observations: Array = 0, key: Array | None = None) -> Array:
         return super().act(observations, key)

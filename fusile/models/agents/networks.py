@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
-from fusile.nn.errors import bad_type, bad_value
+from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
 from fusile.nn.paths import parameters
 from fusile.nn.training.descent import descend
@@ -19,12 +19,6 @@ _DIVERGED = (
     "The agent's loss is NaN or infinite.\n"
     "Fix: check the observations, scale them and the rewards down, or lower the learning rate."
 )
-
-
-def network(name: str, value: Any) -> Any:
-    if not callable(value) or isinstance(value, type):
-        raise bad_type(f"`{name}` is {value!r}.", "pass a module, such as fs.nn.MLP([4, 64, 2], key=key).")
-    return value
 
 
 def first_state(optimizer: Any, networks: Any) -> Any:

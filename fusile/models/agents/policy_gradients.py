@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 import fusile as fs
-from fusile.models.agents import networks
-from fusile.models.agents.actor_critic import Batch, PolicyGradient
+from fusile.models.agents.actor_critic import Batch, Options, PolicyGradient
 from fusile.models.agents.transitions import Transitions
 from fusile.nn.checks import layer_error, whole
 from fusile.nn.module import Array
-from fusile.nn.options import positive
+from fusile.nn.options import function_for, positive
 from fusile.nn.paths import replace
 
 
@@ -21,7 +20,7 @@ class REINFORCE(PolicyGradient):
 
     The baseline b is the network `value`, which learns G, or with none the mean G of the last update. It also stands
     for the rest of an episode that was truncated, or that is under way after `rollout` steps. From "Simple Statistical
-    Gradient-Following Algorithms for Connectionist Reinforcement Learning". The networks are as for `A2C`.
+    Gradient-Following Algorithms for Connectionist Reinforcement Learning". The rest is as for `A2C`.
     """
 
     buffers = (*PolicyGradient.buffers, "mean_return")
@@ -36,32 +35,18 @@ class REINFORCE(PolicyGradient):
         optimizer: Any = None,
         episodes: int = 1,
         rollout: int = 10_000,
-        gamma: float = 0.99,
-        value_weight: float = 0.5,
-        entropy_weight: float = 0.0,
         normalize: bool = False,
-        torso: Any = None,
-        log_std: Any = None,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            policy,
-            None if value is None else networks.network("value", value),
-            optimizer=fs.optim.Adam(3e-3) if optimizer is None else optimizer,
-            rollout=rollout,
-            gamma=gamma,
-            gae_lambda=1.0,
-            value_weight=value_weight,
-            entropy_weight=entropy_weight,
-            normalize=normalize,
-            torso=torso,
-            log_std=log_std,
-        )
+        value = None if value is None else function_for("value", value)
+        optimizer = fs.optim.Adam(3e-3) if optimizer is None else optimizer
+        super().__init__(policy, value, optimizer, rollout, 1.0, normalize, **options)
         self.episodes, self.mean_return = whole("episodes", episodes), np.zeros((), np.float32)
 
-    def _values(self, features: Array) -> Array:
-        return (
-            np.broadcast_to(self.mean_return, features.shape[:1]) if self.value is None else super()._values(features)
-        )
+    def _values(self, features: Any) -> Array:
+        if self.value is None:
+            return np.broadcast_to(self.mean_return, fs.tree.leaves(features)[0].shape[:1])
+        return super()._values(features)
 
     def is_due(self, steps: int, episodes: int) -> bool:
         return steps >= self.rollout or episodes >= self.episodes
@@ -79,8 +64,10 @@ class A2C(PolicyGradient):
     G is the return to the end of the rollout, and V from there on; A = G - V(s). A `gae_lambda` below 1 gives
     `generalized_advantages`. The synchronous form of "Asynchronous Methods for Deep Reinforcement Learning".
 
-    `policy` gives (batch, actions) logits. With `log_std`, which trains too, it gives the means of a Gaussian over
-    vectors. `value` gives (batch, 1) or (batch,). Both read the output of `torso`, if there is one.
+    `policy` gives (batch, actions) logits. With `choices`, such as (3, 2), an action is a vector of integers, and it
+    gives the logits of each in turn. With `log_std`, which trains too, it gives the means of a Gaussian over vectors.
+    `value` gives (batch, 1) or (batch,). Both read the output of `torso`, if there is one. The other options are
+    `gamma` (0.99), `value_weight` (0.5) and `entropy_weight` (0).
     """
 
     def __init__(
@@ -90,27 +77,12 @@ class A2C(PolicyGradient):
         *,
         optimizer: Any = None,
         rollout: int = 5,
-        gamma: float = 0.99,
         gae_lambda: float = 1.0,
-        value_weight: float = 0.5,
-        entropy_weight: float = 0.0,
         normalize: bool = False,
-        torso: Any = None,
-        log_std: Any = None,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            policy,
-            networks.network("value", value),
-            optimizer=fs.optim.Clipped(fs.optim.RMSProp(7e-4, eps=1e-5), 0.5) if optimizer is None else optimizer,
-            rollout=rollout,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            value_weight=value_weight,
-            entropy_weight=entropy_weight,
-            normalize=normalize,
-            torso=torso,
-            log_std=log_std,
-        )
+        optimizer = fs.optim.Clipped(fs.optim.RMSProp(7e-4, eps=1e-5), 0.5) if optimizer is None else optimizer
+        super().__init__(policy, function_for("value", value), optimizer, rollout, gae_lambda, normalize, **options)
 
     @fs.jit
     def update(self, transitions: Transitions, key: Array | None = None) -> Self:
@@ -139,27 +111,12 @@ class PPO(PolicyGradient):
         epochs: int = 10,
         minibatches: int = 8,
         clip: float = 0.2,
-        gamma: float = 0.99,
         gae_lambda: float = 0.95,
-        value_weight: float = 0.5,
-        entropy_weight: float = 0.0,
         normalize: bool = True,
-        torso: Any = None,
-        log_std: Any = None,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            policy,
-            networks.network("value", value),
-            optimizer=fs.optim.Clipped(fs.optim.Adam(3e-4, eps=1e-5), 0.5) if optimizer is None else optimizer,
-            rollout=rollout,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            value_weight=value_weight,
-            entropy_weight=entropy_weight,
-            normalize=normalize,
-            torso=torso,
-            log_std=log_std,
-        )
+        optimizer = fs.optim.Clipped(fs.optim.Adam(3e-4, eps=1e-5), 0.5) if optimizer is None else optimizer
+        super().__init__(policy, function_for("value", value), optimizer, rollout, gae_lambda, normalize, **options)
         self.clip = positive("clip", clip)
         self.epochs, self.minibatches = whole("epochs", epochs), whole("minibatches", minibatches)
 

@@ -75,14 +75,18 @@ def _start(agent: Agent, env: Any, key: Array, target: str) -> tuple[Environment
     envs = Environments(env)
     envs.reset(key)
     envs.require_fit(agent)
-    leaves, structure = fs.tree.flatten(agent)
+    leaves, structure = fs.tree.flatten((agent, envs.observations))
     is_ragged = agent.is_due(1, 2**62) != agent.is_due(1, 0)  # Episodes decide where its rollouts end.
-    return envs, *_compiled(target, is_ragged, hash(structure), envs.observations.shape, *map(np.shape, leaves))
+    return envs, *_compiled(target, is_ragged, hash(structure), *map(np.shape, leaves))
 
 
 def _stacked(steps: list[Transitions]) -> Transitions:
     names = [name for name, value in vars(steps[0]).items() if value is not None]
-    return Transitions(**{name: np.array([getattr(step, name) for step in steps]) for name in names})
+    return Transitions(**{name: _stack([getattr(step, name) for step in steps]) for name in names})
+
+
+def _stack(values: list[Any]) -> Any:
+    return fs.tree.map(lambda *rows: np.array(rows), *values) if isinstance(values[0], dict) else np.array(values)
 
 
 def train_agent(

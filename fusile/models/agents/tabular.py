@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from fusile.models.agents.agent import Incremental, Rate, added, checked_indices, epsilon_greedy, rate, rate_at
-from fusile.models.agents.transitions import Transitions, bootstrapped
+from fusile.models.agents.observations import side_by_side
+from fusile.models.agents.transitions import Transitions, bootstrapped, shapes_of
 from fusile.nn.checks import layer_error, real, whole
 from fusile.nn.module import Array
 from fusile.nn.options import finite, sizes_of
@@ -18,7 +19,7 @@ class Tabular(Incremental):
     """Q(s, a) += step_size (r + gamma V(s') - Q(s, a)), with V(s') = 0 after a termination. It is epsilon-greedy.
 
     `values` is Q, of shape (states, actions). If `states` is a shape, it is (*states, actions), and an observation has
-    an integer for each of those axes.
+    an integer for each of those axes, in an array or in the arrays of a dict.
     """
 
     buffers = ("step_size", "epsilon")
@@ -43,9 +44,12 @@ class Tabular(Incremental):
         self.gamma = real("gamma", gamma, 0, 1)
 
     def _index(self, observations: Array) -> tuple[Any, ...]:
-        observations, sizes = np.asarray(observations), self.values.shape[:-1]
-        if len(sizes) == 1:
+        sizes = self.values.shape[:-1]
+        if isinstance(observations, dict):
+            observations = side_by_side(observations, len(sizes))
+        elif len(sizes) == 1:
             return (checked_indices("state", observations, sizes[0]),)
+        observations = np.asarray(observations)
         if observations.shape[-1:] != (len(sizes),):
             raise layer_error(self, f"takes {len(sizes)} integers for a state, but got the shape {observations.shape}.")
         return tuple(checked_indices("state", observations[..., axis], size) for axis, size in enumerate(sizes))
@@ -62,7 +66,7 @@ class Tabular(Incremental):
 
     def _learned(self, transition: Transitions) -> Self:
         if self.scores(transition.observation).ndim > 1:
-            shape = transition.observation.shape
+            shape = shapes_of(transition.observation)
             raise layer_error(self, f"takes one state for each reward, but an `observation` has the shape {shape}.")
         index = (
             *self._index(transition.observation),

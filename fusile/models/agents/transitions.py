@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Transitions:
     `next_observation` is what the action led to, even where an episode ended: never the start of the next episode.
     `terminated` says that nothing follows it, and `truncated` that the episode was only cut short. A step that is not
     `valid`, such as one that a vector environment spends on a reset, teaches nothing. Only SARSA reads `next_action`.
+    An observation may be a dict of arrays.
     """
 
     observation: Array
@@ -34,21 +36,33 @@ class Transitions:
     def __post_init__(self) -> None:
         axes = np.shape(self.reward)
         for name, value in list(vars(self).items()):
-            if value is None and name == "next_action":
-                continue
-            # A loop makes these on every step, so the common case is quick.
-            array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else as_array(name, value)
             if name in ("terminated", "truncated", "valid"):
-                array = np.full(axes, array, bool) if array.ndim == 0 else array.astype(bool, copy=False)
-                fits = array.shape == axes
-            else:
-                fits = array.shape[: len(axes)] == axes
-            if not fits:
-                raise bad_value(f"`{name}` has the shape {array.shape}, but `reward` has {axes}.")
-            object.__setattr__(self, name, array)
-        if self.observation.shape != self.next_observation.shape:
-            shapes = f"{self.next_observation.shape}, but `observation` has {self.observation.shape}"
-            raise bad_value(f"`next_observation` has the shape {shapes}.")
+                value = _starting_with((), name, value)
+                value = np.full(axes, value, bool) if value.ndim == 0 else value.astype(bool, copy=False)
+                if value.shape != axes:
+                    raise bad_value(f"`{name}` has the shape {value.shape}, but `reward` has {axes}.")
+            elif value is not None or name != "next_action":
+                value = _starting_with(axes, name, value)
+            object.__setattr__(self, name, value)
+        if (after := shapes_of(self.next_observation)) != (before := shapes_of(self.observation)):
+            raise bad_value(f"`next_observation` has the shape {after}, but `observation` has {before}.")
+
+
+def _starting_with(axes: tuple[int, ...], name: str, value: Any) -> Any:
+    if isinstance(value, dict) and name.endswith("observation"):
+        return {own: _starting_with(axes, name, part) for own, part in value.items()}
+    # A loop makes these on every step, so the common case is quick.
+    array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else as_array(name, value)
+    if array.shape[: len(axes)] != axes:
+        raise bad_value(f"`{name}` has the shape {array.shape}, but `reward` has {axes}.")
+    return array
+
+
+def shapes_of(observations: Any, start: int = 0) -> Any:
+    """From the axis `start` on: a shape, or a dict of them."""
+    if isinstance(observations, dict):
+        return {name: shapes_of(part, start) for name, part in observations.items()}
+    return observations.shape[start:]
 
 
 def as_rows(transitions: Transitions) -> Transitions:

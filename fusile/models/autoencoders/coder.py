@@ -9,10 +9,9 @@ from fusile import nn
 from fusile.models.widths import require_width
 from fusile.nn.calling import call
 from fusile.nn.checks import layer_error, whole
-from fusile.nn.errors import bad_type
 from fusile.nn.floats import widened
 from fusile.nn.module import Array, Module
-from fusile.nn.options import choice
+from fusile.nn.options import choice, function_for
 
 Network = Callable[..., Any]
 
@@ -32,10 +31,7 @@ class Coder(Module):
     likelihood: str
 
     def __init__(self, encoder: Network, decoder: Network, classes: int | None, likelihood: str) -> None:
-        for name, network in (("encoder", encoder), ("decoder", decoder)):
-            if not callable(network) or isinstance(network, type):
-                raise bad_type(f"`{name}` is {network!r}.", "pass a module, such as an fs.nn.MLP or a Sequential.")
-        self.encoder, self.decoder = encoder, decoder
+        self.encoder, self.decoder = function_for("encoder", encoder), function_for("decoder", decoder)
         self.classes = None if classes is None else whole("classes", classes)
         self.likelihood = choice("likelihood", likelihood, *_ERRORS)
 

@@ -14,6 +14,7 @@ from fusile.models import Transitions
 KEY, FIRST, SECOND = fs.random.split(fs.random.key(0), 3)
 POLICY, VALUE = nn.Linear(3, 2, key=FIRST), nn.Linear(3, 1, key=SECOND)
 SGD = fs.optim.SGD(0.5)
+AT_ONCE = {"warmup": 0, "gradient_period": 1, "capacity": 1}
 
 
 def slow(*values):
@@ -53,8 +54,8 @@ def constant(value, outputs=1):
 @pytest.mark.parametrize(
     "make, path",
     [
-        (lambda **o: models.DQN(constant(1, 2), 1, warmup=0, capacity=1, batch_size=2, **o), "network.bias"),
-        (lambda **o: models.DQN(constant(1, 2), 1, warmup=0, capacity=1, double=True, **o), "network.bias"),
+        (lambda **o: models.DQN(constant(1, 2), 1, **AT_ONCE, batch_size=2, **o), "network.bias"),
+        (lambda **o: models.DQN(constant(1, 2), 1, **AT_ONCE, double=True, **o), "network.bias"),
         (lambda **o: models.REINFORCE(constant(0, 2), constant(1), **o), "value.bias"),
         (lambda **o: nn.replace(models.REINFORCE(constant(0, 2), **o), mean_return=1.0), "mean_return"),
         (lambda **o: models.A2C(constant(0, 2), constant(1), **o), "value.bias"),
@@ -172,7 +173,7 @@ def test_double_dqn_values_the_networks_choice_by_the_target():
 
 @pytest.mark.slow
 def test_dqn_updates_alike_on_each_target(target):
-    agent = models.DQN(POLICY, 3, capacity=8, warmup=0, batch_size=4, gradient_steps=2, target_period=5)
+    agent = models.DQN(POLICY, 3, capacity=8, warmup=0, batch_size=4, gradient_period=5, target_period=5)
     with fs.eager():
         expected = agent.update(rollout(), KEY)
     found = fs.jit(lambda agent, steps: agent.update(steps, KEY), dynamic={"steps": {0: "T"}})(agent, rollout())
@@ -195,24 +196,40 @@ def mlp(outputs, key, inputs=4):
 
 
 CART_POLE = {
-    "PPO": lambda: models.PPO(mlp(2, FIRST), mlp(1, SECOND), rollout=32, optimizer=fs.optim.Adam(1e-3)),
-    "A2C": lambda: models.A2C(mlp(2, FIRST), mlp(1, SECOND)),
-    "REINFORCE": lambda: models.REINFORCE(mlp(2, FIRST)),
-    "DQN": lambda: models.DQN(nn.MLP([4, 128, 128, 2], key=FIRST), 4, rollout=1, gradient_steps=4),
+    "PPO": lambda first, second: models.PPO(mlp(2, first), mlp(1, second)),
+    "A2C": lambda first, second: models.A2C(mlp(2, first), mlp(1, second)),
+    "REINFORCE": lambda first, _: models.REINFORCE(mlp(2, first)),
+    "DQN": lambda first, _: models.DQN(nn.MLP([4, 64, 64, 2], key=first), 4),
 }
 
 
-@pytest.mark.parametrize("name", ["PPO", slow("A2C"), slow("REINFORCE"), slow("DQN")])
-def test_an_agent_balances_the_pole(name):
+@pytest.mark.parametrize(
+    "name, seed", [("PPO", 0), *(slow(name, seed) for name in CART_POLE for seed in range(name == "PPO", 3))]
+)
+def test_an_agent_balances_the_pole_with_its_defaults(name, seed):
+    key, first, second = fs.random.split(fs.random.key(seed), 3)
+
     def score(agent, episodes, key):
         return models.evaluate_agent(agent, gymnasium.make_vec("CartPole-v1", episodes), episodes, key=key).mean()
 
     def is_done(agent, _):
-        return score(agent, 8, FIRST) > 300
+        return score(agent, 8, first) > 300
 
-    envs = gymnasium.make_vec("CartPole-v1", 8)
-    agent, _ = models.train_agent(CART_POLE[name](), envs, 150_000, key=KEY, callback=is_done, callback_every=2000)
-    assert score(agent, 100, SECOND) >= 195
+    start, envs = CART_POLE[name](first, second), gymnasium.make_vec("CartPole-v1", 8)
+    agent, _ = models.train_agent(start, envs, 150_000, key=key, callback=is_done, callback_every=2000)
+    assert score(agent, 100, second) >= 195
+
+
+def test_dqn_takes_a_step_for_every_few_transitions_however_they_arrive():
+    """The target is 1 and each step adds a quarter to the value, since the error is beyond huber's bend."""
+    x, network = np.zeros((12, 1), np.float32), constant(-8)
+    steps = Transitions(x, np.zeros(12, int), np.ones(12), x, terminated=True)
+    for count in (1, 3):
+        agent = models.DQN(network, 1, optimizer=fs.optim.SGD(0.25), capacity=9, warmup=3, gradient_period=3)
+        with fs.eager():
+            for rows in np.split(np.arange(12), count):
+                agent = agent.update(fs.tree.map(lambda x, rows=rows: x[rows], steps), KEY)
+        assert agent.network.bias == -8 + 3 * 0.25
 
 
 class Aim:
@@ -234,7 +251,8 @@ class Aim:
 def test_ppo_learns_actions_in_a_box():
     networks = nn.Linear(2, 2, key=FIRST), nn.Linear(2, 1, key=SECOND)
     agent = models.PPO(*networks, log_std=np.zeros(2), rollout=256, optimizer=fs.optim.Adam(1e-2))
-    agent, _ = models.train_agent(agent, Aim(), 4000, key=KEY)
+    # Much later, the deviation would fall below one step of this optimizer, and the policy would collapse.
+    agent, _ = models.train_agent(agent, Aim(), 3000, key=KEY)
     assert models.evaluate_agent(agent, Aim(), 100, key=FIRST).mean() > -0.02 and agent.log_std.max() < -1
 
 
@@ -257,6 +275,11 @@ def test_ppo_learns_actions_in_a_box():
         (lambda: models.A2C(nn.relu, VALUE, log_std=[0.0]).act(np.ones((1, 3))), "`log_std`"),
         (lambda: models.PPO(POLICY, nn.Linear(5, 1, key=KEY)), "needs a `value` with 3 inputs"),
         (lambda: models.PPO(POLICY, VALUE, torso=nn.Linear(3, 8, key=KEY)), "`torso` with 8 outputs needs a `policy`"),
+        (lambda: models.PPO(POLICY, VALUE, choices=(2, 3)), r"`choices` of \(2, 3\) needs a `policy` with 5"),
+        (lambda: models.PPO(POLICY, VALUE, choices=(2, 0)), "`choices` must be at least 1"),
+        (lambda: models.PPO(POLICY, VALUE, choices=(2,), log_std=[0, 0]), "cannot go with a `log_std`"),
+        (lambda: models.PPO(POLICY, VALUE, choices=(1, 1)).update(rollout(), KEY), r"actions of shape \(14, 2\)"),
+        (lambda: models.DQN(POLICY, {"a": 3}, observation_dtype={"b": int}), "`observation_dtype` names"),
         (lambda: models.PPO(POLICY, VALUE, gae_lambda=2), "`gae_lambda`"),
         (lambda: models.PPO(POLICY, VALUE, clip=0), "`clip`"),
         (lambda: models.PPO(POLICY, VALUE, minibatches=15).update(rollout(), KEY), "`minibatches`"),

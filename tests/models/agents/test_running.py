@@ -109,8 +109,8 @@ def test_evaluation_favours_no_short_episodes_and_cuts_off_endless_ones(eager):
         (models.Agent(), Corridor(1), "not a whole agent"),
         (models.UCB1(2), Corridor(1), r"needs scores of shape \(1, 3\)"),
         (models.REINFORCE(nn.Linear(3, 1, key=KEY)), gymnasium.make("Pendulum-v1"), "`log_std`"),
-        (models.UCB1(2), gymnasium.wrappers.TransformObservation(Corridor(1), lambda x: {"x": x}, None), "Flatten"),
-        (models.UCB1(2), gymnasium.wrappers.TransformAction(Corridor(1), sum, spaces.MultiBinary(2)), "Discrete or a"),
+        (models.UCB1(3), gymnasium.wrappers.TransformObservation(Corridor(1), str, None), "holds a str"),
+        (models.UCB1(2), gymnasium.wrappers.TransformAction(Corridor(1), sum, spaces.Text(2)), "all Boxes, or all"),
     ],
 )
 def test_an_agent_must_fit_its_environment(agent, env, message):
