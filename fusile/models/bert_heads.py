@@ -7,7 +7,7 @@ from typing import Any
 from fusile import nn
 from fusile.models.activations import Activation, activate
 from fusile.models.bert import Bert, BertConfig, Encoder, has_pooler
-from fusile.models.weights import Weights, assembled
+from fusile.models.weights import Weights, tied_head
 from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
 from fusile.nn.sequential import keys_for
@@ -97,7 +97,7 @@ class Predictions(nn.Module):
 
     def __call__(self, states: Array, words: nn.Embedding) -> Array:
         x = self.transform["LayerNorm"](activate(self.activation, self.transform["dense"](states)))
-        decoder = assembled(nn.Linear, weight=words.weight, bias=self.bias) if self.decoder is None else self.decoder
+        decoder = tied_head(words, self.bias) if self.decoder is None else self.decoder
         return decoder(x)
 
 

@@ -11,7 +11,7 @@ import fusile as fs
 from fusile import nn
 from fusile.models.architecture import Architecture
 from fusile.models.inputs import flags, integers, require_room, unpacked
-from fusile.models.weights import Weights, assembled
+from fusile.models.weights import Weights, assembled, tied_head
 from fusile.nn.checks import broadcasts_to, whole
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import float_dtype
@@ -127,7 +127,7 @@ class LanguageModel(Architecture):
     def head(self, states: Array) -> Array:
         """Logits of shape (..., vocabulary), for states of shape (..., width)."""
         if self.lm_head is None:
-            return assembled(nn.Linear, weight=self._embedding.weight, bias=None)(states)
+            return tied_head(self._embedding)(states)
         return self.lm_head(states)
 
     def new_cache(self, capacity: int, batch: int = 1, dtype: Any = None) -> Cache:

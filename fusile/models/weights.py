@@ -26,6 +26,13 @@ def assembled(kind: type[Layer], **attributes: Any) -> Layer:
     return layer
 
 
+def tied_head(embedding: Any, bias: Array | None = None) -> Any:
+    """The `Linear` whose weight is the embedding's. An adapter on that serves both, and is never multiplied out."""
+    if isinstance(embedding, nn.LoRA):
+        return nn.replace(embedding, base=tied_head(embedding.base, bias))
+    return assembled(nn.Linear, weight=embedding.weight, bias=bias)
+
+
 class Weights:
     """Tensors by name. An architecture takes each once, and `finish` then refuses any that is left."""
 

@@ -12,6 +12,8 @@ Side = Literal["inputs", "outputs"]
 
 def _layer_at(network: Any, side: Side) -> Any:
     end = 0 if side == "inputs" else -1
+    if isinstance(network, nn.LoRA):
+        return network.base
     if isinstance(network, nn.TimeEmbedding) and side == "outputs":
         return _layer_at(network.mlp, side)
     if isinstance(network, nn.MLP) and (end == 0 or network.final_activation is None):

@@ -13,7 +13,7 @@ import numpy as np
 from fusile.nn.checks import layer_error
 from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from fusile.nn.errors import bad_type, bad_value
-from fusile.nn.graph.dense import Dense
+from fusile.nn.graph.dense import Dense, weight_name
 from fusile.nn.graph.model import Graph
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
@@ -92,12 +92,8 @@ def _end(layers: Any, position: int, end: int) -> str:
     return str(position)
 
 
-def _weight_name(layer: Any) -> str:
-    return "kernel" if isinstance(layer, Dense) else "weight"
-
-
 def _weight(layer: Any) -> Array:
-    return getattr(layer, _weight_name(layer))
+    return getattr(layer, weight_name(layer))
 
 
 def _by_output(layer: Any) -> Array:
@@ -120,7 +116,7 @@ def _folded(layer: Any, norm: BatchNorm) -> Any:
     def wide(x: Array | None, default: float = 0) -> Array:
         return default if x is None else x.astype(np.float64)
 
-    name, weight, split = _weight_name(layer), _weight(layer), _by_output(layer)
+    name, weight, split = weight_name(layer), _weight(layer), _by_output(layer)
     scale = wide(norm.weight, 1) / np.sqrt(wide(norm.running_var) + norm.eps)
     scaled = (wide(split) * scale.reshape(len(split), 1, -1, 1)).reshape(weight.shape)
     bias = (wide(layer.bias) - wide(norm.running_mean)) * scale + wide(norm.bias)

@@ -14,6 +14,7 @@ from fusile import models, nn
 from fusile.nn.training import objective, steps
 from tests.nn.test_quantized import normal, quantized
 
+KEY = fs.random.key(0)
 FIXTURE = Path(__file__).with_name("lora_v1.safetensors")
 
 
@@ -51,6 +52,100 @@ def test_the_equation_with_a_symbolic_batch(target):
     weight = layer.base.weight + 2.5 * layer.lora_B @ layer.lora_A
     np.testing.assert_allclose(layer.weight, weight, atol=1e-6)
     np.testing.assert_allclose(fs.jit(layer, dynamic={"x": {0: "batch"}})(x), x @ weight.T + layer.bias, atol=1e-5)
+
+
+IDS = np.array([[1, 4, 4], [0, 6, 2]])
+OTHERS = {
+    "Embedding": (lambda **given: nn.Embedding(7, 5, **given), None),
+    "Conv1d": (lambda **given: nn.Conv1d(4, 6, 3, 2, groups=2, **given), (2, 4, 7)),
+    "Conv2d": (lambda **given: nn.Conv2d(3, 5, (3, 2), padding="same", **given), (2, 3, 5, 4)),
+    "ConvTranspose2d": (lambda **given: nn.ConvTranspose2d(3, 5, 3, 2, 1, **given), (2, 3, 3, 2)),
+    "Dense": (lambda **given: nn.Dense(5, "tanh", in_features=3, **given), (2, 3)),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_kinds_of_layer_add_the_update_to_their_weight(name, dtype, tmp_path):
+    (build, shape), path = OTHERS[name], "kernel" if name == "Dense" else "weight"
+    with fs.eager():
+        base, x = build(dtype=dtype, key=KEY), IDS if shape is None else normal(*shape).astype(dtype)
+        start = attached(base, rank=2, alpha=5)
+        nn.save_lora(layer := moved(start), tmp_path / "adapters")
+        loaded = nn.load_lora(base, tmp_path / "adapters")
+    assert start(x).tobytes() == base(x).tobytes() and layer.weight.dtype == dtype
+    weight = getattr(base, path) + 2.5 * (layer.lora_B @ layer.lora_A).reshape(layer.weight.shape)
+    expected = nn.replace(base, {path: weight})(x)
+    np.testing.assert_allclose(loaded(x).astype(float), expected, atol=1e-5 if dtype == np.float32 else 0.02)
+    np.testing.assert_allclose(nn.merge_lora(layer)(x), expected, atol=1e-5)
+
+
+def test_an_embeddings_padding_gets_no_gradient():
+    with fs.eager():
+        layer = attached(nn.Embedding(7, 5, 4, key=KEY), rank=2)
+        gradient = fs.grad(lambda layer: layer(IDS).sum())(layer)
+    assert np.flatnonzero(gradient.lora_B.any(axis=1)).tolist() == [0, 1, 2, 6]
+
+
+def test_embeddings_and_filters_of_one_channel_must_be_named():
+    def adapted(model):
+        return {path.removesuffix(".lora_A") for path in nn.parameters(model) if path.endswith("A")}
+
+    with fs.eager():
+        base = nn.Sequential(nn.Embedding(9, 32, key=KEY), nn.Mamba(32, key=KEY))
+    model = attached(base, rank=2)
+    assert adapted(model) == {f"1.{name}_proj" for name in ("in", "x", "dt", "out")}
+    assert adapted(attached(model, "0", "*.conv1d", rank=2)) == adapted(model) | {"0", "1.conv1d"}
+    with pytest.raises(fs.Error, match="no adapter yet"):
+        attached(model, rank=2)
+
+
+def test_a_graphs_layers_take_adapters():
+    with fs.eager():
+        builder = nn.GraphBuilder(seed=0)
+        base = builder.build(builder.add(nn.Dense(3), builder.add(nn.Dense(8, "relu"), builder.input((None, 4)))))
+    model, x = moved(attached(base, rank=2)), normal(5, 4)
+    np.testing.assert_allclose(nn.merge_lora(model)(x), model(x), atol=1e-5)
+    assert len(nn.parameters(model)) == 4 and "LoRA" in str(model.summary())
+
+
+def published(name):
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if name == "resnet":
+        config = models.ResNetConfig(embedding_size=8, hidden_sizes=(8, 16), depths=(1, 1))
+        return models.ResNetForImageClassification(config, key=KEY), (), normal(2, 3, 16, 16)
+    if name == "gpt2":
+        config = models.GPT2Config(vocab_size=7, n_embd=8, n_layer=1, n_head=2, n_positions=4)
+        return models.GPT2(config, key=KEY), ("*.wte", "*.wpe"), IDS
+    if name == "llama":
+        return models.Llama(models.LlamaConfig(vocab_size=7, **sizes), key=KEY), ("*.embed_tokens",), IDS
+    return models.BertForMaskedLM(models.BertConfig(vocab_size=7, **sizes), key=KEY), ("bert.embeddings",), IDS
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("llama", "bert", "resnet"))]
+)
+def test_every_matrix_of_a_published_model_takes_an_adapter(name):
+    with fs.eager():
+        base, tables, x = published(name)
+        start = attached(base, "*", *tables, rank=2)
+        model = moved(start)
+        np.testing.assert_allclose(start(x), base(x), atol=1e-6)
+        np.testing.assert_allclose(nn.merge_lora(model)(x), model(x), atol=1e-4)
+    matrices = {path.removesuffix("weight") for path, array in nn.arrays(base).items() if array.ndim > 1}
+    assert set(nn.parameters(model)) == {f"{path}lora_{factor}" for path in matrices for factor in "AB"}
+
+
+@pytest.mark.slow
+def test_adapted_convolutions_learn_inverted_images():
+    (x, y), (first, second, third) = fs.data.shapes(1500), fs.random.split(KEY, 3)
+    layers = nn.Conv2d(1, 16, 3, key=first), nn.relu, nn.Conv2d(16, 32, 5, 2, key=second), nn.relu, nn.GlobalMaxPool2d()
+    options = {"loss": nn.cross_entropy, "optimizer": fs.optim.Adam(1e-2), "epochs": 20}
+    base, _ = nn.fit(nn.Sequential(*layers, nn.Linear(32, 4, key=third)), (x[:1200], y[:1200]), **options)
+    model, _ = nn.fit(attached(base, "0", "2", rank=8), (1 - x[:1200], y[:1200]), **options)
+    before, after = (nn.accuracy(each(1 - x[1200:]), y[1200:]) for each in (base, model))
+    assert before < 0.6 and after > 0.95
+    assert_holds(model, base)
 
 
 @pytest.mark.parametrize("scheme", [pytest.param(None, marks=pytest.mark.slow), "nf4"])
@@ -130,7 +225,7 @@ def test_the_first_version_of_the_file_still_loads():
         ({"version": 2}, "", "version 2, but this fusile reads only up to 1"),
         ({"version": 1, "alpha": [2]}, "", "is damaged"),
         ({"version": 1, "alpha": {"layers.0": 2}}, "layers.0.lora_B", "lacks a matrix"),
-        ({"version": 1, "alpha": {"layers.4": 2}}, "", "`layers.4`, where the model has no Linear"),
+        ({"version": 1, "alpha": {"layers.4": 2}}, "", "`layers.4`, where the model has no layer"),
     ],
 )
 def test_a_bad_file_is_refused(header, dropped, message, tmp_path):
@@ -148,9 +243,11 @@ def test_a_bad_file_is_refused(header, dropped, message, tmp_path):
         (lambda: attached(mlp(9, 9), rank=0), "`rank` must be at least 1"),
         (lambda: attached(mlp(9, 9), alpha=0), "`alpha` must be above 0"),
         (lambda: attached(mlp(9, 9), "layer.0"), "did you mean `layers.0`"),
-        (lambda: attached(nn.Sequential(mlp(9, 9), nn.LayerNorm(9)), "1"), "no Linear layer at `1`"),
+        (lambda: attached(nn.Sequential(mlp(9, 9), nn.LayerNorm(9)), "1"), "no layer at `1`"),
         (lambda: attached(attached(mlp(9, 9))), "no adapter yet"),
         (lambda: nn.LoRA(mlp(9, 9), key=None), "`base` must be a Linear"),
+        (lambda: nn.LoRA(nn.Dense(9), key=None), "a sized Dense"),
+        (lambda: attached(nn.Conv2d(1, 9, 2, key=KEY)), r"at most 4 for the layer, whose weight is \(9, 1, 2, 2\)"),
         (lambda: nn.merge_lora(mlp(9, 9)), "no adapters to merge"),
         (lambda: nn.save_lora(mlp(9, 9), "unwritten"), "no adapters to save"),
         (lambda: nn.load_lora(mlp(4, 2), FIXTURE), r"shape \(2, 3\) at `layers.0`, but the model's has \(2, 4\)"),
@@ -173,7 +270,11 @@ def test_a_language_model_is_tuned_and_generates(family, tmp_path):
         base = (models.GPT2 if family == "gpt2" else models.Llama)(config, key=fs.random.key(0))
     tokens, start = (np.arange(16)[:, None] + np.arange(9)) % 16, quantized(base, "nf4") if family == "llama" else base
     options = {"loss": nn.cross_entropy, "optimizer": fs.optim.AdamW(1e-2), "epochs": 100}
-    model, _ = nn.fit(attached(start), (tokens[:, :-1], tokens[:, 1:]), **options)
+    model, _ = nn.fit(
+        attached(start, "*", "*.wte" if family == "gpt2" else "*.embed_tokens"),
+        (tokens[:, :-1], tokens[:, 1:]),
+        **options,
+    )
     assert models.generate(model, [3, 4, 5], 4).tolist() == [6, 7, 8, 9]
     assert_holds(model, start)
 

@@ -6,63 +6,65 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import fusile as fs
-from fusile.nn.adapters.layers import LoRA, Settled, rank_for
+from fusile.nn.adapters.layers import Adaptable, LoRA, Settled, is_adaptable, rank_for
+from fusile.nn.embedding import Embedding
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import float_dtype
-from fusile.nn.linear import Linear
 from fusile.nn.module import Array
-from fusile.nn.paths import KEEP, Model, arrays, chosen_paths, freeze, is_layer, joined, map_parts, replace, unfreeze
+from fusile.nn.paths import KEEP, Model, arrays, chosen_paths, freeze, is_layer, joined, map_parts, unfreeze
 from fusile.nn.spectral import SpectralNorm
 
 MATRICES = ("lora_A", "lora_B")
 
 
 def attach_lora(model: Model, *patterns: str, rank: int = 8, alpha: float | None = None, key: Array) -> Model:
-    """A copy of `model` in which each `Linear` at or under these paths, or every one, is a `LoRA`.
+    """A copy of `model` in which each linear layer and convolution at or under these paths, or every one, is a `LoRA`.
 
-    It gives the outputs that `model` does, and shares its arrays. Only adapters train, and running statistics stay as
-    they are. A layer that has an adapter already keeps it, so ranks mix.
+    An `Embedding`, or a convolution with one filter for each channel, takes one only from a path that matches no other
+    kind. The copy gives the outputs that `model` does, and shares its arrays. Only adapters train, and running
+    statistics stay as they are. A layer that has an adapter already keeps it, so ranks mix.
     """
-    layers = free_layers(model)
+    adapted = _outermost(model, (LoRA,))
+    layers = free_layers(model) | {path: adapter.base for path, adapter in adapted.items()}
     owners = {joined(path, name): path for path, layer in layers.items() for name in arrays(layer)}
     chosen: set[str] = set()
     for pattern in patterns or ("*",):
-        matched = chosen_paths(model, (pattern,) if patterns else ()) & owners.keys()
+        named = chosen_paths(model, (pattern,) if patterns else ())
+        matched = {path for name, path in owners.items() if name in named}
+        matched = ({path for path in matched if _mixes(layers[path])} or matched) - adapted.keys()
         if not matched:
             place = f" at `{pattern}`" if patterns else ""
-            cause = f"The {type(model).__name__} has no Linear layer{place} that can take an adapter."
-            raise bad_value(cause, "name one that has no adapter yet, and is not inside a SpectralNorm.")
-        chosen |= {owners[path] for path in matched}
+            cause = f"The {type(model).__name__} has no layer{place} that can take an adapter."
+            fix = "name a Linear, Embedding, convolution or Dense that has no adapter yet, and is in no SpectralNorm."
+            raise bad_value(cause, fix)
+        chosen |= matched
     paths = [path for path in layers if path in chosen]
     for path in paths:
-        rank_for(layers[path], rank, named(path))
+        rank_for(layers[path], rank, f"the {type(layers[path]).__name__} at `{path}`" if path else "the layer")
     keys = fs.random.split(key, len(paths))
     return with_adapters(model, {path: LoRA(layers[path], rank, alpha, key=own) for path, own in zip(paths, keys)})
 
 
 def merge_lora(model: Model, *, dtype: Any = None) -> Model:
-    """A copy of `model` in which each `LoRA` is a `Linear` again, with the update added, and nothing is frozen.
+    """A copy of `model` in which each `LoRA` is its base again, with the update added, and nothing is frozen.
 
     A weight that had fewer than 32 bits becomes float32, since its own would round much of the update away. With
     `dtype`, the merged weights have that.
     """
     require_adapters(model, "merge")
     wanted = None if dtype is None else float_dtype(dtype)
-
-    def merged(layer: LoRA) -> Linear:
-        return replace(layer.base, weight=layer.weight if wanted is None else layer.weight.astype(wanted))
-
-    return without_adapters(model, merged)
+    return without_adapters(model, lambda adapter: adapter.merged(wanted))
 
 
-def named(path: str) -> str:
-    return f"the Linear at `{path}`" if path else "the layer"
+def _mixes(layer: Any) -> bool:
+    """Whether its outputs each read several features. The others are seldom tuned, and often too narrow to be."""
+    return not isinstance(layer, Embedding) and (getattr(layer, "groups", 1) == 1 or layer.weight.shape[1] > 1)
 
 
-def free_layers(model: Any) -> dict[str, Linear]:
+def free_layers(model: Any) -> dict[str, Adaptable]:
     """The layers that can take an adapter, by path. A `SpectralNorm` replaces the weight of its own on each call."""
-    found = _outermost(model, (Linear, LoRA, SpectralNorm, Settled))
-    return {path: layer for path, layer in found.items() if isinstance(layer, Linear)}
+    found = _outermost(model, (Adaptable, LoRA, SpectralNorm, Settled))
+    return {path: layer for path, layer in found.items() if is_adaptable(layer)}
 
 
 def require_adapters(model: Any, verb: str) -> dict[str, LoRA]:
@@ -88,7 +90,7 @@ def with_adapters(model: Model, adapters: Mapping[str, LoRA]) -> Model:
     return _mapped(change, freeze(model))
 
 
-def without_adapters(model: Model, plain: Callable[[LoRA], Linear]) -> Model:
+def without_adapters(model: Model, plain: Callable[[LoRA], Adaptable]) -> Model:
     """`model` with `plain(adapter)` in the place of each, and nothing held still."""
 
     def change(path: str, part: Any) -> Any:
@@ -109,7 +111,7 @@ def _mapped(change: Callable[[str, Any], Any], model: Any) -> Any:
     return map_parts(change, model) if changed is KEEP else changed
 
 
-def _outermost(model: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
+def _outermost(model: Any, kinds: tuple[Any, ...]) -> dict[str, Any]:
     """The layers of these kinds that no other of them holds, by path."""
     found: dict[str, Any] = {}
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.nn.adapters.attaching import MATRICES, free_layers, require_adapters, with_adapters, without_adapters
-from fusile.nn.adapters.layers import LoRA
+from fusile.nn.adapters.layers import LoRA, matrix_shape
 from fusile.nn.checkpoints import matched
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.options import positive
@@ -40,13 +40,13 @@ def load_lora(model: Model, path: Location) -> Model:
     layers, adapters = free_layers(base), {}
     for place, alpha in alphas.items():
         if place not in layers:
-            raise bad_value(f"{path} has an adapter for `{place}`, where the model has no Linear layer.", _SAME_BASE)
+            raise bad_value(f"{path} has an adapter for `{place}`, where the model has no layer for one.", _SAME_BASE)
         shapes = [np.shape(tensors.get(joined(place, name), ())) for name in MATRICES]
         if any(len(shape) != 2 for shape in shapes):
             raise bad_value(f"{path} is damaged: it lacks a matrix of the adapter for `{place}`.")
-        (rank, inputs), (outputs, _) = shapes
-        if (outputs, inputs) != (found := layers[place].weight.shape):
-            cause = f"{path} adapts a weight of shape {outputs, inputs} at `{place}`, but the model's has {found}."
+        (rank, columns), (rows, _) = shapes
+        if (rows, columns) != (found := matrix_shape(layers[place])):
+            cause = f"{path} adapts a weight of shape {rows, columns} at `{place}`, but the model's has {found}."
             raise bad_value(cause, _SAME_BASE)
         with fs.eager():  # What is drawn here is replaced, so it is not worth a compile.
             adapters[place] = LoRA(layers[place], rank, alpha, key=fs.random.key(0))

@@ -10,59 +10,87 @@ import numpy as np
 import fusile as fs
 from fusile.nn.calling import call
 from fusile.nn.checks import whole
+from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from fusile.nn.embedding import Embedding
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array, product
+from fusile.nn.graph.dense import Dense, weight_name
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
 from fusile.nn.options import positive
-from fusile.nn.paths import freeze
+from fusile.nn.paths import freeze, replace
 from fusile.nn.quantized.matrix import QuantizedMatrix
+
+Convolution = Conv1d | Conv2d | ConvTranspose1d | ConvTranspose2d
+Adaptable = Linear | Dense | Convolution | Embedding
 
 
 class LoRA(Module):
-    """y = base(x) + alpha / rank * x @ lora_A.T @ lora_B.T, from "LoRA: Low-Rank Adaptation of Large Language Models".
+    """`base` with the weight W + alpha / rank * lora_B @ lora_A.
 
-    `base` is a `Linear`, which may be quantised, and is frozen. lora_A has the shape (rank, in_features), and starts
-    uniform within ±1 / sqrt(in_features). lora_B has the shape (out_features, rank), and starts at zero. Both have at
-    least 32 bits, since small updates round away in fewer. `alpha` is `rank` unless given.
+    From "LoRA: Low-Rank Adaptation of Large Language Models". `base` is a `Linear`, an `Embedding`, a convolution or
+    a `Dense`. It may be quantised, and is frozen. Its W counts as a matrix, whose rows are its first axis.
+
+    lora_A has the shape (rank, columns), and starts uniform within ±1 / sqrt(columns). lora_B has the shape
+    (rows, rank), and starts at zero. Both have at least 32 bits, since small updates round away in fewer. `alpha` is
+    `rank` unless given.
     """
 
     _inline = "base"
-    base: Linear
+    base: Any
     lora_A: Array
     lora_B: Array
     alpha: float
 
-    def __init__(self, base: Linear, rank: int = 8, alpha: float | None = None, *, key: Array) -> None:
-        if not isinstance(base, Linear):
-            cause = f"`base` must be a Linear, but is a {type(base).__name__}."
+    def __init__(self, base: Adaptable, rank: int = 8, alpha: float | None = None, *, key: Array) -> None:
+        if not is_adaptable(base):
+            kinds = "a Linear, an Embedding, a convolution or a sized Dense"
+            cause = f"`base` must be {kinds}, but is a {type(base).__name__}."
             raise bad_type(cause, "adapt the layers of a whole model with fs.nn.attach_lora.")
         rank = rank_for(base, rank, "the layer")
-        (outputs, inputs), dtype = base.weight.shape, np.promote_types(base.weight.dtype, np.float32)
+        (rows, columns), dtype = matrix_shape(base), np.promote_types(_weight(base).dtype, np.float32)
         self.base = freeze(base)
-        self.lora_A = fs.random.uniform(key, (rank, inputs), dtype, -1 / math.sqrt(inputs), 1 / math.sqrt(inputs))
-        self.lora_B = np.zeros((outputs, rank), dtype)
+        self.lora_A = fs.random.uniform(key, (rank, columns), dtype, -1 / math.sqrt(columns), 1 / math.sqrt(columns))
+        self.lora_B = np.zeros((rows, rank), dtype)
         self.alpha = float(rank) if alpha is None else positive("alpha", alpha)
 
     def __call__(self, x: Array, key: Array | None = None) -> Array:
-        y = call(self.base, x, key=key)
-        narrow = product(as_array("x", x), self.lora_A.T) * (self.alpha / self.rank)
-        return y + product(narrow, self.lora_B.T).astype(y.dtype, copy=False)
+        """Only a convolution's weight is small beside its input. For the others, x passes each factor in turn."""
+        base = self.base
+        if isinstance(base, Convolution):
+            return call(self.merged(), x, key=key).astype(np.result_type(x, base.weight), copy=False)
+        if isinstance(base, Embedding):
+            return self._added(call(base, x, key=key), replace(base, weight=self.lora_B)(x), self.lora_A)
+        if isinstance(base, Dense):
+            y = self._added(replace(base, activation=None)(x), product(as_array("x", x), self.lora_B), self.lora_A)
+            return y if base.activation is None else call(base.activation, y, key=key)
+        return self._added(call(base, x, key=key), product(as_array("x", x), self.lora_A.T), self.lora_B.T)
+
+    def _added(self, y: Array, narrow: Array, factor: Array) -> Array:
+        return y + product(narrow * (self.alpha / self.rank), factor).astype(y.dtype, copy=False)
 
     @property
     def rank(self) -> int:
         return self.lora_A.shape[0]
 
-    @property
-    def weight(self) -> Array:
-        """base.weight + alpha / rank * lora_B @ lora_A. So a model that reads a layer's weight is adapted too."""
-        weight = self.base.weight
+    def merged(self, dtype: Any = None) -> Any:
+        """The base with the update added to its weight, which has `dtype`, or else 32 bits or more."""
+        weight = _weight(self.base)
         floats = weight.dequantize() if isinstance(weight, QuantizedMatrix) else weight
-        return floats + product(self.lora_B * (self.alpha / self.rank), self.lora_A)
+        floats = floats + product(self.lora_B * (self.alpha / self.rank), self.lora_A).reshape(floats.shape)
+        return replace(self.base, **{weight_name(self.base): floats if dtype is None else floats.astype(dtype)})
 
     @property
-    def bias(self) -> Array | None:
-        return self.base.bias
+    def weight(self) -> Array:
+        """The merged one, in the base's dtype. So a model that reads a layer's weight is adapted too."""
+        return _weight(self.merged(_weight(self.base).dtype))
+
+    kernel = weight
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "base":
+            raise AttributeError(name)
+        return getattr(self.base, name)
 
 
 class Settled(Module):
@@ -83,10 +111,22 @@ class Settled(Module):
         return getattr(self.layer, name)
 
 
-def rank_for(layer: Linear, rank: Any, name: str) -> int:
+def _weight(layer: Any) -> Array:
+    return getattr(layer, weight_name(layer))
+
+
+def is_adaptable(layer: Any) -> bool:
+    return isinstance(layer, Adaptable) and _weight(layer) is not None
+
+
+def matrix_shape(layer: Adaptable) -> tuple[int, int]:
+    rows, *rest = _weight(layer).shape
+    return rows, math.prod(rest)
+
+
+def rank_for(layer: Adaptable, rank: Any, name: str) -> int:
     """`rank`, if an update to the layer of that name can have it."""
-    outputs, inputs = layer.weight.shape
-    if whole("rank", rank) > (most := min(outputs, inputs)):
-        cause = f"`rank` must be at most {most} for {name}, with {inputs} inputs and {outputs} outputs, but is {rank}."
+    if whole("rank", rank) > (most := min(matrix_shape(layer))):
+        cause = f"`rank` must be at most {most} for {name}, whose weight is {_weight(layer).shape}, but is {rank}."
         raise bad_value(cause, "lower it, or adapt only wider layers.")
     return int(rank)

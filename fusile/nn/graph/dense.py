@@ -69,6 +69,11 @@ class Dense(Module):
         return kernel, np.zeros(self.units, self._dtype) if self._use_bias else None
 
 
+def weight_name(layer: Any) -> str:
+    """Of the array that any affine layer multiplies by."""
+    return "kernel" if isinstance(layer, Dense) else "weight"
+
+
 def _activation(given: Any) -> Any:
     if isinstance(given, str):
         if given not in _ACTIVATIONS:
