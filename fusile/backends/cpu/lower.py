@@ -1,7 +1,7 @@
 """Lowers a module of the tile dialect to `scf`, `vector` and `arith`: each kernel, and the plan that launches them.
 
 The plan is `i64 main(ptr call, ptr buffers, ptr symbols)`. It returns 0, or 1 + the number of the check that failed, or
-the runtime's negative status.
+the runtime's negative status. It takes all its memory before the first launch, so a call that runs out writes nothing.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ from mlir import ir
 
 from fusile.backends.cpu.access import BYTE
 from fusile.backends.cpu.emit import POINTER, Emitter, Val
-from fusile.backends.cpu.indices import evaluate
+from fusile.backends.cpu.indices import evaluate, larger
 from fusile.backends.cpu.kernel import Needs, lower_kernel
 from fusile.dialects import reading
 from fusile.dialects.builder import new_module
 from fusile.dialects.codec import parse_type
 from fusile.dialects.context import DEFINITIONS
-from fusile.dialects.counters import COUNTER, given, is_counter
+from fusile.dialects.counters import COUNTER, given, is_counter, largest
 from fusile.dialects.opdef import Kind, require
 from fusile.dialects.reading import Function, Op
-from fusile.dialects.sizes import Size, symbol, symbols_of
+from fusile.dialects.sizes import Size, minimum, symbol, symbols_of
 from fusile.dialects.tile import ARENA
 from fusile.dialects.types import INT64, MOST_BYTES, DType
 from fusile.passes.target import CpuTarget
@@ -31,6 +31,8 @@ from fusile.passes.target import CpuTarget
 _OUT_OF_MEMORY = -1
 _CYCLES_FIELD, _TURN_CYCLES, _POLL_CYCLES = 2, 16, 1 << 20
 """Where the runtime's `%Call` counts cycles, what a turn adds besides its launches, and when to look for Ctrl-C."""
+_SCRATCH_FIELD = 5
+"""Where `%Call` has the end of the calling thread's scratch memory."""
 _STEPS_PER_FUNCTION = 64
 """LLVM's time on one function grows faster than its length, so a long plan is split."""
 
@@ -68,19 +70,33 @@ class _Plan:
         # Each buffer is an argument of main (or the arena, None) and a distance from it in bytes.
         self._places: dict[ir.Value, tuple[int | None, Size]] = {x: (n, 0) for n, x in enumerate(plan.arguments)}
         self._launches, self._functions = itertools.count(), itertools.count()
+        self._turns: dict[str, Size] = {}
+        self._scratch: dict[Size, None] = {}
+        """The most bytes that a thread takes in each kernel, over all turns of the loops around it."""
 
     def lower(self) -> None:
         parts = self._parts(self._plan.block)
         emit = self._begin("main", 3)
+        call, buffers = emit.parameters[:2]
+        status, blocks = emit.constant(0), []
+
+        def acquire(count: Val) -> Val:
+            nonlocal status
+            blocks.extend(emit.call("fusile_acquire", [count], [(POINTER, 1)]))
+            is_null = emit.op("llvm.ptrtoint", INT64, 1, blocks[-1]).eq(0)
+            status = emit.select(is_null, emit.constant(_OUT_OF_MEMORY), status)
+            return blocks[-1]
+
         size = reading.attribute(self._plan.operation, ARENA, Kind.SIZE)
-        status, arena = emit.constant(0), emit.parameters[0]
-        if size != 0:
-            (arena,) = emit.call("fusile_acquire", [self._bytes(size)], [(POINTER, 1)])
-            status = emit.select(emit.op("llvm.ptrtoint", INT64, 1, arena).eq(0), emit.constant(_OUT_OF_MEMORY), 0)
-        acquired = status
-        status = self._run(parts, [*emit.parameters[:2], self._symbol_table(), arena], status)
-        if size != 0:
-            emit.branch(acquired.eq(0), lambda: emit.call("fusile_release", [arena]))
+        arena = acquire(self._bytes(size)) if size != 0 else call
+        if self._scratch:
+            fixed = max([0, *(size for size in self._scratch if isinstance(size, int))])
+            sizes = fixed, *(size for size in self._scratch if not isinstance(size, int))
+            most = functools.reduce(larger, map(self._bytes, sizes))
+            emit.store(emit.address(call, _SCRATCH_FIELD, INT64), emit.address(acquire(most), most, BYTE))
+        status = self._run(parts, [call, buffers, self._symbol_table(), arena], status)
+        for block in blocks:
+            emit.call("fusile_release", [block])
         emit.finish(status)
 
     def _symbol_table(self) -> Val:
@@ -107,6 +123,8 @@ class _Plan:
                 steps.append(functools.partial(self._launch, operation, next(self._launches)))
                 words = max(words, len(operation.operands) + len(self._symbols))
             elif op is None:
+                if operation.operation.name == "scf.for" and (counter := _counter_of(operation)):
+                    self._turns[counter] = reading.read(operation.operands[1].owner).attributes["value"]
                 regions = [self._parts(region.blocks[0]) if region.blocks else [] for region in operation.regions]
                 steps.append(functools.partial(self._control, operation, regions))
             elif op.name == "check":
@@ -152,7 +170,7 @@ class _Plan:
         if name == "scf.for":
             start, stop, step = (reading.read(bound.owner).attributes["value"] for bound in operation.operands)
             require((start, step) == (0, 1), "a loop in a tiled main counts from 0 by 1")
-            length, counter = self._size(stop), reading.attribute(operation, COUNTER, Kind.TEXT)
+            length, counter = self._size(stop), _counter_of(operation)
 
             def counted(_: Val, done: Val) -> list[Val]:
                 if counter:
@@ -188,6 +206,8 @@ class _Plan:
         words = [*map(self._pointer, call.operands), *(self._size(symbol(each)) for each in needs.symbols)]
         for number, word in enumerate(words):
             emit.store(emit.address(self._frame, number, INT64), word)
+        if needs.scratch != 0:
+            self._scratch[largest(needs.scratch, self._turns) * minimum(largest(needs.programs, self._turns), 1)] = None
         scratch = self._bytes(needs.scratch)
         sizes = [self._size(needs.programs), self._size(needs.cycles), scratch, emit.constant(position)]
         return emit.call(
@@ -228,3 +248,7 @@ class _Plan:
         return {
             name: self._word(self._emit.parameters[2], self._symbols[name], INT64) for name in sorted(symbols_of(size))
         }
+
+
+def _counter_of(loop: ir.OpView) -> str | None:
+    return reading.attribute(loop, COUNTER, Kind.TEXT)

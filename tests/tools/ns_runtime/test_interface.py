@@ -44,6 +44,11 @@ def test_bad_input_is_refused_and_changes_nothing(small, tmp_path):
     assert run(small.host(HERE / "checks.c", "gcc", "-pthread"), cwd=tmp_path) == "All is refused.\n"
 
 
+def test_a_step_takes_all_its_memory_before_it_writes(small):
+    """That is the result, the temporaries and one thread's scratch. No later refusal stops it."""
+    assert run(small.host(HERE / "starved.c", "gcc")) == "3\n"
+
+
 def test_a_cpp_host_with_both_include_paths_is_clean_under_valgrind(small):
     assert run(*valgrind(), small.host(HERE / "host.cpp", "g++", "-std=c++11")) == LAYOUT
 

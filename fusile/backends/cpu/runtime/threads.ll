@@ -6,13 +6,16 @@
 ;
 ; A worker reads the job only while it holds a claim, which keeps the launch from ending. So it may be arbitrarily late:
 ; whatever it manages to claim belongs to the job that it then reads.
+;
+; No launch fails for want of memory. The caller brings its own scratch, and lends that to a worker that can get none.
 
 %Call = type {
   i64,  ; 0: the detail of a failed check
   ptr,  ; 1: a %Log, or null
   i64,  ; 2: the estimated cycles since @fusile_poll last ran
   i64,  ; 3: the time when it last looked for signals, or 0
-  ptr   ; 4: Python's state of this thread, if the GIL is released
+  ptr,  ; 4: Python's state of this thread, if the GIL is released
+  ptr   ; 5: the end of the caller's scratch memory, which the plan has made large enough for every launch
 }
 %Log = type { i64, i64, [0 x i64] }      ; capacity, count, the nanoseconds of each launch
 %Scratch = type { ptr, i64 }             ; a block from the pool, its size
@@ -35,6 +38,7 @@
 @job_status = internal global i64 0
 
 @units_left = internal global i64 0, align 64
+@lent_scratch = internal global ptr null  ; The caller's, once it has no more use for it, and while no worker has it.
 @pool_taken = internal global i64 0, align 64
 @last_short_launch = internal global i64 0
 
@@ -53,6 +57,7 @@ entry:
   store i64 1, ptr @threads_started
   store i64 0, ptr @dismissed
   store i64 0, ptr @pool_taken
+  store ptr null, ptr @lent_scratch
   %bytes = mul i64 %count, 256
   %failed = icmp eq ptr %threads, null
   br i1 %failed, label %done, label %clear
@@ -68,7 +73,7 @@ done:
 }
 
 ; Run `kernel(arguments, begin, end, scratch)` over [0, programs), which takes about `work` cycles in all.
-; A log gains the time at `position`. Returns 0, -1 for no memory, or -2 if a signal's handler raised.
+; A log gains the time at `position`. Returns 0, or -2 if a signal's handler raised.
 define i64 @fusile_launch(ptr %call, ptr %kernel, ptr %arguments, i64 %programs, i64 %work, i64 %scratch_bytes,
                           i64 %position) nounwind {
 entry:
@@ -126,7 +131,6 @@ define internal i64 @launch(ptr %call, ptr %kernel, ptr %arguments, i64 %program
 entry:
   %scratch = alloca %Scratch
   %own_status = alloca i64
-  store %Scratch zeroinitializer, ptr %scratch
   %empty = icmp sle i64 %programs, 0
   br i1 %empty, label %done, label %count_cycles
 
@@ -148,10 +152,10 @@ cut:
 prepare:
   %poller = phi ptr [ null, %count_cycles ], [ null, %check_thread ], [ %call, %cut ]
   %piece = phi i64 [ %programs, %count_cycles ], [ %programs, %check_thread ], [ %short_piece, %cut ]
-  %ready = call i1 @reserve(ptr %scratch, i64 %scratch_bytes)
-  br i1 %ready, label %size_team, label %done
-
-size_team:
+  %end_field = getelementptr %Call, ptr %call, i64 0, i32 5
+  %scratch_end = load ptr, ptr %end_field
+  %back = sub i64 0, %scratch_bytes
+  %own = getelementptr i8, ptr %scratch_end, i64 %back
   ; A thread pays for itself from about 8,192 cycles on.
   %worthwhile = lshr i64 %work, 13
   %useful = call i64 @llvm.smin.i64(i64 %worthwhile, i64 %programs)
@@ -178,13 +182,15 @@ together:
   store i64 %scratch_bytes, ptr @job_scratch_bytes
   store i64 0, ptr @job_status
   call void @save_float_mode(ptr @job_float_mode)
+  %at_hand = insertvalue %Scratch poison, ptr %own, 0
+  %sized = insertvalue %Scratch %at_hand, i64 %scratch_bytes, 1
+  store %Scratch %sized, ptr %scratch
   call void @lead(ptr %poller, i64 %team, ptr %scratch)
   %team_status = load i64, ptr @job_status
   store atomic i64 0, ptr @pool_taken release, align 8
   br label %done
 
 alone:
-  %own = load ptr, ptr %scratch
   store i64 0, ptr %own_status
   call void @run_pieces(ptr %poller, ptr %own_status, i64 %piece, ptr %kernel, ptr %arguments, i64 0, i64 %programs,
                         ptr %own)
@@ -192,9 +198,7 @@ alone:
   br label %done
 
 done:
-  %status = phi i64 [ 0, %entry ], [ -1, %prepare ], [ %team_status, %together ], [ %lone_status, %alone ]
-  %block = load ptr, ptr %scratch
-  call void @fusile_release(ptr %block)
+  %status = phi i64 [ 0, %entry ], [ %team_status, %together ], [ %lone_status, %alone ]
   ret i64 %status
 }
 
@@ -253,6 +257,8 @@ deal:
 work:
   fence seq_cst  ; Either a worker that is falling asleep sees its share, or its waker sees it asleep.
   call void @take_part(ptr %poller, i64 0, ptr %scratch)
+  %own = load ptr, ptr %scratch
+  store atomic ptr %own, ptr @lent_scratch release, align 8
   br label %wait
 
 wait:
@@ -273,6 +279,7 @@ yield:
   br label %wait
 
 done:
+  store atomic ptr null, ptr @lent_scratch monotonic, align 8
   ret void
 }
 
@@ -339,9 +346,17 @@ define internal void @run_units(ptr %poller, i64 %first, i64 %count, ptr %scratc
 entry:
   %bytes = load i64, ptr @job_scratch_bytes
   %ready = call i1 @reserve(ptr %scratch, i64 %bytes)
-  br i1 %ready, label %run, label %fail
+  %own = load ptr, ptr %scratch
+  br i1 %ready, label %run, label %borrow
+
+borrow:
+  call i32 @sched_yield()
+  %lent = atomicrmw xchg ptr @lent_scratch, ptr null acquire
+  %is_in_use = icmp eq ptr %lent, null
+  br i1 %is_in_use, label %borrow, label %run
 
 run:
+  %block = phi ptr [ %own, %entry ], [ %lent, %borrow ]
   call void @load_float_mode(ptr @job_float_mode)
   %programs = load i64, ptr @job_programs
   %units = load i64, ptr @job_units
@@ -350,14 +365,16 @@ run:
   %end = call i64 @fraction(i64 %programs, i64 %last, i64 %units)
   %kernel = load ptr, ptr @job_kernel
   %arguments = load ptr, ptr @job_arguments
-  %block = load ptr, ptr %scratch
   %piece = load i64, ptr @job_piece
   call void @run_pieces(ptr %poller, ptr @job_status, i64 %piece, ptr %kernel, ptr %arguments, i64 %begin, i64 %end,
                         ptr %block)
-  ret void
+  br i1 %ready, label %done, label %give_back
 
-fail:
-  cmpxchg ptr @job_status, i64 0, i64 -1 monotonic monotonic  ; A handler's exception is pending, if it is not 0.
+give_back:
+  store atomic ptr %block, ptr @lent_scratch release, align 8
+  br label %done
+
+done:
   ret void
 }
 

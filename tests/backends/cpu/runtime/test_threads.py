@@ -1,6 +1,7 @@
 """The pool's size is fixed once it is loaded, so each scenario runs in a process of its own."""
 
 import ctypes
+import mmap
 import os
 import platform
 import threading
@@ -39,6 +40,10 @@ done:
 define i64 @main(ptr %call, ptr %buffers, ptr %symbols) {
   %counters = load ptr, ptr %buffers
   %n = load i64, ptr %symbols
+  %scratch = alloca i64
+  %end = getelementptr i64, ptr %scratch, i64 1
+  %end_field = getelementptr ptr, ptr %call, i64 5
+  store ptr %end, ptr %end_field
   %first = call i64 @fusile_launch(ptr %call, ptr @kernel, ptr %counters, i64 %n, i64 1000000000, i64 8, i64 0)
   %second = call i64 @fusile_launch(ptr %call, ptr @kernel, ptr %counters, i64 %n, i64 1000000000, i64 8, i64 1)
   %status = or i64 %first, %second
@@ -51,12 +56,11 @@ def counter():
 
 
 def launch(kernel, programs, work=MUCH, scratch_bytes=0):
-    """Launch a Python function of `begin`, `end` and `scratch`."""
-    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, KERNEL, ctypes.c_void_p, *[ctypes.c_int64] * 4)
-    callback = KERNEL(lambda _, *arguments: kernel(*arguments))
-    return signature(runtime.address("fusile_launch"))(
-        ctypes.create_string_buffer(40), callback, None, programs, work, scratch_bytes, 0
-    )
+    """Launch a Python function of `begin`, `end` and `scratch`. The caller's scratch really has at most 4 MiB."""
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, KERNEL, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+    callback, scratch = KERNEL(lambda _, *arguments: kernel(*arguments)), mmap.mmap(-1, 1 << 22)
+    call = (ctypes.c_int64 * 6)(0, 0, 0, 0, 0, np.frombuffer(scratch).ctypes.data + scratch_bytes)
+    return signature(runtime.address("fusile_launch"))(call, callback, None, programs, work, scratch_bytes, 0)
 
 
 def on_every_thread(observe, threads=4, **options):
@@ -102,7 +106,21 @@ def scenario_each_thread_has_scratch_and_its_own_share():
     assert all(start % 64 == 0 for start in starts) and min(np.diff(starts)) >= size
     threads = on_every_thread(lambda _: threading.get_native_id())
     assert len(set(threads)) == 4 and threading.get_native_id() in threads
-    assert launch(lambda *_: pytest.fail("it ran"), 4, scratch_bytes=2**60) == -1
+
+
+def scenario_workers_with_no_memory_take_turns_with_the_callers_scratch():
+    in_use, runs = threading.Lock(), []
+
+    def kernel(begin, end, scratch):
+        runs.append((in_use.acquire(blocking=False), end - begin, scratch, threading.get_native_id()))
+        time.sleep(0.002)
+        in_use.release()
+
+    while len({thread for *_, thread in runs}) < 2:
+        runs.clear()
+        assert launch(kernel, 64, scratch_bytes=2**60) == 0
+        were_free, counts, scratches, _ = zip(*runs)
+        assert all(were_free) and sum(counts) == 64 and len(set(scratches)) == 1
 
 
 def scenario_a_stalled_thread_loses_the_rest_of_its_share():
