@@ -28,8 +28,8 @@ from fusile.dialects import reading, verify
 from fusile.dialects.context import workspace
 from fusile.passes import pipeline
 from fusile.passes.report import traffic
+from fusile.tools.bundle import write_bundle
 from fusile.tools.call import Call
-from fusile.tools.export import export
 from fusile.tools.tables import table
 
 _TARGETS = {"cuda:sm_90": "wgmma", "rocm:gfx942": "mfma"}
@@ -198,7 +198,7 @@ def write_bundles(cases: Sequence[Case], target: str, folder: Path) -> None:
             for array in case.arguments()
         )
         peer = idioms + _PEER.format(name=case.workload.function)
-        export(Call(case.jitted(target), arguments, {}), folder / case.name.replace("/", "-"), True, peer)
+        write_bundle(Call(case.jitted(target), arguments, {}), folder / case.name.replace("/", "-"), True, peer)
     script.write_text(_RUN_ALL, "utf-8")
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     print(f"Wrote {len(cases)} bundles for {target}, {size / 2**20:.1f} MiB in all. Run: python {script}")

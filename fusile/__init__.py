@@ -11,7 +11,7 @@ from fusile.frontend.assertions import require
 from fusile.frontend.devices import to_device
 from fusile.frontend.error_function import erf
 from fusile.frontend.grouped import grouped_matmul
-from fusile.frontend.jit import eager, jit
+from fusile.frontend.jit import eager, jit, runs_inline
 from fusile.frontend.program import Program
 from fusile.frontend.spec import Spec
 from fusile.frontend.transforms.batching import vmap
@@ -32,6 +32,7 @@ __all__ = [
     "jit",
     "load_export",
     "require",
+    "runs_inline",
     "to_device",
     "trim_memory",
     "data",

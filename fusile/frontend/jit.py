@@ -106,6 +106,19 @@ def is_eager() -> bool:
     return thread_state.eager or _is_always_eager()
 
 
+def runs_inline() -> bool:
+    """Whether a jitted function that is called here would only run its Python: under `eager`, or while one is traced.
+
+    Code that compiles programs ahead of their calls can ask this first.
+    """
+    return thread_state.trace is not None or is_eager()
+
+
+def compile_for(target: Target, function: Callable[..., Any], *args: Any) -> Program:
+    """As `jit(function).compile(*args)`, for a target that may have no name."""
+    return Jitted(function, "cpu", (), None, (), False)._trace(args, {}, target, History(), accepts_specs=True)
+
+
 def reduced(wrapper: Any, make: Callable[..., Any], *arguments: Any) -> str | tuple[Any, ...]:
     """How to pickle a function's wrapper: by name, as a function is, if that name leads to it."""
     if wrapper.__module__ == "__main__" and _is_cloudpickling():

@@ -121,12 +121,12 @@ def _export_library(function: Jitted | Method | Program, options: argparse.Names
 
 def _export_bundle(function: Callable[..., Any], options: argparse.Namespace) -> None:
     from fusile.backends.triton.runtime.example import PERIOD
-    from fusile.tools.export import export
+    from fusile.tools.bundle import write_bundle
 
     args, kwargs = parse_arguments(options.arg, options.size, filled=True, period=PERIOD if options.compact else None)
     folder = Path(options.output).expanduser()
     with _users_code():
-        bundle = export(Call(function, tuple(args), kwargs), folder.absolute(), options.compact)
+        bundle = write_bundle(Call(function, tuple(args), kwargs), folder.absolute(), options.compact)
     print(
         f"Wrote {bundle.name} for {bundle.target}. To check and time it: python {shlex.quote(str(folder / 'run.py'))}"
     )

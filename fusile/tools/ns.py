@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusile.backends.compile import resolve_target
 from fusile.errors import Error, make_error
-from fusile.frontend.jit import jit
+from fusile.frontend.jit import compile_for, jit
 from fusile.frontend.program import Program
 from fusile.tools.highlight import print_ir
 
@@ -99,6 +100,7 @@ def _looks_like_file(value: str) -> bool:
 
 def _compile(entries: Entries, options: argparse.Namespace) -> Program:
     """Make all that was asked for, and give the program of `forward` or of the training step."""
+    from fusile.backends.cpu import standalone
     from fusile.tools import ns_runtime
 
     name, folder = "train_step" if options.train else "infer", Path(options.output or "out").expanduser()
@@ -107,21 +109,13 @@ def _compile(entries: Entries, options: argparse.Namespace) -> Program:
         program = ns_runtime.write(entries, folder, cpu=options.cpu)[name]
         print(f"Wrote {folder / 'libmodel.so'} and {folder / 'ns_runtime.h'}.", file=sys.stderr)
     else:
-        program = _jitted(entries, name, options).compile(*specs)
+        target = resolve_target(options.gpu) if options.gpu else standalone.target_named(options.cpu)
+        program = compile_for(target, getattr(entries, name), *specs)
     if options.mlir:
         _show(program, options.mlir, None if options.runtime else options.output)
     elif options.gpu:
         _bundle(entries, name, options.gpu, folder)
     return program
-
-
-def _jitted(entries: Entries, name: str, options: argparse.Namespace) -> Any:
-    from fusile.backends.cpu import standalone
-
-    jitted = jit(getattr(entries, name), options.gpu or "cpu")
-    if not options.gpu:
-        jitted._target = standalone.target_named(options.cpu)
-    return jitted
 
 
 def _show(program: Program, stage: str, output: str | None) -> None:
@@ -144,8 +138,8 @@ def _bundle(entries: Entries, name: str, target: str, folder: Path) -> None:
     """Its example has the weights that `load` draws. It serves any number of rows, as the C library does."""
     from fusile import tree
     from fusile.importers.ns.loading import initialised
+    from fusile.tools.bundle import write_bundle
     from fusile.tools.call import Call
-    from fusile.tools.export import export
 
     model = initialised(entries.definition, None, entries.fp16)
     arguments = [list(model.weights.values()), model.alive]
@@ -157,7 +151,7 @@ def _bundle(entries: Entries, name: str, target: str, folder: Path) -> None:
         for position, spec in enumerate(specs, len(arguments))
     }
     arguments += _example(entries, [spec.shape for spec in specs], has_labels=name == "train_step")
-    export(Call(jit(getattr(entries, name), target, dynamic=dynamic), tuple(arguments), {}), folder.absolute())
+    write_bundle(Call(jit(getattr(entries, name), target, dynamic=dynamic), tuple(arguments), {}), folder.absolute())
     runner = shlex.quote(str(folder / "run.py"))
     print(f"Wrote {entries.network.name} for {target}. To check and time it: python {runner}", file=sys.stderr)
 

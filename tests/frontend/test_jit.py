@@ -441,3 +441,9 @@ def test_work_handed_to_another_thread_is_refused():
             return sum(pool.map(lambda k: x * k, range(2)))
 
     assert "another thread" in refusal(fs.jit(function), X, line="pool.map")
+
+
+def test_code_can_ask_whether_a_jitted_call_would_run_inline():
+    assert not fs.runs_inline() and fs.jit(fs.runs_inline)()
+    with fs.eager():
+        assert fs.runs_inline()

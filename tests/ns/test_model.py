@@ -356,3 +356,14 @@ def test_the_examples_train_at_any_usual_rate(name, fp16):
             model, state, loss = model.train_step(state, centres[labels] + noise, np.eye(classes)[labels], lr=lr)
             losses.append(loss)
         assert np.median(losses[-30:]) < 0.1, lr
+
+
+@pytest.mark.slow
+def test_a_step_leaves_its_arguments_and_frozen_weights_and_can_be_traced(load):
+    model = nn.freeze(load(SMALL), "tag_w")
+    state = model.initial_state()
+    before = fs.tree.map(np.copy, (model, state))
+    stepped, _, loss = model.train_step(state, IDS, GOLD, lr=0.01)
+    assert all(map(np.array_equal, fs.tree.leaves(before), fs.tree.leaves((model, state))))
+    assert [name for name, w in stepped.weights.items() if np.array_equal(w, model.weights[name])] == ["tag_w"]
+    close(fs.jit(lambda model, state: model.train_step(state, IDS, GOLD, lr=0.01)[2])(model, state), loss)

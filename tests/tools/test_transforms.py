@@ -9,9 +9,9 @@ import fusile as fs
 from fusile.backends.compile import resolve_target
 from fusile.backends.triton.runtime import example, peers, runner, toolchain
 from fusile.tools import opt
+from fusile.tools.bundle import write_bundle
 from fusile.tools.call import Call
 from fusile.tools.check import coarsest_tolerance
-from fusile.tools.export import export
 from tests.backends.triton.simulated import simulated
 from tests.backends.triton.simulated_images import stand_in
 
@@ -72,7 +72,7 @@ def test_a_transform_is_timed_where_it_would_run():
 def test_a_bundle_and_its_pytorch_peer_agree_with_numpy(function, tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(toolchain, "build", stand_in)
-    bundle = export(Call(fs.jit(function, target="cuda:sm_90"), (XS,), {}), tmp_path)
+    bundle = write_bundle(Call(fs.jit(function, target="cuda:sm_90"), (XS,), {}), tmp_path)
     assert runner.main(tmp_path, ["--interpret"]) == 0
     torch, stored = pytest.importorskip("torch"), example.Example(tmp_path, bundle.plan.arguments, bundle.answers, {})
     assert peers.check(torch, *peers.load(tmp_path, "cpu"), bundle, stored, "cpu")[0] == []

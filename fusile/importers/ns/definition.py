@@ -6,6 +6,7 @@ So the IR, `explain()` and errors at run time point at the user's own source, an
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,9 @@ from fusile.importers.ns.operations import Pass
 from fusile.importers.ns.syntax import Position
 from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
+
+ROWS = "rows"
+"""The symbol for the first `Dynamic` size of each input."""
 
 _UFUNCS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 
@@ -40,6 +44,15 @@ class Definition:
             cause = f"{self.network.name} has no `{method}` method, so it has no loss."
             raise bad_value(cause, "write one, or train it with fs.nn.fit and a loss of your choice.")
         return self.methods[method].parameters
+
+    def input_sizes(self, method: str) -> list[tuple[int | str, ...]]:
+        """The shape of each parameter's batch. The `Dynamic` sizes of one are `ROWS`, size2, size3..."""
+        shapes = []
+        for type_ in self.parameters(method).values():
+            symbols = itertools.chain([ROWS], (f"size{number}" for number in itertools.count(2)))
+            shape = (None, *type_.shape) if method == "forward" and self.takes_one_row else type_.shape
+            shapes.append(tuple(next(symbols) if size is None else size for size in shape))
+        return shapes
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Definition) and self.network == other.network

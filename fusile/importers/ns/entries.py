@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,8 @@ import numpy as np
 import fusile as fs
 from fusile.importers.ns.definition import Definition
 from fusile.importers.ns.model import Model
+from fusile.importers.ns.stepping import in_place, store
 from fusile.nn.module import Array
-
-ROWS = "rows"
-"""The symbol for the first `Dynamic` size of each input."""
 
 Arrays = Sequence[Array]
 
@@ -25,36 +23,31 @@ class Entries:
 
     `weights` has a float32 array for each of `network.weights`, and `alive` a bool for each expert, or is None with no
     MoE layer. `state` is the optimizer's arrays, which mean nothing to the caller: `reset` gives them their first
-    values. The properties of those names are their `Spec`s, and `specs(name)` has all arguments of a method.
+    values. The attributes of those names are their `Spec`s, and `specs(name)` has all arguments of a method.
     """
 
     def __init__(self, definition: Definition, fp16: bool = False) -> None:
         self.definition, self.network, self.fp16 = definition, definition.network, fp16
         mixture = definition.mixture
         self.capacity, self.initial_experts = (mixture.num_experts, mixture.initial_experts) if mixture else (0, 0)
-
-    @property
-    def weights(self) -> list[fs.Spec]:
-        return [fs.Spec(shape, "float32") for shape in self.network.weights.values()]
-
-    @property
-    def alive(self) -> fs.Spec | None:
-        return fs.Spec(self.capacity, "bool") if self.capacity else None
+        self.weights = [fs.Spec(shape, "float32") for shape in self.network.weights.values()]
+        self.alive = fs.Spec(self.capacity, "bool") if self.capacity else None
 
     @property
     def state(self) -> list[fs.Spec]:
+        return self._state[0]
+
+    @functools.cached_property
+    def _state(self) -> tuple[list[fs.Spec], Any]:
+        """The leaves and the structure."""
         blanks = [np.broadcast_to(np.float32(0), shape) for shape in self.network.weights.values()]
-        state = self._model(blanks, np.zeros(self.capacity, bool) if self.capacity else None).initial_state()
-        return [fs.Spec(array.shape, array.dtype) for array in fs.tree.leaves(state)]
+        blank = self._model(blanks, np.zeros(self.capacity, bool) if self.capacity else None)
+        leaves, structure = fs.tree.flatten(blank.initial_state())
+        return [fs.Spec(array.shape, array.dtype) for array in leaves], structure
 
     def inputs(self, method: str) -> list[fs.Spec]:
-        """The float32 parameters of "forward" or "train". Further `Dynamic` sizes of one input are size2, size3..."""
-        specs = []
-        for type_ in self.definition.parameters(method).values():
-            symbols = itertools.chain([ROWS], (f"size{number}" for number in itertools.count(2)))
-            shape = (None, *type_.shape) if method == "forward" and self.definition.takes_one_row else type_.shape
-            specs.append(fs.Spec([next(symbols) if size is None else size for size in shape], "float32"))
-        return specs
+        """The float32 parameters of "forward" or "train"."""
+        return [fs.Spec(shape, "float32") for shape in self.definition.input_sizes(method)]
 
     def specs(self, name: str) -> tuple[Any, ...]:
         """The arguments with which to compile a method."""
@@ -77,15 +70,12 @@ class Entries:
 
     def train_step(self, weights: Arrays, alive: Array, state: Arrays, lr: Array, *inputs: Array) -> Array:
         """Writes `weights` and `state`, and gives the loss before the update."""
-        model = self._model(weights, alive)
-        before = fs.tree.unflatten(fs.tree.structure(model.initial_state()), state)
-        model, after, loss = model._step(before, lr, *inputs)
-        _store([*weights, *state], [*model.weights.values(), *fs.tree.leaves(after)])
+        loss = in_place(self._model(weights, alive), self._state[1].unflatten(state), lr, *inputs)
         return loss.astype(np.float32, copy=False)
 
     def reset(self, weights: Arrays, alive: Array, state: Arrays) -> None:
         """Writes `state`, and reads nothing."""
-        _store(state, fs.tree.leaves(self._model(weights, alive).initial_state()))
+        store(state, fs.tree.leaves(self._model(weights, alive).initial_state()))
 
     def birth(self, weights: Arrays, alive: Array, n: Array, seed: Array) -> Array:
         """Like `merge` and `kill`, it gives the live count, and changes nothing if its arguments are invalid.
@@ -106,11 +96,5 @@ class Entries:
 
 
 def _settled(weights: Arrays, alive: Array, model: Model) -> Array:
-    _store([*weights, alive], [*model.weights.values(), model.alive])
+    store([*weights, alive], [*model.weights.values(), model.alive])
     return alive.sum()
-
-
-def _store(places: Arrays, values: Arrays) -> None:
-    for place, value in zip(places, values, strict=True):
-        if value is not place:
-            place[...] = value

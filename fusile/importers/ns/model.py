@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import OrderedDict
 from typing import Any, NamedTuple, Self
@@ -11,8 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import nn
-from fusile.importers.ns import checkpoints
-from fusile.importers.ns.checked import Shape
+from fusile.importers.ns import checkpoints, stepping
 from fusile.importers.ns.definition import Definition
 from fusile.importers.ns.operations import EXPERT_SUFFIXES, Experts, Pass
 from fusile.importers.ns.optimizer import Optimizer
@@ -74,14 +72,14 @@ class Model(nn.Module):
     def train_step(self, state: State, *inputs: Any, lr: Any) -> tuple[Self, State, Array]:
         """Forward, backward and one update: the new model, the new state, and the loss before the update.
 
-        It runs compiled, and one program serves all sizes that are `Dynamic`.
+        It runs the C library's program, which serves all sizes that are `Dynamic`.
         """
         require_state(state, "optimizer", "key", "loss_scale")
         number("lr", lr)
-        shapes = tuple(type_.shape for type_ in self._definition.parameters("train").values())
-        return _compiled_step(shapes)(self, state, np.asarray(lr, np.float32), *self._conformed("train", inputs))
+        arguments = state, np.asarray(lr, np.float32), *self._conformed("train", inputs)
+        return self._step(*arguments) if fs.runs_inline() else stepping.on_copies(self, *arguments)
 
-    def _step(self, state: State, lr: Array, *inputs: Array) -> tuple[Model, State, Array]:
+    def _step(self, state: State, lr: Array, *inputs: Array) -> tuple[Self, State, Array]:
         optimizer, moments, scale = Optimizer(lr), state["optimizer"], state["loss_scale"]
         key = fs.random.fold_in(state["key"], moments["step"])
 
@@ -199,15 +197,6 @@ class Model(nn.Module):
                 raise bad_value(f"`{name}` is a Tensor[{declared}], but was given an array of the shape {x.shape}.")
             arrays.append(x.astype(np.promote_types(self._dtype(method), np.float32), copy=False))
         return arrays
-
-
-@functools.cache
-def _compiled_step(shapes: tuple[Shape, ...]) -> Any:
-    dynamic = {
-        position: {axis: f"size{position}_{axis}" for axis, size in enumerate(shape) if size is None}
-        for position, shape in enumerate(shapes, 3)
-    }
-    return fs.jit(Model._step, dynamic=dynamic)
 
 
 def _skipped(model: Model, grads: Any, moments: State) -> tuple[Model, State]:

@@ -24,14 +24,14 @@ def export(program: Program, folder: str | os.PathLike[str], name: str | None, c
     elif name is not None or cpu is not None:
         raise make_error(f"A bundle for {target.name} takes no name= or cpu=.", "leave them out.", ValueError)
     else:
-        _write_bundle(program, target, path)
+        _bundle_with_example(program, target, path)
     return path
 
 
-def _write_bundle(program: Program, target: GpuTarget, folder: Path) -> None:
+def _bundle_with_example(program: Program, target: GpuTarget, folder: Path) -> None:
     """A bundle holds an example, and a program has kept none. So arrays are made up, as the command's are."""
+    from fusile.tools.bundle import write_bundle
     from fusile.tools.call import Call
-    from fusile.tools.export import export
 
     outline, hints = program._outline, program._hints
     types = {path: type_ for _, path, type_, _ in program._expected}
@@ -54,4 +54,4 @@ def _write_bundle(program: Program, target: GpuTarget, folder: Path) -> None:
         tf32=target.tf32,
     )
     args = tuple(values[name] for name in names if name not in outline.keywords)
-    export(Call(jitted, args, {name: values[name] for name in outline.keywords}), folder.absolute())
+    write_bundle(Call(jitted, args, {name: values[name] for name in outline.keywords}), folder.absolute())

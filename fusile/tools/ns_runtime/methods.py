@@ -12,8 +12,10 @@ import fusile as fs
 from fusile.backends.cpu.launcher import Signature
 from fusile.dialects.types import INT64, MOST_BYTES
 from fusile.errors import make_error
+from fusile.frontend.jit import compile_for
 from fusile.frontend.program import Program
-from fusile.importers.ns.entries import ROWS, Entries
+from fusile.importers.ns.definition import ROWS
+from fusile.importers.ns.entries import Entries
 from fusile.passes.target import CpuTarget
 from fusile.tools.exporting import operands
 from fusile.tools.exporting.operands import Operands
@@ -59,9 +61,7 @@ def compile_methods(entries: Entries, memory: Memory, target: CpuTarget) -> dict
 
 
 def _compile(entries: Entries, memory: Memory, target: CpuTarget, name: str) -> Method:
-    jitted = fs.jit(_with_own_result(getattr(entries, name)))
-    jitted._target = target
-    program = jitted.compile(*entries.specs(name))
+    program = compile_for(target, _with_own_result(getattr(entries, name)), *entries.specs(name))
     with program._compiled.stages._reopened() as module:
         (result,) = Signature.of(module).results
     gathered = operands.translate(program, f"{_symbol(name)}.gather", [(result.size * result.dtype.itemsize, INT64)])

@@ -55,7 +55,7 @@ def test_it_trains_as_python_does_and_reloads(source, tmp_path, tmp_path_factory
     library = Library(source, tmp_path_factory.mktemp("out"), None)
     said = run(library.host(EXAMPLES / "host.c", "gcc", "-std=c99"), tmp_path / "saved", "1")
     losses, experts = np.array(re.findall(r"loss (\S+)  experts (\d+)", said), float).T
-    np.testing.assert_allclose(losses, list(losses_in_python(library.model)), rtol=1e-3, atol=1e-5)
+    assert losses.tolist() == [float(f"{loss:.6f}") for loss in losses_in_python(library.model)]
     assert "predicts the same" in said and (experts[-1] > experts[0]) == (library.model.alive is not None)
     assert library.model.load_checkpoint(tmp_path / "saved").expert_count == experts[-1]
 

@@ -78,7 +78,7 @@ It exits with 1 if an answer differs.
 """
 
 
-def export(call: Call, folder: Path, compact: bool = False, torch_source: str | None = None) -> Bundle:
+def write_bundle(call: Call, folder: Path, compact: bool = False, torch_source: str | None = None) -> Bundle:
     """Write the bundle of a call, for its function's target.
 
     With `compact`, large answers are stored as sums. `torch_source` stands in for the `peer.py` that is generated.

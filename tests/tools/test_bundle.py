@@ -12,7 +12,7 @@ import pytest
 import fusile as fs
 from fusile.backends.triton.runtime import example, peers, plan_format, runner, stopwatch, toolchain
 from fusile.backends.triton.runtime.plan import Config
-from fusile.tools import export as exporting
+from fusile.tools.bundle import write_bundle
 from fusile.tools.call import Call
 from tests.backends.triton.simulated import VENDORS, simulated
 from tests.backends.triton.simulated_images import stand_in
@@ -34,7 +34,7 @@ def without_the_compiler(monkeypatch):
 
 
 def export(folder, function, *args, target="cuda:sm_90", compact=False, **options):
-    return exporting.export(Call(fs.jit(function, target=target, **options), args, {}), folder, compact)
+    return write_bundle(Call(fs.jit(function, target=target, **options), args, {}), folder, compact)
 
 
 def run(capsys, folder, options):
