@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -47,8 +48,8 @@ class Architecture(nn.Module):
         return arrays
 
 
-def tensors_for(model: Architecture, fix: str) -> dict[str, np.ndarray]:
-    """The tensors that build `model` again, with its config. A model that they would not build is refused."""
+def tensors_for(model: Architecture, build: Callable[..., Any], fix: str) -> dict[str, np.ndarray]:
+    """The tensors from which `build` makes `model` again, with its config. It is an error if there are none."""
     tensors = {path: np.asarray(array) for path, array in nn.arrays(model).items()}
     for path, part, _ in walk(model):
         if isinstance(part, nn.QuantizedMatrix):
@@ -60,7 +61,7 @@ def tensors_for(model: Architecture, fix: str) -> dict[str, np.ndarray]:
     cause = "The model has layers or options that its config does not describe, so it would be built again as another."
     weights = Weights(tensors, "the model")
     try:
-        again = type(model)(model.config, weights)  # It copies nothing.
+        again = build(model.config, weights)  # It copies nothing.
         weights.finish()
     except BadValue as error:
         raise bad_value(f"{cause} ({str(error).splitlines()[0]})", fix) from None

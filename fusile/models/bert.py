@@ -11,7 +11,7 @@ from fusile import nn
 from fusile.models.activations import Activation, activate
 from fusile.models.architecture import Architecture
 from fusile.models.configs import Depth, Probability, Size
-from fusile.models.inputs import flags, integers, require_room, unpacked
+from fusile.models.inputs import flags, integers, like, require_room, unpacked
 from fusile.models.labels import Labelled
 from fusile.models.weights import FreshWeights, Weights
 from fusile.nn.errors import bad_value
@@ -254,11 +254,5 @@ class Bert(Encoder):
 def _inputs(tokens: Any, mask: Array | None, types: Array | None) -> tuple[Array, Array | None, Array | None]:
     tokens, mask, types = unpacked(tokens, attention_mask=mask, token_type_ids=types)
     tokens = integers("tokens", tokens)
-    mask = None if mask is None else _like(tokens, "attention_mask", flags(mask))
-    return tokens, mask, None if types is None else _like(tokens, "token_type_ids", integers("token_type_ids", types))
-
-
-def _like(tokens: Array, name: str, array: Array) -> Array:
-    if array.shape != tokens.shape:
-        raise bad_value(f"`{name}` has the shape {array.shape}, but the tokens have {tokens.shape}.")
-    return array
+    mask = None if mask is None else like(tokens, "attention_mask", flags(mask))
+    return tokens, mask, None if types is None else like(tokens, "token_type_ids", integers("token_type_ids", types))

@@ -151,6 +151,8 @@ def _checked(value: Any, kind: Any) -> Any:
         if not (is_number and abs(value) < 1e300):
             return _MISFIT
         return kind(value) if kind is float or value % 1 == 0 else _MISFIT
+    if isinstance(value, Mapping) and issubclass(kind, Config):
+        return kind._from_options(dict(value))
     if kind is bool and isinstance(value, np.bool_):
         return bool(value)
     return value if isinstance(value, kind) else _MISFIT
@@ -167,4 +169,4 @@ def _described(kind: Any) -> str:
     if form is tuple:
         return f"a list whose items are each {_described(parts[0])}"
     names = {int: "an integer", float: "a number", bool: "true or false", str: "a string", types.NoneType: "null"}
-    return names.get(kind) or f"a {kind.__name__}"
+    return names.get(kind, "a dict of options")

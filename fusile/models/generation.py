@@ -13,6 +13,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.models.decoding import Decoder, decoder_of
+from fusile.models.inputs import unpadded
 from fusile.models.language import LanguageModel
 from fusile.models.sampling import Sampling
 from fusile.nn.checks import whole
@@ -43,6 +44,7 @@ def generate(
     from the `top_k` likeliest, and of those from the fewest that hold the share `top_p` of the probability.
     A `seed` or a `key` makes the draws repeatable.
     """
+    tokens = unpadded(tokens)
     steps = stream(
         model,
         tokens,
@@ -81,7 +83,7 @@ def stream(
     One prompt yields ints. A batch yields lists, with None for each sequence that has ended.
     """
     require_language_model(model)
-    is_batch = _is_batch(tokens)
+    is_batch = _is_batch(tokens := unpadded(tokens))
     named = {f"Prompt {row}": own for row, own in enumerate(tokens)} if is_batch else {"The prompt": tokens}
     prompts = [_prompt(model, name, own) for name, own in named.items()]
     most = math.inf if max_new_tokens is None else whole("max_new_tokens", max_new_tokens, 0)

@@ -33,6 +33,6 @@ def with_head(model: Any, kind: type, labels: int | Sequence[str] = 2, *, key: A
     else:
         raise bad_type(f"`labels` must be the number of classes or a list of their names, but is {labels!r}.")
     trunk = next((part for part in vars(model).values() if isinstance(part, Architecture)), model)
-    tensors = tensors_for(trunk, "change the head first, and then quantise or adapt the model.")
+    tensors = tensors_for(trunk, type(trunk), "change the head first, and then quantise or adapt the model.")
     dtype = max(tensors.values(), key=np.size).dtype
     return kind(config, FreshWeights(key, model.config.initializer_range, dtype, tensors))

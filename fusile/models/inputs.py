@@ -23,6 +23,23 @@ def unpacked(tokens: Any, **others: Any) -> tuple[Any, ...]:
     return tuple(map(tokens.get, names))
 
 
+def unpadded(tokens: Any) -> Any:
+    """A list of prompts for a dict of "input_ids" and their "attention_mask". Anything else stays as it is."""
+    if not isinstance(tokens, Mapping):
+        return tokens
+    ids, mask = unpacked(tokens, attention_mask=None)
+    if mask is None:
+        return ids
+    ids = integers("input_ids", ids)
+    return [row[is_token] for row, is_token in zip(ids, like(ids, "attention_mask", flags(mask)))]
+
+
+def like(tokens: Array, name: str, array: Array) -> Array:
+    if array.shape != tokens.shape:
+        raise bad_value(f"`{name}` has the shape {array.shape}, but the tokens have {tokens.shape}.")
+    return array
+
+
 def integers(name: str, value: Any) -> Array:
     if isinstance(value, str) or isinstance(value, list | tuple) and value and isinstance(value[0], str):
         raise bad_type(f"`{name}` must be integers, but is text.", "encode it with the model's tokenizer.")

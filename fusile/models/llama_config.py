@@ -86,7 +86,8 @@ class LlamaConfig(Config):
         for name, kinds in _ONLY_IN.items():
             is_implied = (name, self.model_type) == ("attention_bias", "qwen2")
             if getattr(self, name) and self.model_type not in kinds and not is_implied:
-                raise bad_value(f"`{name}` is an option of {' and '.join(kinds)}, but not of {self.model_type}.")
+                cause = f"`{name}` is an option of {', '.join(kinds)}, but not of {self.model_type}."
+                raise bad_value(cause, "correct the `model_type`, or remove the option to do as transformers does.")
         if self.layer_types is not None:
             if len(self.layer_types) != self.num_hidden_layers:
                 raise bad_value(f"`layer_types` lists {len(self.layer_types)} of {self.num_hidden_layers} layers.")

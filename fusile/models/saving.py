@@ -12,6 +12,7 @@ import numpy as np
 import fusile as fs
 from fusile.models.architecture import tensors_for
 from fusile.models.gguf.locating import gguf_paths
+from fusile.models.language import NoHead
 from fusile.models.loading import FAMILIES
 from fusile.models.mapping import WHOLE
 from fusile.models.sources import read_bytes, source_of
@@ -38,7 +39,7 @@ def save_pretrained(model: Any, folder: Location, *, tokenizer_from: Location | 
     kind, head = _names_of(model)
     if not isinstance(folder, str | os.PathLike):
         raise bad_type(f"The folder must be a string or a Path, but is a {type(folder).__name__}.")
-    tensors = tensors_for(model, _OTHER_WAY)
+    tensors = tensors_for(model, FAMILIES[kind].heads[head], _OTHER_WAY)
     dtype = max(tensors.values(), key=np.size).dtype.name
     options = {"architectures": [head], "model_type": kind, "torch_dtype": dtype, **model.config._to_options()}
     target = Path(folder).expanduser()
@@ -61,7 +62,8 @@ def _names_of(model: Any) -> tuple[str, str]:
     for kind, family in FAMILIES.items():
         for head, build in family.heads.items():
             if type(model) is build and getattr(model.config, "model_type", kind) == kind:
-                return kind, head
+                is_bare = isinstance(getattr(model, "lm_head", None), NoHead)
+                return kind, head if not is_bare else next(name for name, x in family.heads.items() if x is not build)
     cause = f"save_pretrained takes a model of fusile.models and then a folder, but was given a {type(model).__name__}."
     raise bad_type(cause, "for any other module, call fs.nn.save.")
 

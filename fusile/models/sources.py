@@ -42,6 +42,10 @@ def source_of(name_or_folder: Location, revision: str | None = None) -> Source:
         raise bad_value(f"{name} is a file.", "pass the folder that holds config.json and the weights.")
     if isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(name):
         return HubSource(name, revision)
+    if "://" in name:
+        raise bad_value(
+            f"{name} is an address.", "pass only the model's name on the hub, as in 'openai-community/gpt2'."
+        )
     raise MissingFile(f"There is no folder {name}.{_nearest_folder(path)}")
 
 

@@ -67,13 +67,16 @@ class Tokenizer:
     """A tokenizer of the `tokenizers` package, which is its `backend`, set neither to cut nor to pad a text."""
 
     def __init__(self, backend: Any, *, chat_template: str | None = None) -> None:
+        if not hasattr(backend, "no_truncation"):
+            cause = f"A Tokenizer wraps a tokenizers.Tokenizer, but was given a {type(backend).__name__}."
+            raise bad_type(cause, "for a model's own, call fusile.models.load_tokenizer.")
         backend.no_truncation()
         backend.no_padding()
         self.backend, self.chat_template = backend, chat_template
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """With `special_tokens`, it adds those that the model expects around a text, such as one that starts it."""
-        return self.backend.encode(_text(text), add_special_tokens=special_tokens).ids
+        return self._encoded([_text(text)], special_tokens)[0].ids
 
     def encode_batch(
         self, texts: Iterable[str], pairs: Iterable[str] | None = None, *, max_length: int | None = None
@@ -90,7 +93,7 @@ class Tokenizer:
         if max_length is not None:
             special = self.backend.num_special_tokens_to_add(pairs is not None)
             room = whole("max_length", max_length, special + len(columns)) - special
-        encoded = (self.backend.encode_batch(column, add_special_tokens=False) for column in columns)
+        encoded = (self._encoded(column, False) for column in columns)
         rows = [self.backend.post_process(*_shortened(parts, room)) for parts in zip(*encoded)]
         fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
         arrays = {name: _padded([getattr(row, field) for row in rows]) for name, field in fields.items()}
@@ -133,7 +136,14 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         """The id of an entry in the vocabulary, such as "<|im_end|>", or None."""
-        return self.backend.token_to_id(token)
+        return self.backend.token_to_id(_text(token))
+
+    def _encoded(self, texts: list[str], special_tokens: bool) -> list[Any]:
+        """One at a time, since the backend's `encode_batch` starts threads that make it warn at every later fork."""
+        try:
+            return [self.backend.encode(text, add_special_tokens=special_tokens) for text in texts]
+        except Exception as error:  # The package raises no narrower class.
+            raise bad_value(f"The tokenizer cannot encode this text: {error}.", "check its files.") from None
 
     def _context(self, window: list[int], settled: int) -> list[int]:
         """The tokens from `settled` on, unless they start in the middle of a character that the prompt began."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+import fusile as fs
 from fusile.models.sources import Source, read_json, read_text
 from fusile.nn.errors import bad_value
 
@@ -39,6 +40,8 @@ def tokenizer_in(source: Source, fix: str) -> Tokenizer | None:
         _add_tokens(tokenizer, settings)
         before, after = ("cls", "sep") if kind == "bert" else (_if_added(settings, "bos"), _if_added(settings, "eos"))
         _surround(tokenizer, *(role and _token(settings[f"{role}_token"]).content for role in (before, after)))
+    except fs.Error:
+        raise
     except Exception as error:  # The package raises no narrower class.
         raise bad_value(f"The vocabulary of {source} makes no tokenizer: {error}.", fix) from None
     return tokenizer
@@ -50,7 +53,12 @@ def _options(source: Source, file: str) -> dict[str, Any]:
 
 def _byte_level(settings: dict[str, Any], vocabulary: Path, merges: Path) -> Tokenizer:
     lines = [line for line in read_text(merges).split("\n") if not line.startswith("#version")]
-    tokenizer = Tokenizer(models.BPE(read_json(vocabulary), [tuple(line.split()) for line in lines if line.strip()]))
+    ids, pairs = read_json(vocabulary), [tuple(line.split()) for line in lines if line.strip()]
+    if not pairs:
+        raise ValueError(f"{merges.name} is empty")
+    if strays := [token for token, number in ids.items() if type(number) is not int]:
+        raise ValueError(f"the id of {strays[0]!r} in {vocabulary.name} is not an integer")
+    tokenizer = Tokenizer(models.BPE(ids, pairs))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=settings.get("add_prefix_space", False))
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
@@ -60,7 +68,9 @@ def _word_piece(settings: dict[str, Any], vocabulary: Path) -> Tokenizer:
     if settings.get("never_split") or not settings.get("do_basic_tokenize", True):
         raise ValueError("`never_split` and `do_basic_tokenize` are not supported")
     ids = {line: number for number, line in enumerate(read_text(vocabulary).removesuffix("\n").split("\n"))}
-    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=_token(settings["unk_token"]).content))
+    if (unknown := _token(settings["unk_token"]).content) not in ids:
+        raise ValueError(f"{vocabulary.name} has no line {unknown}")
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown))
     tokenizer.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         strip_accents=settings.get("strip_accents"),

@@ -103,6 +103,11 @@ def test_yarn_lengthens_the_context(tmp_path):
     tiny.assert_close(model(tokens), tiny.logits(reference, tokens))
 
 
+def test_a_config_takes_its_rotary_options_as_a_dict():
+    kind = FAMILIES["llama"].config
+    assert kind(rope_parameters=YARN) == kind.from_dict({"rope_parameters": YARN}) != kind()
+
+
 def padded():
     mask = np.ones((3, 11), np.int64)
     mask[0, :4] = mask[1, 8:] = 0

@@ -316,6 +316,7 @@ def test_what_is_no_folder_of_a_model(llama):
     refused(llama / "model.safetensors", "is a file.\nFix: pass the folder")
     refused(llama.parent, "has no config.json")
     refused(llama, "is a folder, so it has no revision", revision="main")
+    refused("https://example.org/lab/model", "is an address.\nFix: pass only the model's name")
     refused("", "name is empty")
     refused(None, "string or a Path, but this is a NoneType")
 

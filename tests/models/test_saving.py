@@ -39,6 +39,16 @@ def test_a_changed_model_replaces_the_one_that_it_came_from(kind, options, tmp_p
     assert np.array_equal(start(tokens), before)
 
 
+def test_a_trunk_with_no_head_is_saved_as_one(tmp_path):
+    tiny.saved(tmp_path / "whole", "qwen2").model.save_pretrained(tmp_path / "trunk")
+    save_pretrained(model := from_pretrained(tmp_path / "trunk"), tmp_path)
+    states = model.hidden(tiny.tokens())[0]
+    assert np.array_equal(from_pretrained(tmp_path).hidden(tiny.tokens())[0], states)
+    tiny.assert_close(
+        states, reloaded(tmp_path, transformers.AutoModel)(torch.tensor(tiny.tokens()))[0].detach().numpy()
+    )
+
+
 BERT = {"vocab_size": 67, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 RESNET = {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]}
 

@@ -109,6 +109,13 @@ def chat(tokenizer, **turns):
     return tokenizer.decode(tokenizer.encode_chat(said(**turns)), special_tokens=True)
 
 
+def test_a_tokenizer_that_is_none_or_is_broken():
+    with pytest.raises(fs.Error, match="given a str.\nFix: .*load_tokenizer"):
+        models.Tokenizer("gpt2")
+    with pytest.raises(fs.Error, match=r"cannot encode this text: .*\[UNK\]"):
+        models.Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordPiece({"a": 0}))).encode("b")
+
+
 def test_chat_formats():
     tokenizer = models.Tokenizer(byte_level(*CHATML))
     text = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi {role}<|im_end|>\n<|im_start|>assistant\n"
@@ -188,6 +195,15 @@ def test_the_command_prints_the_prompt_and_what_follows(folder, capsys, monkeypa
     prompt, end = tokenizer.encode_chat(said(user="Hi")), tokenizer.end_of_turn
     assert main(["generate", folder, "Hi", "--chat", "-n", "5"]) == 0
     assert capsys.readouterr().out == tokenizer.decode(models.generate(model, prompt, 5, stop_tokens=end)) + "\n"
+
+
+def test_a_padded_batch_is_continued_without_its_padding():
+    config = models.GPT2Config(vocab_size=258, n_embd=8, n_layer=1, n_head=2, n_positions=16, initializer_range=1)
+    tokenizer, texts = models.Tokenizer(byte_level()), ["x", "xyz w"]
+    with fs.eager():
+        model = models.GPT2(config, key=fs.random.key(0))
+        found = models.generate(model, tokenizer.encode_batch(texts), 3)
+        assert np.array_equal(found, [models.generate(model, tokenizer.encode(text), 3) for text in texts])
 
 
 @pytest.mark.parametrize(

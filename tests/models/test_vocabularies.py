@@ -66,6 +66,21 @@ def test_a_vocabulary_that_does_not_say_enough(kind, files, message, tmp_path):
         models.load_tokenizer(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("kind", "file", "text", "message"),
+    [
+        ("gpt2", "merges.txt", "", "merges.txt is empty"),
+        ("gpt2", "vocab.json", '{"a": "1"}', "the id of 'a' in vocab.json is not an integer"),
+        ("bert", "vocab.txt", "[UNK] \n", r"vocab.txt has no line \[UNK\]"),
+    ],
+)
+def test_a_damaged_vocabulary(kind, file, text, message, tmp_path):
+    write(tmp_path, kind)
+    (tmp_path / file).write_text(text)
+    with pytest.raises(fs.Error, match=message):
+        models.load_tokenizer(tmp_path)
+
+
 def test_a_vocabulary_is_saved_beside_a_model(tmp_path):
     write(tmp_path, "gpt2")
     model = models.GPT2(models.GPT2Config(vocab_size=259, n_embd=4, n_head=1, n_layer=1), key=fs.random.key(0))

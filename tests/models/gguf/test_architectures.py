@@ -81,6 +81,15 @@ def test_the_command_line_continues_a_prompt_from_the_file_alone(tmp_path, llama
     assert capsys.readouterr().out == "abc" + load_tokenizer(path).decode(tokens[4:])[1:] + "\n"
 
 
+def test_a_files_tokenizer_is_saved_beside_a_model(tmp_path, llama):
+    words = ["<unk>", "<s>", "</s>", "▁", "a"]
+    others = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": words, "tokenizer.chat_template": "{{ x }}"}
+    path, folder = written(tmp_path, "llama", *llama[1:], **others), tmp_path / "saved"
+    save_pretrained(from_pretrained(path, dtype="float32"), folder, tokenizer_from=path)
+    assert load_tokenizer(folder).encode("aa") == [1, 3, 4, 4]
+    assert (folder / "chat_template.jinja").read_text() == "{{ x }}"
+
+
 def test_decoding_with_a_cache_agrees(tmp_path, llama):
     model, tokens = from_pretrained(written(tmp_path, "llama", *llama[1:])), tiny.tokens()
     _, cache = model.decode(tokens[:, :7], model.new_cache(16, 2))
