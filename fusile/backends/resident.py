@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusile.backends.cpu import runtime
+from fusile.backends.cpu import llvm, runtime
 
 _LARGE_BYTES = 128 << 20
 """About what trimming gives back. Reading so much of a file takes as long as trimming does."""
@@ -48,6 +48,7 @@ def trim_memory() -> None:
     compile takes a little longer, as it maps the compiler's code again.
     """
     runtime.empty_pool()
+    llvm.drop_idle_machines()
     if malloc_trim := getattr(_libc(), "malloc_trim", None):  # Only glibc has it.
         malloc_trim(0)
     for library, mappings in _unchanged_mappings().items():

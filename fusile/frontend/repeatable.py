@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import random
+import sys
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
@@ -13,10 +14,7 @@ import numpy as np
 from fusile.frontend.outside import Outside
 from fusile.frontend.trace import fail
 
-_GENERATORS = (
-    *(np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence),
-    random.Random.__base__,
-)
+_NUMPY_GENERATORS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
 
 _USE_KEYS = (
     "pass in a key from fs.random.key(seed) and draw with fs.random, as in fs.random.normal(key, shape), "
@@ -87,7 +85,7 @@ def is_draw(value: Any) -> bool:
 
 def _draws_unseeded(outside: Outside, function: Any, module: str, arguments: list[Any]) -> bool:
     owner = getattr(function, "__self__", None)
-    if isinstance(owner, _GENERATORS):  # type: ignore[arg-type]
+    if _is_generator(owner):
         return id(owner) not in outside.seeded
     if module != "random" and not module.startswith("numpy.random"):
         return False
@@ -102,7 +100,9 @@ def _is_from_another_body(outside: Outside, value: object) -> bool:
 
 
 def _is_generator(value: object) -> bool:
-    return isinstance(value, _GENERATORS)  # type: ignore[arg-type]
+    """NumPy imports its generators on first use, and until then there are none."""
+    names = getattr(sys.modules.get("numpy.random"), "__dict__", {})
+    return isinstance(value, (*random.Random.__bases__, *(names[name] for name in _NUMPY_GENERATORS if name in names)))
 
 
 def note_result(outside: Outside, result: Any) -> None:

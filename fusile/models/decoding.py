@@ -17,15 +17,13 @@ import fusile as fs
 from fusile import nn
 from fusile.models.language import LanguageModel, Past
 from fusile.models.sampling import Sampling, choose
-from fusile.models.weights import assembled
+from fusile.models.weights import assembled, is_large
 from fusile.nn.module import Array
 from fusile.nn.training.programs import placed
 
 _LONGEST_PIECE = 512
 """A prompt is read in pieces, so that its temporaries stay small beside the weights."""
 _LEAST_ROOM = 256
-_LARGE_BYTES = 32 << 20
-"""Fewer weights than this add little to the memory that compiling takes."""
 
 
 def _embed(ends: LanguageModel, tokens: Array, positions: Array) -> tuple[Any, ...]:
@@ -72,8 +70,7 @@ class Decoder:
         self._target, self._dtype = target, model._dtype
         _, self._heads, self._features = model._cache_shape
         self._vocabulary = model.config.vocab_size
-        self._is_large = sum(array.nbytes for array in nn.arrays(model).values()) >= _LARGE_BYTES
-        self._should_trim = False
+        self._is_large, self._should_trim = is_large(model), False
         self._ends, self._blocks = placed((model._without_blocks(), model._blocks), target)
         self._embed = self._compiled(_embed, self._ends, *[fs.Spec(("B", "T"), np.int64)] * 2)
         self._example = self._embed(self._ends, *np.zeros((2, 1, 1), np.int64))

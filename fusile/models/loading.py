@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import fusile as fs
 from fusile.models.bert import Bert, BertConfig
 from fusile.models.bert_heads import HEADS
 from fusile.models.configs import Config, refuse_foreign
@@ -19,7 +20,7 @@ from fusile.models.llama_config import LlamaConfig
 from fusile.models.mapping import tensors_of
 from fusile.models.resnet import ResNet, ResNetConfig, ResNetForImageClassification
 from fusile.models.sources import Source, read_json, source_of
-from fusile.models.weights import Weights
+from fusile.models.weights import Weights, is_large
 from fusile.nn.errors import BadValue, bad_value
 from fusile.nn.floats import float_dtype
 from fusile.nn.tensor_files import Location
@@ -55,8 +56,15 @@ def from_pretrained(
     """
     dtype = None if dtype is None else float_dtype(dtype)
     if paths := gguf_paths(name_or_folder, revision, gguf_file):
-        return model_of(joined(list(paths)), dtype)
-    source = source_of(name_or_folder, revision)
+        model = model_of(joined(list(paths)), dtype)
+    else:
+        model = _from_safetensors(source_of(name_or_folder, revision), dtype)
+    if is_large(model):
+        fs.trim_memory()  # Half of what the compiler has mapped by now was needed only to import it.
+    return model
+
+
+def _from_safetensors(source: Source, dtype: Any) -> Any:
     path = source.require("config.json", fix="pass the folder that save_pretrained wrote, or gguf_file= for GGUF.")
     options = read_json(path)
     refuse_foreign(options, path)

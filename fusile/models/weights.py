@@ -14,9 +14,11 @@ from fusile import nn
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import float_dtype
 from fusile.nn.module import Array
+from fusile.nn.pages import release_pages
 from fusile.nn.paths import is_float
 
 Layer = TypeVar("Layer", bound=nn.Module)
+_LARGE_BYTES = 32 << 20
 
 
 def assembled(kind: type[Layer], **attributes: Any) -> Layer:
@@ -31,6 +33,11 @@ def tied_head(embedding: Any, bias: Array | None = None) -> Any:
     if isinstance(embedding, nn.LoRA):
         return nn.replace(embedding, base=tied_head(embedding.base, bias))
     return assembled(nn.Linear, weight=embedding.weight, bias=bias)
+
+
+def is_large(model: Any) -> bool:
+    """Whether its weights add enough to the compiler's memory for `fs.trim_memory` to be worth its time."""
+    return sum(array.nbytes for array in nn.arrays(model).values()) >= _LARGE_BYTES
 
 
 class Weights:
@@ -70,6 +77,7 @@ class Weights:
         if can_overflow and not np.isfinite(result).all() and np.isfinite(tensor).all():
             raise bad_value(f"`{name}` in {self.origin} has values beyond {self.dtype}.", "choose a wider `dtype`.")
         result.flags.writeable = False
+        release_pages(tensor)
         return result
 
     def skip(self, *patterns: str) -> None:
@@ -142,4 +150,7 @@ def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:
     """Bit for bit, and some rows at a time, which needs little memory and stops at the first difference."""
     if a.shape != b.shape or a.dtype != b.dtype or a.ndim == 0:
         return False
-    return all(a[row : row + 256].tobytes() == b[row : row + 256].tobytes() for row in range(0, len(a), 256))
+    are_equal = all(a[row : row + 256].tobytes() == b[row : row + 256].tobytes() for row in range(0, len(a), 256))
+    release_pages(a)
+    release_pages(b)
+    return are_equal

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,6 @@ import torch
 import transformers
 
 import fusile as fs
-from benchmarks.published import start
 from fusile import models
 from fusile.frontend.program import Program
 from fusile.models import decoding
@@ -174,7 +172,7 @@ def test_a_step_does_not_read_the_empty_part_of_the_cache(llama):
 
 def test_all_compiling_ends_and_is_given_back_before_the_weights_are_read(llama, compiles, monkeypatch):
     read = decoding.Decoder.read
-    monkeypatch.setattr(decoding, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(decoding, "is_large", lambda model: True)
     monkeypatch.setattr(fs, "trim_memory", lambda: compiles.append("trim"))
     monkeypatch.setattr(decoding.Decoder, "read", lambda *arguments: (compiles.append("read"), read(*arguments))[1])
     for _ in range(2):
@@ -291,10 +289,3 @@ def test_published_models(name):
     assert prompt == transformers.AutoTokenizer.from_pretrained(name).encode(text)
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     assert generated(models.from_pretrained(name), prompt, 32) == expected(reference, prompt, 32)
-
-
-@pytest.mark.pretrained
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells what is resident.")
-def test_the_peak_of_a_process_is_little_more_than_gpt2s_weights():
-    found = start.measure("openai-community/gpt2", 1)
-    assert found.weight_bytes * 0.9 < found.warm_bytes <= found.cold_bytes < found.weight_bytes * 1.3

@@ -206,6 +206,12 @@ def objects_of(code: Code) -> Sequence[bytes]:
     return [code] if isinstance(code, bytes) else code
 
 
+@exclusive
+def drop_idle_machines() -> None:
+    """Each holds a megabyte or so of tables, which the next compile makes again."""
+    _idle_machines.clear()
+
+
 @per_context
 def _lowering() -> PassManager:
     manager = PassManager.parse(_LOWERING)

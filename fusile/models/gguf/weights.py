@@ -11,6 +11,7 @@ from fusile.models.gguf.files import GGUFFile, GGUFTensor, as_matrix
 from fusile.models.weights import Weights
 from fusile.nn.errors import optional
 from fusile.nn.module import Array
+from fusile.nn.pages import release_pages
 
 DIVISORS = "rope_freqs.weight"
 """Llama 3's scaling of positions, as what each frequency is divided by."""
@@ -52,4 +53,5 @@ class GGUFWeights(Weights):
             return as_matrix(tensor)
         floats = tensor.dequantize()
         floats.flags.writeable = False
+        release_pages(tensor.data)
         return super()._converted(name, floats)
