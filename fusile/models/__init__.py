@@ -17,13 +17,13 @@ from fusile.models.bert_heads import (
     BertForSequenceClassification,
     BertForTokenClassification,
 )
-from fusile.models.dcgan import DCGAN
 from fusile.models.diffusion.model import Diffusion
 from fusile.models.diffusion.schedules import ddpm_schedule, karras_schedule
 from fusile.models.diffusion.solvers import ddim, ddpm, dpm_solver, dpm_solver_pp
 from fusile.models.diffusion.transformers import DiT, JiT
 from fusile.models.evaluation import perplexity
-from fusile.models.gans import GAN
+from fusile.models.gans.dcgan import DCGAN
+from fusile.models.gans.model import GAN
 from fusile.models.generation import generate, stream
 from fusile.models.gguf.files import GGUFFile, GGUFTensor, read_gguf
 from fusile.models.gpt2 import GPT2, GPT2Config

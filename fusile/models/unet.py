@@ -48,7 +48,10 @@ class Level(nn.Module):
 
 
 class UNet(nn.Module):
-    """Maps (batch, in_channels, height, width) to (batch, out_channels, height, width).
+    """Maps (batch, in_channels, height, width) to (batch, out_channels, height, width), through a level for each width:
+
+        d[0] = down[0](x), and d[i] = down[i](max_pool(d[i - 1]))
+        u = d[-1], then u = up(concatenate(d[i], upsample(u))) for each finer level i, and y = head(u)
 
     From "U-Net: Convolutional Networks for Biomedical Image Segmentation", with padded convolutions and a norm after
     each, which `norm(channels, dtype=dtype)` makes. `widths` has the channels of each level, from the finest.

@@ -27,7 +27,7 @@ from fusile.nn.codebook import VectorQuantizer
 from fusile.nn.conditioning import conditioned
 from fusile.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from fusile.nn.convolution_layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from fusile.nn.delta_net import GatedDeltaNet, gated_delta_rule
+from fusile.nn.delta_net import DeltaNetState, GatedDeltaNet, gated_delta_rule
 from fusile.nn.diffusion_blocks import AdaLN, AdaLNZero, DiTBlock, JiTBlock
 from fusile.nn.dropouts import ChannelDropout, Dropout, channel_dropout, dropout
 from fusile.nn.embedding import Embedding
@@ -38,9 +38,9 @@ from fusile.nn.graph.builder import GraphBuilder
 from fusile.nn.graph.dense import Dense
 from fusile.nn.graph.merge import Add, Average, Concatenate, Maximum, Minimum, Multiply, Subtract
 from fusile.nn.graph.model import Graph
-from fusile.nn.latent_attention import MultiHeadLatentAttention
+from fusile.nn.latent_attention import LatentCache, MultiHeadLatentAttention
 from fusile.nn.linear import Linear
-from fusile.nn.linear_attention import LinearAttention, linear_attention
+from fusile.nn.linear_attention import LinearAttention, LinearAttentionState, linear_attention
 from fusile.nn.losses import binary_cross_entropy, cross_entropy, huber, mae, mse
 from fusile.nn.mlp import MLP, Flatten, SwiGLU, Unflatten
 from fusile.nn.module import Module
@@ -97,6 +97,7 @@ __all__ = [
     "Conv2d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "DeltaNetState",
     "Dense",
     "DiTBlock",
     "Dropout",
@@ -118,9 +119,11 @@ __all__ = [
     "KVCache",
     "LSTM",
     "LSTMCell",
+    "LatentCache",
     "LayerNorm",
     "Linear",
     "LinearAttention",
+    "LinearAttentionState",
     "LoRA",
     "LossScale",
     "MLP",

@@ -1,4 +1,4 @@
-"""The gated delta rule and its layer, from "Gated Delta Networks: Improving Mamba2 with Delta Rule"."""
+"""The gated delta rule and its layer."""
 
 from __future__ import annotations
 
@@ -13,19 +13,12 @@ from fusile.nn.activations import sigmoid, silu, softplus
 from fusile.nn.checks import whole
 from fusile.nn.convolution_layers import Conv1d
 from fusile.nn.floats import widened
-from fusile.nn.heads import (
-    from_chunks,
-    groups_of,
-    in_chunks,
-    merge_heads,
-    require_state,
-    split_heads,
-    width_of_heads,
-)
+from fusile.nn.heads import groups_of, merge_heads, split_heads, width_of_heads
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
 from fusile.nn.normalization import RMSNorm
 from fusile.nn.options import sizes_of
+from fusile.nn.sequences import filtered, from_chunks, in_chunks, masked, require_state
 from fusile.nn.windows import refusal, require_floats
 
 _CHUNK = 32
@@ -39,6 +32,7 @@ def gated_delta_rule(
 
     q and k have the shape (..., T, D), v and y (..., T, E), and g and beta (..., T). S, of shape (..., D, E), starts as
     `state` or zeros. `scale` is 1 / sqrt(D) unless given. S stays bounded for g <= 0, beta from 0 to 2 and unit keys.
+    From "Gated Delta Networks: Improving Mamba2 with Delta Rule".
     """
     _require_inputs(q, k, v, g, beta, state)
     dtype = np.result_type(q, k, v)
@@ -109,13 +103,13 @@ def _require_inputs(q: Array, k: Array, v: Array, g: Array, beta: Array, state: 
             raise refusal("gated_delta_rule", cause)
 
 
-class DeltaState(NamedTuple):
+class DeltaNetState(NamedTuple):
     """All that a `GatedDeltaNet` needs of the positions so far."""
 
     memory: Array
     """S, of shape (..., heads, head_width, value_width)."""
     recent: Array
-    """The convolution's last inputs, of shape (..., kernel_size - 1, channels)."""
+    """The convolution's last inputs, of shape (..., conv_kernel - 1, channels)."""
 
 
 class GatedDeltaNet(Module):
@@ -126,7 +120,7 @@ class GatedDeltaNet(Module):
         y = out_proj(norm(gated_delta_rule(q, k, v, g, beta)) * silu(in_proj_z(x)))
 
     The convolution filters each channel on its own. q and k have `key_heads` heads of `head_width`, each of which
-    serves heads / key_heads of the heads of v, whose width is `value_width`.
+    serves heads / key_heads of the heads of v, whose width is `value_width`. From "Gated Delta Networks".
     """
 
     in_proj_qkv: Linear
@@ -151,7 +145,7 @@ class GatedDeltaNet(Module):
         key_heads: int | None = None,
         head_width: int | None = None,
         value_width: int | None = None,
-        kernel_size: int = 4,
+        conv_kernel: int = 4,
         eps: float = 1e-6,
         dtype: Any = np.float32,
         key: Array,
@@ -167,44 +161,44 @@ class GatedDeltaNet(Module):
         self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b, self.out_proj = (
             Linear(*shape, bias=False, dtype=dtype, key=own) for shape, own in zip(shapes, keys)
         )
-        self.conv1d = Conv1d(channels, channels, kernel_size, groups=channels, bias=False, dtype=dtype, key=filters)
+        taps = whole("conv_kernel", conv_kernel)
+        self.conv1d = Conv1d(channels, channels, taps, groups=channels, bias=False, dtype=dtype, key=filters)
         # As in Mamba-2: rates from 1 to 16, and time steps that are log-uniform from 0.001 to 0.1.
         self.A_log = np.log(fs.random.uniform(rates, (heads,), np.float32, 1, 16)).astype(dtype)
         self.dt_bias = np.log(np.expm1(10 ** fs.random.uniform(steps, (heads,), np.float32, -3, -1))).astype(dtype)
         self.norm = RMSNorm(self.value_width, eps, dtype=dtype)
 
-    def __call__(self, x: Array, key: Array | None = None) -> Array:
-        return self._mix(x, None)[0]
+    def __call__(self, x: Array, key: Array | None = None, *, mask: Array | None = None) -> Array:
+        """`mask`, of shape (..., T), is False or 0 for the padding before a sequence. It acts as in transformers."""
+        return self._mix(masked(self, x, mask), None)[0]
 
-    def new_state(self, batch: int | Sequence[int] = ()) -> DeltaState:
+    def new_state(self, batch: int | Sequence[int] = ()) -> DeltaNetState:
         """The state of `decode` before the first position, for inputs of shape (*batch, T, width)."""
         dtype = np.promote_types(self.A_log.dtype, np.float32)
-        return DeltaState(*(np.zeros(shape, dtype) for shape in self._shapes(sizes_of("batch", batch, 0))))
+        return DeltaNetState(*(np.zeros(shape, dtype) for shape in self._shapes(sizes_of("batch", batch, 0))))
 
-    def decode(self, x: Array, state: DeltaState) -> tuple[Array, DeltaState]:
+    def decode(self, x: Array, state: DeltaNetState, *, mask: Array | None = None) -> tuple[Array, DeltaNetState]:
         """The output for the next T positions of a sequence, and the state after them. Its size never changes."""
-        require_state(self, state, DeltaState, *self._shapes(np.shape(x)[:-2]))
-        y, after = self._mix(x, state)
-        return y, DeltaState(*(new.astype(old.dtype) for new, old in zip(after, state)))
+        require_state(self, state, DeltaNetState, *self._shapes(np.shape(x)[:-2]))
+        y, after = self._mix(masked(self, x, mask), state)
+        return y, DeltaNetState(*(new.astype(old.dtype) for new, old in zip(after, state)))
 
     def _shapes(self, batch: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         channels, _, size = self.conv1d.weight.shape
         return (*batch, self.heads, self.head_width, self.value_width), (*batch, size - 1, channels)
 
-    def _mix(self, x: Array, state: DeltaState | None) -> tuple[Array, DeltaState]:
+    def _mix(self, x: Array, state: DeltaNetState | None) -> tuple[Array, DeltaNetState]:
         gate, dtype = widened(split_heads(self, self.in_proj_z(x), self.heads))
         memory, recent = (None, np.zeros(self._shapes(x.shape[:-2])[1], gate.dtype)) if state is None else state
-        length, taps = x.shape[-2], self.conv1d.weight[:, 0].T
-        inputs = np.concatenate([recent, widened(self.in_proj_qkv(x))[0]], axis=-2)
-        mixed = silu(sum(inputs[..., lag : lag + length, :] * tap for lag, tap in enumerate(taps)))
-        q, k, v = np.split(mixed, [self.key_heads * self.head_width * n for n in (1, 2)], axis=-1)
+        mixed, recent = filtered(self.conv1d, self.in_proj_qkv(x), recent)
+        q, k, v = np.split(silu(mixed), [self.key_heads * self.head_width * n for n in (1, 2)], axis=-1)
 
         a, b = (widened(project(x))[0].mT for project in (self.in_proj_a, self.in_proj_b))
         g = -np.exp(widened(self.A_log)[0])[:, None] * softplus(a + self.dt_bias[:, None])
         v = split_heads(self, v, self.heads)
         y, memory = gated_delta_rule(self._directions(q), self._directions(k), v, g, sigmoid(b), memory)
         y = merge_heads(self.norm(y) * silu(gate)).astype(dtype, copy=False)
-        return self.out_proj(y), DeltaState(memory, inputs[..., length:, :])
+        return self.out_proj(y), DeltaNetState(memory, recent)
 
     def _directions(self, x: Array) -> Array:
         x = split_heads(self, x, self.key_heads)

@@ -56,9 +56,10 @@ class AdaLN(Module):
 
 
 class AdaLNZero(AdaLN):
-    """(y, gate) for the branch x + gate * f(y): an `AdaLN` whose projection gives [shift, scale, gate].
+    """y, gate = norm(x, condition), for x + gate * f(y): an `AdaLN` whose projection gives [shift, scale, gate].
 
-    The gate has the shape (..., 1, width). It starts at 0, so the branch starts as the identity.
+    The gate has the shape (..., 1, width). It starts at 0, so the branch starts as the identity. From "Scalable
+    Diffusion Models with Transformers".
     """
 
     _parts = 3

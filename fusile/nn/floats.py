@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import fusile as fs
 from fusile.nn.errors import bad_type
 from fusile.nn.module import Array
 from fusile.nn.paths import is_float
@@ -38,6 +39,13 @@ def product(x: Array, matrix: Array) -> Array:
     """x @ matrix in the dtype that they share. NumPy gives a product of bfloat16 in float32."""
     y = x @ matrix
     return y.astype(x.dtype) if x.dtype == matrix.dtype != y.dtype else y
+
+
+def dtype_of(model: Any) -> np.dtype:
+    """That of its first floats: what to draw its inputs in."""
+    # A quantised matrix is one leaf here, since its codes have another dtype than it stands for.
+    leaves = fs.tree.leaves(model, lambda part: hasattr(part, "dtype"))
+    return next((leaf.dtype for leaf in leaves if hasattr(leaf, "dtype") and is_float(leaf)), np.dtype(np.float32))
 
 
 def float_dtype(dtype: Any) -> np.dtype:

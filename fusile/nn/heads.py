@@ -1,4 +1,4 @@
-"""What attention layers share: their heads, their masks and states, and cutting a sequence into chunks."""
+"""What attention layers share: their projections, their heads and their masks."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+import fusile as fs
 from fusile.nn.attention import require_mask
 from fusile.nn.checks import layer_error, require_axis, whole
 from fusile.nn.errors import bad_value
+from fusile.nn.linear import Linear
 from fusile.nn.module import Array
 
 
@@ -26,6 +28,22 @@ def groups_of(heads: int, name: str, groups: int | None) -> int:
     if heads % groups:
         raise bad_value(f"`heads` must be a multiple of {name}={groups}, but is {heads}.")
     return groups
+
+
+def projections(
+    width: int, context_width: int | None, queries: int, keys: int, *, bias: bool, dtype: Any, key: Array
+) -> list[Linear]:
+    """To that many features of queries, of keys and of values, and from the queries' features back."""
+    context = width if context_width is None else whole("context_width", context_width)
+    shapes = (width, queries), (context, keys), (context, keys), (queries, width)
+    return [Linear(*shape, bias=bias, dtype=dtype, key=own) for shape, own in zip(shapes, fs.random.split(key, 4))]
+
+
+def context_for(layer: Any, x: Array, context: Any) -> Array:
+    """What the keys and values are made from."""
+    if context is not None and getattr(context, "ndim", 0) < 2:
+        raise layer_error(layer, "takes a context of shape (..., positions, width) after x.", "pass a key as key=.")
+    return x if context is None else context
 
 
 def split_heads(layer: Any, x: Array, heads: int) -> Array:
@@ -60,26 +78,3 @@ def require_clear_mask(layer: Any, mask: Array | None, q: Array, k: Array) -> No
 def require_causal(layer: Any) -> None:
     if not layer.causal:
         raise layer_error(layer, "is not causal, so it cannot decode step by step.", "build it with causal=True.")
-
-
-def require_state(layer: Any, state: Any, kind: type, *shapes: tuple[int, ...]) -> None:
-    """`state` must be a `kind`, which is a tuple of arrays, with these shapes."""
-    fix = "make one with layer.new_state(batch)."
-    if not isinstance(state, kind):
-        raise layer_error(layer, f"decodes with a {kind.__name__}, but was given a {type(state).__name__}.", fix)
-    if (found := tuple(part.shape for part in state)) != shapes:  # type: ignore[attr-defined]
-        raise layer_error(layer, f"needs a state with the shapes {shapes} for this input, but it has {found}.", fix)
-
-
-def in_chunks(x: Array, size: int) -> Array:
-    """(..., T, D) as (..., chunks, size, D), with zeros to fill the last chunk."""
-    *batch, length, features = x.shape
-    count = (length + size - 1) // size
-    x = np.pad(x, [(0, 0)] * len(batch) + [(0, count * size - length), (0, 0)])
-    return x.reshape(*batch, count, size, features)
-
-
-def from_chunks(x: Array, length: int) -> Array:
-    """The inverse of `in_chunks`."""
-    *batch, count, size, features = x.shape
-    return x.reshape(*batch, count * size, features)[..., :length, :]

@@ -1,4 +1,4 @@
-"""Multi-head latent attention, from "DeepSeek-V2", and its grouped forms."""
+"""Multi-head latent attention, and its grouped forms."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class MultiHeadLatentAttention(Module):
         q, p = q_proj(x), or with a `q_rank` q_b_proj(q_a_layernorm(q_a_proj(x)))
         y = o_proj(attention([q, rotary(p)], [k, rotary(r)], v))
 
-    The names are those of DeepSeek's arrays. r has `rotary_width` features, which all heads share. With fewer
+    From "DeepSeek-V2", with the names of its arrays. r has `rotary_width` features, which all heads share. With fewer
     `kv_heads`, each group of heads has one up-projection of the latent. With several `latents`, each group of those has
     a latent of its own, as in "Hardware-Efficient Attention for Fast Decoding".
     """
@@ -137,7 +137,7 @@ class MultiHeadLatentAttention(Module):
         self.o_proj = linear(heads * values, width)
 
     def __call__(
-        self, x: Array, *, mask: Array | None = None, positions: Array | None = None, key: Array | None = None
+        self, x: Array, key: Array | None = None, *, mask: Array | None = None, positions: Array | None = None
     ) -> Array:
         """`mask` and `positions` are as for `MultiHeadAttention`."""
         q, p, c, r = self._project(x, positions, 0)

@@ -1,4 +1,4 @@
-"""Attention whose time and memory grow linearly with length, from "Transformers are RNNs"."""
+"""Attention whose time and memory grow linearly with length."""
 
 from __future__ import annotations
 
@@ -7,29 +7,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import fusile as fs
 from fusile.nn.attention import require_operands
-from fusile.nn.checks import broadcasts_to, layer_error, whole
+from fusile.nn.checks import broadcasts_to, whole
 from fusile.nn.floats import widened
 from fusile.nn.heads import (
-    from_chunks,
-    in_chunks,
+    context_for,
     merge_heads,
+    projections,
     require_causal,
-    require_state,
     split_heads,
     width_of_heads,
 )
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
 from fusile.nn.options import sizes_of
+from fusile.nn.sequences import from_chunks, in_chunks, require_state
 from fusile.nn.windows import refusal, require_array
 
 _CHUNK = 64
 """Positions that are scored against one another. It balances their products with those that use the sums."""
 
 
-class Sums(NamedTuple):
+class LinearAttentionState(NamedTuple):
     """All that linear attention needs of the positions so far."""
 
     values: Array
@@ -42,14 +41,21 @@ def linear_attention(q: Array, k: Array, v: Array, *, mask: Array | None = None,
     """y[t] = sum(φ(q[t]) @ φ(k[s]) * v[s]) / sum(φ(q[t]) @ φ(k[s])), where φ = elu + 1.
 
     The sums run over all s, or over s <= t if `causal`. The shapes are those of `attention`, and `mask`, which
-    broadcasts to (..., kv_heads, S), is True for the keys that count. A query that sees no key gives zeros.
+    broadcasts to (..., kv_heads, S), is True for the keys that count. A query that sees no key gives zeros. From
+    "Transformers are RNNs".
     """
     return _attend("linear_attention", q, k, v, mask, causal)[0]
 
 
 def _attend(
-    caller: Any, q: Array, k: Array, v: Array, mask: Array | None, causal: bool, start: Sums | None = None
-) -> tuple[Array, Sums]:
+    caller: Any,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    causal: bool,
+    start: LinearAttentionState | None = None,
+) -> tuple[Array, LinearAttentionState]:
     _require_inputs(caller, q, k, v, mask, causal)
     dtype = np.result_type(q, k, v)
     q, k, v = _features(widened(q)[0]), _features(widened(k)[0]), widened(v)[0]
@@ -66,13 +72,15 @@ def _features(x: Array) -> Array:
     return np.where(x > 0, x + 1, np.exp(np.minimum(x, 0)))
 
 
-def _whole(q: Array, k: Array, v: Array) -> tuple[Array, Array, Sums]:
+def _whole(q: Array, k: Array, v: Array) -> tuple[Array, Array, LinearAttentionState]:
     """The numerators, the denominators, and the sums over all the positions."""
-    sums = Sums(k.mT @ v, k.sum(axis=-2))
+    sums = LinearAttentionState(k.mT @ v, k.sum(axis=-2))
     return q @ sums.values, (q * sums.keys[..., None, :]).sum(axis=-1, keepdims=True), sums
 
 
-def _causal(q: Array, k: Array, v: Array, start: Sums | None) -> tuple[Array, Array, Sums]:
+def _causal(
+    q: Array, k: Array, v: Array, start: LinearAttentionState | None
+) -> tuple[Array, Array, LinearAttentionState]:
     """As `_whole`. A query reads its own chunk through scores, and those before it through their sums."""
     length = q.shape[-2]
     # Only decoding compares the length, so that one program serves whole sequences of every length.
@@ -83,7 +91,7 @@ def _causal(q: Array, k: Array, v: Array, start: Sums | None) -> tuple[Array, Ar
     scores = np.tril(q @ k.mT)
     y = q @ values + scores @ v
     total = (q * keys).sum(axis=-1, keepdims=True) + scores.sum(axis=-1, keepdims=True)
-    return from_chunks(y, length), from_chunks(total, length), Sums(last_values, last_keys[..., 0, :])
+    return from_chunks(y, length), from_chunks(total, length), LinearAttentionState(last_values, last_keys[..., 0, :])
 
 
 def _running(terms: Array, start: Array | None) -> tuple[Array, Array]:
@@ -111,6 +119,7 @@ class LinearAttention(Module):
     """y = out_proj(linear_attention(q_proj(x), k_proj(context), v_proj(context))), for x of shape (..., T, width).
 
     The context is x itself unless given. Each head has `head_width` features, which is width / heads unless given.
+    From "Transformers are RNNs".
     """
 
     q_proj: Linear
@@ -135,10 +144,8 @@ class LinearAttention(Module):
     ) -> None:
         width, heads = whole("width", width), whole("heads", heads)
         size = width_of_heads(width, heads, head_width)
-        context = width if context_width is None else whole("context_width", context_width)
-        shapes = (width, heads * size), (context, heads * size), (context, heads * size), (heads * size, width)
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Linear(*shape, bias=bias, dtype=dtype, key=own) for shape, own in zip(shapes, fs.random.split(key, 4))
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = projections(
+            width, context_width, heads * size, heads * size, bias=bias, dtype=dtype, key=key
         )
         self.heads, self.head_width, self.causal = heads, size, bool(causal)
 
@@ -146,22 +153,22 @@ class LinearAttention(Module):
         self, x: Array, context: Array | None = None, *, mask: Array | None = None, key: Array | None = None
     ) -> Array:
         """`context` has the shape (..., S, context_width). `mask`, of shape (..., S), marks the keys that count."""
-        if context is not None and getattr(context, "ndim", 0) < 2:
-            raise layer_error(self, "takes a context of shape (..., positions, width) after x.", "pass a key as key=.")
-        return self._mix(self._project(x, x if context is None else context), mask, None)[0]
+        return self._mix(self._project(x, context_for(self, x, context)), mask, None)[0]
 
-    def new_state(self, batch: int | Sequence[int] = ()) -> Sums:
+    def new_state(self, batch: int | Sequence[int] = ()) -> LinearAttentionState:
         """The state of `decode` before the first position, for inputs of shape (*batch, T, width)."""
         dtype = np.promote_types(self.k_proj.weight.dtype, np.float32)
-        return Sums(*(np.zeros(shape, dtype) for shape in self._shapes(sizes_of("batch", batch, 0))))
+        return LinearAttentionState(*(np.zeros(shape, dtype) for shape in self._shapes(sizes_of("batch", batch, 0))))
 
-    def decode(self, x: Array, state: Sums, *, mask: Array | None = None) -> tuple[Array, Sums]:
+    def decode(
+        self, x: Array, state: LinearAttentionState, *, mask: Array | None = None
+    ) -> tuple[Array, LinearAttentionState]:
         """The output for the next T positions of a sequence, and the state after them. Its size never changes."""
         require_causal(self)
         operands = self._project(x, x)
-        require_state(self, state, Sums, *self._shapes(x.shape[:-2]))
+        require_state(self, state, LinearAttentionState, *self._shapes(x.shape[:-2]))
         y, sums = self._mix(operands, mask, state)
-        return y, Sums(*(new.astype(old.dtype, copy=False) for new, old in zip(sums, state)))
+        return y, LinearAttentionState(*(new.astype(old.dtype, copy=False) for new, old in zip(sums, state)))
 
     def _shapes(self, batch: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         keys = *batch, self.heads, self.head_width
@@ -170,7 +177,9 @@ class LinearAttention(Module):
     def _project(self, x: Array, context: Array) -> list[Array]:
         return [split_heads(self, y, self.heads) for y in (self.q_proj(x), self.k_proj(context), self.v_proj(context))]
 
-    def _mix(self, operands: list[Array], mask: Array | None, start: Sums | None) -> tuple[Array, Sums]:
+    def _mix(
+        self, operands: list[Array], mask: Array | None, start: LinearAttentionState | None
+    ) -> tuple[Array, LinearAttentionState]:
         q, k, v = operands
         if mask is not None and getattr(mask, "ndim", 0) > 1:
             mask = mask[..., None, :]

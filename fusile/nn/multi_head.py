@@ -13,9 +13,11 @@ from fusile.nn.checks import broadcast_together, layer_error, real, whole
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import float_dtype
 from fusile.nn.heads import (
+    context_for,
     groups_of,
     merge_heads,
     positions_of,
+    projections,
     require_causal,
     require_clear_mask,
     split_heads,
@@ -105,10 +107,8 @@ class MultiHeadAttention(Module):
             raise bad_value(f"`rotary` must be True or False, but is {rotary!r}.", "pass a base as `rotary_base`.")
         if rotary and size % 2:
             raise bad_value(f"`rotary` needs heads of an even width, but theirs is {size}.")
-        context = width if context_width is None else whole("context_width", context_width)
-        shapes = (width, heads * size), (context, kv_heads * size), (context, kv_heads * size), (heads * size, width)
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Linear(*shape, bias=bias, dtype=dtype, key=own) for shape, own in zip(shapes, fs.random.split(key, 4))
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = projections(
+            width, context_width, heads * size, kv_heads * size, bias=bias, dtype=dtype, key=key
         )
         self.heads, self.kv_heads, self.head_width = heads, kv_heads, size
         self.causal, self.window = bool(causal), None if window is None else whole("window", window)
@@ -125,11 +125,10 @@ class MultiHeadAttention(Module):
         key: Array | None = None,
     ) -> Array:
         """`context` has the shape (..., S, context_width), and `positions`, for `rotary`, the shape (..., T)."""
-        if context is not None and getattr(context, "ndim", 0) < 2:
-            raise layer_error(self, "takes a context of shape (..., positions, width) after x.", "pass a key as key=.")
+        source = context_for(self, x, context)
         if context is not None and self.rotary:
             raise layer_error(self, "has rotary positions, so it takes no context.", "build it with rotary=False.")
-        q, k, v = self._project(x, x if context is None else context, positions, 0)
+        q, k, v = self._project(x, source, positions, 0)
         return self._attend(x, q, k, v, mask, dropout=self.dropout, key=key)
 
     def new_cache(self, capacity: int, batch: int | Sequence[int] = (), dtype: Any = None) -> KVCache:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Required, TypedDict, Unpack
 
 import numpy as np
 
 import fusile as fs
-from fusile.nn.cells import (
+from fusile.nn.checks import layer_error, real, require_axis, whole
+from fusile.nn.dropouts import dropout
+from fusile.nn.floats import as_array, narrowed
+from fusile.nn.module import Array, Module
+from fusile.nn.recurrences import (
     Elman,
     Exponential,
     Gated,
@@ -19,10 +23,6 @@ from fusile.nn.cells import (
     last_state,
     promoted,
 )
-from fusile.nn.checks import layer_error, real, require_axis, whole
-from fusile.nn.dropouts import dropout
-from fusile.nn.floats import as_array, narrowed
-from fusile.nn.module import Array, Module
 
 
 def _run(kind: Recurrence, w: Weights, x: Array, start: State, live: Array | None, back: bool) -> tuple[State, Array]:
@@ -36,6 +36,17 @@ def _run(kind: Recurrence, w: Weights, x: Array, start: State, live: Array | Non
         return tuple(np.where(is_live, *pair) for pair in zip(new, state)), np.where(is_live, new[0], 0)
 
     return fs.scan(turn, start, (kind.project(w, x), live), reverse=back)
+
+
+class Options(TypedDict, total=False):
+    """Those that every recurrent layer takes. They mean what they do in PyTorch, and have its defaults."""
+
+    bias: bool
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    dtype: Any
+    key: Required[Array]
 
 
 class _Recurrent(Module):
@@ -53,11 +64,12 @@ class _Recurrent(Module):
         self,
         kind: Recurrence,
         sizes: tuple[int, int, int],
-        bias: bool,
-        batch_first: bool,
-        dropout: float,
-        bidirectional: bool,
-        dtype: Any,
+        *,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        dtype: Any = np.float32,
         key: Array,
     ) -> None:
         names = "input_size", "hidden_size", "num_layers"
@@ -121,50 +133,10 @@ class _Recurrent(Module):
 
 
 class RNN(_Recurrent):
-    """Layers of `RNNCell` over a sequence: output, h = rnn(x, h)."""
+    """output, h = rnn(x, h): layers of `RNNCell` over x of shape (steps, batch, input_size).
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        *,
-        nonlinearity: str = "tanh",
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        dtype: Any = np.float32,
-        key: Array,
-    ) -> None:
-        sizes = input_size, hidden_size, num_layers
-        super().__init__(Elman(nonlinearity), sizes, bias, batch_first, dropout, bidirectional, dtype, key)
-
-
-class GRU(_Recurrent):
-    """Layers of `GRUCell` over a sequence: output, h = gru(x, h)."""
-
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        *,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        dtype: Any = np.float32,
-        key: Array,
-    ) -> None:
-        sizes = input_size, hidden_size, num_layers
-        super().__init__(Gated(), sizes, bias, batch_first, dropout, bidirectional, dtype, key)
-
-
-class LSTM(_Recurrent):
-    """Layers of `LSTMCell` over a sequence: output, (h, c) = lstm(x, (h, c)).
-
-    With `proj_size`, each h is then multiplied by `weight_hr`, and has that many features.
+    From "Finding Structure in Time".
+    The options are `bias`, `batch_first`, `dropout`, `bidirectional`, `dtype` and `key`.
     """
 
     def __init__(
@@ -173,20 +145,42 @@ class LSTM(_Recurrent):
         hidden_size: int,
         num_layers: int = 1,
         *,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        proj_size: int = 0,
-        dtype: Any = np.float32,
-        key: Array,
+        nonlinearity: str = "tanh",
+        **options: Unpack[Options],
     ) -> None:
-        sizes, kind = (input_size, hidden_size, num_layers), Memory(whole("proj_size", proj_size, 0))
-        super().__init__(kind, sizes, bias, batch_first, dropout, bidirectional, dtype, key)
+        super().__init__(Elman(nonlinearity), (input_size, hidden_size, num_layers), **options)
+
+
+class GRU(_Recurrent):
+    """output, h = gru(x, h): layers of `GRUCell` over x of shape (steps, batch, input_size).
+
+    From "Learning Phrase Representations using RNN Encoder-Decoder".
+    The options are `bias`, `batch_first`, `dropout`, `bidirectional`, `dtype` and `key`.
+    """
+
+    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, **options: Unpack[Options]) -> None:
+        super().__init__(Gated(), (input_size, hidden_size, num_layers), **options)
+
+
+class LSTM(_Recurrent):
+    """output, (h, c) = lstm(x, (h, c)): layers of `LSTMCell` over x of shape (steps, batch, input_size).
+
+    From "Long Short-Term Memory". With `proj_size`, each h is multiplied by `weight_hr`, and has that many features.
+    The options are `bias`, `batch_first`, `dropout`, `bidirectional`, `dtype` and `key`.
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, *, proj_size: int = 0, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(Memory(whole("proj_size", proj_size, 0)), (input_size, hidden_size, num_layers), **options)
 
 
 class SLSTM(_Recurrent):
-    """Layers of `SLSTMCell` over a sequence: output, (h, c, n, m) = slstm(x, (h, c, n, m))."""
+    """output, (h, c, n, m) = slstm(x, (h, c, n, m)): layers of `SLSTMCell` over x of shape (steps, batch, input_size).
+
+    From "xLSTM: Extended Long Short-Term Memory".
+    The options are `bias`, `batch_first`, `dropout`, `bidirectional`, `dtype` and `key`.
+    """
 
     def __init__(
         self,
@@ -196,12 +190,6 @@ class SLSTM(_Recurrent):
         *,
         heads: int = 1,
         forget_gate: str = "exp",
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        dtype: Any = np.float32,
-        key: Array,
+        **options: Unpack[Options],
     ) -> None:
-        sizes, kind = (input_size, hidden_size, num_layers), Exponential(heads, forget_gate)
-        super().__init__(kind, sizes, bias, batch_first, dropout, bidirectional, dtype, key)
+        super().__init__(Exponential(heads, forget_gate), (input_size, hidden_size, num_layers), **options)

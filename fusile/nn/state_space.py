@@ -1,10 +1,10 @@
-"""Selective state spaces, from "Mamba: Linear-Time Sequence Modeling with Selective State Spaces"."""
+"""Selective state spaces: the scan, and the block around it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
 from fusile.nn.options import positive, sizes_of
 from fusile.nn.paths import replace
+from fusile.nn.sequences import filtered, masked, require_state
 
 
 def selective_scan(
@@ -35,6 +36,7 @@ def selective_scan(
 
     x, delta and y have the shape (..., T, channels), A (channels, N), B and C (..., T, N), and D (channels,). h has the
     shape (..., channels, N), and starts from `state` or from zero. With `return_state`, the result is (y, the last h).
+    From "Mamba: Linear-Time Sequence Modeling with Selective State Spaces".
     """
     x, dtype = widened(x)
     named = {"delta": delta, "A": A, "B": B, "C": C, "D": D, "state": state}
@@ -75,13 +77,12 @@ def _require_shapes(x: Array, given: dict[str, Array]) -> None:
             raise bad_value(f"`{name}` must have the shape {(*batch, *last)}, {reason}, but has {shape}.")
 
 
-class MambaState(Module):
+class MambaState(NamedTuple):
     """All that a `Mamba` keeps of the tokens so far. Its size does not depend on their number.
 
     `recent` has the convolution's last inputs, (..., conv_kernel - 1, channels), and `h` is (..., channels, N).
     """
 
-    buffers = ("recent", "h")
     recent: Array
     h: Array
 
@@ -94,7 +95,8 @@ class Mamba(Module):
         step, B, C = split(x_proj(u))
         y = out_proj(selective_scan(u, softplus(dt_proj(step)), -exp(A_log), B, C, D) * silu(gate))
 
-    The arrays have the names, shapes and first distributions of transformers' `MambaMixer`.
+    From "Mamba: Linear-Time Sequence Modeling with Selective State Spaces". The arrays have the names, shapes and
+    first distributions of transformers' `MambaMixer`.
     """
 
     in_proj: Linear
@@ -154,22 +156,14 @@ class Mamba(Module):
     def decode(self, x: Array, state: MambaState, *, mask: Array | None = None) -> tuple[Array, MambaState]:
         """The output for the next T tokens of a sequence, be they one or a whole prompt, and the state after them."""
         self._require_sequence(x)
-        self._require_state(x, state)
-        kept = self._kept(x, mask)
-        u, gate = np.split(self.in_proj(np.where(kept, x, np.zeros((), x.dtype))), 2, -1)
-        inputs = np.concatenate([state.recent.astype(u.dtype, copy=False), u], -2)
-        u = np.where(kept, narrowed(silu(self._convolve(inputs, x.shape[-2])), u.dtype), np.zeros((), u.dtype))
+        require_state(self, state, MambaState, *self._state_shapes(x.shape[:-2]))
+        u, gate = np.split(self.in_proj(masked(self, x, mask)), 2, -1)
+        mixed, recent = filtered(self.conv1d, u, state.recent)
+        u = masked(self, narrowed(silu(mixed), u.dtype), mask)
         step, B, C = np.split(self.x_proj(u), [self.time_step_rank, self.time_step_rank + self.A_log.shape[1]], -1)
         delta, A = softplus(self.dt_proj(step)), -np.exp(widened(self.A_log)[0])
         y, h = selective_scan(u, delta, A, B, C, self.D, state=state.h, return_state=True)
-        recent = inputs[..., x.shape[-2] :, :].astype(state.recent.dtype)
         return self.out_proj(y * silu(gate)), MambaState(recent, h.astype(state.h.dtype, order="C"))
-
-    def _convolve(self, inputs: Array, length: int) -> Array:
-        """A sum of shifted rows keeps the channels last, as the products on both sides have them."""
-        taps, inputs = self.conv1d.weight[:, 0].T, widened(inputs)[0]
-        y = sum(tap * inputs[..., start : start + length, :] for start, tap in enumerate(taps))
-        return y if self.conv1d.bias is None else y + self.conv1d.bias
 
     def _zeros(self, batch: Sequence[int]) -> MambaState:
         recent, h = self._state_shapes(batch)
@@ -184,19 +178,3 @@ class Mamba(Module):
         if x.ndim < 2:
             cause = "takes the shape (..., positions, width), but its input has only one axis."
             raise layer_error(self, cause, "pass one token as x[None].")
-
-    def _require_state(self, x: Array, state: MambaState) -> None:
-        if not isinstance(state, MambaState):
-            cause = f"decodes with a MambaState, but was given a {type(state).__name__}."
-            raise layer_error(self, cause, "make one with layer.new_state(batch).")
-        if (found := (state.recent.shape, state.h.shape)) != (wanted := self._state_shapes(x.shape[:-2])):
-            cause = f"needs a state of the shapes {wanted} for an input of shape {x.shape}, but it has {found}."
-            raise layer_error(self, cause, "make it with layer.new_state(batch), and pass x as (*batch, T, width).")
-
-    def _kept(self, x: Array, mask: Array | None) -> Array:
-        if mask is None:
-            return np.True_
-        mask = as_array("mask", mask)
-        if not broadcasts_to(mask.shape, x.shape[:-1]):
-            raise layer_error(self, f"takes a mask of shape {x.shape[:-1]}, but was given {mask.shape}.")
-        return (mask != 0)[..., None]

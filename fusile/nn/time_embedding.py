@@ -26,7 +26,10 @@ def sinusoidal_embedding(t: Any, features: int, max_period: float = 10000) -> Ar
 
 
 class TimeEmbedding(Module):
-    """y = linear(silu(linear(sinusoidal_embedding(t, features)))), for t of any shape and y of shape (..., width)."""
+    """y = linear(silu(linear(sinusoidal_embedding(t, features)))), for t of any shape and y of shape (..., width).
+
+    From "Scalable Diffusion Models with Transformers".
+    """
 
     mlp: MLP
     max_period: float

@@ -1,4 +1,4 @@
-"""Attention within the windows of a grid, from "Swin Transformer"."""
+"""Attention within the windows of a grid."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from fusile.nn.windows import Sizes, per_axis, require_floats
 
 
 class ShiftedWindowAttention(Module):
-    """Each place i of x, of shape (..., rows, columns, width), attends to those j with the same (i - shift) // window.
+    """y = attention(x) within windows, for x of shape (..., rows, columns, width).
 
+    Each place i attends to those j with the same (i - shift) // window.
     Its scores get a learned bias for each head and each offset i - j. An axis that one window covers is not shifted.
-    A `window` of one size or of three, such as (8,), is for a grid of that many axes.
+    A `window` of one size or of three, such as (8,), is for a grid of that many axes. From "Swin Transformer".
     """
 
     attention: MultiHeadAttention

@@ -10,6 +10,7 @@ from scipy.special import expit, softmax
 
 import fusile as fs
 from fusile import nn
+from fusile.passes.report import traffic
 from tests.nn.layer_checks import KEY, normal
 from tests.nn.pytorch import assert_close, check_every_way, check_interpreted, load_torch, slow
 from tests.oracle import bfloat16
@@ -112,11 +113,14 @@ def delta(q, k, v):
     "function",
     [causal_linear, slow(nn.linear_attention), *(slow(summed_gradient(f)) for f in (causal_linear, delta))],
 )
-def test_memory_grows_linearly_with_length(function):
+def test_memory_and_work_grow_linearly_with_length(function):
     specs = (fs.Spec((2, length, 16), "float32") for length in (2**15, 2**18))
-    short, long = (temporary_bytes(fs.jit(function).compile(x, x, x)) for x in specs)
+    programs = [fs.jit(function).compile(x, x, x) for x in specs]
+    short, long = map(temporary_bytes, programs)
     # The scores of the long one would take 16,384 times an operand's bytes.
     assert long <= 9 * short and long < 40 * (2 * 2**18 * 16 * 4)
+    short, long = (np.sum([traffic(kernel, {}) for kernel in program.kernels], axis=0) for program in programs)
+    assert np.all((0 < long) & (long <= 9 * short))
 
 
 def delta_loop(q, k, v, g, beta, state):
@@ -151,9 +155,9 @@ def test_the_delta_rule_is_accurate_for_one_repeated_key_and_after_a_reset(reset
         close(nn.gated_delta_rule(*(x.astype(np.float32) for x in operands))[0], delta_loop(*operands)[0], 1e-5)
 
 
-@pytest.mark.parametrize("kernel_size", [1, 4])
-def test_gated_delta_net(kernel_size):
-    layer, x = CAUSAL["delta"](kernel_size=kernel_size, **WIDE), normal(9, 8)
+@pytest.mark.parametrize("conv_kernel", [1, 4])
+def test_gated_delta_net(conv_kernel):
+    layer, x = CAUSAL["delta"](conv_kernel=conv_kernel, **WIDE), normal(9, 8)
     columns = zip(layer.in_proj_qkv(x).T, layer.conv1d.weight[:, 0])
     mixed = np.stack([np.convolve(column, taps[::-1])[:9] for column, taps in columns], -1)
     q, k, v = np.split(mixed * expit(mixed), [6, 12], -1)
@@ -164,6 +168,15 @@ def test_gated_delta_net(kernel_size):
     y, z = delta_loop(*operands, np.zeros((4, 3, 5)))[0].swapaxes(0, 1), layer.in_proj_z(x)
     with fs.eager():
         close(layer(x), layer.out_proj(rms(y, layer.norm).reshape(9, 20) * z * expit(z)))
+
+
+def test_a_gated_delta_net_ignores_masked_padding():
+    layer, x = CAUSAL["delta"](**WIDE), normal(2, 7, 8)
+    mask = np.arange(7) >= np.array([[0], [3]])
+    with fs.eager():
+        for y in layer(x, mask=mask), layer.decode(x, layer.new_state(2), mask=mask)[0]:
+            close(y[0], layer(x[0]))
+            close(y[1, 3:], layer(x[1, 3:]))
 
 
 @pytest.mark.parametrize(("kv_heads", "latents", "q_rank"), [(4, 1, None), (2, 1, 6), (4, 2, None), (2, 2, 6)])
@@ -312,7 +325,7 @@ def test_the_arrays_are_those_of_deepseek_and_qwen():
         (lambda: nn.GatedAttention(8, 3, key=KEY), "`width` .* heads=3"),
         (lambda: nn.LinearAttention(8, 3, key=KEY), "`width` .* heads=3"),
         (lambda: nn.GatedDeltaNet(8, 4, key_heads=3, key=KEY), "key_heads=3"),
-        (lambda: nn.GatedDeltaNet(8, 4, kernel_size=0, key=KEY), "`kernel_size`"),
+        (lambda: nn.GatedDeltaNet(8, 4, conv_kernel=0, key=KEY), "`conv_kernel`"),
         (lambda: nn.MultiHeadLatentAttention(8, 2, 9, key=KEY), "`rank` must be at most"),
         (lambda: nn.MultiHeadLatentAttention(8, 2, 4, q_rank=9, key=KEY), "`q_rank`"),
         (lambda: nn.MultiHeadLatentAttention(8, 4, 4, kv_heads=2, latents=4, key=KEY), "`latents`"),

@@ -50,7 +50,7 @@ class Autoencoder(Coder):
         code = width(encoder, "outputs")
         self._require_widths(f"An `encoder` with {code} outputs", None, code)
 
-    def __call__(self, x: Array, labels: Array | None = None, *, key: Array | None = None) -> Array:
+    def __call__(self, x: Array, labels: Array | None = None, key: Array | None = None) -> Array:
         """The reconstruction. With a key, as in training, `x` is corrupted first."""
         return self._expected(self._passed(x, labels, key)[1])
 

@@ -34,7 +34,7 @@ class VQVAE(Coder):
         self.quantizer, size = quantizer, quantizer.codebook.shape[1]
         self._require_widths(f"An `embedding_dim` of {size}", size, size)
 
-    def __call__(self, x: Array, labels: Array | None = None, *, key: Array | None = None) -> Array:
+    def __call__(self, x: Array, labels: Array | None = None, key: Array | None = None) -> Array:
         """The reconstruction."""
         return self._expected(self._passed(x, labels, key)[0])
 

@@ -10,17 +10,16 @@ import fusile as fs
 from fusile.models.autoencoders.coder import Coder, Network
 from fusile.nn.checks import layer_error, real, whole
 from fusile.nn.errors import bad_value
-from fusile.nn.floats import widened
+from fusile.nn.floats import dtype_of, widened
 from fusile.nn.module import Array
 from fusile.nn.options import sizes_of
-from fusile.nn.paths import is_float
 from fusile.nn.sequential import keys_for
 
 
 class VAE(Coder):
     """loss = Σ error(decoder(z), x) + beta * Σ (μ² + σ² - 1 - log σ²) / 2, for z = μ + σ ε and standard normal ε.
 
-    The sums are over one sample, and the loss is their mean over the batch. It is the negative bound of
+    The sums are over one sample of x, which is (batch, ...), and the loss is their mean. It is the negative bound of
     "Auto-Encoding Variational Bayes", with the weight of "β-VAE".
 
     `latent` is the shape of one z: a width, or (channels, ...). The encoder gives μ and then log σ², as the two
@@ -46,7 +45,7 @@ class VAE(Coder):
             raise bad_value("`latent` has no axes.", "pass the width of the code, or its shape.")
         self._require_widths(f"A `latent` of {latent}", 2 * self.latent[0], self.latent[0])
 
-    def __call__(self, x: Array, labels: Array | None = None, *, key: Array | None = None) -> Array:
+    def __call__(self, x: Array, labels: Array | None = None, key: Array | None = None) -> Array:
         """The reconstruction: from μ, or with a key from a draw of z."""
         return self._expected(self._passed(x, labels, key)[2])
 
@@ -59,8 +58,8 @@ class VAE(Coder):
 
     def sample(self, count: int, labels: Array | None = None, *, key: Array) -> Array:
         """The decoded means of `count` standard normal codes. `labels` has one for each, or is one for all."""
-        dtype = next((leaf.dtype for leaf in fs.tree.leaves(self.decoder) if is_float(leaf)), np.float32)
-        return self.decode(fs.random.normal(key, (whole("count", count, 0), *self.latent), dtype), labels)
+        shape = whole("count", count, 0), *self.latent
+        return self.decode(fs.random.normal(key, shape, dtype_of(self.decoder)), labels)
 
     def terms(self, x: Array, labels: Array | None = None, *, key: Array) -> tuple[Array, Array]:
         """The two sums of the loss, with no `beta`: the error, and the divergence from the prior."""

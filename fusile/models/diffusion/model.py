@@ -19,14 +19,15 @@ from fusile.models.unet import UNet
 from fusile.models.widths import is_dense, require_width
 from fusile.nn.calling import call
 from fusile.nn.checks import layer_error, real, whole
+from fusile.nn.conditioning import checked_labels
 from fusile.nn.errors import bad_type, bad_value
-from fusile.nn.floats import as_array, float_dtype, narrowed, widened
+from fusile.nn.floats import as_array, dtype_of, float_dtype, narrowed, widened
 from fusile.nn.module import Array
-from fusile.nn.options import choice, finite
+from fusile.nn.options import choice, finite, function_for
 
 
 class Diffusion(nn.Module):
-    """Trains `network` to undo noise, on samples of the given shape. After "Denoising Diffusion Probabilistic Models".
+    """Trains `network` to undo noise, on batches of shape (batch, *shape). A `DiT` or a `JiT` knows the shape.
 
     The network gets a * data + b * noise, for a = 1 / sqrt(1 + sigma**2) and b = sigma * a, and predicts the "noise",
     the "data" or the "velocity" a * noise - b * data. Its time t counts the schedule's levels from the least, and may
@@ -34,7 +35,7 @@ class Diffusion(nn.Module):
     With `time_features` it gets only x, to whose axis 1 that many sinusoids of t and the one-hot label are appended.
 
     Training hides the share `label_dropout` of the labels, which lets `sample` guide. A hidden label reaches the
-    network as the number `classes`, or as a one-hot row of zeros.
+    network as the number `classes`, or as a one-hot row of zeros. After "Denoising Diffusion Probabilistic Models".
     """
 
     buffers = ("schedule",)
@@ -49,7 +50,7 @@ class Diffusion(nn.Module):
     def __init__(
         self,
         network: Callable[..., Array],
-        shape: int | Sequence[int],
+        shape: int | Sequence[int] | None = None,
         *,
         schedule: Any = None,
         prediction: str = "velocity",
@@ -57,8 +58,11 @@ class Diffusion(nn.Module):
         classes: int | None = None,
         label_dropout: float = 0.0,
     ) -> None:
-        if not callable(network) or isinstance(network, type):
-            raise bad_type(f"`network` is {network!r}.", "pass a module or a function.")
+        function_for("network", network)
+        if shape is None:
+            if not isinstance(network, DiT | JiT):
+                raise bad_type(f"A {type(network).__name__} does not tell the `shape` of a sample.", "pass it too.")
+            shape = network.shape
         if time_features is None and not _takes_time(network):
             cause = f"`network` is a {type(network).__name__}, which takes no time after x."
             raise bad_type(cause, "pass time_features=16, and give the network that many more features or channels.")
@@ -121,7 +125,7 @@ class Diffusion(nn.Module):
         schedule: Any = None,
         solver: Callable[..., Array] = dpm_solver_pp,
         guidance: float = 1.0,
-        dtype: Any = np.float32,
+        dtype: Any = None,
         **options: Any,
     ) -> Array:
         """`count` new samples, by `solver(denoiser, noise, schedule, **options)` in one compiled program.
@@ -140,7 +144,7 @@ class Diffusion(nn.Module):
         if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 0:
             raise bad_value(f"`count` must be an integer of 0 or more, but is {count!r}.")
         # As the length of an array, the count may stay symbolic.
-        rows = np.zeros((count, 0), float_dtype(dtype))
+        rows = np.zeros((count, 0), dtype_of(self.network) if dtype is None else float_dtype(dtype))
         labels = None if labels is None else as_array("labels", labels)
         weight = None if guidance == 1 else float(guidance)
         return _sample(self, rows, labels, weight, solver, checked(schedule), options, key)
@@ -157,12 +161,7 @@ class Diffusion(nn.Module):
             if not self.label_dropout:
                 raise layer_error(self, "needs `labels`.", "pass them, or build it with label_dropout=0.1.")
             return np.full(x.shape[:1], self.classes)
-        labels = self._for_each("labels", labels, x)
-        if labels.dtype.kind not in "iu":
-            raise bad_type(f"`labels` has the dtype {labels.dtype}.", "pass integers, not one-hot rows.")
-        cause = f"`labels` must be from 0 to {self.classes - 1}, but one is {{}}."
-        fs.require((labels >= 0) & (labels < self.classes), cause, labels)
-        return labels.astype(np.int64)
+        return checked_labels(self._for_each("labels", labels, x), self.classes).astype(np.int64)
 
     def _predict(self, x: Array, t: Array, labels: Array | None, key: Array | None) -> Array:
         t = t.astype(np.promote_types(x.dtype, np.float32))

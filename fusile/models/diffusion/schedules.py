@@ -17,7 +17,7 @@ from fusile.nn.options import positive
 def ddpm_schedule(steps: int = 1000, beta_start: float = 1e-4, beta_end: float = 0.02) -> Array:
     """sigma[t] = sqrt(1 / a[t] - 1) for a = cumprod(1 - beta) and evenly spaced betas, from the last t to the first.
 
-    From "Denoising Diffusion Probabilistic Models".
+    The linear schedule of "Denoising Diffusion Probabilistic Models".
     """
     if positive("beta_end", beta_end) >= 1:
         raise bad_value(f"`beta_end` must be below 1, but is {beta_end}.")

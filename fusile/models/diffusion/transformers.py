@@ -86,8 +86,8 @@ class _PatchTransformer(nn.Module):
 class DiT(_PatchTransformer):
     """y = head(AdaLN(blocks(patches(x) + positions, c), c)), for DiT blocks and the condition c of the time and label.
 
-    `shape` is that of one sample: the channels, then any number of sides. From "Scalable Diffusion Models with
-    Transformers", with no learned variance.
+    x and y have the shape (batch, *shape): the channels, then any number of sides. From "Scalable Diffusion Models
+    with Transformers", with no learned variance.
     """
 
     _block, _norm = nn.DiTBlock, nn.AdaLN
@@ -103,7 +103,7 @@ class JiT(_PatchTransformer):
 
     It is a plain vision transformer on pixels, after "Back to Basics: Let Denoising Generative Models Denoise". Where
     that modulates each block, this adds the condition once to the tokens. Let it predict the data if a patch holds
-    more numbers than `width`, since noise would not fit through.
+    more numbers than `width`, since noise would not fit through. x and y have the shape (batch, *shape).
     """
 
     _block, _norm = nn.JiTBlock, nn.LayerNorm

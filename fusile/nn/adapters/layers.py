@@ -26,10 +26,10 @@ Adaptable = Linear | Dense | Convolution | Embedding
 
 
 class LoRA(Module):
-    """`base` with the weight W + alpha / rank * lora_B @ lora_A.
+    """`base` with weight = W + alpha / rank * lora_B @ lora_A, for its own weight W.
 
     From "LoRA: Low-Rank Adaptation of Large Language Models". `base` is a `Linear`, an `Embedding`, a convolution or
-    a `Dense`. It may be quantised, and is frozen. Its W counts as a matrix, whose rows are its first axis.
+    a `Dense`. It may be quantised, and is frozen. W counts as a matrix, whose rows are its first axis.
 
     lora_A has the shape (rank, columns), and starts uniform within ±1 / sqrt(columns). lora_B has the shape
     (rows, rank), and starts at zero. Both have at least 32 bits, since small updates round away in fewer. `alpha` is

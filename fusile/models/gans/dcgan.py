@@ -10,7 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile import nn
-from fusile.models.gans import GAN
+from fusile.models.gans.model import GAN
 from fusile.nn.checks import whole
 from fusile.nn.errors import bad_value
 from fusile.nn.module import Array
@@ -18,21 +18,12 @@ from fusile.nn.module import Array
 _leaky = functools.partial(nn.leaky_relu, negative_slope=0.2)
 
 
-class _Planes(nn.Module):
-    """From (batch, channels * side * side) to (batch, channels, side, side)."""
-
-    side: int
-
-    def __call__(self, x: Array) -> Array:
-        return x.reshape(x.shape[0], x.shape[1] // self.side**2, self.side, self.side)
-
-
 class DCGAN(GAN):
-    """A `GAN` for images from -1 to 1, of shape (batch, channels, size, size). The other options are its own.
+    """x = tanh(generator(z)): a `GAN` for images of shape (batch, channels, size, size), which takes its options too.
 
     The generator doubles a map of 4 to 7 pixels a side with transposed convolutions, and the critic halves the image
-    with strided ones. Each has `width` channels next to the image, and twice as many at each smaller map
-    (Unsupervised Representation Learning with Deep Convolutional Generative Adversarial Networks).
+    with strided ones. Each has `width` channels next to the image, and twice as many at each smaller map.
+    From "Unsupervised Representation Learning with Deep Convolutional Generative Adversarial Networks".
     """
 
     def __init__(
@@ -59,7 +50,7 @@ class DCGAN(GAN):
             layer = kind(*sizes, bias=bias, dtype=dtype, key=first)
             return nn.replace(layer, weight=nn.init.normal(second, layer.weight.shape, std=0.02, dtype=dtype))
 
-        up = [made(nn.Linear, latent + extra, widths[-1] * side**2), _Planes(side)]
+        up = [made(nn.Linear, latent + extra, widths[-1] * side**2), nn.Unflatten(1, (widths[-1], side, side))]
         for wide, narrow in itertools.pairwise([*widths[::-1], channels]):
             up += [nn.BatchNorm(wide, dtype=dtype), nn.relu, made(nn.ConvTranspose2d, wide, narrow, 4, 2, 1)]
         down = [made(nn.Conv2d, channels + extra, width, 4, 2, 1, bias=True), _leaky]
