@@ -1,5 +1,6 @@
 """NeuralScript's syntax: the spellings that mean the same, and the errors."""
 
+import functools
 import pickle
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 
 import fusile as fs
 from fusile.importers.ns.checker import check
-from fusile.importers.ns.parser import MAX_NESTING, parse
+from fusile.importers.ns.parser import MAX_ERRORS, MAX_NESTING, parse
 
 SOURCE = """\
 type Rows = Dynamic
@@ -136,6 +137,21 @@ def test_precedence(bare, bracketed):
 )
 def test_a_syntax_error_says_where_and_what_was_expected(old, new, expected):
     assert error_of(SOURCE.replace(old, new)) == f"  {expected}"
+
+
+def test_each_faulty_statement_is_reported_and_nothing_that_follows_from_one():
+    def places(*changes):
+        with pytest.raises(fs.Error) as caught:
+            parse(functools.reduce(lambda text, change: text.replace(*change), changes, SOURCE))
+        return [fault.at.line for fault in caught.value.faults]
+
+    faults = ("ReLU)", "ReLU] // {"), ("var h =", "var h"), ("h * 2", "h $ 2")
+    assert places(*faults) == [6, 8, 9]
+    assert places(("x -> fc", "fc(x"), ("h * 2", "h * 2 let 3")) == [9, 9]
+    assert places(faults[0], ("forward(x)", "forward(x"), faults[2]) == [6, 7]
+    assert places(("forward", "foward")) == [7]
+    assert places(("Net {", "Net")) == places(("Net {", "Net {}")) == [4]
+    assert len(places(("var h =", "let 1\n" * 99 + "var h ="))) == MAX_ERRORS
 
 
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])

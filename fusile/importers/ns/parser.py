@@ -16,37 +16,91 @@ if TYPE_CHECKING:
 
 MAX_NESTING = 64
 """Brackets of any kind that may be open at once. Nothing else makes the checker recurse."""
+MAX_ERRORS = 20
+"""Each costs a pass over the file."""
 
 OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "AT", "ARROW"}
 TERMINALS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "$END": "the end of the file"}
 
 
+_HEADING = "Syntax error:"
+_STATEMENTS = {"_LAYER", "_TYPE", "INPUT", "OUTPUT", "VAR", "LET", "RETURN"}
+_HEADS = {"_NETWORK", "FORWARD", "TRAIN", "_GRAD"}
+"""The first tokens of what has no block, and of what has one."""
+_RESUMPTION = re.compile(
+    r"""(?://|\#).*|/\*[\s\S]*?(?:\*/|\Z)|".*?"|'.*?'"""
+    r"|(?P<place>[{}]|^[ \t]*(?:layer|type|input|output|var|let|return|network|forward|train|grad)\b)",
+    re.MULTILINE,
+)
+"""A brace, or a line that starts with a keyword, outside comments and strings."""
+
+
+class _Stopped(Exception):
+    """A syntax error, at `offset`. If it lies in a statement that can be left out, that begins at `start`."""
+
+    def __init__(self, fault: Fault, offset: int = 0, start: int | None = None) -> None:
+        self.fault, self.offset, self.start = fault, offset, start
+
+
 def parse(source: str | bytes) -> syntax.File:
-    """Raises `InvalidSource` at the first syntax error."""
+    """Raises `InvalidSource` with the syntax errors. After each, it parses again without that statement."""
+    text, faults = _plain(source if isinstance(source, str) else _decode(source)), list[Fault]()
+    while len(faults) < MAX_ERRORS:
+        try:
+            tree = _parse(text)
+            if not faults:
+                return tree
+            break
+        except _Stopped as stop:
+            if faults and stop.fault.at <= faults[-1].at:
+                break
+            faults.append(stop.fault)
+            if stop.start is None or (end := _end_of_statement(text, stop.start, stop.offset)) is None:
+                break
+            text = text[: stop.start] + re.sub(".", " ", text[stop.start : end]) + text[end:]
+    raise InvalidSource(_HEADING, faults)
+
+
+def _end_of_statement(text: str, start: int, offset: int) -> int | None:
+    """None if it is the head of a block, all of which would be at fault without it.
+
+    An open bracket is noticed only in the next statement, so the search begins with the line of the error.
+    """
+    line = text.rfind("\n", 0, offset) + 1
+    places = (found for found in _RESUMPTION.finditer(text, line if line > start else offset) if found["place"])
+    return None if (found := next(places, None)) is None or found[0] == "{" else found.start()
+
+
+def _parse(text: str) -> syntax.File:
     from lark import UnexpectedCharacters, UnexpectedToken
 
-    text = _plain(source if isinstance(source, str) else _decode(source))
     parser = _lark().parse_interactive(text)
     brackets: list[Token] = []
+    start: int | None = 0
     try:
-        for token in parser.iter_parse():
+        for token in parser.lexer_thread.lex(parser.parser_state):
+            parser.feed_token(token)
             if token in ("(", "[", "{"):
                 brackets.append(token)
                 if len(brackets) > MAX_NESTING:
-                    raise _error(_at(token), f"Nesting is too deep: the limit is {MAX_NESTING} open brackets")
-            elif token in (")", "]", "}") and brackets:
+                    raise _Stopped(Fault(_at(token), f"Nesting is too deep: the limit is {MAX_NESTING} open brackets"))
+            elif token in (")", "]", "}"):
                 brackets.pop()
+            if token in ("{", "}"):
+                start = token.end_pos
+            elif token.type in _STATEMENTS | _HEADS:
+                start = token.start_pos if token.type in _STATEMENTS else None
         return parser.feed_eof()
     except UnexpectedCharacters as error:
-        at, found = Position(error.line, error.column), f"the character {error.char!r}"
+        at, offset, found = Position(error.line, error.column), error.pos_in_stream, f"the character {error.char!r}"
     except UnexpectedToken as error:
         if error.token.type != "$END":
-            at, found = _at(error.token), repr(error.token.value[:40])
+            at, offset, found = _at(error.token), error.token.start_pos, repr(error.token.value[:40])
         else:
-            at, found = _end_of(text.rstrip()), TERMINALS["$END"]
+            at, offset, found = _end_of(text.rstrip()), len(text), TERMINALS["$END"]
             if brackets:
                 found += f", with the '{brackets[-1]}' at {_at(brackets[-1])} still open"
-    raise _error(at, f"Expected {_describe(parser.accepts())}, but found {found}")
+    raise _Stopped(Fault(at, f"Expected {_describe(parser.accepts())}, but found {found}"), offset or 0, start)
 
 
 def _decode(data: bytes) -> str:
@@ -56,15 +110,11 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         at = _end_of(_plain(error.object[: error.start].decode(encoding)))
         message = f"The byte 0x{error.object[error.start]:02X} is not valid {error.encoding.upper()}"
-        raise _error(at, f"{message}; save the file as UTF-8") from None
+        raise InvalidSource(_HEADING, [Fault(at, f"{message}; save the file as UTF-8")]) from None
 
 
 def _plain(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
-
-
-def _error(at: Position, message: str) -> InvalidSource:
-    return InvalidSource("Syntax error:", [Fault(at, message)])
 
 
 def _at(token: Any) -> Position:
@@ -99,7 +149,7 @@ def _spelling(terminal: str) -> str:
 
 def _require_closed(comment: Token) -> Token:
     if not comment[2:].endswith("*/"):
-        raise _error(_at(comment), "This comment is never closed: expected '*/'")
+        raise _Stopped(Fault(_at(comment), "This comment is never closed: expected '*/'"))
     return comment
 
 
