@@ -26,6 +26,7 @@ class Binder:
     def __init__(self, function: dict[str, Any]) -> None:
         self._name, self._positional = function["name"], function["positional"]
         self._roots = [*self._positional, *function["keywords"]]
+        self._root_set = frozenset(self._roots)
         self._constants, self._lengths = function["constants"], function["lengths"]
         inputs = [p["path"] for p in function["parameters"] if p["role"] not in (Role.OUTPUT, Role.SIZE)]
         self._steps: dict[str, tuple[str, str]] = {}
@@ -38,8 +39,8 @@ class Binder:
 
     def parts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """By path, each part of the arguments that the function reads."""
-        parts = {**dict(zip(self._positional, args)), **kwargs}
-        if len(args) + len(kwargs) != len(self._roots) or parts.keys() != set(self._roots):
+        parts = dict(zip(self._positional, args), **kwargs)
+        if len(args) + len(kwargs) != len(self._roots) or parts.keys() != self._root_set:
             by_keyword = (f"{name}=" for name in self._roots[len(self._positional) :])
             cause = f"{self._name}() takes {', '.join([*self._positional, *by_keyword]) or 'no argument'}"
             raise make_error(f"{cause}, and nothing else.", "pass what it was compiled for.", TypeError)
@@ -60,31 +61,47 @@ class Binder:
         return parts
 
 
-def as_buffer(value: Any, parameter: Parameter, known: dict[str, int]) -> np.ndarray:
-    """An array that C can take: `value` itself where that will do. `known` gains the sizes that it shows."""
-    (shape, dtype), path = parameter.type, parameter.path
-    if parameter.role is Role.NUMBER:
-        if type(value) is not _NUMBER_TYPES[dtype]:
-            raise _unfit(f"`{path}` is of type {type(value).__name__}, not {_NUMBER_TYPES[dtype].__name__}", TypeError)
+class Input:
+    """Turns what is passed for a parameter into an array that C can take: the value itself, where that will do."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        self._parameter, self.path, (self._shape, self._dtype) = parameter, parameter.path, parameter.type
+        self._names = [sizes.name_of(size) for size in self._shape]
+        self._named_axes = [(axis, name) for axis, name in enumerate(self._names) if name]
+        self._number_type = _NUMBER_TYPES[self._dtype] if parameter.role is Role.NUMBER else None
+        self._is_written = parameter.is_written
+
+    def as_buffer(self, value: Any, known: dict[str, int]) -> np.ndarray:
+        """`known` gains the sizes that `value` shows."""
+        parameter, path, dtype = self._parameter, self.path, self._dtype
+        if self._number_type:
+            return self._number(value, self._number_type)
+        if type(value) not in PLAIN_ARRAYS and not isinstance(value, np.generic):
+            raise _unfit(f"`{path}` is a {type(value).__name__}, not a {parameter.type}", TypeError)
+        shape, expected = value.shape, list(self._shape)
+        for axis, name in self._named_axes:
+            if axis < len(shape):
+                expected[axis] = known.setdefault(name, shape[axis])
+        has_dtype = value.dtype == dtype or not value.dtype.isnative and value.dtype.newbyteorder("=") == dtype
+        if not has_dtype or shape != tuple(expected):
+            bound = "".join(f", {name} = {known[name]}" for name in dict.fromkeys(self._names) if name in known)
+            cause = f"`{path}` is a {TensorType(shape, value.dtype)}, not a {parameter.type}{bound}"
+            raise _unfit(cause, ValueError if has_dtype else TypeError)
+        if self._is_written:
+            is_read_only = isinstance(value, np.generic) or not value.flags.writeable
+            if parameter.is_donated and (is_read_only or not is_ours(value)):
+                return np.array(value, dtype, order="C")
+            if is_read_only:
+                raise _unfit(f"`{path}`, which the function writes, is read-only", ValueError)
+        return np.asarray(value, dtype, "C")
+
+    def _number(self, value: Any, kind: type) -> np.ndarray:
+        if type(value) is not kind:
+            raise _unfit(f"`{self.path}` is of type {type(value).__name__}, not {kind.__name__}", TypeError)
         try:
-            return np.array(value, dtype)
+            return np.array(value, self._dtype)
         except OverflowError:
-            raise _unfit(f"`{path}` does not fit in 64 bits", OverflowError) from None
-    if type(value) not in PLAIN_ARRAYS and not isinstance(value, np.generic):
-        raise _unfit(f"`{path}` is a {type(value).__name__}, not a {parameter.type}", TypeError)
-    names = [sizes.name_of(size) for size in shape]
-    expected = tuple(known.setdefault(name, n) if name else size for name, size, n in zip(names, shape, value.shape))
-    has_dtype = value.dtype == dtype or not value.dtype.isnative and value.dtype.newbyteorder("=") == dtype
-    if not has_dtype or value.ndim != len(shape) or value.shape != expected:
-        bound = "".join(f", {name} = {known[name]}" for name in dict.fromkeys(names) if name in known)
-        cause = f"`{path}` is a {TensorType(value.shape, value.dtype)}, not a {parameter.type}{bound}"
-        raise _unfit(cause, ValueError if has_dtype else TypeError)
-    is_read_only = isinstance(value, np.generic) or not value.flags.writeable
-    if parameter.is_written and not parameter.is_donated and is_read_only:
-        raise _unfit(f"`{path}`, which the function writes, is read-only", ValueError)
-    if parameter.is_written and parameter.is_donated and (is_read_only or not is_ours(value)):
-        return np.array(value, dtype, order="C")
-    return np.asarray(value, dtype, order="C")
+            raise _unfit(f"`{self.path}` does not fit in 64 bits", OverflowError) from None
 
 
 def _items(container: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import ctypes
 import math
 import os
 import platform
+import struct
 import tempfile
 import threading
 import weakref
@@ -25,10 +26,13 @@ from fusile.errors import Error, Place, make_error
 from fusile.frontend.inputs import overlapping_pair
 from fusile.frontend.trace import active
 from fusile.tools.exporting import manifest, structure
-from fusile.tools.exporting.binding import Binder, as_buffer
+from fusile.tools.exporting.binding import Binder, Input
 from fusile.tools.exporting.interface import Role, Symbols
 
 _POOLED_BYTES = 1 << 15
+_word_at, _DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+"""NumPy's ABI has an array's address as its first field. Reading that takes a tenth of the time of `array.ctypes`."""
+_UNREAD = np.empty(0)
 
 _loaded: dict[str, Callable[[str], int]] = {}
 """By its digest, the symbols of each file of code. It stays loaded, as its threads may be at work."""
@@ -59,9 +63,16 @@ class Exported:
         self.__name__: str = function["name"]
         self._parameters = [manifest.decode_parameter(entry) for entry in function["parameters"]]
         self._inputs = [p for p in self._parameters if p.role not in (Role.OUTPUT, Role.SIZE)]
-        self._outputs = [p.type for p in self._parameters if p.role is Role.OUTPUT]
+        outputs = [p.type for p in self._parameters if p.role is Role.OUTPUT]
+        self._outputs = [([(size, sizes.name_of(size)) for size in shape], dtype) for shape, dtype in outputs]
         self._sizes = [p.path for p in self._parameters if p.role is Role.SIZE]
+        self._takers = list(map(Input, self._inputs))
+        self._donated = [n for n, p in enumerate(self._inputs) if p.is_written and p.is_donated]
+        self._updated = [n for n, p in enumerate(self._inputs) if p.is_written and not p.is_donated]
         self._symbols, self._failures = function["symbols"], function["failures"]
+        lengths = [size for shape, _ in outputs for size in shape if not isinstance(size, int)]
+        self._computes_shapes = any(sizes.name_of(size) not in self._sizes for size in lengths)
+        self._pack = struct.Struct(f"{len(self._parameters)}P").pack
         self._binder, self._build = Binder(function), structure.decode(function["result"])
         names, pointer, status = Symbols(self.__name__), ctypes.c_void_p, ctypes.c_int
         self._call = ctypes.CFUNCTYPE(status, pointer)(address(names.packed))
@@ -76,27 +87,29 @@ class Exported:
             raise make_error("An export cannot be traced.", "call it outside jitted functions.", TypeError)
         passed = self._binder.parts(args, kwargs)
         known: dict[str, int] = {}
-        buffers = [as_buffer(passed[parameter.path], parameter, known) for parameter in self._inputs]
-        self._spare_shared(buffers)
-        values = (ctypes.c_int64 * len(self._sizes))(*map(known.__getitem__, self._sizes))
-        table = (ctypes.c_void_p * len(self._parameters))(*(buffer.ctypes.data for buffer in buffers))
-        for number in range(len(values)):
-            table[len(table) - len(values) + number] = ctypes.addressof(values) + 8 * number
-        if self._symbols:
-            self._check(self._find_symbols(table, symbols := (ctypes.c_int64 * len(self._symbols))()))
+        buffers = [taker.as_buffer(passed[taker.path], known) for taker in self._takers]
+        if self._donated:
+            self._spare_shared(buffers)
+        values = [np.array(known[name], np.int64) for name in self._sizes]
+        if self._computes_shapes:
+            symbols = (ctypes.c_int64 * len(self._symbols))()
+            self._check(self._find_symbols(self._table(buffers + [_UNREAD] * len(self._outputs) + values), symbols))
             known = dict(zip(self._symbols, symbols))
         for shape, dtype in self._outputs:
-            buffers.append(self._new_array([sizes.evaluate(size, known) for size in shape], dtype))
-            table[len(buffers) - 1] = buffers[-1].ctypes.data
-        self._check(self._call(table))
-        for number, parameter in enumerate(self._inputs):
-            if parameter.is_written and not parameter.is_donated and buffers[number] is not passed[parameter.path]:
-                passed[parameter.path][...] = buffers[number]
-                buffers[number] = passed[parameter.path]
+            lengths = [known[name] if name else sizes.evaluate(size, known) for size, name in shape]
+            buffers.append(self._new_array(lengths, dtype))
+        self._check(self._call(self._table(buffers + values)))
+        for number in self._updated:
+            if buffers[number] is not (array := passed[self._inputs[number].path]):
+                array[...] = buffers[number]
+                buffers[number] = array
         return self._build(structure.Called(buffers, passed))
 
     def __repr__(self) -> str:
         return f"<exported {self.__name__}({', '.join(f'{p.path}: {p.type}' for p in self._inputs)})>"
+
+    def _table(self, arrays: list[np.ndarray]) -> bytes:
+        return self._pack(*[_word_at(id(array) + _DATA_FIELD).value for array in arrays])
 
     def _new_array(self, shape: list[int], dtype: np.dtype) -> np.ndarray:
         """A large one comes from the export's pool, as the JIT's would, since fresh pages cost a fault each."""
@@ -112,9 +125,9 @@ class Exported:
 
     def _spare_shared(self, buffers: list[np.ndarray]) -> None:
         """As under the JIT, a donated array that shares memory with another is copied, and not refused."""
-        donated = [number for number, p in enumerate(self._inputs) if p.is_written and p.is_donated]
+        donated = self._donated
         others = [buffer for buffer, p in zip(buffers, self._inputs) if not (p.is_written and p.is_donated)]
-        if donated and overlapping_pair([*(buffers[number] for number in donated), *others], len(donated)):
+        if overlapping_pair([*(buffers[number] for number in donated), *others], len(donated)):
             for number in donated:
                 buffers[number] = buffers[number].copy()
 
