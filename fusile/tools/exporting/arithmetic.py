@@ -6,9 +6,12 @@ import math
 import operator
 from typing import Any
 
-from fusile.tools.exporting.code import GREATEST, LEAST, Code, Complex, Native, kind_of, typed
+from llvmlite import ir
 
-_RELATIONS = {"lt": "slt olt", "le": "sle ole", "gt": "sgt ogt", "ge": "sge oge", "eq": "eq oeq", "ne": "ne une"}
+from fusile.tools.exporting.code import GREATEST, LEAST, Code, Complex, Native, kind_of, value_of
+from fusile.tools.exporting.emitting import DOUBLE
+
+_SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
@@ -63,14 +66,13 @@ class Arithmetic(Code):
         if complex in kinds:
             p, q = ((x.real, x.imag) if kind_of(x) is complex else (x, 0) for x in (a, b))
             return (self.all if relation == "eq" else self.any)(*map(self.compare, [relation] * 2, p, q))
-        of_integers, of_floats = _RELATIONS[relation].split()
         if float not in kinds:
             if _is_huge(a) or _is_huge(b):
                 return getattr(operator, relation)(*(x if is_known(x) else 0 for x in (a, b)))
-            return self.op(bool, f"icmp {of_integers}", self.integer(a), self.integer(b))
+            return self.relate(_SIGNS[relation], self.integer(a), self.integer(b))
         if kinds == (int, float):
             return self.compare(_MIRRORED[relation], b, a)
-        roughly = self.op(bool, f"fcmp {of_floats}", self.real(a), rounded := self.real(b))
+        roughly = self.relate(_SIGNS[relation], self.real(a), rounded := self.real(b))
         if kinds[1] is not int or is_known(b) and rounded == b:
             return roughly
         # Rounding keeps the order, so only a tie needs the integer's last digits.
@@ -89,7 +91,7 @@ class Arithmetic(Code):
             return -x
         if kind_of(x) is complex:
             return Complex(self.neg(x.real), self.neg(x.imag))
-        return Native(float, self.emit(f"fneg double {x.name}")) if kind_of(x) is float else self.sub(0, x)
+        return Native(float, self.f.fneg(x.value)) if kind_of(x) is float else self.sub(0, x)
 
     def invert(self, x: Any) -> Any:
         return self.op(int, "xor", self.integer(x), -1)
@@ -174,10 +176,10 @@ class Arithmetic(Code):
             mask, x = (a, b) if _is_huge(a) else (b, a)
             self.overflow_if(self.compare("lt", x, 0))
             return self.and_(x, mask & GREATEST)
-        return self._bitwise("and", a, b)
+        return self._bitwise("and_", a, b)
 
     def or_(self, a: Any, b: Any) -> Any:
-        return self._bitwise("or", a, b)
+        return self._bitwise("or_", a, b)
 
     def xor(self, a: Any, b: Any) -> Any:
         return self._bitwise("xor", a, b)
@@ -193,8 +195,8 @@ class Arithmetic(Code):
     def of_complex(self, *arguments: Any, name: str) -> Complex:
         """A function of `complex.h`. On x86-64 and Arm, a complex number is passed as its two parts are."""
         parts = [part for z in arguments for part in self.parts(z)]
-        pair = self.call_as("{double, double}", f"c{name}", *map(typed, parts))
-        result = Complex(*(Native(float, self.emit(f"extractvalue {{double, double}} {pair}, {n}")) for n in (0, 1)))
+        pair = self.f.run(f"c{name}", ir.LiteralStructType([DOUBLE] * 2), *map(value_of, parts))
+        result = Complex(*(Native(float, self.f.extract_value(pair, n)) for n in (0, 1)))
         self.require_finite(*parts, *result)
         return result
 
@@ -217,10 +219,9 @@ class Arithmetic(Code):
             return Complex(self.sub(self.mul(p, r), self.mul(q, s)), self.add(self.mul(p, s), self.mul(q, r)))
         if float in kinds:
             return self.op(float, f"f{name}", self.real(a), self.real(b))
-        operands = [typed(self.integer(x)) for x in (a, b)]
-        pair = self.call_as("{i64, i1}", f"llvm.s{name}.with.overflow.i64", *operands)
-        self.overflow_if(Native(bool, self.emit(f"extractvalue {{i64, i1}} {pair}, 1")))
-        return Native(int, self.emit(f"extractvalue {{i64, i1}} {pair}, 0"))
+        pair = getattr(self.f, f"s{name}_with_overflow")(*(value_of(self.integer(x)) for x in (a, b)))
+        self.overflow_if(Native(bool, self.f.extract_value(pair, 1)))
+        return Native(int, self.f.extract_value(pair, 0))
 
     def _bitwise(self, name: str, a: Any, b: Any) -> Any:
         if kind_of(a) is kind_of(b) is bool:

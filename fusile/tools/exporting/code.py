@@ -1,18 +1,19 @@
-"""The text of an LLVM function that computes with Python's numbers, and returns as soon as a requirement fails."""
+"""An LLVM function that computes with Python's numbers, and returns as soon as a requirement fails."""
 
 from __future__ import annotations
 
-import itertools
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from llvmlite import ir
+
 from fusile.errors import Place
+from fusile.tools.exporting.emitting import DOUBLE, TRUTH, WORD, Function
 
 LEAST, GREATEST = -(2**63), 2**63 - 1
-TYPES: dict[type, str] = {bool: "i1", int: "i64", float: "double"}
+TYPES: dict[type, ir.Type] = {bool: TRUTH, int: WORD, float: DOUBLE}
 _LONG = 10_000
-"""A loop's arithmetic is written out for each turn. Past this many lines, optimising it would take seconds."""
+"""A loop's arithmetic is written out for each turn. Past this many instructions, optimising it would take seconds."""
 
 
 class Untranslatable(Exception):
@@ -30,7 +31,7 @@ class Native(NamedTuple):
     """A `bool`, an `int` of 64 bits or a `float` that only the call knows."""
 
     kind: type
-    name: str
+    value: ir.Value
 
 
 class Complex(NamedTuple):
@@ -43,48 +44,47 @@ def kind_of(number: Any) -> type:
 
 
 class Code:
-    """Wherever a method takes a number, that may be a `Native` or one of Python's own."""
+    """It writes into `f`. Wherever a method takes a number, that may be a `Native` or one of Python's own."""
 
-    def __init__(self) -> None:
-        self.lines = ["entry:"]
-        self.declarations: set[str] = set()
-        self.assumptions: list[Assumption] = []
+    def __init__(self, f: Function) -> None:
+        self.f = f
         self.place: Place | None = None
         """The user's line that is being translated."""
-        self._numbers = itertools.count()
-        self._block = "entry"
+        self._refusals: dict[Assumption, ir.Block] = {}
 
-    def emit(self, instruction: str) -> str:
-        self.lines.append(f"  {(name := f'%t{next(self._numbers)}')} = {instruction}")
-        return name
+    @property
+    def assumptions(self) -> list[Assumption]:
+        return list(self._refusals)
 
     def op(self, kind: type, name: str, left: Any, right: Any) -> Native:
-        """An instruction on two numbers of one type, with no check."""
-        return Native(kind, self.emit(f"{name} {typed(left)}, {spelled(right)}"))
+        """An instruction on two numbers of one type, with no check. `name` is the builder's."""
+        return Native(kind, getattr(self.f, name)(value_of(left), value_of(right)))
+
+    def relate(self, sign: str, left: Any, right: Any) -> Native:
+        """Compare two numbers of one type. Only `!=` holds of a NaN."""
+        f = self.f
+        compare = f.icmp_signed if kind_of(left) is not float else f.fcmp_unordered if sign == "!=" else f.fcmp_ordered
+        return Native(bool, compare(sign, value_of(left), value_of(right)))
 
     def cast(self, kind: type, name: str, number: Any) -> Native:
-        return Native(kind, self.emit(f"{name} {typed(number)} to {TYPES[kind]}"))
+        return Native(kind, getattr(self.f, name)(value_of(number), TYPES[kind]))
 
     def call(self, kind: type, function: str, *arguments: Any) -> Native:
-        return Native(kind, self.call_as(TYPES[kind], function, *map(typed, arguments)))
-
-    def call_as(self, result: str, function: str, *arguments: str) -> str:
-        """Call an intrinsic, or a function of the C library. Each argument is a type and a value."""
-        self.declarations.add(f"declare {result} @{function}({', '.join(x.partition(' ')[0] for x in arguments)})")
-        return self.emit(f"call {result} @{function}({', '.join(arguments)})")
+        """Call an intrinsic, or a function of the C library."""
+        return Native(kind, self.f.run(function, TYPES[kind], *map(value_of, arguments)))
 
     def select(self, condition: Any, then: Any, otherwise: Any) -> Any:
         if type(condition) is bool:
             return then if condition else otherwise
         if (kind := kind_of(then)) is not kind_of(otherwise):
             raise Untranslatable("a number whose type depends on the call")
-        return Native(kind, self.emit(f"select {typed(condition)}, {typed(then)}, {typed(otherwise)}"))
+        return Native(kind, self.f.select(*map(value_of, (condition, then, otherwise))))
 
     def all(self, *conditions: Any) -> Any:
-        return self._joined("and", True, conditions)
+        return self._joined("and_", True, conditions)
 
     def any(self, *conditions: Any) -> Any:
-        return self._joined("or", False, conditions)
+        return self._joined("or_", False, conditions)
 
     def negated(self, condition: Any) -> Any:
         return not condition if type(condition) is bool else self.op(bool, "xor", condition, True)
@@ -93,12 +93,11 @@ class Code:
         """Unless `condition` holds, return 1 + the number of this assumption."""
         if condition is True:
             return
-        assumption = Assumption(message, kind)
-        if assumption not in self.assumptions:
-            self.assumptions.append(assumption)
-        passed = f"b{next(self._numbers)}"
-        self.lines.append(f"  br {typed(condition)}, label %{passed}, label %no{self.assumptions.index(assumption)}")
-        self._start(passed)
+        if (assumption := Assumption(message, kind)) not in self._refusals:
+            self._refusals[assumption] = self.f.append_basic_block()
+            ir.IRBuilder(self._refusals[assumption]).ret(WORD(len(self._refusals)))
+        self.f.cbranch(value_of(condition), passed := self.f.append_basic_block(), self._refusals[assumption])
+        self.f.position_at_end(passed)
 
     def raise_if(self, condition: Any, cause: str, kind: type[Exception]) -> None:
         """An error of the user's arithmetic."""
@@ -107,29 +106,24 @@ class Code:
 
     def loop(self, test: Callable[..., Any], body: Callable[..., Sequence[Any]], *state: Any) -> list[Native]:
         """`while test(*state): state = body(*state)`."""
-        head, turn, end = (f"b{next(self._numbers)}" for _ in range(3))
-        before = self._block
-        self.lines.append(f"  br label %{head}")
-        self._start(head)
-        first = len(self.lines)
-        carried = [Native(kind_of(x), self.emit(f"phi {TYPES[kind_of(x)]} [{spelled(x)}, %{before}]")) for x in state]
-        self.lines.append(f"  br {typed(test(*carried))}, label %{turn}, label %{end}")
-        self._start(turn)
-        for line, number in enumerate(body(*carried), first):
-            self.lines[line] += f", [{spelled(number)}, %{self._block}]"
-        self.lines.append(f"  br label %{head}")
-        self._start(end)
+        f, before = self.f, self.f.block
+        head, turn, end = (f.append_basic_block() for _ in range(3))
+        f.branch(head)
+        f.position_at_end(head)
+        carried = [Native(kind_of(x), f.phi(TYPES[kind_of(x)])) for x in state]
+        f.cbranch(value_of(test(*carried)), turn, end)
+        f.position_at_end(turn)
+        for number, first, later in zip(carried, state, body(*carried), strict=True):
+            number.value.add_incoming(value_of(first), before)
+            number.value.add_incoming(value_of(later), f.block)
+        f.branch(head)
+        f.position_at_end(end)
         return carried
 
-    def function(self, name: str, parameters: str) -> str:
-        refusals = [f"no{number}:\n  ret i64 {number + 1}" for number in range(len(self.assumptions))]
-        body = [*self.lines, "  ret i64 0", *refusals]
-        head = f"define i64 @{name}({parameters}) nounwind{' noinline optnone' * (len(body) > _LONG)} {{"
-        return "\n".join([*sorted(self.declarations), head, *body, "}", ""])
-
-    def _start(self, block: str) -> None:
-        self._block = block
-        self.lines.append(f"{block}:")
+    def finish(self) -> None:
+        self.f.ret(WORD(0))
+        if sum(len(block.instructions) for block in self.f.function.blocks) > _LONG:
+            self.f.function.attributes.update(["noinline", "optnone"])
 
     def _joined(self, name: str, neutral: bool, conditions: Sequence[Any]) -> Any:
         result: Any = neutral
@@ -141,17 +135,11 @@ class Code:
         return result
 
 
-def spelled(number: Any) -> str:
+def value_of(number: Any) -> ir.Value:
     if type(number) is Native:
-        return number.name
-    if type(number) is float:
-        return "0x" + struct.pack(">d", number).hex().upper()
-    if type(number) is int and not LEAST <= number <= GREATEST:
-        raise Untranslatable("arithmetic with an integer of more than 64 bits")
-    return str(number).lower()
-
-
-def typed(number: Any) -> str:
+        return number.value
     if kind_of(number) not in TYPES:
         raise Untranslatable(f"this use of a {kind_of(number).__name__}")
-    return f"{TYPES[kind_of(number)]} {spelled(number)}"
+    if type(number) is int and not LEAST <= number <= GREATEST:
+        raise Untranslatable("arithmetic with an integer of more than 64 bits")
+    return TYPES[type(number)](number)

@@ -1,4 +1,4 @@
-"""An LLVM module with the support that every export has, and its table of failures."""
+"""How an export's LLVM IR is written: a module with its constants and its table of failures, and a function in it."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from llvmlite import ir
 from fusile.tools.exporting.failures import Failure, literal
 
 INT, WORD, POINTER, VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
+TRUTH, BYTE, FLOAT, DOUBLE = ir.IntType(1), ir.IntType(8), ir.FloatType(), ir.DoubleType()
 NULL = POINTER(None)
-_BYTE = ir.IntType(8)
 
 
 class Module:
@@ -22,13 +22,19 @@ class Module:
 
     def constant(self, content: bytes) -> ir.Value:
         if content not in self._constants:
-            value = ir.ArrayType(_BYTE, len(content))(bytearray(content))
+            value = ir.ArrayType(BYTE, len(content))(bytearray(content))
             made = self._constants[content] = ir.GlobalVariable(self.ir, value.type, f"constant.{len(self._constants)}")
             made.initializer, made.global_constant, made.linkage, made.type = value, True, "private", POINTER
         return self._constants[content]
 
     def text(self, text: str) -> ir.Value:
         return self.constant(text.encode(errors="backslashreplace") + b"\0")
+
+    def data(self, name: str) -> ir.Value:
+        """A constant that another part of the object file defines."""
+        made = ir.GlobalVariable(self.ir, BYTE, name)
+        made.global_constant, made.storage_class, made.type = True, "hidden", POINTER
+        return made
 
     def declared(self, name: str, type_: ir.FunctionType) -> ir.Function:
         return self.ir.globals.get(name) or ir.Function(self.ir, type_, name)
@@ -61,7 +67,7 @@ class Function(ir.IRBuilder):
         return table
 
     def moved(self, pointer: ir.Value, offset: ir.Value | int) -> ir.Value:
-        return self.gep(pointer, [WORD(offset) if isinstance(offset, int) else offset], source_etype=_BYTE)
+        return self.gep(pointer, [WORD(offset) if isinstance(offset, int) else offset], source_etype=BYTE)
 
     def put(self, table: ir.Value, number: int, value: ir.Value) -> None:
         self.store(value, self.moved(table, 8 * number))
@@ -72,6 +78,10 @@ class Function(ir.IRBuilder):
     def is_set(self, value: ir.Value) -> ir.Value:
         return self.icmp_unsigned("!=", value, value.type(None))
 
+    def print(self, to: ir.Value, room: ir.Value, pattern: str, *values: ir.Value) -> None:
+        write = self.owner.declared("snprintf", ir.FunctionType(INT, [POINTER, WORD, POINTER], var_arg=True))
+        self.call(write, [to, room, self.owner.text(pattern), *values])
+
     def fail_if(self, condition: ir.Value, failure: Failure, *values: ir.Value) -> None:
         """Keep the message for this thread, and return the status."""
         with self.if_then(condition, likely=False):
@@ -79,9 +89,8 @@ class Function(ir.IRBuilder):
             room = self.run(
                 "export.fail", ir.LiteralStructType([POINTER, WORD]), INT(failure.status.value), INT(number)
             )
-            write = self.owner.declared("snprintf", ir.FunctionType(INT, [POINTER, WORD, POINTER], var_arg=True))
-            pattern = self.owner.text(literal(failure.prefix) + failure.cause)
-            self.call(write, [self.extract_value(room, 0), self.extract_value(room, 1), pattern, *values])
+            pattern = literal(failure.prefix) + failure.cause
+            self.print(self.extract_value(room, 0), self.extract_value(room, 1), pattern, *values)
             self.ret(INT(failure.status.value))
 
     def is_equal(self, value: ir.Value, number: int) -> ir.Value:

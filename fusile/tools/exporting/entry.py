@@ -15,7 +15,7 @@ from fusile.errors import TraceError
 from fusile.frontend.outline import Memory, Number
 from fusile.passes.target import CACHE_LINE
 from fusile.tools.exporting.delivery import Copy, Delivery, Place, Temporary
-from fusile.tools.exporting.emitting import INT, NULL, POINTER, VOID, WORD, Function, Module
+from fusile.tools.exporting.emitting import BYTE, DOUBLE, INT, NULL, POINTER, VOID, WORD, Function, Module
 from fusile.tools.exporting.failures import DETAIL, Failure, literal
 from fusile.tools.exporting.interface import MEANINGS, Parameter, Role, Status, Symbols, bytes_of, deciding
 from fusile.tools.exporting.names import parameter_names
@@ -24,7 +24,7 @@ from fusile.tools.exporting.operands import Operands
 PROGRAM, OPERANDS = "export.program", "export.operands"
 _PREPARE = "export.prepare"
 
-_BY_VALUE = {"b": ir.IntType(8), "i": WORD, "f": ir.DoubleType()}
+_BY_VALUE = {"b": BYTE, "i": WORD, "f": DOUBLE}
 _NULL_POINTER = Failure(Status.NULL_POINTER, ValueError, "`%s` is null.")
 _NEGATIVE = Failure(Status.BAD_SIZE, ValueError, "The size %s is %lld, which is negative.")
 _TOO_LARGE = Failure(Status.BAD_SIZE, ValueError, "The sizes are so large that an array's bytes overflow.")
@@ -95,7 +95,7 @@ class Entry:
         return found
 
     def _check_buffers(self, f: Function, given: ir.Value, sizes: CheckedSizes, positions: list[int]) -> ir.Value:
-        """Refuse one that is too large or null. It gives their table, as `support.ll` describes it."""
+        """Refuse one that is too large or null. It gives their table, as `buffers.ll` describes it."""
         rows: list[ir.Value] = []
         for position in positions:
             parameter, name = self._parameters[position], self.module.text(self._names[position])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from fusile.errors import Error, Place, TraceError
@@ -31,6 +32,11 @@ class Failure(NamedTuple):
     def prefix(self) -> str:
         """What its message has before the cause."""
         return f"{os.path.basename(self.place.file)}:{self.place.line}: " if self.place else ""
+
+
+def store_source() -> str:
+    """The module of LLVM IR that keeps each thread's last failure."""
+    return Path(__file__).with_name("failures.ll").read_text("ascii")
 
 
 def literal(text: str) -> str:

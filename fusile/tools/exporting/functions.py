@@ -13,7 +13,8 @@ from typing import Any
 from fusile.frontend.replacements import sum_of
 from fusile.tools.exporting.arithmetic import Arithmetic, is_known
 from fusile.tools.exporting.choices import extreme
-from fusile.tools.exporting.code import Complex, Native, Untranslatable, kind_of, typed
+from fusile.tools.exporting.code import Complex, Native, Untranslatable, kind_of, value_of
+from fusile.tools.exporting.emitting import DOUBLE, INT, NULL, WORD
 
 _OF_COMPLEX = "sqrt exp log sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh".split()
 _MOST_DIGITS = 323
@@ -64,8 +65,8 @@ def _gamma(code: Arithmetic, x: Any, is_log: bool = False) -> Any:
     code.raise_if(code.all(code.compare("le", x, 0), _is_integer(code, x)), "math domain error", ValueError)
     if not is_log:
         return _libm("tgamma", code, x)
-    sign = code.emit("alloca i32")  # Plain `lgamma` writes it to a global, which threads could not share.
-    return code.checked(Native(float, code.call_as("double", "lgamma_r", typed(x), f"ptr {sign}")), x)
+    sign = code.f.room(1)  # Plain `lgamma` writes it to a global, which threads could not share.
+    return code.checked(Native(float, code.f.run("lgamma_r", DOUBLE, value_of(x), sign)), x)
 
 
 def _hypot(code: Arithmetic, *sides: Any) -> Any:
@@ -77,8 +78,8 @@ def _hypot(code: Arithmetic, *sides: Any) -> Any:
 
 def _ldexp(code: Arithmetic, x: Any, power: Any) -> Any:
     bounded = extreme(code, "lt", [extreme(code, "gt", [code.integer(power), -9999], int), 9999], int)
-    narrow, x = code.emit(f"trunc {typed(bounded)} to i32"), code.real(x)
-    return code.checked(Native(float, code.call_as("double", "ldexp", typed(x), f"i32 {narrow}")), x)
+    narrow, x = code.f.trunc(value_of(bounded), INT), code.real(x)
+    return code.checked(Native(float, code.f.run("ldexp", DOUBLE, value_of(x), narrow)), x)
 
 
 def _is_close(code: Arithmetic, a: Any, b: Any) -> Any:
@@ -98,12 +99,9 @@ def _round(code: Arithmetic, x: Any, digits: Any = None) -> Any:
         is_up = code.compare("gt", code.add(code.mul(rest, 2), code.and_(quotient, 1)), scale)
         return code.mul(code.add(quotient, is_up), scale)
     # Python rounds the exact decimal value, as printing does.
-    room = 2 * _MOST_DIGITS
-    text, form = code.emit(f"alloca [{room} x i8]"), code.emit("alloca [5 x i8]")
-    code.lines.append(f'  store [5 x i8] c"%.*f\\00", ptr {form}')
-    code.declarations.add("declare i32 @snprintf(ptr, i64, ptr, ...)")
-    code.emit(f"call i32 (ptr, i64, ptr, ...) @snprintf(ptr {text}, i64 {room}, ptr {form}, i32 {+digits}, {typed(x)})")
-    return Native(float, code.call_as("double", "strtod", f"ptr {text}", "ptr null"))
+    text = code.f.room(words := 2 * _MOST_DIGITS // 8)
+    code.f.print(text, WORD(8 * words), f"%.{+digits}f", value_of(x))
+    return Native(float, code.f.run("strtod", DOUBLE, text, NULL))
 
 
 def _require_natural(code: Arithmetic, *numbers: Any) -> None:

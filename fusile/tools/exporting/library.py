@@ -56,8 +56,8 @@ def write(program: Program, folder: Path, name: str | None, cpu: str | None) -> 
         "result": structure.encode(outline.result, "result", delivery.results),
         "failures": [_describe_failure(failure) for failure in entry.module.failures],
     }
-    support = Path(__file__).with_name("support.ll").read_text("ascii")
-    sources = str(entry.module.ir), operands.source, support
+    buffers = Path(__file__).with_name("buffers.ll").read_text("ascii")
+    sources = str(entry.module.ir), operands.source, buffers, failures.store_source()
     data = {**operands.data, "export.seal": manifest.seal(function)}
     code = standalone.build_object({PROGRAM: program._compiled}, target, sources, entry.exports, data)
     origins = {symbol: program._reads.paths(variable) for symbol, variable in program._unnamed.items()}

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from fusile.backends import strided
 from fusile.backends.cpu.launcher import Signature
@@ -33,11 +34,10 @@ from fusile.frontend.scalars import NUMBERS
 from fusile.frontend.script import size_expression
 from fusile.tools.exporting import storage
 from fusile.tools.exporting.arithmetic import Arithmetic
-from fusile.tools.exporting.code import Assumption, Native, typed
+from fusile.tools.exporting.code import Assumption, Native, value_of
+from fusile.tools.exporting.emitting import POINTER, WORD, Function, Module
 from fusile.tools.exporting.replay import PASSED, Replay, Stacked, is_native
 
-_PARAMETERS = "ptr %sizes, ptr %given, ptr %buffers, ptr %symbols, ptr %scratch"
-_LOAD_GIVEN = "  %{0}.at = getelementptr ptr, ptr %given, i64 {1}\n  %{0} = load ptr, ptr %{0}.at"
 _ALIGNMENT = 16
 
 
@@ -92,43 +92,48 @@ class _Translation:
             self._signature = Signature.of(module)
             arguments = reading.functions(module)["main"].arguments
             self._unused = {position for position, argument in enumerate(arguments) if not any(argument.uses)}
-        self._code = Arithmetic()
+        self._f = Function(Module(), name, WORD, [POINTER] * 5)
+        self._given_sizes, self._given, self._buffers, self._symbol_table, self._scratch = self._f.arguments
+        self._code = Arithmetic(self._f)
         self._replay = Replay(program, self._code, self._read)
         self._positions = {expression: position for position, expression in enumerate(program._expressions)}
         self._paths = {position: path for position, path, _, _ in program._expected}
         self._symbols = {variable: symbol for symbol, variable in program._variables.items()}
         self._sizes: list[str] = []
         self._parameters: dict[str, Parameter] = {}
-        self._pointers: dict[int, str] = {}
+        self._slots: dict[str, ir.Value] = {}
+        """Where each parameter's pointer is put, once its place in `given` is known."""
+        self._pointers: dict[int, ir.Value] = {}
         """By position, the arguments of `main` that the caller passes."""
-        self._numpy_scalars: dict[str, tuple[str, DType]] = {}
+        self._numpy_scalars: dict[str, tuple[ir.Value, DType]] = {}
         self._data: dict[str, bytes] = {}
         self._scratch_bytes = 0
 
     def run(self, numbers: Sequence[tuple[Any, DType]]) -> Operands:
-        code, signature, variables = self._code, self._signature, self._program._variables
+        f, code, signature, variables = self._f, self._code, self._signature, self._program._variables
+        entry, body = f.block, f.append_basic_block()
+        f.position_at_end(body)
         self._replay.run()
         code.place = None
         for number, symbol in enumerate(signature.symbols):
-            self._put("%symbols", number, typed(self._replay.values[variables[symbol]]))
+            f.put(self._symbol_table, number, value_of(self._replay.values[variables[symbol]]))
         for position in range(len(signature.arguments)):
-            self._put("%buffers", position, f"ptr {self._pointers.get(position) or self._own_operand(position)}")
+            f.put(self._buffers, position, self._pointers.get(position) or self._own_operand(position))
         offsets = []
         for wanted, dtype in numbers:
             value = self._replay.value_of(wanted if type(wanted) is str else size_expression(wanted, variables))
             offsets.append(self._scratch_bytes)
             self._computed(value, TensorType((), dtype))
-        code.declarations |= {f"@{name} = external hidden constant i8" for name in self._data}
         # The script unpacks a whole tuple before it looks into any item, so it meets the leaves in another order.
         leaves = [variable for variable in self._script.leaves if variable in self._parameters]
-        code.lines[1:1] = [_LOAD_GIVEN.format(variable, number) for number, variable in enumerate(leaves)]
-        source = code.function(self._name, _PARAMETERS)
+        code.finish()
+        f.position_at_end(entry)
+        for number, variable in enumerate(leaves):
+            f.put(self._slots[variable], 0, f.get(self._given, number, POINTER))
+        f.branch(body)
         inputs = self._sizes, [self._parameters[variable] for variable in leaves]
         assumed = code.assumptions, self._replay.conditions
-        return Operands(signature, *inputs, *assumed, source, self._data, self._scratch_bytes, offsets)
-
-    def _put(self, table: str, number: int, value: str) -> None:
-        self._code.lines.append(f"  store {value}, ptr {storage.offset(self._code, table, 8 * number)}")
+        return Operands(signature, *inputs, *assumed, str(f.owner.ir), self._data, self._scratch_bytes, offsets)
 
     def _read(self, variable: str, expression: ast.expr) -> Any:
         """What a variable that is read from the arguments holds."""
@@ -145,14 +150,15 @@ class _Translation:
 
     def _size(self, symbol: str) -> Native:
         code = self._code
-        size = storage.load(code, storage.offset(code, "%sizes", 8 * len(self._sizes)), np.dtype(np.int64))
+        size = Native(int, self._f.get(self._given_sizes, len(self._sizes)))
         code.require(code.compare("ge", size, 0), f"The size {symbol} is negative.", ValueError)
         self._sizes.append(symbol)
         return size
 
     def _parameter(self, variable: str, kind: type) -> Any:
         code, signature = self._code, self._signature
-        pointer = f"%{variable}"
+        self._slots[variable] = self._f.room(1)
+        pointer = self._f.get(self._slots[variable], 0, POINTER)
         path, position = self._program._reads.paths(variable)[0], self._positions.get(variable)
         scalar_type = kind if kind in NUMBERS or issubclass(kind, np.generic) else None
         if position in self._paths:
@@ -168,7 +174,7 @@ class _Translation:
         self._numpy_scalars[variable] = pointer, dtype
         return PASSED
 
-    def _own_operand(self, position: int) -> str:
+    def _own_operand(self, position: int) -> ir.Value:
         """The pointer to an argument of `main` that the caller does not pass."""
         type_, value = self._signature.arguments[position], self._replay.value_of(self._program._expressions[position])
         if is_native(value):
@@ -182,11 +188,11 @@ class _Translation:
         if path is not None:
             array = self._fitted(array, position, path)
         if position in self._unused and not self._program._aliases_inputs:
-            return "%scratch"  # Its panels are read in its place, and it would double the library.
+            return self._scratch  # Its panels are read in its place, and it would double the library.
         low, high = strided.extent(array)
         contents = bytes((ctypes.c_char * (high - low)).from_address(array.ctypes.data + low)) if high else b"\0"
         self._data[name := f"{self._name}.data.{position}"] = contents
-        return storage.offset(self._code, f"@{name}", -low)
+        return self._f.moved(self._f.owner.data(name), -low)
 
     def _fitted(self, array: np.ndarray, position: int, path: str) -> np.ndarray:
         """A captured array, which may have been replaced since the trace, and whose sizes may have names."""
@@ -200,12 +206,10 @@ class _Translation:
             code.require(is_same, f"The size {symbol} must be {hints[symbol]}, as it is in `{path}`.", ValueError)
         return array
 
-    def _computed(self, value: Any, type_: TensorType) -> str:
-        pointer = storage.offset(self._code, "%scratch", self._scratch_bytes)
+    def _computed(self, value: Any, type_: TensorType) -> ir.Value:
+        pointer = self._f.moved(self._scratch, self._scratch_bytes)
         for place, number in enumerate(numbers := _flattened(value)):
-            storage.store(
-                self._code, number, storage.offset(self._code, pointer, place * type_.dtype.itemsize), type_.dtype
-            )
+            storage.store(self._code, number, self._f.moved(pointer, place * type_.dtype.itemsize), type_.dtype)
         self._scratch_bytes += -(-len(numbers) * type_.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         return pointer
 

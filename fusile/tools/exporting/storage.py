@@ -6,31 +6,27 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from llvmlite import ir
 
 from fusile.dialects import types
 from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, DType, part_dtype
 from fusile.tools.exporting.arithmetic import Arithmetic
-from fusile.tools.exporting.code import Complex, Native, typed
+from fusile.tools.exporting.code import Complex, Native, value_of
+from fusile.tools.exporting.emitting import DOUBLE, FLOAT, WORD
+
+_FLOATS = {FLOAT32: FLOAT, FLOAT64: DOUBLE}
 
 
-def offset(code: Arithmetic, pointer: str, count: int) -> str:
-    return code.emit(f"getelementptr i8, ptr {pointer}, i64 {count}") if count else pointer
-
-
-def load(code: Arithmetic, pointer: str, dtype: DType) -> Any:
+def load(code: Arithmetic, pointer: ir.Value, dtype: DType) -> Any:
     """What `item()` gives."""
+    f = code.f
     if dtype.kind == "c":
         part = part_dtype(dtype)
-        return Complex(load(code, pointer, part), load(code, offset(code, pointer, part.itemsize), part))
-    if dtype == FLOAT64:
-        return Native(float, code.emit(f"load double, ptr {pointer}, align 1"))
-    if dtype == FLOAT32:
-        return Native(float, code.emit(f"fpext float {code.emit(f'load float, ptr {pointer}, align 1')} to double"))
-    stored = f"i{8 * dtype.itemsize}"
-    name = code.emit(f"load {stored}, ptr {pointer}, align 1")
-    if stored != "i64":
-        name = code.emit(f"{'sext' if dtype.kind == 'i' else 'zext'} {stored} {name} to i64")
-    number = Native(int, name)
+        return Complex(load(code, pointer, part), load(code, f.moved(pointer, part.itemsize), part))
+    if dtype in _FLOATS:
+        return Native(float, f.fpext(f.load(pointer, align=1, typ=_FLOATS[dtype]), DOUBLE))
+    stored = f.load(pointer, align=1, typ=ir.IntType(8 * dtype.itemsize))
+    number = Native(int, (f.sext if dtype.kind == "i" else f.zext)(stored, WORD))
     if dtype == np.uint64:
         code.overflow_if(code.compare("lt", number, 0))
     if types.kind_of(dtype) == "f":
@@ -38,28 +34,24 @@ def load(code: Arithmetic, pointer: str, dtype: DType) -> Any:
     return code.truth(number) if dtype == BOOL else number
 
 
-def store(code: Arithmetic, number: Any, pointer: str, dtype: DType) -> None:
+def store(code: Arithmetic, number: Any, pointer: ir.Value, dtype: DType) -> None:
     """Convert as NumPy does. An integer must already be known to fit."""
+    f = code.f
     if dtype.kind == "c":
         part = part_dtype(dtype)
         for place, x in enumerate(code.parts(number)):
-            store(code, x, offset(code, pointer, place * part.itemsize), part)
-        return
-    if dtype == FLOAT64:
-        value = typed(code.real(number))
-    elif dtype == FLOAT32:
-        value = f"float {code.emit(f'fptrunc {typed(code.real(number))} to float')}"
+            store(code, x, f.moved(pointer, place * part.itemsize), part)
+    elif dtype in _FLOATS:
+        f.store(f.fptrunc(value_of(code.real(number)), _FLOATS[dtype]), pointer, align=1)
     else:
         whole = _narrowed(code, code.real(number), dtype) if types.kind_of(dtype) == "f" else code.integer(number)
-        stored = f"i{8 * dtype.itemsize}"
-        value = typed(whole) if stored == "i64" else f"{stored} {code.emit(f'trunc {typed(whole)} to {stored}')}"
-    code.lines.append(f"  store {value}, ptr {pointer}, align 1")
+        f.store(f.trunc(value_of(whole), ir.IntType(8 * dtype.itemsize)), pointer, align=1)
 
 
 def _narrowed(code: Arithmetic, x: Any, dtype: DType) -> Any:
     """The bits of a float of 16. LLVM's own conversion would call a helper that only a C compiler's library has."""
     if dtype != np.float16:  # ml_dtypes rounds to float32 first.
-        x = Native(float, code.emit(f"fpext float {code.emit(f'fptrunc {typed(x)} to float')} to double"))
+        x = Native(float, code.f.fpext(code.f.fptrunc(value_of(x), FLOAT), DOUBLE))
     info, size = ml_dtypes.finfo(dtype), code.abs(x)
     infinity = (2**info.nexp - 1) << info.nmant
     exponent = code.sub(code.rshift(code.cast(int, "bitcast", size), 52), 1023)

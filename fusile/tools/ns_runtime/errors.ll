@@ -1,32 +1,18 @@
-; Each thread's latest error, a pointer to a constant text.
-;
-; A thread-local variable would need either the dynamic loader's own library, or room that `dlopen` may not have.
-
-@error_key = internal global i32 -1  ; If none can be had, the C library refuses this one, and errors have no text.
-@at_load = internal constant ptr @create_key, section ".init_array", align 8
-@at_unload = internal constant ptr @delete_key, section ".fini_array", align 8
-
-define internal void @create_key() nounwind {
-  call i32 @pthread_key_create(ptr @error_key, ptr null)
-  ret void
-}
-
-define internal void @delete_key() nounwind {
-  %key = atomicrmw xchg ptr @error_key, i32 -1 monotonic
-  call i32 @pthread_key_delete(i32 %key)
-  ret void
-}
+; Reporting a failure, which `exporting/failures.ll` keeps for each thread. A message is a format for `printf`.
 
 define ptr @ns_last_error() nounwind {
-  %key = load i32, ptr @error_key
-  %message = call ptr @pthread_getspecific(i32 %key)
-  %none = icmp eq ptr %message, null
-  %text = select i1 %none, ptr @no_error, ptr %message
+  %text = call ptr @export.message(i32 -1, ptr @no_error)
   ret ptr %text
 }
 
 ; What a function returns for a `message`, which is null if all went well.
 define internal i32 @report(ptr %message) nounwind {
+  %status = call i32 @report_detail(ptr %message, i64 0)
+  ret i32 %status
+}
+
+; The same, for a message that may show a number.
+define internal i32 @report_detail(ptr %message, i64 %detail) nounwind {
 entry:
   %fine = icmp eq ptr %message, null
   br i1 %fine, label %succeed, label %fail
@@ -35,8 +21,10 @@ succeed:
   ret i32 0
 
 fail:
-  %key = load i32, ptr @error_key
-  call i32 @pthread_setspecific(i32 %key, ptr %message)
+  %room = call { ptr, i64 } @export.fail(i32 -1, i32 0)
+  %text = extractvalue { ptr, i64 } %room, 0
+  %length = extractvalue { ptr, i64 } %room, 1
+  call i32 (ptr, i64, ptr, ...) @snprintf(ptr %text, i64 %length, ptr %message, i64 %detail)
   ret i32 -1
 }
 

@@ -117,6 +117,7 @@ entry:
   %scratch_bytes = extractvalue %Method %fields, 6
   %buffer_count = add i64 %argument_count, 1
   %sizes = alloca i64
+  %detail_field = alloca i64
   %given = alloca ptr, i64 %parameter_count
   %buffers = alloca ptr, i64 %buffer_count
   %symbols = alloca i64, i64 %symbol_count
@@ -138,8 +139,10 @@ measured:
   ret i64 %bytes
 
 launch:
-  %fault = call ptr @launch(ptr %method, ptr %buffers, ptr %symbols, ptr %result, i64 %bytes)
-  %status = call i32 @report(ptr %fault)
+  store i64 0, ptr %detail_field
+  %fault = call ptr @launch(ptr %method, ptr %buffers, ptr %symbols, ptr %result, i64 %bytes, ptr %detail_field)
+  %detail = load i64, ptr %detail_field
+  %status = call i32 @report_detail(ptr %fault, i64 %detail)
   %is_done = icmp eq i32 %status, 0
   %answer = select i1 %is_done, i64 %bytes, i64 -1
   ret i64 %answer
@@ -189,7 +192,7 @@ done:
 
 ; It gives why the program failed, or null. The result is made apart and then copied, so that a failure leaves the
 ; caller's memory as it was, and that memory may be the input's. A program's checks precede its writes to the model.
-define internal ptr @launch(ptr %method, ptr %buffers, ptr %symbols, ptr %result, i64 %bytes) nounwind {
+define internal ptr @launch(ptr %method, ptr %buffers, ptr %symbols, ptr %result, i64 %bytes, ptr %detail) nounwind {
 entry:
   %draft = call ptr @fusile_acquire(i64 %bytes)
   %has_memory = icmp ne ptr %draft, null
@@ -201,7 +204,7 @@ run:
   %argument_count = extractvalue %Method %fields, 4
   %result_field = getelementptr ptr, ptr %buffers, i64 %argument_count
   store ptr %draft, ptr %result_field
-  %status = call i64 %program(ptr %buffers, ptr %symbols, ptr null)
+  %status = call i64 %program(ptr %buffers, ptr %symbols, ptr %detail)
   %is_done = icmp eq i64 %status, 0
   br i1 %is_done, label %deliver, label %classify
 

@@ -93,7 +93,8 @@ size_t ns_expert_kill(ns_model *model, int k);
 
 /* ---- An addition to version 1.2.0 ---- */
 
-/* Why this thread's latest failed call failed, or "" if none has. The text belongs to the library. */
+/* Why this thread's latest failed call failed, or "" if none has. The text is the library's, and lasts until the
+ * thread's next failure. */
 const char *ns_last_error(void);
 
 #ifdef __cplusplus

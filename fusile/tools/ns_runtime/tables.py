@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from fusile.importers.ns.entries import Entries
+from fusile.tools.exporting import failures
 from fusile.tools.ns_runtime.memory import Memory
 from fusile.tools.ns_runtime.methods import NAMES, Method
 
@@ -29,8 +30,6 @@ _MESSAGES = {
     "other_experts": "The checkpoint does not have this network's one MoE layer, of the capacity {capacity}.",
     "bad_flags": "The checkpoint has no live expert, or one that is neither alive nor dead.",
 }
-_UNKNOWN = 7_777_777_777_777
-"""Stands for the detail of a failed check, which a constant message cannot have."""
 
 
 def source(entries: Entries, memory: Memory, methods: Mapping[str, Method], cpu: str) -> str:
@@ -81,16 +80,19 @@ class _Tables:
         places = self.unnamed(_array("%Operand", (_row(int(base), offset) for base, offset in method.places)))
         counts = map(len, (method.places, signature.arguments, signature.symbols))
         scratch = operands.scratch_bytes, *operands.offsets
-        messages = [assumption.message for assumption in operands.assumptions], _check_messages(method)
+        messages = (
+            [failures.literal(assumption.message) for assumption in operands.assumptions],
+            _check_messages(method),
+        )
         lists = [self.unnamed(_array("ptr", map(self.text, each))) for each in messages]
         batch = method.row_floats, method.most_rows
         return _row(gather, f"@{method.symbol}", places, *counts, *scratch, *lists, *batch)
 
 
 def _check_messages(method: Method) -> Iterator[str]:
-    for make_error, _ in method.program._checks:
-        error = make_error(_UNKNOWN)
-        yield getattr(error, "cause", str(error)).replace(str(_UNKNOWN), "another")
+    """Every size has a name here, so all that a message can show is its check's detail."""
+    for check in method.program._checks:
+        yield failures.of_check(*check, (), 1).cause.replace("%lld", "%1$lld")
 
 
 def _row(*fields: int | str) -> str:

@@ -13,6 +13,7 @@ from fusile.frontend.program import Program
 from fusile.importers.ns.entries import Entries
 from fusile.nn.tensor_files import replacing
 from fusile.passes.target import CpuTarget
+from fusile.tools.exporting import failures
 from fusile.tools.ns_runtime import tables
 from fusile.tools.ns_runtime.memory import Memory
 from fusile.tools.ns_runtime.methods import Method, compile_methods
@@ -47,7 +48,7 @@ def _build(entries: Entries, memory: Memory, methods: Mapping[str, Method], targ
     return standalone.build_object(
         {method.symbol: method.program._compiled for method in methods.values()},
         target,
-        [body, *(method.operands.source for method in methods.values())],
+        [body, failures.store_source(), *(method.operands.source for method in methods.values())],
         exports=re.findall(r"\b(ns_\w+)\(", header),
         data={name: content for method in methods.values() for name, content in method.operands.data.items()},
     )

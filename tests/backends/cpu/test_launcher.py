@@ -174,7 +174,8 @@ def test_calls_leak_nothing():
                 fail()
         # CPython's attribute cache holds on to a varying number of the names that NumPy looks up.
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
-        gc.collect()
+        while gc.collect():  # What earlier tests left may take several rounds.
+            pass
         return tracemalloc.get_traced_memory()[0], sys.getrefcount(x), sys.getrefcount(x.dtype)
 
     tracemalloc.start()

@@ -81,6 +81,12 @@ def test_training_and_experts_follow_python(small, hosted):
             assert_close(hosted.weights, model.flat_weights())
 
 
+def test_a_failed_check_shows_its_value(hosted):
+    for id in (-3, 8):
+        assert hosted.eval_infer(np.float32([1, id]), np.empty(6, np.float32), 2) == -1
+        assert hosted.error == f"`words` takes ids from 0 to 7, but was given {id}."
+
+
 def test_stored_checkpoints(small, hosted, tmp_path):
     assert hosted.load_checkpoint(HERE / "small.nsm1") == 0 and hosted.expert_count() == 4
     np.testing.assert_array_equal(hosted.weights, STORED_WEIGHTS)
