@@ -23,6 +23,10 @@ class Architecture(nn.Module):
     _config_type: ClassVar[type[Config]]
     config: Any
 
+    def __init_subclass__(cls, init: bool = False) -> None:
+        """A subclass passes `init=False`, which tells type checkers that it inherits this `__init__`."""
+        super().__init_subclass__()
+
     def __init__(
         self, config: Any, weights: Weights | None = None, *, dtype: Any = np.float32, key: Array | None = None
     ) -> None:

@@ -155,7 +155,7 @@ def has_pooler(weights: Weights) -> bool:
     return isinstance(weights, FreshWeights) or f"{weights.prefix('bert.')}pooler.dense.weight" in weights
 
 
-class Encoder(Architecture):
+class Encoder(Architecture, init=False):
     """BERT, with a head or without."""
 
     _config_type = BertConfig
@@ -190,7 +190,7 @@ class Encoder(Architecture):
         weights.skip("cls.seq_relationship.*")
 
 
-class Bert(Encoder):
+class Bert(Encoder, init=False):
     """Maps tokens of shape (batch, T) to states of shape (batch, T, width). `Bert(config, key=key)` is random."""
 
     embeddings: Embeddings

@@ -13,7 +13,7 @@ from fusile.nn.module import Array
 from fusile.nn.sequential import keys_for
 
 
-class _Headed(Encoder):
+class _Headed(Encoder, init=False):
     bert: Bert
 
     def _build(self, weights: Weights) -> None:
@@ -32,7 +32,7 @@ class _Headed(Encoder):
         raise NotImplementedError
 
 
-class _Classifier(_Headed):
+class _Classifier(_Headed, init=False):
     classifier: nn.Linear
 
     def _take_head(self, weights: Weights) -> None:
@@ -43,11 +43,11 @@ class _Classifier(_Headed):
         return self.classifier(nn.dropout(states, self.config.hidden_dropout_prob if share is None else share, key))
 
 
-class BertForTokenClassification(_Classifier):
+class BertForTokenClassification(_Classifier, init=False):
     """Its logits have the shape (batch, T, num_labels)."""
 
 
-class BertForSequenceClassification(_Classifier):
+class BertForSequenceClassification(_Classifier, init=False):
     """Its logits have the shape (batch, num_labels)."""
 
     def _take_head(self, weights: Weights) -> None:
@@ -59,7 +59,7 @@ class BertForSequenceClassification(_Classifier):
         return super()._head(self.bert.pool(states), key)
 
 
-class BertForQuestionAnswering(_Headed):
+class BertForQuestionAnswering(_Headed, init=False):
     """Gives the logits of where the answer starts, and of where it ends, each of shape (batch, T)."""
 
     qa_outputs: nn.Linear
@@ -101,7 +101,7 @@ class Predictions(nn.Module):
         return decoder(x)
 
 
-class BertForMaskedLM(_Headed):
+class BertForMaskedLM(_Headed, init=False):
     """Its logits, for the token that belongs at each position, have the shape (batch, T, vocabulary)."""
 
     cls: dict[str, Predictions]

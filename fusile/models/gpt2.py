@@ -131,7 +131,7 @@ class Trunk(nn.Module):
         self.ln_f = weights.layer_norm(f"{prefix}ln_f", config.n_embd, config.layer_norm_epsilon)
 
 
-class GPT2(LanguageModel):
+class GPT2(LanguageModel, init=False):
     """`GPT2(config, key=key)` has random weights.
 
     Its files store a block's matrices as (inputs, outputs). Here each is a `Linear`, whose weight is the transpose.

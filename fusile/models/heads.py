@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +25,8 @@ def with_head(model: Any, kind: type, labels: int | Sequence[str] = 2, *, key: A
     if not (isinstance(kind, type) and issubclass(kind, Architecture) and kind._config_type is model._config_type):
         fix = "pass a class of the same architecture, such as fusile.models.BertForSequenceClassification for a BERT."
         raise bad_type(f"A {type(model).__name__} cannot become {getattr(kind, '__name__', repr(kind))}.", fix)
-    if isinstance(labels, numbers.Integral):
+    config: Any
+    if isinstance(labels, int | np.integer):
         config = dataclasses.replace(model.config, num_labels=labels, id2label=None)
     elif isinstance(labels, Sequence | np.ndarray) and not isinstance(labels, str):
         config = dataclasses.replace(model.config, num_labels=len(labels), id2label=tuple(map(str, labels)))
@@ -35,4 +35,4 @@ def with_head(model: Any, kind: type, labels: int | Sequence[str] = 2, *, key: A
     trunk = next((part for part in vars(model).values() if isinstance(part, Architecture)), model)
     tensors = tensors_for(trunk, type(trunk), "change the head first, and then quantise or adapt the model.")
     dtype = max(tensors.values(), key=np.size).dtype
-    return kind(config, FreshWeights(key, model.config.initializer_range, dtype, tensors))
+    return kind(config, FreshWeights(key, config.initializer_range, dtype, tensors))

@@ -65,7 +65,7 @@ class Layout(NamedTuple):
     norm: str
 
 
-class LanguageModel(Architecture):
+class LanguageModel(Architecture, init=False):
     """Maps tokens of shape (batch, T) to the logits of each next token, of shape (batch, T, vocabulary)."""
 
     _layout: ClassVar[Layout]

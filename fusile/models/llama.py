@@ -99,7 +99,7 @@ class Trunk(nn.Module):
         self.rotary_emb = Rope(config.rope_parameters, config.head_width)
 
 
-class Llama(LanguageModel):
+class Llama(LanguageModel, init=False):
     """A Llama, a Mistral, a Qwen2 or a Qwen3, as its config says. `Llama(config, key=key)` has random weights."""
 
     _config_type = LlamaConfig

@@ -132,7 +132,7 @@ class Stem(nn.Module):
         return nn.max_pool2d(self.embedder(x), 3, stride=2, padding=1)
 
 
-class ResNet(Architecture):
+class ResNet(Architecture, init=False):
     """Maps pixels of shape (batch, channels, height, width) to the last stage's features, in the same layout.
 
     `ResNet(config, key=key)` has random weights.
@@ -169,7 +169,7 @@ class ResNet(Architecture):
         return nn.global_avg_pool2d(features)
 
 
-class ResNetForImageClassification(Architecture):
+class ResNetForImageClassification(Architecture, init=False):
     """Maps pixels to logits of shape (batch, num_labels). With no labels, it gives the pooled features."""
 
     _config_type = ResNetConfig

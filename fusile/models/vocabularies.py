@@ -31,8 +31,8 @@ def tokenizer_in(source: Source, fix: str) -> Tokenizer | None:
     if "added_tokens_decoder" not in settings:  # It took the place of two files.
         added = {number: {"content": token} for token, number in _options(source, "added_tokens.json").items()}
         settings |= _options(source, "special_tokens_map.json") | {"added_tokens_decoder": added}
-    paths = [source.find(file) for file in (("vocab.json", "merges.txt") if kind == "gpt2" else ("vocab.txt",))]
-    if None in paths:
+    files = ("vocab.json", "merges.txt") if kind == "gpt2" else ("vocab.txt",)
+    if len(paths := [path for path in map(source.find, files) if path is not None]) < len(files):
         return None
     settings = _SPECIAL[kind] | settings
     try:

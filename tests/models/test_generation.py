@@ -176,7 +176,7 @@ def test_all_compiling_ends_and_is_given_back_before_the_weights_are_read(llama,
     monkeypatch.setattr(fs, "trim_memory", lambda: compiles.append("trim"))
     monkeypatch.setattr(decoding.Decoder, "read", lambda *arguments: (compiles.append("read"), read(*arguments))[1])
     for _ in range(2):
-        generated(fs.nn.replace(llama[0]), [PROMPT] * 7, 3, temperature=1)
+        generated(fs.nn.replace(llama[0], config=llama[0].config), [PROMPT] * 7, 3, temperature=1)
     assert compiles[compiles.index("trim") :] == ["trim", "read", "read"]
 
 
