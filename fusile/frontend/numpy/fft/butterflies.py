@@ -69,6 +69,7 @@ def butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
     rows = next(factor for factor in (4, *range(2, n + 1)) if n % factor == 0)
     if rows == n:
         return _odd_butterfly(x, sign)
+    rows = rows if sign < 0 else n // rows  # The inverse undoes the two steps in the opposite order.
     inner = [butterfly(x[j::rows], sign) for j in range(rows)]
     outer = [
         butterfly([row[k].rotated(sign * j * k, n) for j, row in enumerate(inner)], sign) for k in range(n // rows)
