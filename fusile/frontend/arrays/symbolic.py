@@ -64,6 +64,8 @@ _RULES: dict[str, Callable[..., Any]] = {
 """For one element. A comparison is proved, or else guarded."""
 
 _MOVES = ("concatenate", "update_slice")
+_EXACT_IN_FLOATS = ("cast", "add", "subtract", "gather", *_MOVES)
+"""Given whole numbers that a float holds exactly, these give what integers would, and never -0."""
 
 
 def numbers_of(value: ir.Value) -> np.ndarray:
@@ -74,7 +76,10 @@ def numbers_of(value: ir.Value) -> np.ndarray:
             found[needed] = _leaf(needed)
         else:
             found[needed] = _result(producer, [found[operand] for operand in producer.operands], needed)
-    return _each(from_size, found[value]) if found[value].dtype == object else found[value]
+    if found[value].dtype != object:
+        return found[value]
+    numbers = _each(from_size, found[value])
+    return _each(lambda number: number + 0.0, numbers) if current().type_of(value).dtype.kind == "f" else numbers
 
 
 class _Leaves:
@@ -107,14 +112,19 @@ def _result(op: Op, operands: list[np.ndarray], value: ir.Value) -> np.ndarray:
 
 
 def _followed(op: Op, operands: list[np.ndarray], symbols: dict[str, int], dtype: DType) -> np.ndarray:
-    name, objects = op.definition.name, [operand.astype(object) for operand in operands]
+    name = op.definition.name
+    if any(current().type_of(operand).dtype.kind == "f" for operand in op.operands):
+        if op.definition.role is not Role.REINDEX and name not in _EXACT_IN_FLOATS:
+            raise _NoExpression
+        operands = list(map(_whole, operands))
+    objects = [operand.astype(object) for operand in operands]
     if op.definition.role is Role.REINDEX or name in _MOVES:
         return interpreter.evaluate(op.definition, objects, op.attributes, symbols)
     if name == "gather" and all(index.dtype != object for index in operands[1:]):
         return interpreter.evaluate(op.definition, operands, op.attributes, symbols)
     if name == "cast" and dtype == BOOL:
         return _each(lambda size: not current().equal(size, 0), *objects)
-    if name == "cast" and dtype.kind in "iu":
+    if name == "cast" and dtype.kind in "iuf":
         return objects[0]
     if name == "reduce" and op.attributes["combine"] in _RULES:
         combine, folded = np.frompyfunc(_RULES[op.attributes["combine"]], 2, 1), objects[0]
@@ -124,6 +134,15 @@ def _followed(op: Op, operands: list[np.ndarray], symbols: dict[str, int], dtype
     if name in _RULES:
         return _each(_RULES[name], *objects)
     raise _NoExpression
+
+
+def _whole(array: np.ndarray) -> np.ndarray:
+    """Floats as integers, if nothing is lost."""
+    if array.dtype.kind != "f":
+        return array
+    if not (np.abs(array.astype(float)) < _LARGEST).all() or (array % 1).any() or np.signbit(array[array == 0]).any():
+        raise _NoExpression
+    return array.astype(INT64)
 
 
 def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
@@ -137,6 +156,11 @@ def _settled(elements: np.ndarray, dtype: DType) -> np.ndarray:
     """In `dtype` if none is symbolic. Python's integers never wrap, so each must lie in that dtype's range."""
     trace = current()
     for size in elements.flat if dtype != BOOL else ():
+        if dtype.kind == "f":
+            exact = min(2 ** (np.finfo(dtype).nmant + 1), _LARGEST)
+            if not (trace.holds(size + exact) and trace.holds(exact - size)):
+                raise _NoExpression
+            continue
         least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
         if dtype == INT64 and not isinstance(size, int):
             least, greatest = -_LARGEST, _LARGEST

@@ -11,8 +11,11 @@ SYMBOLIC = [
     "np.stack([s.prod(), s.sum(), s.max()])",
     "np.abs(-s).astype(np.int32)",
     "np.sqrt(s[2:] + 1.0).astype(int) * s[0]",
+    "s.astype(np.float32)[::-1] - 9",
+    "(s.astype(float) + s[0]).astype(int)",
 ]
 SPECIALISED = ["(s * 0.5).astype(int)", "(s * 100).astype(np.int8)", "s * 2**62", "s // (s - 5)", "np.cumsum(s)"]
+SPECIALISED += ["s + 0.5", "(s * 1000 + 1).astype(np.float16).astype(int)", "s.astype(np.float32) + 2**24"]
 
 
 def function_of(formula):
