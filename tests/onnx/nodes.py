@@ -1,7 +1,6 @@
 """Run the node test cases of the `onnx` package: `python -m tests.onnx.nodes --help`.
 
-A case passes, is refused with an `fs.Error` that names one of its operators, or is wrong. Three miss their
-expected values because of the rounding in those. They are held to float64's answer, and counted apart as closer.
+A case passes, is refused with an `fs.Error` that names one of its operators, or is wrong.
 """
 
 import argparse
@@ -83,31 +82,6 @@ def check(case, target="cpu"):
         _compare(model(*map(_value, inputs)), list(map(_value, outputs)), case)
 
 
-def _inverse_transform(x, axis=1):
-    y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=int(axis))
-    return np.stack([y.real, y.imag], axis=-1)
-
-
-def _causal_attention(q, k, v):
-    weights = np.tril(np.exp(q @ k.mT / np.sqrt(q.shape[-1])))
-    return weights @ v / weights.sum(axis=-1, keepdims=True)
-
-
-IN_FLOAT64 = {
-    "test_dft_inverse": _inverse_transform,
-    "test_dft_inverse_opset19": _inverse_transform,
-    "test_attention_4d_causal_fp16_expanded": _causal_attention,
-}
-
-
-def is_closer(case, target):
-    """Whether the answer is within the case's own tolerance of float64's, and nearer to it than the expected one."""
-    ((inputs, (expected,)),) = case.data_sets
-    (actual,), exact = fs.onnx.load(case.model, target=target)(*inputs), IN_FLOAT64[case.name](*map(np.float64, inputs))
-    is_near = actual.dtype == expected.dtype and np.allclose(actual, exact, case.rtol, case.atol)
-    return is_near and np.linalg.norm(actual - exact) < np.linalg.norm(expected - exact)
-
-
 def verdict(name, options):
     case, start = cases()[name], time.process_time()
     try:
@@ -117,8 +91,6 @@ def verdict(name, options):
     except Exception as error:
         is_named = any(op in str(error) for op in operators_of(case.model.graph))
         outcome = "refused" if isinstance(error, fs.Error) and is_named else "WRONG"
-        if isinstance(error, AssertionError) and name in IN_FLOAT64 and is_closer(case, options.target):
-            outcome = "closer"
         detail = traceback.format_exc() if options.traceback else " ".join(f"{type(error).__name__}: {error}".split())
     return outcome, detail if options.traceback else detail[:300], time.process_time() - start
 
@@ -148,7 +120,7 @@ def main():
             counts[outcome] += 1
             if outcome == "WRONG" or outcome == "refused" and not options.quiet or seconds > 5:
                 print(f"{outcome} {name} ({seconds:.1f} s) {detail}", flush=True)
-    outcomes = "passed", "closer", "refused", "WRONG"
+    outcomes = "passed", "refused", "WRONG"
     print(f"Of {len(names)} cases: {', '.join(f'{counts[outcome]} {outcome.lower()}' for outcome in outcomes)}")
     is_whole = len(names) == len(cases())
     return 1 if counts["WRONG"] or is_whole and counts["passed"] < LEAST_PASSED else 0

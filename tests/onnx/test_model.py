@@ -206,6 +206,23 @@ def test_the_attention_that_pytorch_exports_is_one_kernel(target):
     assert np.isfinite(fs.grad(lambda v: model(q, v, mask)[0].sum())(v)).all()
 
 
+def test_a_float16_softmax_rounds_each_step_and_its_sum_cannot_overflow():
+    model, x = loaded("g (float16[N, T] x) => (float16[N, T] y) { y = Softmax(x) }"), floats(9, 7).astype(np.float16)
+    terms = np.exp(x - x.max(-1, keepdims=True))
+    assert_equal(model(x), [terms / terms.sum(-1, keepdims=True)])
+    np.testing.assert_array_equal(model(np.zeros((2, 2**17), np.float16))[0], 2**-17)
+
+
+def test_an_exported_arctan2_is_zero_at_the_origin():
+    text = """g (float[N] y, float[N] x) => (float[N] phase, float[N] a) <float zero = {0}, float pi = {3.14159265}> {
+        q = Div(y, x)  a = Atan(q)  is_up = Greater(y, zero)  up = Add(a, pi)  down = Sub(a, pi)
+        left = Where(is_up, up, down)  is_left = Less(x, zero)  phase = Where(is_left, left, a) }"""
+    y, x = np.float32([[0, 1, -1, 2, np.nan, 0], [0, 0, -2, -1, 0, 3]])
+    phase, plain = loaded(text)(y, x)
+    assert_equal(phase, np.arctan2(y, x))
+    assert np.isnan(plain[0])
+
+
 def test_a_spelled_out_log_softmax_keeps_its_digits_inside_a_branch():
     text = """g (float[2] x, bool c) => (float[2] y) { y = If(c) <
         then_branch = t () => (float[2] a) {

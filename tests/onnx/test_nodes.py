@@ -12,6 +12,7 @@ from tests.onnx import nodes
 
 SAMPLE = {
     "center_crop_pad": "center_crop_pad_crop_expanded",
+    "dft": "dft_inverse",
     "gemm": "gemm_all_attributes",
     "hannwindow": "hannwindow",
     "identity": "identity_opt",

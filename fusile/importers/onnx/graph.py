@@ -10,7 +10,9 @@ import numpy as np
 
 from fusile.importers.onnx.registry import Operator
 
-_READ_FOR_TYPE = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1, "SequenceLength": 0, "OptionalHasElement": 0}
+_READ_FOR_TYPE = {"CastLike": 1} | dict.fromkeys(
+    "Shape Size EyeLike SequenceLength OptionalHasElement RandomNormalLike RandomUniformLike".split(), 0
+)
 """The position of the input whose elements each of these operators ignores."""
 
 
@@ -20,6 +22,13 @@ class Definition:
 
     node: bytes
     opsets: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The attribute of a node that may draw random numbers. Its number sets them apart from those of other nodes."""
+
+    number: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +48,12 @@ class Node:
     def bodies(self) -> list[Graph]:
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
 
+    @property
+    def reads(self) -> set[str]:
+        """Its inputs, and all that its bodies read."""
+        inner = (node.reads for body in self.bodies for node in body.nodes)
+        return set(self.inputs).union(*inner, *(body.outputs for body in self.bodies)) - {""}
+
     def with_bodies(self, change: Callable[..., Graph], *others: Any) -> Node:
         changed = {name: change(value, *others) for name, value in self.attributes.items() if isinstance(value, Graph)}
         return replace(self, attributes=self.attributes | changed) if changed else self
@@ -57,6 +72,10 @@ class Graph:
             for body in node.bodies:
                 yield from body.walk()
             yield node
+
+    @property
+    def draws(self) -> bool:
+        return any("key" in node.attributes for node in self.walk())
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
 from collections.abc import Mapping, Sequence
@@ -12,9 +13,9 @@ import numpy as np
 
 import fusile as fs
 from fusile.importers.onnx.errors import Unsupported
-from fusile.importers.onnx.graph import Plan, ancestry
+from fusile.importers.onnx.graph import Plan
 from fusile.importers.onnx.narrow import Narrow, any_dtype_of, is_narrow
-from fusile.importers.onnx.planning import known_inputs
+from fusile.importers.onnx.planning import settings_of
 from fusile.importers.onnx.tensors import is_compiled, is_float
 from fusile.nn.errors import bad_type, bad_value
 
@@ -43,12 +44,14 @@ class Interface:
     required: int
     weights: tuple[str, ...]
     types: dict[str, ValueType]
-    """Of all that a call may give by name: the inputs and the weights."""
+    """Of all that a call may give by name: the inputs, the weights and the key."""
     outputs: tuple[tuple[str, ValueType], ...]
     fixed: frozenset[str]
     """What is computed into a shape or an axis."""
     symbols: dict[str, str]
     """A name that the compiler accepts, for each that the model gives to a size."""
+    key: str | None
+    """What a call names its random key, if the model has a node that may draw."""
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """The checked values of a call, by name and in its order."""
@@ -110,7 +113,7 @@ def interface_of(proto: Any, plan: Plan, arrays: Mapping[str, np.ndarray]) -> In
     outputs = tuple((value.name, _declared(value, name, plan)) for value, name in zip(proto.output, plan.graph.outputs))
     required = [name for name in types if name not in arrays]
     inputs = (*required, *(name for name in types if name in arrays))
-    fixed = frozenset(ancestry(plan.dependence, known_inputs([*plan.folded, *plan.graph.walk()])))
+    fixed = frozenset(settings_of([*plan.folded, *plan.graph.walk()], plan.dependence))
     stored = (tensor.name for tensor in proto.initializer if tensor.name in arrays and tensor.name not in fixed)
     weights = tuple(name for name in stored if is_float(arrays[name].dtype) and arrays[name].ndim)
     types = {name: ValueType(arrays[name].dtype, arrays[name].shape) for name in weights} | types
@@ -121,7 +124,11 @@ def interface_of(proto: Any, plan: Plan, arrays: Mapping[str, np.ndarray]) -> In
     for size in (size for type_ in types.values() for size in type_.shape or () if isinstance(size, str)):
         if size not in symbols:
             symbols[size] = _symbol(size, len(symbols))
-    return Interface(inputs, len(required), weights, types, outputs, fixed, symbols)
+    key = None
+    if plan.graph.draws or any("key" in node.attributes for node in plan.folded):
+        key = next(name for count in itertools.count() if (name := "key" + "_" * count) not in types)
+        types[key] = ValueType(np.dtype(np.uint32), (2,))
+    return Interface(inputs, len(required), weights, types, outputs, fixed, symbols, key)
 
 
 def _symbol(name: str, number: int) -> str:

@@ -12,12 +12,12 @@ import fusile as fs
 from fusile.importers.onnx import narrow, schemas
 from fusile.importers.onnx.errors import BadIndex, NeedsValues, Unsupported
 from fusile.importers.onnx.files import ExternalData
-from fusile.importers.onnx.graph import Definition, Graph, Node, Plan, ancestry
+from fusile.importers.onnx.graph import Definition, Graph, Node, Plan, Stream, ancestry
 from fusile.importers.onnx.known import is_known
 from fusile.importers.onnx.planning import plan_of
 from fusile.importers.onnx.reading import Reader
 from fusile.importers.onnx.tensors import code_of, is_compiled
-from fusile.nn.errors import BadType, BadValue
+from fusile.nn.errors import BadType, BadValue, bad_type
 
 _FAULTS = (fs.Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What NumPy raises, in one way or another, for inputs that an operator cannot take."""
@@ -26,8 +26,10 @@ _FAULTS = (fs.Error, ArithmeticError, AttributeError, LookupError, TypeError, Va
 class Frame:
     """The values that a graph has made so far, and those of the graphs around it."""
 
-    def __init__(self, constants: Mapping[str, Any], hidden: Mapping[str, Any], values: dict[str, Any]) -> None:
-        self.constants, self.hidden, self.values = constants, hidden, values
+    def __init__(
+        self, constants: Mapping[str, Any], hidden: Mapping[str, Any], values: dict[str, Any], key: Any = None
+    ) -> None:
+        self.constants, self.hidden, self.values, self.key = constants, hidden, values, key
 
     def run(self, graph: Graph) -> list[Any]:
         for node in graph.nodes:
@@ -86,7 +88,17 @@ class Frame:
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, Graph):
             return Body(value, self)
+        if isinstance(value, Stream):
+            return functools.partial(self._key_of, value)
         return np.asarray(value) if isinstance(value, np.ndarray) else value
+
+    def _key_of(self, stream: Stream) -> Any:
+        if self.key is None:
+            raise bad_type(
+                "it draws random numbers, and the call has no key.",
+                "pass key=fs.random.key(0), or key_= if the model has an input named key.",
+            )
+        return fs.random.fold_in(self.key, stream.number)
 
 
 class Body:
@@ -95,20 +107,37 @@ class Body:
     def __init__(self, graph: Graph, outer: Frame) -> None:
         self.graph, self._outer = graph, outer
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: Any, turn: Any = None) -> list[Any]:
+        """A body that runs repeatedly is given the number of its `turn`, so that each draws other numbers."""
         graph, outer = self.graph, self._outer
         if len(inputs) != len(graph.inputs):
             raise ValueError(f"its body has {len(graph.inputs)} inputs, but is given {len(inputs)}")
-        return Frame(outer.constants, outer.hidden, outer.values | dict(zip(graph.inputs, inputs))).run(graph)
+        key = outer.key if outer.key is None or turn is None else fs.random.fold_in(outer.key, turn)
+        return Frame(outer.constants, outer.hidden, outer.values | dict(zip(graph.inputs, inputs)), key).run(graph)
 
 
-def run(plan: Plan, hidden: Mapping[str, Any], given: dict[str, Any]) -> list[Any]:
-    """A graph's outputs. `given` has its inputs, and any initializers that are replaced."""
-    frame = Frame(plan.constants, hidden, dict(given))
+def run(plan: Plan, hidden: Mapping[str, Any], given: dict[str, Any], key: Any = None) -> list[Any]:
+    """A graph's outputs. `given` has its inputs, any initializers that are replaced, and what earlier stages made.
+
+    A node that needs values holds up only those that follow from it, so one error names all that a stage could compute.
+    """
+    frame = Frame(plan.constants, hidden, dict(given), key)
     for node in plan.folded:
         if not frame.values.keys().isdisjoint(filter(None, node.inputs)):
             frame.add(node)
-    return frame.run(plan.graph)
+    errors, held_up = list[NeedsValues](), set[str]()
+    for node in plan.graph.nodes:
+        if held_up and not held_up.isdisjoint(node.reads):
+            held_up.update(node.outputs)
+            continue
+        try:
+            frame.add(node)
+        except NeedsValues as error:
+            errors.append(error)
+            held_up.update(node.outputs)
+    if errors:
+        raise NeedsValues(str(errors[0]), [name for error in errors for name in error.names]) from errors[0].__cause__
+    return [frame.fetch(name) for name in plan.graph.outputs]
 
 
 def evaluate(node: Node, arrays: Mapping[str, np.ndarray]) -> list[Any]:

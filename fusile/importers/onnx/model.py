@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,13 +15,11 @@ from fusile.importers.onnx.errors import NeedsValues
 from fusile.importers.onnx.files import read_model
 from fusile.importers.onnx.graph import Plan, ancestry, outer_sources
 from fusile.importers.onnx.interface import Interface, interface_of
-from fusile.importers.onnx.known import is_known
-from fusile.importers.onnx.planning import plan_of, plan_until
+from fusile.importers.onnx.known import is_small
+from fusile.importers.onnx.planning import plan_of, summaries_of
 from fusile.importers.onnx.reading import Reader
+from fusile.importers.onnx.staging import Handed, Stage, handed_on, plan_of_stage
 from fusile.importers.onnx.tensors import frozen
-
-_LARGEST_FIXED = 1024
-"""An input with more elements is data, and a program for each of its values would never be used again."""
 
 
 def load(model: str | os.PathLike[str] | bytes | Any, *, target: str = "cpu") -> Model:
@@ -36,15 +33,15 @@ def load(model: str | os.PathLike[str] | bytes | Any, *, target: str = "cpu") ->
 class Model:
     """An ONNX model as a function from its inputs, in order or by name, to a list of its outputs.
 
-    A call runs compiled, and inside `fs.jit` or a transform it is traced like any function. Get one from `load`. The
-    constructor is internal.
+    A call runs compiled, and inside `fs.jit` or a transform it is traced like any function. One that draws random
+    numbers also takes `key=`. Get one from `load`. The constructor is internal.
     """
 
     def __init__(self, plan: Plan, interface: Interface, arrays: dict[str, np.ndarray], target: str) -> None:
         self._plan, self._interface, self._target = plan, interface, target
         self._arrays = {name: frozen(array) for name, array in arrays.items()}
         self._fixed = interface.fixed.intersection(interface.types)
-        self._staged: tuple[str, ...] = ()
+        self._stages: tuple[Stage, ...] = ()
         self._jitted = functools.lru_cache(maxsize=64)(functools.partial(_jit, plan, interface, self._arrays, target))
 
     @property
@@ -80,48 +77,53 @@ class Model:
         return Model, (self._plan, self._interface, self._arrays, self._target)
 
     def _apply(self, inputs: tuple[Any, ...], named: dict[str, Any], use: Callable[[Any], Any] | None = None) -> Any:
-        """Call a jitted function, or what `use` makes of it. A value that tracing turns out to need becomes static.
-
-        If it follows from small inputs alone, they do. Otherwise a program of its own computes it first.
-        """
+        """Call a jitted function, or what `use` makes of it. A value that tracing turns out to need is made known."""
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             named, inputs = {**inputs[0], **named}, ()
         given = self._interface.bind(inputs, named)
         while True:
-            fixed, staged = self._fixed, self._staged
+            fixed, stages, done = self._fixed, () if use else self._stages, 0
             try:
-                early: dict[str, Any] = {}
-                for name in () if use else staged:
-                    value = self._call(len(inputs), given, early, name)
-                    if isinstance(value, np.ndarray) and _is_small(value) and is_known(value):
-                        early[name] = value
-                return self._call(len(inputs), given, early, None, use)
+                handed: dict[Handed, Any] = {}
+                for stage in stages:
+                    handed |= handed_on(stage, self._call(len(inputs), given, fixed, handed, stage))
+                    done += 1
+                return self._call(len(inputs), given, fixed, handed, None, use)
             except NeedsValues as error:
-                sources = ancestry(self._plan.dependence, error.names)
-                needed = sources.intersection(given)
-                hidden = sources.intersection(self._arrays).difference(self._plan.constants, given)
-                if not hidden and all(_is_small(given[name]) for name in needed):
-                    self._fixed |= needed
+                settings, is_summary = self._settings(error.names, given)
+                tried = {name for stage in stages[:done] for name in stage}
+                needed = tuple(name for name in outer_sources(self._plan, error.names) if name not in tried)
+                if needed and not use and (is_summary or settings <= fixed):
+                    self._stages = (*stages[:done], needed, *stages[done:])
+                elif not settings <= fixed:
+                    self._fixed = fixed | settings
                 else:
-                    self._staged = outer_sources(self._plan, [*staged, *error.names])
-                if (fixed, staged) == (self._fixed, self._staged):
                     raise
 
+    def _settings(self, names: tuple[str, ...], given: dict[str, Any]) -> tuple[set[str], bool]:
+        """The inputs that these values follow from, if those are small and all there is; and whether by a summary."""
+        sources = ancestry(self._plan.dependence, names)
+        inputs = sources.intersection(given)
+        hidden = sources.intersection(self._arrays).difference(self._plan.constants, given)
+        are_settings = not hidden and all(is_small(given[name]) for name in inputs)
+        return inputs if are_settings else set(), not sources.isdisjoint(summaries_of(self._plan.graph.walk()))
+
     def _call(
-        self, count: int, given: dict[str, Any], early: dict[str, Any], stage: str | None, use: Any = None
+        self,
+        count: int,
+        given: dict[str, Any],
+        fixed: frozenset[str],
+        handed: dict[Handed, Any],
+        stage: Stage | None,
+        use: Any = None,
     ) -> Any:
-        """`early` has values that earlier stages made. The result is the value named `stage`, or else the outputs."""
-        static = frozenset(name for name in self._fixed if name in given and _is_small(given[name])).union(early)
-        axes = self._interface.axes(given) + ((),) * len(early)
-        names, values = (*given, *early), [*map(narrow.wrapped, given.values()), *early.values()]
-        jitted = self._jitted(count, names, axes, static, stage)
+        """The results of a stage, or else the outputs. The first `count` values go by position."""
+        static = frozenset(name for name in fixed if name in given and is_small(given[name]))
+        axes = self._interface.axes(given) + tuple(each.axes(handed[each], n) for n, each in enumerate(handed))
+        jitted = self._jitted(count, tuple(given), tuple(handed), axes, static, stage)
+        names, values = (*given, *(each.keyword for each in handed)), [*map(narrow.wrapped, given.values())]
+        values += handed.values()
         return (use(jitted) if use else jitted)(*values[:count], **dict(zip(names[count:], values[count:])))
-
-
-def _is_small(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_small, value))
-    return value is None or isinstance(value, np.ndarray) and bool(math.prod(value.shape) <= _LARGEST_FIXED)
 
 
 def _jit(
@@ -131,22 +133,25 @@ def _jit(
     target: str,
     count: int,
     names: tuple[str, ...],
+    handed: tuple[Handed, ...],
     axes: tuple[tuple[tuple[int, str], ...], ...],
     static: frozenset[str],
-    stage: str | None,
+    stage: Stage | None,
 ) -> Any:
     """The model for one spelling of a call, whose first `count` values go by position, as far as any `stage`."""
-    plan = plan if stage is None else plan_until(plan, stage)
+    plan = plan_of_stage(plan, stage, set(names) - static, handed)
     arrays = {name: narrow.wrapped(array) for name, array in arrays.items()}
     absent = dict.fromkeys(name for name in interface.inputs[: interface.required] if name not in names)
 
     def onnx_model(*_inputs: Any, **_named: Any) -> Any:
-        given = absent | dict(zip(interface.inputs, _inputs)) | _named
+        earlier = {each.name: each.value(_named.pop(each.keyword)) for each in handed}
+        key = _named.pop(interface.key, None) if interface.key else None
+        given = absent | dict(zip(interface.inputs, _inputs)) | _named | earlier
         with np.errstate(all="ignore"):
-            values = interpreter.run(plan, arrays, given)
-            return interface.results(values) if stage is None else values[0]
+            values = interpreter.run(plan, arrays, given, key)
+            return interface.results(values) if stage is None else dict(zip(plan.graph.outputs, values))
 
-    keys = [*range(count), *names[count:]]
-    dynamic = {key: dict(own) for key, name, own in zip(keys, names, axes) if name not in static}
-    fixed = [key for key, name in zip(keys, names) if name in static]
-    return fs.jit(onnx_model, target=target, static=fixed, dynamic=dynamic)
+    keys = [*range(count), *names[count:], *(each.keyword for each in handed)]
+    are_static = [name in static for name in names] + [each.is_static for each in handed]
+    dynamic = {key: dict(own) for key, own, is_static in zip(keys, axes, are_static) if not is_static}
+    return fs.jit(onnx_model, target=target, static=[key for key in keys if key not in dynamic], dynamic=dynamic)

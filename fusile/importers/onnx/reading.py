@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import zlib
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ import numpy as np
 from fusile.importers.onnx import registry, schemas
 from fusile.importers.onnx.errors import Unsupported, invalid
 from fusile.importers.onnx.files import ExternalData
-from fusile.importers.onnx.graph import Definition, Graph, Node
+from fusile.importers.onnx.graph import Definition, Graph, Node, Stream
 from fusile.importers.onnx.structure import callee_of, in_order, label_of, require_finite
 from fusile.importers.onnx.tensors import array_of, dense_array_of
 
@@ -141,6 +142,8 @@ class Reader:
         attributes.pop("consumed_inputs", None)  # A hint about memory, in the first opset.
         if "outputs" in operator.signature.parameters:
             attributes["outputs"] = len(outputs)
+        if "key" in operator.signature.parameters:
+            attributes["key"] = Stream(zlib.crc32(repr(outputs).encode()))
         inputs = _bound(operator.signature, label, inputs, attributes)
         return Node(op_type, label, operator, inputs, outputs, attributes, alike)
 

@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+Key = Callable[[], Any]
+"""Gives a node's own random key, or raises if the call has none."""
+
 
 @dataclass(frozen=True, eq=False)
 class Operator:
@@ -36,8 +39,8 @@ def operator(
     """Register a NumPy function as an operator, from the opset `since` until another function takes over.
 
     Its positional parameters are the node's inputs, which are None where they are left out. Its keyword-only
-    parameters are the attributes, but for `outputs`, which is the node's number of outputs. It returns one output or a
-    tuple of them. A sequence is a list, and an empty optional is None.
+    parameters are the attributes, but for `outputs`, which is the node's number of outputs, and `key`, which is a
+    `Key`. It returns one output or a tuple of them. A sequence is a list, and an empty optional is None.
 
     `known` names the inputs that must be known while tracing. They arrive as nested lists of Python numbers, in which
     an int may be a symbolic size.
@@ -51,6 +54,11 @@ def operator(
         return function
 
     return register
+
+
+def unregistered(function: Callable[..., Any]) -> Operator:
+    """The meaning of a node that planning makes, and that no file can name."""
+    return Operator("", function.__name__, 0, function, inspect.signature(function), {})
 
 
 def find(domain: str, name: str, opset: int) -> Operator | None:

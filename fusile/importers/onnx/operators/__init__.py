@@ -6,7 +6,7 @@ from fusile.importers.onnx.operators import (  # noqa: F401
     casts,
     control,
     convolutions,
-    dropout,
+    draws,
     elementwise,
     finding,
     margins,

@@ -12,6 +12,7 @@ import numpy as np
 from fusile import nn
 from fusile.importers.onnx.operators.reductions import log_normaliser
 from fusile.importers.onnx.registry import operator
+from fusile.importers.onnx.softmax import softmax
 from fusile.nn.activations import peak_of
 from fusile.nn.floats import narrowed, widened
 from fusile.nn.module import Array
@@ -158,6 +159,6 @@ def _register_over_rows(name: str, function: Callable[[Array, int], Array]) -> N
         return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), -1).reshape(x.shape)
 
 
-_register_over_rows("Softmax", nn.softmax)
+_register_over_rows("Softmax", softmax)
 _register_over_rows("LogSoftmax", log_softmax)
 _register_over_rows("Hardmax", hardmax)

@@ -100,7 +100,7 @@ def _unrolled(count: Array | None, going: Array, carried: list[Any], body: Body)
 
 
 def _turn(body: Body, number: Array, going: Array, carried: list[Any]) -> tuple[Array, list[Any], list[Array]]:
-    goes_on, *results = body(number, going, *carried)
+    goes_on, *results = body(number, going, *carried, turn=number)
     return goes_on, results[: len(carried)], results[len(carried) :]
 
 
@@ -132,11 +132,12 @@ def scan(
         for x, axis, is_reversed in _with_options(inputs[count:], scan_input_axes, scan_input_directions)
     ]
 
-    def step(states: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
-        results = body(*states, *rows)
+    def step(states: list[Array], given: tuple[list[Array], Any]) -> tuple[list[Array], list[Array]]:
+        results = body(*states, *given[0], turn=given[1])
         return results[:count], results[count:]
 
-    states, stacks = fs.scan(step, list(inputs[:count]), xs)
+    turns = np.arange(xs[0].shape[0]) if body.graph.draws else None
+    states, stacks = fs.scan(step, list(inputs[:count]), (xs, turns))
     ys = [
         np.moveaxis(y[:: -1 if is_reversed else 1], 0, axis)
         for y, axis, is_reversed in _with_options(stacks, scan_output_axes, scan_output_directions)
@@ -157,6 +158,8 @@ def scan_batches(
     """In this opset every input and output has a batch as its first axis."""
     if lengths is not None:
         raise Unsupported("sequence_lens")
+    if body.graph.draws:
+        raise Unsupported("a body that may draw random numbers, before opset 9")
 
     def one(_: None, member: tuple[Array, ...]) -> tuple[None, tuple[Array, ...]]:
         return None, scan(*member, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)

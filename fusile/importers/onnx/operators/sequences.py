@@ -78,7 +78,7 @@ def sequence_map(sequence: list[Array], *others: Any, body: Callable[..., Any], 
     columns = [other if isinstance(other, list) else [other] * len(sequence) for other in others]
     if any(len(column) != len(sequence) for column in columns):
         raise ValueError("its sequences differ in length")
-    results = [body(*row) for row in zip(sequence, *columns)]
+    results = [body(*row, turn=turn) for turn, row in enumerate(zip(sequence, *columns))]
     return tuple([result[number] for result in results] for number in range(outputs))
 
 
