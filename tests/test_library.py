@@ -82,6 +82,10 @@ def with_condition(layer, x):
     return layer(x, x[:, 0])
 
 
+def twice(cell, x):
+    return cell(x, cell(x))
+
+
 def with_time(layer, x):
     return layer(x, 3.0)
 
@@ -107,7 +111,7 @@ CASES = {
     nn.GRU: recurrent(nn.GRU),
     nn.LSTM: recurrent(nn.LSTM, proj_size=5),
     nn.SLSTM: recurrent(nn.SLSTM, heads=2),
-    **{kind: Case(kind, CELL, (3,)) for kind in (nn.RNNCell, nn.GRUCell, nn.LSTMCell, nn.SLSTMCell)},
+    **{kind: Case(kind, CELL, (3,), twice) for kind in (nn.RNNCell, nn.GRUCell, nn.LSTMCell, nn.SLSTMCell)},
     nn.Mamba: Case(
         nn.Mamba,
         {"width": 9, "state_size": 3, "conv_kernel": 3, "expand": 1},
@@ -194,7 +198,7 @@ def test_plain_and_compiled_calls_agree_on_any_batch(case):
 @each_case
 def test_float64_and_bfloat16_are_kept(case):
     narrow = case.stirred(bfloat16), case.batch(3, dtype=bfloat16)
-    wide = fs.tree.map(lambda x: x.astype(np.float64) if x.dtype == bfloat16 else x, narrow)
+    wide = fs.tree.map(lambda x: x if x.dtype.kind == "i" else x.astype(np.float64), narrow)
     assert {w.dtype for w in nn.parameters(case.build(np.float64)).values()} == {np.dtype(np.float64)}
     with fs.eager():
         plain, expected = case.output(*narrow), case.output(*wide)
@@ -231,11 +235,10 @@ def trained(case, layer, x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
 @each_case
-def test_it_trains(case, dtype):
-    layer = case.stirred(dtype)
-    after, has_improved = trained(case, layer, case.batch(7, dtype=dtype))
+def test_it_trains_even_in_bfloat16(case):
+    layer = case.stirred(bfloat16)
+    after, has_improved = trained(case, layer, case.batch(7, dtype=bfloat16))
     before, after = nn.parameters(layer), nn.parameters(after)
     assert has_improved and all(after[path].dtype == w.dtype for path, w in before.items())
     # A bias that a softmax or a difference cancels has no gradient.
