@@ -13,7 +13,7 @@ import fusile as fs
 from fusile.models import from_pretrained, load_tokenizer, perplexity
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-SCHEMES = ("bfloat16", "float16", "int8", "q8_0", "q6_k", "q5_k", "q5_1", "q5_0", "q4_k", "q4_1", "q4_0")
+SCHEMES = ("bfloat16", "float16", "int8", "q8_0", "q6_k", "q5_k", "q5_1", "q5_0", "q4_k", "q4_1", "q4_0", "nf4")
 
 
 def default_text() -> str:

@@ -4,7 +4,7 @@ import scipy.stats
 
 import fusile as fs
 from fusile import nn
-from fusile.nn.quantized import converting
+from fusile.nn.quantized import converting, normal_float
 from fusile.nn.quantized.normal_float import LEVELS
 from tests.nn.test_quantized import linear, normal, quantized
 from tests.test_decoding import assert_close, temporary_bytes
@@ -49,6 +49,26 @@ def test_pieces_and_layout_do_not_change_the_codes(width, monkeypatch):
     whole = nf4(weight).dequantize()
     monkeypatch.setattr(converting, "_PIECE", 1000)
     np.testing.assert_array_equal(nf4(np.asfortranarray(weight)).dequantize(), whole)
+
+
+@pytest.mark.parametrize("shape", [(701, 24), (5, 80), (3, 96)])
+def test_packing_codes_by_runs_changes_no_weight(shape, monkeypatch):
+    weight, rows = normal(*shape), np.array([[2, -1], [0, 2]])
+    in_runs = nf4(weight)
+    whole, some = in_runs.dequantize(), in_runs[rows]
+    monkeypatch.setattr(normal_float, "_LEAST_RUN", normal_float.BLOCK)
+    np.testing.assert_array_equal(whole, nf4(weight).dequantize())
+    np.testing.assert_array_equal(some, whole[rows])
+
+
+@pytest.mark.parametrize(
+    "rows, run", [(1, 32), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, 8), (20, 16)])]
+)
+def test_a_product_of_rows_in_runs_stores_at_most_their_scales(rows, run, target):
+    layer, x = quantized(linear(normal(64, 192 + run)), "nf4"), normal(rows, 192 + run)
+    program = fs.jit(lambda layer, x: layer(x)).compile(layer, x)
+    assert_close(program(layer, x), x @ layer.weight.T)
+    assert temporary_bytes(program) <= layer.weight.dequantize().nbytes // run
 
 
 @pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 20])

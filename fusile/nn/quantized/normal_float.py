@@ -19,6 +19,7 @@ BLOCK = 64
 """Weights that share a scale."""
 _GROUP = 256
 """The fewest scales that share a float32."""
+_LEAST_RUN = 8
 _DROPPED_BITS = 19
 """Of a float32's fraction, which leaves a scale four bits of it and four of exponent."""
 _LEAST_SCALE = int(np.float32(1).view(np.int32)) - (255 << _DROPPED_BITS)
@@ -44,7 +45,8 @@ class NormalFloatMatrix(QuantizedMatrix):
     `peak`, which is the greatest in a group of lines with 256 blocks or a few more.
 
     A line is a row where blocks divide the width, and otherwise one block, with zeros after the last weight. `codes`
-    has the shape (lines, blocks, 32), `scales` (lines, blocks), and `peaks` (groups,).
+    has the shape (lines, blocks, 32), `scales` (lines, blocks), and `peaks` (groups,). The first half of each run of
+    weights is in the low nibbles of its bytes, and the second in the high ones.
     """
 
     buffers = ("codes", "scales", "peaks")
@@ -59,7 +61,20 @@ class NormalFloatMatrix(QuantizedMatrix):
     def _rows(self, index: Any) -> Array:
         if self.shape[1] % BLOCK == 0:
             return self._lines(index)
+        if _run_length(self.shape[1]) < BLOCK:
+            return self._runs(index)
         return self._lines(slice(None)).reshape(-1)[: math.prod(self.shape)].reshape(self.shape)[index]
+
+    def _runs(self, index: Any) -> Array:
+        """Rows that start inside blocks. Each run of a row looks up the scale of its block."""
+        (rows, width), run = self.shape, _run_length(self.shape[1])
+        scales: Array = self.scales
+        codes = self.codes.reshape(-1)[: rows * width // 2].reshape(rows, width // run, run // 2)
+        # Shifts and no range checks keep this cheap enough to compute inside a product.
+        firsts = np.arange(rows)[index][..., None] * width + np.arange(width // run) * run
+        shares = _share(np.take(scales, firsts >> _log2(BLOCK), mode="clip"))
+        peaks = np.take(fs.stop_gradient(self.peaks), firsts >> _log2(BLOCK * _GROUP), mode="clip")
+        return merged(np.take(LEVELS, unpack(codes[index], 4, run // 2)) * (shares * peaks)[..., None])
 
     def _lines(self, index: Any) -> Array:
         scales: Array = self.scales
@@ -81,8 +96,17 @@ def normal_float(shape: tuple[int, int], pieces: Callable[[], Iterable[np.ndarra
     held, codes, start = (_share(scales) * spread).reshape(-1, 1), np.empty((scales.size, BLOCK // 2), np.uint8), 0
     for piece in map(_in_blocks, pieces()):
         part = slice(start, start := start + len(piece))
-        codes[part] = _nearest_codes(piece, held[part])
+        codes[part] = _nearest_codes(piece, held[part], _run_length(shape[1]))
     return NormalFloatMatrix(codes.reshape(*scales.shape, -1), scales, peaks, shape)
+
+
+def _run_length(width: int) -> int:
+    """Weights whose codes share bytes. Where rows allow it, a run fills whole vectors and stays in one row."""
+    return run if (run := math.gcd(width, BLOCK)) >= _LEAST_RUN else BLOCK
+
+
+def _log2(power: int) -> int:
+    return power.bit_length() - 1
 
 
 def _lines_in_group(blocks: int) -> int:
@@ -108,7 +132,7 @@ def _greatest(x: Array) -> Array:
     return np.abs(x).max(-1)
 
 
-@fs.jit(dynamic={"x": {0: "blocks"}, "scales": {0: "blocks"}})
-def _nearest_codes(x: Array, scales: Array) -> Array:
+@fs.jit(static="run", dynamic={"x": {0: "blocks"}, "scales": {0: "blocks"}})
+def _nearest_codes(x: Array, scales: Array, run: int) -> Array:
     unit = ratio(x, scales)
-    return pack(sum((unit > boundary).astype(np.int32) for boundary in _BOUNDARIES), 4, BLOCK // 2)
+    return pack(sum((unit > boundary).astype(np.int32) for boundary in _BOUNDARIES), 4, run // 2)
