@@ -98,8 +98,11 @@ class Wiring:
         self._carried: list[tuple[int, Carry]] = []
         self._first = turns[0]
         slots = {x: slot for slot, x in enumerate(turns[0].outputs)}
+        made = {x for turn in turns for x in turn.outputs}
         for number, column in enumerate(zip(*(turn.inputs for turn in turns))):
-            if delay := next((n for n, x in enumerate(column) if x in slots), 0):
+            # A carry's stand-ins must be older than the loop, so the first input that a turn made decides.
+            delay = next((n for n, x in enumerate(column) if x in made), 0)
+            if column[delay] in slots:
                 self._carried.append((number, Carry(slots[column[delay]], column[:delay])))
             elif isinstance(column[0], Source):
                 self.own.append(number)

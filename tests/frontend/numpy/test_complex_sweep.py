@@ -22,7 +22,7 @@ CALLS = [
     "x > 0, z, w",
     "[z, x]",
 ]
-OTHERWISE = {"empty", "empty_like", "partition", "argpartition", "allclose", "array_equal", "as_strided", "lexsort"}
+OTHERWISE = set("empty empty_like partition argpartition allclose array_equal array_equiv as_strided lexsort".split())
 """Their results are unspecified, or are stated to differ in type."""
 EVERY = {
     function

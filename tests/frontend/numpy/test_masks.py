@@ -98,6 +98,10 @@ def test_any_count_on_each_back_end(mask, target):
     check_table(UPDATES + REDUCTIONS + NEEDING_ELEMENTS, scale=100, layout=False, errors=True, **arguments(mask))
 
 
+def test_the_covariance_of_a_selection_from_nothing():
+    check_table("np.cov(B[m].T), np.cov(p[m], v[w], bias=True)", layout=False, **arguments(M[:0]))
+
+
 def test_linear_systems():
     table = """
         v[m] = np.linalg.solve(K[np.ix_(m, m)], p[m]); np.linalg.det(K[m][:, w])

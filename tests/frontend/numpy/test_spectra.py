@@ -35,6 +35,7 @@ SPELLINGS = """
     np.linalg.eigvalsh(f[:0, :0])
     np.linalg.svdvals(z), np.linalg.norm(stack, 2, (2, 0)), np.linalg.cond(f), np.linalg.cond(f * 0, 1)
     np.linalg.pinv(flat), np.linalg.pinv(z[:2]), np.linalg.matrix_rank(flat), np.linalg.pinv(tall[:0])
+    np.linalg.matrix_rank(flat[0])
     np.linalg.lstsq(flat.T, tall[:3]), np.polyfit(x, y, 2, w=x + 2, cov=True), np.polyfit(x > 0, tall, 2)
 """
 

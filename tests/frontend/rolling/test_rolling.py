@@ -172,6 +172,16 @@ def test_what_unlike_turns_keep_is_joined_in_order(every):
     rolled(simulate, sample(3), most_ops=350)
 
 
+def test_turns_that_read_earlier_turns_out_of_order():
+    def wander(x):
+        made = []
+        for back in [None, None, 1, 0, *range(1, 40)]:
+            made.append(np.sort((x if back is None else made[back]) * 3 + 1) % 17)
+        return made[-1], made[-2], made[-3]
+
+    check(wander, np.arange(9))
+
+
 def test_a_recurrence_and_a_later_loop_over_its_list():
     def solve(a, b, d):
         factors, x = [d[0] / b[0]], np.zeros(len(d))

@@ -82,7 +82,7 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     if tol is not None and rtol is not None:
         raise ValueError("`tol` and `rtol` can't be both set.")
     if a.ndim < 2:
-        return (a != 0).any().astype(int)
+        return (a != 0).any().astype(int).item()
     s = svdvals(whole(a, hermitian))
     if tol is None:
         rtol = size_scalar(maximum(*a.sizes[-2:])) * np.finfo(s.dtype).eps if rtol is None else as_tracer(rtol)

@@ -27,6 +27,7 @@ from fusile.frontend.numpy.masks.selection import (
     selections_in,
 )
 from fusile.frontend.numpy.statistics.quantiles import Padded
+from fusile.frontend.trace import current
 
 
 @keyword_rule("median nanmedian nanquantile nanpercentile", False)
@@ -108,6 +109,8 @@ def _cov(plain: Implementation, m: Any, y: Any = None, rowvar: Any = True, **res
         raise variables.error
     given = {name: rest.pop(name, None) for name in ("fweights", "aweights")}
     weights = {name: aligned(item, [observations]) for name, item in given.items() if item is not None}
+    if current().equal(parts(x)[0].sizes[1], 0):
+        return plain(filled(x, 0), **weights, **rest)
     is_void = count_of(observations) == 0
     # With no observation the result is NaN, where weights that are all zero would be an error.
     counts = weights.get("fweights", flags_of(observations) | is_void)

@@ -101,6 +101,8 @@ class _Bins:
             bounds.require((edges[:-1] > edges[1:]).any(), ValueError, lambda _: message)
             self.count = edges[1:].sizes[0]
             return
+        if self._are_equal and x.kind == "c":
+            raise fail("Complex numbers cannot be put in equal bins.", "pass their real parts or their magnitudes.")
         self.count = to_size(bins)
         if not current().holds(self.count - 1):
             raise ValueError("`bins` must be positive, when an integer")
