@@ -108,7 +108,28 @@ def max_pool(caller: Any, x: Array, window: Window) -> Array:
     require_spatial(caller, x, rank)
     window.require_fit(caller, x)
     least = -np.inf if is_float(x) else False if x.dtype == bool else np.iinfo(x.dtype).min
-    return _greatest(rank, window.over(x, least), window.over(np.ones(x.shape[-rank:], bool)))
+    for part in _passes(window):
+        x = _greatest(rank, part.over(x, least), part.over(np.ones(x.shape[-rank:], bool)))
+    return x
+
+
+def _passes(window: Window) -> list[Window]:
+    """Windows that do the same one after another. If they overlap, one axis at a time reads and masks far fewer taps.
+
+    The last axis goes first, so that of equal maxima the first in C order is still chosen.
+    """
+    overlaps = sum(size > step for size, step in zip(window.size, window.stride))
+    if overlaps < 2 or not sum(map(sum, window.padding)):
+        return [window]
+    axes, unit = range(len(window.size)), (1, 1, 1, (0, 0))
+    along = list(zip(*window))
+    return [Window(*zip(*[along[axis] if axis == own else unit for axis in axes])) for own in reversed(axes)]
+
+
+def _window_sums(x: Array, window: Window) -> Array:
+    for part in _passes(window):
+        x = part.over(x).sum(axis=_last(len(part.size)))
+    return x
 
 
 def global_max_pool(caller: Any, x: Array, rank: int) -> Array:
@@ -148,13 +169,13 @@ def window_means(caller: Any, x: Array, window: Window, counted: tuple[tuple[int
     require_spatial(caller, x, rank)
     window.require_fit(caller, x)
     x, dtype = widened(x)
-    windows = window.over(x)
+    sums = _window_sums(x, window)
     if sum(map(sum, counted)) == sum(map(sum, window.padding)):
-        return narrowed(windows.mean(axis=_last(rank)), dtype)
+        return narrowed(sums / math.prod(window.size), dtype)
     uncounted = tuple((before - head, after - tail) for (before, after), (head, tail) in zip(window.padding, counted))
-    ones = padded(np.ones(x.shape[-rank:], windows.dtype), counted, 1)
+    ones = padded(np.ones(x.shape[-rank:], x.dtype), counted, 1)
     counts = window._replace(padding=uncounted).over(ones).sum(axis=_last(rank))
-    return narrowed(windows.sum(axis=_last(rank)) / counts, dtype)
+    return narrowed(sums / counts, dtype)
 
 
 def global_avg_pool(caller: Any, x: Array, rank: int) -> Array:
