@@ -91,7 +91,7 @@ class _Plan:
         arena = acquire(self._bytes(size)) if size != 0 else call
         if self._scratch:
             fixed = max([0, *(size for size in self._scratch if isinstance(size, int))])
-            sizes = fixed, *(size for size in self._scratch if not isinstance(size, int))
+            sizes: list[Size] = [fixed, *(size for size in self._scratch if not isinstance(size, int))]
             most = functools.reduce(larger, map(self._bytes, sizes))
             emit.store(emit.address(call, _SCRATCH_FIELD, INT64), emit.address(acquire(most), most, BYTE))
         status = self._run(parts, [call, buffers, self._symbol_table(), arena], status)

@@ -76,10 +76,10 @@ class Model(nn.Module):
         """
         require_state(state, "optimizer", "key", "loss_scale")
         number("lr", lr)
-        arguments = state, np.asarray(lr, np.float32), *self._conformed("train", inputs)
-        return self._step(*arguments) if fs.runs_inline() else stepping.on_copies(self, *arguments)
+        step = Model._step if fs.runs_inline() else stepping.on_copies
+        return step(self, state, np.asarray(lr, np.float32), *self._conformed("train", inputs))
 
-    def _step(self, state: State, lr: Array, *inputs: Array) -> tuple[Self, State, Array]:
+    def _step(self, state: State, lr: Array, *inputs: Array) -> tuple[Any, State, Array]:
         optimizer, moments, scale = Optimizer(lr), state["optimizer"], state["loss_scale"]
         key = fs.random.fold_in(state["key"], moments["step"])
 
