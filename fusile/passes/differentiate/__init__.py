@@ -53,6 +53,7 @@ def reverse(
     b.location = location
 
     def pullback(cotangents: Sequence[ir.Value | None]) -> Derivatives:
+        w.coverage.whole.update(g for g in cotangents if g is not None and w.constant_of(g))
         location, found = b.location, tape.w.narrowed(tape.pull(cotangents), primals)
         b.location = location
         return found

@@ -58,6 +58,7 @@ def _where(w: Writer, use: Use, g: ir.Value) -> ir.Value:
     branches = (g, w.zeros(use.type.shape, g))
     taken = w.op("where", use.operands[0], *(branches if use.position == 1 else branches[::-1]))
     w.masked.add(taken)
+    w.coverage.part(taken, g, use.operands[0], use.position == 1)
     return taken
 
 

@@ -16,6 +16,7 @@ from fusile.dialects.reading import Function, Op, Step, source_line, type_of
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import BOOL, FLOAT32, HALVES, DType, Shape, TensorType
 from fusile.errors import Place, TraceError, make_error
+from fusile.passes.differentiate.coverage import Coverage
 from fusile.passes.differentiate.dependence import Dependence, is_float
 
 Values: TypeAlias = list[ir.Value]
@@ -69,6 +70,7 @@ class Writer:
     dependence: Dependence = dataclasses.field(default_factory=Dependence)
     masked: set[ir.Value] = dataclasses.field(default_factory=set)
     """The values that may hold the zeros of a branch that was not taken."""
+    coverage: Coverage = dataclasses.field(default_factory=Coverage)
     attentions: set[Function] = dataclasses.field(default_factory=set)
     """The checkpoints that stand for attention."""
 
@@ -83,8 +85,10 @@ class Writer:
 
     def op(self, name: str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
         result = self.b.op(name, *operands, **attributes)
-        if self.masked and not self.masked.isdisjoint(operands):
-            if name in _KEEP_ZEROS or self.b.definitions[name].role is Role.REINDEX:
+        definition, masked = self.b.definitions[name], [x for x in operands if x in self.masked]
+        self.coverage.follow(definition, list(operands), masked, result)
+        if masked and result not in self.coverage.whole:
+            if name in _KEEP_ZEROS or definition.role is Role.REINDEX:
                 self.masked.add(result)
         return result
 
@@ -196,7 +200,7 @@ class Writer:
                 self.masked.update(results)
         elif step.result is not None:
             values[step.result] = self.op(step.name, *operands, **step.attributes)
-            if chooses(step) and any(map(self._is_zero, operands[1:])):
+            if chooses(step) and 0 in map(self.constant_of, operands[1:]):
                 self.masked.add(values[step.result])
             elif self.masked and step.name in ("add", "subtract") and any(map(self._is_dense, operands)):
                 # Only the function's own sums: a tangent or a cotangent that is passed in is often zero.
@@ -204,9 +208,10 @@ class Writer:
         elif self.makes_checks:
             self.op(step.name, *operands, **step.attributes)
 
-    def _is_zero(self, x: ir.Value) -> bool:
+    def constant_of(self, x: ir.Value) -> Any:
+        """What every element is, or None if that is not known."""
         op = self.b.producers.get(x)
-        return op is not None and op.name == "constant" and op.attributes["value"] == 0
+        return op.attributes["value"] if op is not None and op.name == "constant" else None
 
     def inline(self, body: Body, arguments: Sequence[ir.Value]) -> Values:
         values = body.bind(arguments, lambda value: value)

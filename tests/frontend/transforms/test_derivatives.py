@@ -146,6 +146,24 @@ def test_a_zero_derivative_that_is_passed_in_keeps_a_branch_hidden():
     assert fs.jit(lambda *g: fs.vjp(both, ones)[1](g)[0])(zeros, ones).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("formula", "is_guarded"),
+    [
+        ("np.where(y > 0, y, 0.1 * y)", False),
+        ("y + np.where(y > 0, y, 0)", False),
+        ("np.where(y > 0, y, 0) * np.where(y > 0, y, 1)", True),
+        ("np.where(y > 0, y, 0) + np.where(y > 1, 0, y)", True),
+        ("np.where(y > 0, y, -y.T)", True),
+        ("np.where(y > 0, np.where(y > 1, y, 0), -y)", True),
+        ("np.where(y > 0, y, 0) + np.exp(np.where(x > 0, x, -inf)) @ y", True),
+    ],
+)
+def test_a_product_looks_for_hidden_rows_only_if_its_cotangent_may_miss_some(formula, is_guarded):
+    after = eval(f"lambda x, y: {formula}")
+    step = fs.jit(fs.grad(lambda w, x: after(x, x @ w).sum()))
+    assert ("bitwise_or" in step.compile(np.ones((4, 4)), np.ones((4, 4))).stages["traced"]) == is_guarded
+
+
 def test_a_product_with_no_where_pays_nothing_for_that():
     step = fs.jit(fs.grad(lambda w, x: (np.maximum(x @ w, 0) @ w).sum()))
     assert step.compile(np.ones((4, 4)), np.ones((2, 4))).stages["traced"].count("fusile.reduce") == 1
