@@ -11,6 +11,7 @@ SHAPES = {
     "panels from the transpose": ("nt", 70, 77, 53),
     "a transposed left operand in place": ("tn", 37, 300, 61),
     "a transposed left operand in bands": ("tn", 512, 35, 77),
+    "a transposed left operand whose slab crowds the cache": ("tn", 128, 300, 61),
     "a few rows over wide panels": ("nn", 19, 203, 1030),
     "streamed": ("nn", 7, 45, 1101),
     "streamed under one row": ("nn", 1, 45, 1101),

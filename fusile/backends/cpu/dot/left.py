@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from fusile.backends.cpu.access import pick
@@ -14,6 +15,7 @@ from fusile.backends.cpu.registers import Factor
 from fusile.passes.target import CACHE_LINE
 from fusile.passes.tiling.schedule import crowds_cache
 
+_PAGE = 4096
 Strips = Callable[[Val], Factor]
 """From the first row of a strip, to its elements."""
 Visit = Callable[[int | Val, int | Val, Strips], None]
@@ -25,7 +27,7 @@ def each_band(tile: Tile, at_once: bool, visit: Visit) -> None:
     emit, m, height = tile.emit, tile.m, tile.height
     distance = tile.plain_step(LEFT)
     is_one_panel = tile.n.most <= tile.vectors * tile.lanes
-    if isinstance(distance, int) and (is_one_panel or not crowds_cache(distance, tile.dtype)):
+    if isinstance(distance, int) and (is_one_panel or not _crowds(tile, distance)):
         return visit(0, m.length, _in_place(tile, distance))
     is_across = bool(m.name) and not tile.runs_along(LEFT, tile.k)
     # Rows that share lines of memory are read together.
@@ -45,6 +47,13 @@ def each_band(tile: Tile, at_once: bool, visit: Visit) -> None:
         visit(top, top + height if band == height else end, strip)
 
     emit.loop(0, m.length, band, [], one)
+
+
+def _crowds(tile: Tile, distance: int) -> bool:
+    """Whether a slab's steps fall in so few sets of the first-level cache that each panel would fetch them again."""
+    alignment = math.gcd(distance * tile.dtype.itemsize, _PAGE)
+    is_spread = alignment <= 4 * CACHE_LINE or alignment * tile.k.most <= 2 * tile.emit.target.l1_bytes
+    return crowds_cache(distance, tile.dtype) or distance != 0 and not is_spread
 
 
 def _in_place(tile: Tile, distance: int) -> Strips:

@@ -43,6 +43,8 @@ _MOST_STREAMED = 16
 """Rows of the left operand."""
 _IN_PLACE, _PACKED = 3, 16
 """Reading a row or column of an operand takes as long as multiplying it by so many of the other's."""
+_ENOUGH_SUMS = 12
+"""With fewer in registers, a load that is late leaves the multipliers idle."""
 _TILE_CYCLES = 200
 """To start one."""
 _STREAM_COST = 256
@@ -107,8 +109,12 @@ def _cycles(shape: tuple[int, int], rows: Size, vectors: int) -> float:
     """For one step of the sum: two multiply-adds or two loads a cycle, and four cycles before a sum can be added to."""
     height, width = shape
     full, rest = divmod(vectors, width)
-    steps = [max(height * n / 2, (height + n) * 0.55, 4) + 0.1 * (height + 2 * n) if n else 0 for n in (width, rest)]
-    return -(-(rows if isinstance(rows, int) else _TYPICAL) // height) * (full * steps[0] + steps[1])
+
+    def step(n: int) -> float:
+        sums = height * n
+        return max(sums / (1.9 if sums < _ENOUGH_SUMS else 2), (height + n) * 0.55, 4) + 0.1 * (height + 2 * n)
+
+    return -(-(rows if isinstance(rows, int) else _TYPICAL) // height) * (full * step(width) + (rest and step(rest)))
 
 
 def schedule_contraction(nest: Nest, target: CpuTarget) -> Schedule | None:
