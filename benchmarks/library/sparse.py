@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,28 +21,32 @@ def _operands(per_row: int, is_skewed: bool, columns: int | None) -> tuple[tuple
     return arrays, rng.standard_normal((SIDE, columns) if columns else SIDE, np.float32)
 
 
-def _with_scipy(*sizes: Any) -> Callable[[], Any]:
+def _with_scipy(*sizes: Any, transposed: bool) -> Callable[[], Any]:
     from scipy import sparse
 
     arrays, x = _operands(*sizes)
     matrix = sparse.csr_array(arrays, shape=(SIDE, SIDE))
-    return lambda: matrix @ x
+    return partial(operator.matmul, matrix.T if transposed else matrix, x)
 
 
-def _with_fusile(*sizes: Any) -> Callable[[], Any]:
+def _with_fusile(*sizes: Any, transposed: bool) -> Callable[[], Any]:
     import fusile as fs
 
     (data, indices, indptr), x = _operands(*sizes)
     matrix = fs.nn.CSRMatrix(data, indices, indptr, (SIDE, SIDE))
-    return lambda: matrix @ x
+    return partial(operator.matmul, matrix.T if transposed else matrix, x)
 
 
 CASES: dict[str, dict[str, Callable[[], Callable[[], Any]]]] = {
-    name: {"scipy": partial(_with_scipy, *sizes), "fusile": partial(_with_fusile, *sizes)}
+    name: {
+        library: partial(build, *sizes, transposed="transposed" in name)
+        for library, build in (("scipy", _with_scipy), ("fusile", _with_fusile))
+    }
     for name, sizes in {
         "sparse-0.1%-by-16": (10, False, 16),
         "sparse-1%-by-128": (100, False, 128),
         "sparse-power-law-by-64": (30, True, 64),
         "sparse-1%-by-vector": (100, False, None),
+        "sparse-1%-transposed-by-vector": (100, False, None),
     }.items()
 }

@@ -14,7 +14,9 @@ from fusile.dialects.reindexing import check_axes
 from fusile.dialects.sizes import Size
 from fusile.dialects.types import INT64, TensorType
 
-OWNERS, FOLD = "segment_of", "fold_segments"
+OWNERS, FOLD, DEAL = "segment_of", "fold_segments", "deal_segments"
+SEGMENTED = FOLD, DEAL
+"""Their kernels have a loop for each segment."""
 
 
 def _owners_type(edges: TensorType, length: Size) -> TensorType:
@@ -50,10 +52,38 @@ def _fold(base: Any, rows: Any, edges: Any, axis: int, combine: str) -> Any:
     return result
 
 
+def _deal_type(
+    tables: TensorType, rows: TensorType, places: TensorType, factors: TensorType, edges: TensorType, product: str
+) -> TensorType:
+    require(product in ("multiply", "scale"), f"{product} is not a product")
+    others = tables.shape[2:], tables.dtype
+    fits = len(tables.shape) > 1 and rows.shape and (rows.shape[1:], rows.dtype) == others
+    require(fits, f"cannot add {rows} to {tables}")
+    require(places == (rows.shape[:1], INT64), f"{places} are not a place for each of {rows}")
+    fits = len(factors.shape) > 1 and factors.shape[0] == tables.shape[0]
+    require(fits and (factors.shape[2:], factors.dtype) == others, f"{factors} are not factors for {tables}")
+    count = factors.shape[0] * factors.shape[1]
+    require(edges == ((count + 1,), INT64), f"{edges} are not the edges of {count} segments")
+    return tables
+
+
+def _deal(tables: Any, rows: Any, places: Any, factors: Any, edges: Any, product: str) -> Any:
+    result, places = tables.copy(), np.clip(places, 0, tables.shape[1] - 1)
+    for at, (start, stop) in zip(np.ndindex(factors.shape[:2]), itertools.pairwise(np.maximum(edges, 0))):
+        terms = rows[start:stop] * factors[at]
+        if product == "scale":
+            terms[(rows[start:stop] == 0) | (factors[at] == 0)] = 0
+        np.add.at(result[at[0]], places[start:stop], terms)
+    return result
+
+
 OPS = [
     # For each of `length` positions, how many of the edges are at it or before it. The edges should not decrease.
     OpDef(OWNERS, ("edges",), _owners_type, {"length": Kind.SIZE}, _owners),
     # A scatter by that: place i along `axis` takes rows[edges[i] : edges[i + 1]] in order, with the edges clamped.
     # Only `decompose` makes it, for a CPU.
     OpDef(FOLD, ("base", "rows", "edges"), _fold_type, {"axis": Kind.INT, "combine": Kind.TEXT}, _fold),
+    # Its transpose: each row, times its segment's factor, is added at the row's own place. Each table has a run of
+    # segments to itself, so threads share the tables. Only `decompose` makes it, for a CPU.
+    OpDef(DEAL, ("tables", "rows", "places", "factors", "edges"), _deal_type, {"product": Kind.TEXT}, _deal),
 ]

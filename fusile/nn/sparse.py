@@ -123,7 +123,8 @@ class _Compressed(Module):
     def _times(self, x: Array, axis: int) -> Array:
         if self.data.shape != self.indices.shape:
             raise layer_error(self, f"has {self.indices.size} indices, but its data has the shape {self.data.shape}.")
-        transposed_rows = self.shape[0] if self._axis else None
+        # As the size of an empty array, the number of rows is a bound that the compiler can prove indices to be within.
+        transposed_rows = np.empty((self.shape[0], 0)) if self._axis else None
         return _product(self.data, self.indices, self.indptr, x, axis, transposed_rows)
 
 
@@ -143,7 +144,7 @@ class CSCMatrix(_Compressed):
     _axis, _format = 1, "csc"
 
     def to_csr(self) -> CSRMatrix:
-        """The same matrix by rows, whose products threads can share. It costs a sort of the entries."""
+        """The same matrix by rows, whose products threads share best. It costs a sort of the entries."""
         order = np.argsort(self.indices, kind="stable")
         indptr = np.searchsorted(self.indices[order], np.arange(self.shape[0] + 1))
         return CSRMatrix(self.data[order], _owners(self.indptr, self.nnz)[order], indptr, self.shape)
@@ -151,11 +152,12 @@ class CSCMatrix(_Compressed):
 
 # Compiled even where its caller is not, since plain NumPy would store every term: an array of (entries, k).
 @fs.jit(static="axis")
-def _product(data: Array, indices: Array, indptr: Array, x: Array, axis: int, transposed_rows: int | None) -> Array:
-    """A matrix times `x` along `axis`. Its lines are its rows, or its columns if it has `transposed_rows` rows."""
+def _product(data: Array, indices: Array, indptr: Array, x: Array, axis: int, transposed_rows: Array | None) -> Array:
+    """A matrix times `x` along `axis`. Its lines are its rows, or its columns if `transposed_rows` counts those."""
     x, owners = np.moveaxis(x, axis, 0), _owners(indptr, data.shape[0])
     is_by_rows = transposed_rows is None
-    count, length = (indptr.shape[0] - 1, x.shape[0]) if transposed_rows is None else (transposed_rows,) * 2
+    length = (x if transposed_rows is None else transposed_rows).shape[0]
+    count = indptr.shape[0] - 1 if is_by_rows else length
     _require_pattern(indices, indptr, length)  # `load` and `replace` can change it. That check spares one for each use.
     indices = np.minimum(np.maximum(indices.astype(np.int64), 0), length - 1)
     rows, columns = (owners, indices) if is_by_rows else (indices, owners)

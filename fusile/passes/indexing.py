@@ -14,12 +14,12 @@ from fusile.dialects.groups import GROUPED, MATMUL
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, type_of
 from fusile.dialects.reindexing import Index, slice_source
-from fusile.dialects.segments import FOLD
+from fusile.dialects.segments import DEAL, SEGMENTED
 from fusile.dialects.sizes import Size, symbol, symbols_of, typical
 from fusile.dialects.types import Shape
 
 REDUCTIONS = ("reduce", "argreduce")
-IN_PLACE = ("update_slice", "scatter", FOLD)
+IN_PLACE = ("update_slice", "scatter", *SEGMENTED)
 """As the root of a kernel, these write into their first operand's memory."""
 
 
@@ -155,6 +155,8 @@ def step_from_root(op: Op, index: Index, variables: Variables) -> tuple[Index, S
         target, names = variables.indirect(op, index)
         position = Access(index[: len(type_of(op.operands[2]).shape)])
         return target, Step([Access(index), *[position] * len(names)], indirect=names)
+    if op.name == DEAL:
+        return index, Step([Access(index), Access(index[:1])])
     if op.name in GROUPED:
         # It stands for all groups at once, which is enough to say how often each element of a factor is read.
         shape = type_of(op.operands[1]).shape

@@ -5,6 +5,8 @@ Fusion can then take a last axis to be the contiguous one, and a temporary is la
 
 from __future__ import annotations
 
+import itertools
+
 from mlir import ir
 
 from fusile.dialects.opdef import Role
@@ -15,6 +17,8 @@ from fusile.passes.rewrite import Rewriter
 _FEW_ELEMENTS = 64
 """So many stay in registers, or near enough, however they lie."""
 _SHORTEST_ROW, _FEWEST_READS = 8, 4
+_LARGE = 1 << 18
+"""Elements, beside which one more small kernel costs nothing."""
 
 
 def memory_order(r: Rewriter, value: ir.Value) -> list[int]:
@@ -62,6 +66,28 @@ def transpose_before_loop(r: Rewriter, op: Op) -> ir.Value | None:
         return None
     operands = [x if x in changing else _in_order(r, x) for x in op.operands]
     return None if operands == op.operands else r.op(op.name, *operands, **op.attributes)
+
+
+def gather_before_broadcast(r: Rewriter, op: Op) -> ir.Value | None:
+    """For an elementwise op. A column that many rows are combined with, as `w[:, 0]`, is first made contiguous."""
+    size, operands = r.typical(op.type.size), list(op.operands)
+    for number, x in enumerate(op.operands if size >= _LARGE else ()):
+        spread = r.producer(x, "broadcast")
+        if spread is not None and spread.attributes["axes"] == (len(op.type.shape) - 1,):
+            length = r.typical(r.type_of(spread.operands[0]).size)
+            if _FEW_ELEMENTS < length <= size // _FEW_ELEMENTS and _is_column(r, spread.operands[0]):
+                operands[number] = r.op("broadcast", r.op("stored", spread.operands[0]), **spread.attributes)
+    return None if operands == op.operands else r.op(op.name, *operands, **op.attributes)
+
+
+def _is_column(r: Rewriter, vector: ir.Value) -> bool:
+    """Whether it is a slice whose elements lie further apart than the parts of complex numbers do."""
+    reshape = r.producer(vector, "reshape")
+    if reshape is None or (cut := r.producer(reshape.operands[0], "slice")) is None:
+        return False
+    order, shape = memory_order(r, cut.operands[0]), r.type_of(cut.operands[0]).shape
+    faster = itertools.takewhile(lambda axis: cut.type.shape[axis] == 1, reversed(order))
+    return r.typical(product(shape[axis] for axis in faster)) > 2
 
 
 def transpose_before_gather(r: Rewriter, op: Op) -> ir.Value | None:

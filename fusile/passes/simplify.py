@@ -13,7 +13,7 @@ from fusile.dialects.interpreter import evaluate
 from fusile.dialects.opdef import OpDef, Role
 from fusile.dialects.reading import Op
 from fusile.dialects.reindexing import slice_source
-from fusile.dialects.segments import FOLD
+from fusile.dialects.segments import SEGMENTED
 from fusile.dialects.sizes import Size, is_nonnegative
 from fusile.dialects.types import BOOL, FLOAT32, FLOAT64, kind_of
 from fusile.passes.rewrite import Rewriter, Rule, rewrite
@@ -39,7 +39,7 @@ def fold_empty(r: Rewriter, op: Op) -> ir.Value | None:
     empty = [0 in r.type_of(operand).shape for operand in op.operands]
     if not any(empty):
         return None
-    if op.name in ("update_slice", "scatter", FOLD, "concatenate"):
+    if op.name in ("update_slice", "scatter", *SEGMENTED, "concatenate"):
         return op.operands[empty.index(False)]
     return r.splat(identity(op.attributes["combine"], op.type.dtype) if op.name == "reduce" else 0, op.type)
 

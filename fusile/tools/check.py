@@ -19,7 +19,7 @@ from fusile.dialects.context import workspace
 from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
-from fusile.dialects.segments import FOLD
+from fusile.dialects.segments import SEGMENTED
 from fusile.dialects.types import FLOAT16, FLOAT32, TensorType
 from fusile.dialects.verify import parse
 from fusile.errors import Error
@@ -35,7 +35,7 @@ from fusile.tools.diagnosis.case import Case, Finding
 from fusile.tools.diagnosis.closeness import TOLERANCES, nans_in, own_tolerance, wrong_elements
 from fusile.tools.state import State, snapshot
 
-_ARITHMETIC = ("reduce", "cumulate", "contract", "scatter", FOLD, *GROUPED)
+_ARITHMETIC = ("reduce", "cumulate", "contract", "scatter", *SEGMENTED, *GROUPED)
 
 _STAGES = ("traced", "optimized", "fused")
 _BLAME = {

@@ -82,3 +82,25 @@ func.func @main(%arg0: tensor<1000xf32>, %arg1: tensor<1000xf32>, %arg2: tensor<
   %3 = "fusile.concatenate"(%2, %arg4) {axis = 0 : i64} : (tensor<4000xf32>, tensor<1000xf32>) -> tensor<5000xf32>
   return %3 : tensor<5000xf32>
 }
+
+// ----- a column that many rows are multiplied by is copied first
+// CHECK: %[[COLUMN:.*]] = "fusile.stored"
+// CHECK-NEXT: "fusile.broadcast"(%[[COLUMN]])
+func.func @main(%arg0: tensor<512x1024xf32>, %arg1: tensor<1024x4xf32>) -> tensor<512x1024xf32> {
+  %0 = "fusile.slice"(%arg1) {starts = [0, 1], steps = [1, 1]} : (tensor<1024x4xf32>) -> tensor<1024x1xf32>
+  %1 = "fusile.reshape"(%0) : (tensor<1024x1xf32>) -> tensor<1024xf32>
+  %2 = "fusile.broadcast"(%1) {axes = [1]} : (tensor<1024xf32>) -> tensor<512x1024xf32>
+  %3 = "fusile.multiply"(%arg0, %2) : (tensor<512x1024xf32>, tensor<512x1024xf32>) -> tensor<512x1024xf32>
+  return %3 : tensor<512x1024xf32>
+}
+
+// ----- a row is not
+// CHECK-NOT: stored
+// CHECK: return
+func.func @main(%arg0: tensor<512x1024xf32>, %arg1: tensor<4x1024xf32>) -> tensor<512x1024xf32> {
+  %0 = "fusile.slice"(%arg1) {starts = [1, 0], steps = [1, 1]} : (tensor<4x1024xf32>) -> tensor<1x1024xf32>
+  %1 = "fusile.reshape"(%0) : (tensor<1x1024xf32>) -> tensor<1024xf32>
+  %2 = "fusile.broadcast"(%1) {axes = [1]} : (tensor<1024xf32>) -> tensor<512x1024xf32>
+  %3 = "fusile.multiply"(%arg0, %2) : (tensor<512x1024xf32>, tensor<512x1024xf32>) -> tensor<512x1024xf32>
+  return %3 : tensor<512x1024xf32>
+}

@@ -16,7 +16,7 @@ from fusile.dialects.elementwise import ELEMENTWISE
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.interpreter import interpret
 from fusile.dialects.opdef import Role
-from fusile.dialects.segments import FOLD
+from fusile.dialects.segments import SEGMENTED
 from fusile.dialects.types import BOOL, FLOAT64, INT64, TensorType
 from fusile.errors import CheckFailed
 from fusile.passes.batch import batch, batch_op, place_batch
@@ -128,9 +128,9 @@ def draw(rng, shape, dtype):
     return np.asarray(rng.integers(0, 2, shape) if dtype == BOOL else rng.integers(-1, 5, shape)).astype(dtype)
 
 
-@pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.role is not Role.SOURCE and name != FOLD])
+@pytest.mark.parametrize("name", [n for n, op in OPS.items() if op.role is not Role.SOURCE and n not in SEGMENTED])
 def test_every_op_with_every_mix_of_operands(name):
-    """A fold over segments is made after every transform."""
+    """The loops over segments are made after every transform."""
     rng = np.random.default_rng(0)
     for types, attributes in CASES[name]:
         with workspace():

@@ -14,6 +14,7 @@ from fusile.dialects.context import workspace
 from fusile.dialects.elementwise import ELEMENTWISE, REDUCIBLE
 from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.interpreter import interpret
+from fusile.dialects.segments import SEGMENTED
 from fusile.dialects.types import FLOAT32, FLOAT64, INT64, TensorType
 from fusile.dialects.verify import verify
 from fusile.passes.differentiate import jvp, vjp
@@ -128,7 +129,7 @@ CASES = {
         case(X, WITH_ZEROS.reshape(2, 2, 3), REPEATED, axes=(1,), combine="multiply"),
     ],
 }
-NOT_BY_DIFFERENCES = {"stop_gradient", "bitcast", "check", "complex", "real", "imag", "sort", "fold_segments"}
+NOT_BY_DIFFERENCES = {"stop_gradient", "bitcast", "check", "complex", "real", "imag", "sort", *SEGMENTED}
 """test_derivatives.py and test_complex.py, in tests/frontend/transforms, have these. The last two are made later."""
 
 

@@ -30,6 +30,7 @@ from fusile.passes.decompose.symmetry import mirror_product
 from fusile.passes.idioms.convolution import rules as convolution
 from fusile.passes.layout import (
     follow_memory_order,
+    gather_before_broadcast,
     transpose_before_broadcast,
     transpose_before_gather,
     transpose_before_loop,
@@ -46,6 +47,8 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
             rules[name].append(transpose_before_loop)
         if definition.role is Role.MAP or name == "reduce":
             rules[name].append(follow_memory_order)
+        if definition.role is Role.MAP and not isinstance(target, GpuTarget):
+            rules[name].append(gather_before_broadcast)
     rules["transpose"].append(transpose_before_broadcast)
     rules["reduce"] += [accumulate_in_float32, partial(split_reduction, target=target)]
     rules["update_slice"].append(update_out_of_place)
@@ -61,7 +64,7 @@ def decompose(module: ir.Module, target: Target) -> ir.Module:
         rules["argsort"].append(partial(merge_sorted_runs, target=target))
     else:
         rules["argreduce"].append(search_best_chunk)
-        rules["scatter"].append(segments.fold)
+        rules["scatter"] += [segments.fold, segments.deal]
         orders = Orders(module)
         rules["argsort"].append(orders.select_ranks)
         rules["gather"] += [orders.sort_values, transpose_before_gather]

@@ -13,7 +13,7 @@ from fusile.dialects.array import SORTS
 from fusile.dialects.groups import GROUPED
 from fusile.dialects.reading import Op
 from fusile.dialects.reindexing import Index
-from fusile.dialects.segments import FOLD
+from fusile.dialects.segments import SEGMENTED
 from fusile.dialects.sizes import name_of
 from fusile.passes.fused import GROUPS
 from fusile.passes.indexing import Access, Variables
@@ -25,7 +25,7 @@ TILES = "<tiles>"
 """The loop around a contraction's operand, which is read once for each tile along the other operand."""
 
 _OWN_KERNEL = {"update_slice": "update", "scatter": "scatter", "cumulate": "cumulate"} | dict.fromkeys(SORTS, "sort")
-_OWN_KERNEL |= dict.fromkeys(GROUPED, GROUPS) | {FOLD: "scatter"}
+_OWN_KERNEL |= dict.fromkeys(GROUPED, GROUPS) | dict.fromkeys(SEGMENTED, "scatter")
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from fusile.dialects.groups import GROUPED, OUTER
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Function, Op
 from fusile.dialects.reindexing import Index
-from fusile.dialects.segments import FOLD
+from fusile.dialects.segments import DEAL, SEGMENTED
 from fusile.dialects.sizes import is_nonnegative, name_of
 from fusile.dialects.types import Shape
 from fusile.passes.fused import calls_whole
@@ -215,9 +215,12 @@ class _Grouping:
         if op.name in IN_PLACE:
             base, *operands = operands
             self._pin(base, position, "it is then written in place")
-        if op.name == FOLD:
+        if op.name in SEGMENTED:
             *operands, edges = operands
             self._pin(edges, position, "each segment's loop runs between two of its elements")
+        if op.name == DEAL:
+            *operands, factors = operands
+            self._pin(factors, position, "each segment's loop multiplies by one of its rows")
         if op.name in GROUPED:
             *operands, ends = operands
             self._pin(ends, position, "each program of a grouped product looks up its rows in it")

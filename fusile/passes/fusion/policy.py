@@ -13,7 +13,7 @@ from fusile.dialects.groups import GROUPED
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op, Step, type_of
 from fusile.dialects.reindexing import flatten
-from fusile.dialects.segments import FOLD
+from fusile.dialects.segments import SEGMENTED
 from fusile.dialects.sizes import division_depth, name_of, symbols_of, typical
 from fusile.dialects.types import contiguous_strides
 from fusile.passes.decoding import decoding_of
@@ -90,7 +90,7 @@ class Policy:
             is_dense = all(step == 1 for step in op.attributes["steps"]) and 4 * self.size(update) >= self.size(base)
             return "it is written in place" if is_stored or not is_dense else None
         return {
-            **dict.fromkeys(("scatter", FOLD), "it is written in place"),
+            **dict.fromkeys(("scatter", *SEGMENTED), "it is written in place"),
             "cumulate": "each of its elements needs the one before",
             **dict.fromkeys(SORTS, "a sort needs its whole row"),
             **dict.fromkeys(GROUPED, "its tiles follow groups that are known only when it runs"),

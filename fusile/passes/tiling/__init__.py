@@ -25,7 +25,7 @@ from fusile.passes.tiling.groups import GroupedNestBuilder, GroupWriter
 from fusile.passes.tiling.limit import require_few_kernels
 from fusile.passes.tiling.nest import Nest, NestBuilder, Node
 from fusile.passes.tiling.schedule import Schedule
-from fusile.passes.tiling.segments import SegmentWriter
+from fusile.passes.tiling.segments import DealWriter, FoldWriter
 from fusile.passes.tiling.staging import StagingWriter
 from fusile.passes.tiling.variations import VARIATIONS
 from fusile.passes.tiling.writer import KernelWriter, StageWriter
@@ -182,7 +182,7 @@ def build_nest(kernel: Function, strides: Sequence[Shape], hints: dict[str, int]
 
 def _writer_for(nest: Nest, schedule: Schedule) -> type[KernelWriter]:
     if nest.segments:
-        return SegmentWriter
+        return DealWriter if nest.is_scatter else FoldWriter
     if not nest.scratch and nest.stores[0].operands[0].kind == "cumulate":
         return CumulateWriter
     return StagingWriter if schedule.staging else StageWriter if nest.has_stages else KernelWriter

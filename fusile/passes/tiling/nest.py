@@ -16,7 +16,7 @@ from fusile.dialects.array import OVERWRITING, SORTS
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Function, Op, type_of
 from fusile.dialects.reindexing import Index, flatten
-from fusile.dialects.segments import FOLD
+from fusile.dialects.segments import DEAL, FOLD
 from fusile.dialects.sizes import Size, is_nonnegative, name_of, product, symbol, symbols_of
 from fusile.dialects.tile import is_atomic
 from fusile.dialects.types import BOOL, FLOAT32, HALVES, INT64, DType, Shape, contiguous_strides
@@ -93,7 +93,8 @@ class Nest:
     """Loops of two steps that must be one block, since both steps read what either of them overwrites."""
     groups: Groups | None = None
     segments: str | None = None
-    """The loop over the places of a fold. Its one sum starts from its second operand, and runs between the last two."""
+    """The loop over segments, whose rows are the first serial loop. A fold's one sum starts from its second operand,
+    and runs between the last two. A scatter's store runs between its second and third."""
 
     @property
     def is_scatter(self) -> bool:
@@ -171,6 +172,8 @@ class NestBuilder:
                 self._store(number, value, flatten(index, strides[number]), index)
         elif root.name == FOLD:
             self._fold(root, first, indices[0], values[0])
+        elif root.name == DEAL:
+            self._deal(root, first, indices[0], *values)
         else:
             self._special(root, first, indices[0], place, step, values)
         self.nest.prune()
@@ -259,9 +262,7 @@ class NestBuilder:
         if op.definition.role is Role.REINDEX or op.name == "gather":
             return operands[0]
         if op.name == "scale":
-            zero = self.constant(dtype.type(0))
-            either = self.apply("bitwise_or", *(self.apply("equal", x, zero, dtype=BOOL) for x in operands))
-            return self.apply("where", either, zero, self.apply("multiply", *operands))
+            return self._scaled(*operands)
         if op.definition.role is Role.MAP:
             return self._node(op.name, dtype, *operands)
         if op.name in ("constant", "empty"):
@@ -289,6 +290,11 @@ class NestBuilder:
         if op.name == "contract":
             return self._contract(operands, dtype, step.bound)
         return self._node(op.name, dtype, *operands, detail=attributes.get("combine"), bound=step.bound)
+
+    def _scaled(self, x: Node, y: Node) -> Node:
+        zero = self.constant(x.dtype.type(0))
+        either = self.apply("bitwise_or", *(self.apply("equal", factor, zero, dtype=BOOL) for factor in (x, y)))
+        return self.apply("where", either, zero, self.apply("multiply", x, y))
 
     def _contract(self, operands: list[Node], dtype: DType, bound: tuple[str, ...]) -> Node:
         if dtype not in HALVES:
@@ -342,16 +348,41 @@ class NestBuilder:
         self._store(number, value, offset, domain, guards)
 
     def _fold(self, root: Op, number: int, domain: Index, value: Node) -> None:
-        (_, rows, edges), axis, variables = root.operands, root.attributes["axis"], self._variables
+        axis, variables = root.attributes["axis"], self._variables
         self.nest.segments, self.nest.serial = variables.fresh(root.type.shape[axis]), _names(domain[:1])
         place = symbol(self.nest.segments)
-        ends = tuple(variables.fresh(type_of(rows).shape[0] + 1, "g") for _ in range(2))
-        self._bind(Step([], indirect=ends), [self._value(edges, Access((place + n,))) for n in range(2)])
+        ends = self._ends(root, place)
         offset = flatten((*domain[1 : axis + 1], place, *domain[axis + 1 :]), self._strides[number])
         old = self._node("load", value.dtype, expressions=(offset,), detail=number)
-        operands = value, old, *(self._binds[name] for name in ends)
+        operands = value, old, *ends
         total = self._node("reduce", value.dtype, *operands, detail=root.attributes["combine"], bound=self.nest.serial)
         self._store(number, total, offset, (place, *domain[1:]))
+
+    def _deal(self, root: Op, number: int, domain: Index, row: Node, place: Node) -> None:
+        factors, variables, (position, *columns) = root.operands[3], self._variables, domain
+        tables, share = type_of(factors).shape[:2]
+        (table,), segment = variables.domain((tables,)), variables.fresh(share)
+        self.nest.segments, self.nest.serial = segment, (*_names((position,)), segment)
+        ends, name = self._ends(root, table * share + symbol(segment)), variables.fresh(root.type.shape[1], "g")
+        self._bind(Step([], indirect=(name,)), [place])
+        factor = self._value(factors, Access((table, symbol(segment), *columns)))
+        term = (
+            self._scaled(row, factor) if root.attributes["product"] == "scale" else self.apply("multiply", row, factor)
+        )
+        target = table, symbol(name), *columns
+        at = flatten(target, self._strides[number]), *self._empty_table_guards(target)
+        total = self.apply("add", self._node("load", row.dtype, expressions=at, detail=number, is_volatile=True), term)
+        loops = _names((table, symbol(segment), *domain))
+        self.nest.stores.append(
+            self._node("store", row.dtype, total, *ends, expressions=at, detail=number, bound=loops)
+        )
+
+    def _ends(self, root: Op, segment: Size) -> list[Node]:
+        """The rows at which a segment starts and stops."""
+        names = tuple(self._variables.fresh(type_of(root.operands[1]).shape[0] + 1, "g") for _ in range(2))
+        edges = [self._value(root.operands[-1], Access((segment + n,))) for n in range(2)]
+        self._bind(Step([], indirect=names), edges)
+        return [self._binds[name] for name in names]
 
     def _sort(self, root: Op, value: Node, number: int, source: Index, position: Size) -> Node:
         """Stores the row's keys in scratch memory, and gives the load of what the sort makes of them."""

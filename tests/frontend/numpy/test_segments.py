@@ -40,6 +40,45 @@ def test_folds_of_every_kind(dtype):
         check(fold, sample(shape, dtype), STARTS, scale=10, layout=False)
 
 
+def deal(weights, places, edges, x, totals):
+    owners = np.searchsorted(edges, np.arange(len(weights)), "right")
+    np.add.at(totals, places, (weights * x[owners].T).T)
+
+
+def dealt(rows, columns=(), dtype=np.float32, segments=37):
+    """Small integers, whose sums are exact in any order. Some segments are empty, and no row goes to the last place."""
+    rng = np.random.default_rng(0)
+    edges, totals = np.sort(rng.integers(-9, rows + 9, segments - 1)), np.full((11, *columns), -0.0).astype(dtype)
+    weights, x = (rng.integers(-2, 3, shape).astype(dtype) for shape in (rows, (segments, *columns)))
+    return weights, rng.integers(10, size=rows), edges, x, totals
+
+
+def assert_deals_as_numpy(jitted, arguments):
+    expected = arguments[-1].copy()
+    deal(*arguments[:-1], expected)
+    jitted(*arguments)
+    assert arguments[-1].tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("rows", "columns", "tables"), [(50, (), 1), (300_000, (), 8), (5000, (19,), 2)])
+def test_a_scatter_of_what_segments_gather_loops_over_them(rows, columns, tables):
+    jitted, arguments = fs.jit(deal), dealt(rows, columns)
+    assert_deals_as_numpy(jitted, arguments)
+    kernels = jitted.compile(*arguments).kernels
+    assert not any(kernel.kind == "cumulate" for kernel in kernels)
+    (kernel,) = (kernel for kernel in kernels if "deal_segments" in kernel.ops)
+    assert kernel.outputs[0].startswith(f"float32[{tables},")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float64, np.int8, np.complex64])
+@pytest.mark.parametrize("columns", [(), (1,), (2, 35)])
+def test_one_such_scatter_serves_any_sizes(dtype, columns):
+    jitted = fs.jit(deal, dynamic={"weights": {0: "E"}, "places": {0: "E"}, "edges": {0: "G"}, "x": {0: "S"}})
+    for rows, segments in [(200_000, 37), (5, 40), (0, 3), (1, 1), (70, 2)]:
+        assert_deals_as_numpy(jitted, dealt(rows, columns, dtype, segments))
+
+
 def test_rows_that_lie_across_memory_are_transposed_before_many_gathers():
     def take(x, at):
         return x[at], x[at[:3]]

@@ -45,8 +45,11 @@ class _Chooser:
         self._scalar = set(self._grid if nest.scratch else nest.serial)
         if nest.segments:
             # Each place has a loop of its own length, and together those cover the rows once.
-            self._scalar.add(nest.segments)
-            self._trips[nest.serial[0]] = -(-self._trips[nest.serial[0]] // self._trips[nest.segments])
+            loops = nest.stores[0].bound
+            places = loops[: loops.index(nest.segments) + 1]
+            self._scalar.update(places)
+            self._trips[nest.serial[0]] = -(-self._trips[nest.serial[0]] // math.prod(self._trips[n] for n in places))
+            self._grid = places[:-1] if nest.is_scatter else self._grid
         self._spans = {node.free.union(node.bound) for node in nest.nodes}
         self._lanes = {name: self._register_lanes(name) for name in self._loops}
         self._cycles, self._body_cost = functools.cache(self._count_cycles), functools.cache(self._count_body)
