@@ -75,6 +75,10 @@ class Optimizer(settings.Settings):
         cause = f"{type(self).__name__} has no rule."
         raise bad_type(cause, "define `rule(self, p, g, slots, lr, step)`, which returns the new `p` and `slots`.")
 
+    def rules(self, operands: dict[str, Operands], lr: Array, step: Array) -> dict[str, tuple[Array, Slots]]:
+        """`rule` for each `(p, g, slots)`, by path. To take parameters together, define this instead."""
+        return {path: self.rule(p, g, slots, lr.astype(p.dtype), step) for path, (p, g, slots) in operands.items()}
+
     def init(self, model: Any) -> State:
         """The state before the first step."""
         slots = {path: self.slots(widened(parameter)[0]) for path, parameter in parameters(model).items()}
@@ -89,18 +93,13 @@ class Optimizer(settings.Settings):
         trained, step, slots = parameters(model), state["step"], dict(state["slots"])
         lr, given, changed = settings.rate_at(self.lr, step), gradients_for(trained, grads), {}
         trained = {path: np.asarray(parameter) for path, parameter in trained.items()}
-        for paths in self._groups(trained):
-            operands = [self._operands(path, trained[path], given[path], slots.get(path), lr) for path in paths]
-            for path, result in zip(paths, self._rules(operands, lr.astype(operands[0][0].dtype), step)):
-                changed[path], slots[path] = self._checked(path, result, trained[path], slots[path])
+        operands = {path: self._operands(path, p, given[path], slots.get(path), lr) for path, p in trained.items()}
+        results = self.rules(operands, lr, step)
+        if not isinstance(results, dict) or results.keys() != trained.keys():
+            raise bad_type(f"{type(self).__name__}.rules must return a dict with the paths that it was given.")
+        for path, parameter in trained.items():
+            changed[path], slots[path] = self._checked(path, results[path], parameter, slots[path])
         return replace(model, changed), {**state, "step": np.asarray(step + 1), "slots": slots}
-
-    def _groups(self, trained: dict[str, Array]) -> list[list[str]]:
-        """The paths that `_rules` takes together."""
-        return [[path] for path in trained]
-
-    def _rules(self, operands: list[Operands], lr: Array, step: Array) -> list[tuple[Array, Slots]]:
-        return [self.rule(*own, lr, step) for own in operands]
 
     def _operands(self, path: str, parameter: Array, gradient: Array, slots: Slots | None, lr: Array) -> Operands:
         if slots is None:

@@ -43,6 +43,15 @@ def _factor(gram: Array, turns: int) -> Array:
     return first if turns == 1 else _factor(first @ gram @ first, turns - 1) @ first
 
 
+def _stacks(matrices: dict[str, Array]) -> list[list[str]]:
+    """Small matrices of one shape are orthogonalised as a stack, in which each thread has whole ones to itself."""
+    stacks: dict[Any, list[str]] = {}
+    for path, p in matrices.items():
+        is_small = p.ndim == 2 and all(type(size) is int for size in p.shape) and p.size <= _SMALL
+        stacks.setdefault((p.shape, p.dtype) if is_small else path, []).append(path)
+    return list(stacks.values())
+
+
 class Muon(Optimizer):
     """b = momentum * b + (1 - momentum) * g; p -= lr * scale * orthogonalised(momentum * b + (1 - momentum) * g).
 
@@ -83,17 +92,14 @@ class Muon(Optimizer):
     def rule(self, p: Array, g: Array, slots: Slots, lr: Array, step: Array) -> tuple[Array, Slots]:
         return self._together([(p, g, slots)], lr)[0]
 
-    def _groups(self, trained: dict[str, Array]) -> list[list[str]]:
-        """Small matrices of one shape are orthogonalised as a stack, in which each thread has whole ones to itself."""
-        groups: dict[Any, list[str]] = {}
-        for path, p in trained.items():
-            is_small = p.ndim == 2 and all(type(size) is int for size in p.shape) and p.size <= _SMALL
-            groups.setdefault((p.shape, p.dtype) if is_small else path, []).append(path)
-        return list(groups.values())
-
-    def _rules(self, operands: list[Operands], lr: Array, step: Array) -> list[tuple[Array, Slots]]:
-        is_own = type(self).rule is Muon.rule
-        return self._together(operands, lr) if is_own else super()._rules(operands, lr, step)
+    def rules(self, operands: dict[str, Operands], lr: Array, step: Array) -> dict[str, tuple[Array, Slots]]:
+        if type(self).rule is not Muon.rule:  # A subclass's own rule takes one parameter at a time.
+            return super().rules(operands, lr, step)
+        results: dict[str, tuple[Array, Slots]] = {}
+        for paths in _stacks({path: p for path, (p, _, _) in operands.items()}):
+            alike = [operands[path] for path in paths]
+            results.update(zip(paths, self._together(alike, lr.astype(alike[0][0].dtype))))
+        return results
 
     def _together(self, operands: list[Operands], lr: Array) -> list[tuple[Array, Slots]]:
         shape = operands[0][0].shape

@@ -109,6 +109,18 @@ def test_every_wrong_gradient_is_named(wrap, optimizer):
         run(optimizer, model, [{"a.0": np.ones(3)}], wrap)
 
 
+def test_rules_take_the_parameters_together():
+    class Normalised(optim.Optimizer):
+        def rules(self, operands, lr, step):
+            norm = np.sqrt(sum(np.sum(g * g) for _, g, _ in operands.values()))
+            return {path: (p - lr * g / norm, slots) for path, (p, g, slots) in operands.items() if path != "c"}
+
+    model, grads = {"a": np.ones(1), "b": np.ones(1)}, {"a": np.array([3.0]), "b": np.array([4.0])}
+    assert_close(run(Normalised(5.0), model, [grads])[0], {"a": np.array([-2.0]), "b": np.array([-3.0])})
+    with pytest.raises(fs.Error, match="with the paths that it was given"):
+        run(Normalised(5.0), {"c": np.ones(1)}, [{"c": np.ones(1)}])
+
+
 def test_a_state_from_elsewhere_is_refused():
     model, adam = {"w": np.ones(3)}, optim.Adam()
     for state, message in [
