@@ -264,8 +264,16 @@ _KERNEL_OPS = [
     # The same over all the axes that the accumulator lacks, for a CPU. Each three of `slides`, a, b and r, say that
     # `lhs` changes with ranges a and b only through a + r*b. They count the rows' ranges, and then those of the sum.
     OpDef("direct_dot", ("lhs", "rhs", "accumulator"), _direct_dot, {"slides": Kind.INTS}),
-    # The same by Winograd's method, for two slides by one. It takes the rows in blocks of `parts`.
-    OpDef("winograd_dot", ("lhs", "rhs", "accumulator"), _direct_dot, {"slides": Kind.INTS, "parts": Kind.INTS}),
+    # The same with vectors along the first range, which is a row's and which `slides` counts too. The right operand
+    # has the last `outputs` of the ranges before the sum's.
+    OpDef("place_dot", ("lhs", "rhs", "accumulator"), _direct_dot, {"slides": Kind.INTS, "outputs": Kind.INT}),
+    # `direct_dot` by Winograd's method, for two slides, on patches of `points`. It takes the rows in blocks of `parts`.
+    OpDef(
+        "winograd_dot",
+        ("lhs", "rhs", "accumulator"),
+        _direct_dot,
+        dict.fromkeys(("slides", "parts", "points"), Kind.INTS),
+    ),
     # Memory that is private to a program.
     OpDef("scratch", (), _buffer, {"dtype": Kind.DTYPE, "length": Kind.SIZE}),
     # Fills `order` with the stable order of `keys`, which it may overwrite.

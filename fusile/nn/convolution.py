@@ -10,7 +10,8 @@ from fusile.nn.checks import whole
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import widened
 from fusile.nn.module import Array
-from fusile.nn.windows import Sizes, Window, padded, per_axis, refusal, require_floats, require_spatial, spans
+from fusile.nn.spreading import spread, tails
+from fusile.nn.windows import Sizes, Window, per_axis, refusal, require_floats, require_spatial, spans
 
 
 def conv1d(
@@ -150,41 +151,15 @@ def convolve_transposed(
 
 
 def contract_transposed(caller: Any, x: Array, weight: Array, groups: int, window: Window) -> Array:
-    """The transpose of the convolution over `window`, whose padding is cut off. Negative padding at an end adds to it.
-
-    The outputs of each phase, p % stride, are a plain convolution with every stride-th tap of the kernel. Zeros between
-    the inputs would give the same result for stride ** rank times the work.
-    """
-    rank, stride, dilation = len(window.size), window.stride, window.dilation
-    padding = [before for before, _ in window.padding]
-    tails = [span - after for span, (_, after) in zip(spans(window.size, dilation), window.padding)]
-    ends = [(size - 1) * step + tail for size, step, tail in zip(x.shape[-rank:], stride, tails)]
-    if any(end <= side for end, side in zip(ends, padding)):
+    """The transpose of the convolution over `window`, whose padding is cut off. Padding that is negative adds to it."""
+    rank, (x, _), (weight, _) = len(window.size), widened(x), widened(weight)
+    window = window._replace(padding=tuple((int(before), int(after)) for before, after in window.padding))
+    batch, places, dtype = x.shape[: -rank - 1], x.shape[-rank:], np.result_type(x, weight)
+    if any((size - 1) * step + tail <= 0 for size, step, tail in zip(places, window.stride, tails(window))):
         raise refusal(caller, f"has no output for an input of shape {x.shape}.", "use less padding.")
-
-    kernels = widened(weight)[0].reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    for step, gap in zip(stride, dilation):
-        kernels = _phases(kernels, step, gap)
-    size, ones = kernels.shape[3:], (1,) * rank
-    margins = tuple((taps - 1, max(tail - 1, 0) // step) for taps, tail, step in zip(size, tails, stride))
-    y = contract(widened(x)[0], kernels, Window(size, ones, ones, margins))
-
-    leading, places = (*x.shape[: -rank - 1], groups * weight.shape[1]), y.shape[-rank:]
-    y = np.moveaxis(y.reshape(*leading, *stride, *places), range(-2 * rank, -rank), range(1 - 2 * rank, 0, 2))
-    y = y.reshape(*leading, *[count * step for count, step in zip(places, stride)])
-    return y[(..., *[slice(side, end) for side, end in zip(padding, ends)])]
-
-
-def _phases(kernels: Array, stride: int, dilation: int) -> Array:
-    """Kernels with `stride` times the outputs, each of which has one phase's taps, in reverse.
-
-    This splits the first spatial axis and moves it to the end, so a call for each axis restores their order.
-    """
-    (groups, outputs, _, size), kernels = kernels.shape[:4], np.moveaxis(kernels, 3, -1)
-    span = (size - 1) * dilation + 1
-    dilated = padded(kernels[..., None], [(0, dilation - 1)]).reshape(*kernels.shape[:-1], -1)[..., :span]
-    split = padded(dilated, [(0, -span % stride)]).reshape(*kernels.shape[:-1], -1, stride)[..., ::-1, :]
-    return np.moveaxis(split, -1, 2).reshape(groups, outputs * stride, *split.shape[2:-1])
+    kernels = weight.astype(dtype, copy=False).reshape(groups, -1, *weight.shape[1:])
+    y = spread(x.astype(dtype, copy=False).reshape(*batch or (1,), *kernels.shape[:2], *places), kernels, window)
+    return y.reshape(*batch, groups * weight.shape[1], *y.shape[3:])
 
 
 def transposed_options(rank: int, stride: Any, padding: Any, extra: Any, dilation: Any) -> tuple[tuple[int, ...], ...]:

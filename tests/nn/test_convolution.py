@@ -84,6 +84,27 @@ def test_a_symbolic_length(kind):
         assert_close(program(X[:, :, :length, 0]), layer(X[:, :, :length, 0]))
 
 
+@pytest.mark.parametrize(("size", "stride", "padding", "contractions"), [(4, 2, 1, 2), (16, 8, 4, 2), (3, 3, 0, 1)])
+def test_a_transposed_convolution_has_a_product_for_each_band_of_phases_and_gradient(
+    size, stride, padding, contractions
+):
+    layer, x = nn.ConvTranspose1d(4, 2, size, stride, padding, key=KEY), X[..., 0]
+    both = fs.jit(fs.value_and_grad(lambda layer, x: (layer(x) ** 2).sum(), (0, 1)))
+    assert both.compile(layer, x).stages["optimized"].count('"fusile.contract"') == contractions + 2
+
+
+def test_a_masked_result_hides_a_nan_from_the_gradient_of_a_transposed_convolution():
+    weight, x = X[0, :, :2, :4], X[..., 0]
+    holed = x.copy()
+    holed[1, 2, 3] = np.nan
+    is_kept = ~np.isnan(nn.conv_transpose1d(holed, weight, None, 2, 1))
+    assert (~is_kept).sum() == 2 * 4
+    gradient = fs.jit(fs.grad(lambda w, x: np.where(is_kept, nn.conv_transpose1d(x, w, None, 2, 1), 0).sum()))
+    assert_close(gradient(weight, holed), gradient(weight, x))
+    holed[0, 0, 0] = np.nan
+    assert np.isnan(gradient(weight, holed)).any()
+
+
 def test_integer_pixels():
     layer, pixels = nn.Conv2d(4, 2, 3, key=KEY), (40 * np.abs(X)).astype(np.uint8)
     assert_close(layer(pixels), layer(pixels.astype(np.float32)))

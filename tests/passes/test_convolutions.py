@@ -78,8 +78,16 @@ CASES = {
     "winograd, few pixels": (nchw(), (1, 275, 7, 8), (141, 275, 3, 3)),
     "winograd, few pixels, channels last": (nhwc(), (1, 8, 7, 275), (3, 3, 275, 141)),
     "winograd, channels last": (nhwc(pad=2), (2, 27, 22, 24), (5, 4, 24, 48)),
+    "winograd, five points": (nchw(), (9, 43, 9, 12), (61, 43, 3, 3)),
+    "winograd, strided": (nchw(stride=2), (9, 35, 16, 23), (41, 35, 4, 4)),
+    "winograd, strided, a tap short": (nchw(stride=2), (3, 75, 29, 39), (131, 75, 3, 3)),
+    "winograd, strided, few pixels": (nchw(stride=2), (30, 91, 8, 8), (77, 91, 4, 4)),
+    "winograd, strided, channels last": (nhwc(stride=3, pad=2), (4, 45, 46, 27), (7, 8, 27, 64)),
+    "few outputs": (nchw(), (2, 9, 7, 21), (3, 9, 3, 3)),
+    "few outputs, strided": (nchw(stride=3), (2, 5, 9, 47), (2, 5, 2, 4)),
+    "one output of many": (nchw(stride=2), (2, 171, 5, 29), (1, 171, 3, 3)),
 }
-USUAL = ["plain", "im2col", "depthwise"]
+USUAL = ["plain", "im2col", "depthwise", "few outputs"]
 NAMES = [name if name in USUAL else slow(name) for name in CASES]
 
 
@@ -89,7 +97,7 @@ def assert_close(actual, expected):
 
 
 def skip_if_large(target, name):
-    if target != "cpu" and name.startswith(("winograd", "deep", "many")):
+    if target != "cpu" and name.startswith(("winograd", "deep", "many", "one output of")):
         pytest.skip("it is about a CPU's tiles, and too large for the interpreter")
 
 
@@ -106,6 +114,7 @@ def test_a_convolution_is_one_kernel_with_its_epilogue(target, name):
     if target == "cpu":
         assert len(program.kernels) == (2 if name == "wide shortcut" else 1)  # Its pixels are copied side by side.
         assert ("Winograd" in program.explain()) == ("winograd" in program.stages["tiled"]) == ("winograd" in name)
+        assert "place_dot" in program.stages["tiled"] or not name.startswith(("few outputs", "one output of"))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -124,7 +133,7 @@ def test_gradients_are_the_transposes(target, name):
     assert "not matched" not in pull.compile(*arguments).explain()
 
 
-@pytest.mark.parametrize("name", ["winograd", "winograd, few pixels"])
+@pytest.mark.parametrize("name", ["winograd", "winograd, few pixels", "winograd, strided, a tap short"])
 def test_winograd_keeps_infinities_and_nans_in_their_windows(name):
     convolve, *shapes = CASES[name]
     x, w = (normal(*shape) for shape in shapes)
@@ -189,7 +198,7 @@ def test_the_gradient_of_strided_windows_stores_none_between_them(target, name, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["plain", "depthwise", "im2col", "channels last"])
+@pytest.mark.parametrize("name", ["plain", "depthwise", "im2col", "channels last", "few outputs"])
 def test_symbolic_sizes(name):
     convolve, *shapes = CASES[name]
     x, w = (normal(*shape) for shape in shapes)
@@ -205,7 +214,7 @@ def test_symbolic_sizes(name):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, *map(slow, [np.int64, np.float64, np.float16])])
-@pytest.mark.parametrize("name", ["plain", slow("depthwise")])
+@pytest.mark.parametrize("name", ["plain", slow("depthwise"), slow("few outputs, strided")])
 def test_other_dtypes_and_layouts(name, dtype):
     convolve, *shapes = CASES[name]
     x, w = (np.rint(3 * normal(*shape)).astype(dtype) for shape in shapes)
@@ -222,7 +231,7 @@ def test_taps_that_are_far_apart():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", ["cpu:avx512", "cpu:neon", "cpu:sse4"])
-@pytest.mark.parametrize("name", ["plain", "depthwise", "winograd"])
+@pytest.mark.parametrize("name", ["plain", "depthwise", "winograd", "winograd, strided", "few outputs, strided"])
 def test_other_vector_widths_compile(name, machine):
     convolve, *shapes = CASES[name]
     assert fs.jit(convolve).compile(*(normal(*shape) for shape in shapes), target=machine).stages["asm"]

@@ -67,6 +67,7 @@ class Policy:
         self._factors = {
             self._source(x) for op in self._producers.values() if op.name == "contract" for x in op.operands
         }
+        self._bases = {op.operands[0] for op in self._producers.values() if op.name == "update_slice"}
         contractions = [op for op in self._producers.values() if op.name == "contract"]
         self._decoding = {
             value for op in contractions for x in op.operands for value in decoding_of(x, self._producers.get, hints)
@@ -87,6 +88,9 @@ class Policy:
             producer = self._producers.get(base)
             is_stored = base in self._written or producer is not None and producer.definition.role is Role.OTHER
             is_stored = is_stored or producer is not None and producer.name == "empty"
+            # An array that is filled a piece at a time is stored anyway, and a product can store its own piece.
+            made = self._producers.get(self._source(update))
+            is_stored = is_stored or op.result in self._bases and made is not None and made.name == "contract"
             is_dense = all(step == 1 for step in op.attributes["steps"]) and 4 * self.size(update) >= self.size(base)
             return "it is written in place" if is_stored or not is_dense else None
         return {

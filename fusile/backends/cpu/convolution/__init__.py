@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from fusile.backends.cpu.blocks import Scope
 from fusile.backends.cpu.convolution.direct import DirectTile
+from fusile.backends.cpu.convolution.places import PlaceTile
+from fusile.backends.cpu.convolution.tile import Tile
 from fusile.backends.cpu.convolution.winograd import WinogradTile
 from fusile.backends.cpu.loops import Loop, ScratchPlan, flattened
 from fusile.dialects.reading import Op
 
-_TILES: dict[str, type[DirectTile | WinogradTile]] = {"direct_dot": DirectTile, "winograd_dot": WinogradTile}
+_TILES: dict[str, type[Tile]] = {"direct_dot": DirectTile, "place_dot": PlaceTile, "winograd_dot": WinogradTile}
 
 
 def find_convolution(body: Sequence[Op | Loop]) -> Op | None:

@@ -5,6 +5,7 @@ Vectors run along the channels, which in memory may be the slowest axis. Both st
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Panels(NamedTuple):
         return emit.address(corner, line * self.width, self.dtype)
 
 
-class Tile:
+class Tile(ABC):
     def __init__(self, dot: Op, body: Sequence[Op | Loop], scope: Scope, scratch: ScratchPlan) -> None:
         self.dot, self.scope, self.emit, self._scratch = dot, scope, scope.emit, scratch
         (loop,) = (op for op in body if isinstance(op, Loop))
@@ -63,6 +64,9 @@ class Tile:
         self.dtype = dot.type.dtype
         self.lanes = self.emit.target.vector_bytes // self.dtype.itemsize
         self._band = min(self.lanes, _BAND)
+
+    @abstractmethod
+    def lower(self) -> None: ...
 
     def memory(self, name: str, length: int) -> Val:
         return self._scratch.place(name, length * self.dtype.itemsize, self.scope)
@@ -91,13 +95,16 @@ class Tile:
     def operand(self, number: int) -> Operand:
         return Operand(self.dot.operands[number], self.cone([self.dot.operands[number]]), self.scope)
 
-    def copy(self, number: int, side: Side, memory: Val) -> None:
-        """Compute an operand into memory that has room for a vector more, each element at its number."""
+    def copy(self, number: int, side: Side, memory: Val, read: int | None = None) -> None:
+        """Compute an operand into memory that has room for a vector more, each element at its number.
+
+        If more than its elements is `read`, all of that length is filled first, as stale memory may be slow.
+        """
         operand = self.operand(number)
         planes = [x.name for x in side.stretches[:-1] if x.most > 1 and operand.is_apart(x)]
         inside = operand.interior(side, [], self.lanes, planes[-1] if planes else None)
-        if inside.is_padded:
-            self.fill(memory, side.end, inside.fill)
+        if inside.is_padded or read:
+            self.fill(memory, read or side.end, inside.fill)
         start = self.at(memory, inside.first)
         inside.side.each(self.lanes, True, lambda at, _, spans: inside.put(self.at(start, at), spans))
 
@@ -163,24 +170,12 @@ class Tile:
     def finish(self, rows: Side, columns: Stretch, sums: Panels) -> None:
         """Take sums through the epilogue, with vectors along whichever side the result is contiguous in."""
         emit, lanes, across = self.emit, self.lanes, Side(columns)
-        stores = [op for op in self._ops if op.name == "store"]
-        ops = self.cone([operand for store in stores for operand in store.operands]) + stores
-        rows = rows.joined(ops)
-
-        def computed(outer: Scope, ops: Sequence[Op], spans: Spans) -> Scope:
-            scope = outer.child(**spans)
-            for op in ops:
-                scope.compute(op)
-            return scope
-
-        def piece(outer: Scope, ops: Sequence[Op], pointer: Val, span: Span, spans: Spans) -> None:
-            outer.values[self._result] = Block((), {(): emit.load(pointer, self.dtype, span.size)})
-            computed(outer, ops, spans)
-
+        ops = self.epilogue()
+        rows, stores = rows.joined(ops), [op for op in ops if op.name == "store"]
         if across.is_along(stores) or not rows.is_along(stores, _NEARLY_CONTIGUOUS):
 
             def one_row(row: Val, _: Span, outer: Spans) -> None:
-                each = partial(piece, self.scope.child(**outer), ops)
+                each = partial(self.finish_piece, self.scope.child(**outer), ops)
                 across.each(lanes, True, lambda column, span, inner: each(sums.at(row, column), span, inner))
 
             return rows.each(1, False, one_row)
@@ -195,15 +190,23 @@ class Tile:
                     emit.store(self.at(self.at(turned, row), number * pitch), vector)
 
             emit.branch((column % band).eq(0), lambda: emit.loop(0, rows.end, band, [], turn))
-            start, scope = self.at(turned, column % band * pitch), computed(self.scope, of_columns, outer)
+            start, scope = self.at(turned, column % band * pitch), _computed(self.scope, of_columns, outer)
 
             def along(row: Val, span: Span, inner: Spans) -> None:
                 prefetch_plane(self.scope, ops, outer | inner, columns.name)
-                piece(scope, of_elements, self.at(start, row), span, inner)
+                self.finish_piece(scope, of_elements, self.at(start, row), span, inner)
 
             rows.each(lanes, True, along)
 
         across.each(1, False, one_column)
+
+    def epilogue(self) -> list[Op]:
+        stores = [op for op in self._ops if op.name == "store"]
+        return self.cone([operand for store in stores for operand in store.operands]) + stores
+
+    def finish_piece(self, outer: Scope, ops: Sequence[Op], sums: Val, span: Span, spans: Spans) -> None:
+        outer.values[self._result] = Block((), {(): self.emit.load(sums, self.dtype, span.size)})
+        _computed(outer, ops, spans)
 
     def fill(self, memory: Val, length: int | Val, vector: Val) -> None:
         self.emit.loop(0, length, self.lanes, [], lambda at: self.emit.store(self.at(memory, at), vector))
@@ -216,6 +219,13 @@ class Tile:
     def _transposed(self, corner: Val, pitch: int, side: int) -> list[Val]:
         square = Access(corner, self.dtype, symbol("line") * pitch, ())
         return load_transposed(square, Position(self.emit, {}, {"line": 0}, Lanes("line", side, side)), side)
+
+
+def _computed(outer: Scope, ops: Sequence[Op], spans: Spans) -> Scope:
+    scope = outer.child(**spans)
+    for op in ops:
+        scope.compute(op)
+    return scope
 
 
 class Table(NamedTuple):

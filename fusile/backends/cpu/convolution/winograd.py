@@ -1,8 +1,8 @@
 """Winograd's method for windows that slide along two axes, a part of the tile at a time so that it stays in cache.
 
-The images are cut into patches of 6 by 6 that overlap. Transformed, they are multiplied by the transformed kernel in 36
-matrix products, one for each point. A patch whose results are not all finite is done again by the direct method, so
-infinities and NaNs reach only the results whose windows have them.
+The images are cut into patches that overlap. Transformed, they are multiplied by the transformed kernel in one matrix
+product for each point. Under a stride, each phase of the patch and of the kernel counts as further channels. A patch
+whose results are not all finite is done again by the direct method, so infinities and NaNs stay in their windows.
 
 A tile of several parts transforms its kernel once, beforehand. A tile of one part reads each transformed factor only
 once, so it makes them as it goes, a piece that fits in cache at a time.
@@ -14,6 +14,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from fusile.backends.cpu import registers
 from fusile.backends.cpu.convolution import transforms
@@ -22,7 +23,6 @@ from fusile.backends.cpu.convolution.sides import Side, Stretch
 from fusile.backends.cpu.convolution.tile import Panels, Tile, round_up
 from fusile.backends.cpu.emit import Val
 from fusile.passes.tiling.cpu.direct import even_blocks, register_tile
-from fusile.passes.tiling.cpu.winograd import POINTS
 
 Transform = Callable[[Sequence[Val]], list[Val]]
 Grid = tuple[Val, int, int]
@@ -35,9 +35,12 @@ class WinogradTile(Tile):
     def lower(self) -> None:
         self._channels, *self._taps = (Stretch.of(op, 0, self.scope) for op in self.summed)
         self._parts: tuple[int, ...] = self.dot.attributes["parts"]
-        self._flips = [int(ratio < 0) for ratio in self.dot.attributes["slides"][2::3]]
+        self._sides: tuple[int, ...] = self.dot.attributes["points"]
+        ratios = self.dot.attributes["slides"][2::3]
+        self._flips, self._strides = [int(ratio < 0) for ratio in ratios], [abs(ratio) for ratio in ratios]
         self._sizes = [taps.most for taps in self._taps]
-        self._made = [POINTS + 1 - size for size in self._sizes]
+        self._made = [side + 1 - math.ceil(n / s) for side, n, s in zip(self._sides, self._sizes, self._strides)]
+        self._points, self._phases = math.prod(self._sides), math.prod(self._strides)
         self._is_one_part = all(part >= whole.most for part, whole in zip(self._parts, self.rows))
         self._allot()
         if not self._is_one_part:
@@ -47,35 +50,35 @@ class WinogradTile(Tile):
 
     def _allot(self) -> None:
         lanes, channels, columns = self.lanes, self._channels.most, self.columns.most
-        *images, down, across = self._parts
+        points, phases, images = self._points, self._phases, math.prod(self._parts[:-2])
         patches = math.prod(self._parts) // math.prod(self._made)
         self._height, self._vectors = register_tile(self.emit.target, self.dtype, patches, columns)
         patches, width = round_up(patches, self._height), self._vectors * lanes
         self._slab = channels
         if self._is_one_part:
-            room = self.emit.target.l2_bytes // 4 // (POINTS**2 * width * self.dtype.itemsize)
+            room = self.emit.target.l2_bytes // 4 // (points * phases * width * self.dtype.itemsize)
             columns, self._slab = width, min(channels, even_blocks(channels, lanes, max(room, lanes), 1)[0])
-        self._pitch = across + self._sizes[1] - 1
+        axes = zip(self._parts[-2:], self._sides, self._made, self._strides)
+        self._high, self._pitch = ((part + side - made) * stride for part, side, made, stride in axes)
         self._kernel = self.panels("kernel", channels * math.prod(self._sizes), columns, width)
-        self._data = self.panels("data", math.prod(images) * (down + self._sizes[0] - 1) * self._pitch, channels, lanes)
+        self._data = self.panels("data", images * self._high * self._pitch, channels, lanes)
         self._sums = self.panels("sums", math.prod(self._parts), columns, lanes)
         self._corners, self._places = self.table("corners", patches), self.table("places", patches)
-        self._halfway = self.memory("halfway", POINTS**2 * lanes)
+        self._halfway = self.memory("halfway", points * lanes)
 
         def planes(name: str, count: int, lines: int, columns: int, width: int) -> tuple[Panels, int]:
             """A matrix for each point, and how far apart they are."""
             apart = self.pitch_for(lines * columns)
             return Panels(self.memory(name, count * apart), self.dtype, lines, width), apart
 
-        columns = round_up(columns, width)
-        self._factors, self._factors_apart = planes("factors", POINTS**2, self._slab, columns, width)
+        columns, depth = round_up(columns, width), phases * round_up(channels, lanes)
+        self._factors, self._factors_apart = planes("factors", points, phases * self._slab, columns, width)
         if self._is_one_part:
-            self._products, self._products_apart = planes("products", POINTS**2, patches, columns, lanes)
-            self._patches, self._patches_apart = planes("patches", POINTS**2, patches, round_up(channels, lanes), lanes)
+            self._products, self._products_apart = planes("products", points, patches, columns, lanes)
+            self._patches, self._patches_apart = planes("patches", points, patches, depth, lanes)
             return
         # The products of one point replace the patches of the point before it.
-        widest = max(round_up(channels, lanes), columns)
-        self._products, self._products_apart = planes("products", POINTS**2 + 1, patches, widest, lanes)
+        self._products, self._products_apart = planes("products", points + 1, patches, max(depth, columns), lanes)
         self._patches_apart = self._products_apart
         self._patches = self._products._replace(memory=self.at(self._products.memory, self._patches_apart))
 
@@ -84,8 +87,11 @@ class WinogradTile(Tile):
             whole, part = self.rows[len(rows)], self._parts[len(rows)]
             self.emit.loop(0, whole.length, part, [], lambda first: self._each_part([*rows, whole.part(first, part)]))
             return
-        (*data, _), fixed, _ = Footprint.of([*rows, self._channels, *self._taps], self.dot.attributes["slides"])
-        self.pack(0, Side.spaced(*data, fixed=fixed), self._channels, self._data, has_gaps=True)
+        stretches, fixed, follows = Footprint.of([*rows, self._channels, *self._taps], self.dot.attributes["slides"])
+        named = {stretch.name: stretch for stretch in stretches}
+        data = [named[follows[row.name][0] if row.name in follows else row.name] for row in rows]
+        lines = Side(*data, pitches=[self._high * self._pitch, self._pitch, 1][-len(rows) :], fixed=fixed)
+        self.pack(0, lines, self._channels, self._data, has_gaps=True)
         self.emit.location = self.dot.location
         count = self._tabulate(rows)
         whole_strips = round_up(count, self._height)
@@ -96,7 +102,7 @@ class WinogradTile(Tile):
             if self._is_one_part:
                 self._multiply_in_slabs(count, columns)
             else:
-                self.emit.loop(0, POINTS**2, 1, [], partial(self._multiply, count, self._channels, columns))
+                self.emit.loop(0, self._points, 1, [], partial(self._multiply, count, self._channels, columns))
             self._transform_products(count, columns)
             self.finish(Side.spaced(*rows), columns, self._sums)
 
@@ -109,12 +115,14 @@ class WinogradTile(Tile):
         emit = self.emit
         self._pack_kernel(columns)
         if self._slab < self._channels.most:
-            self.fill(self._products.memory, POINTS**2 * self._products_apart, registers.zeros(emit, self.dtype, 1)[0])
+            self.fill(
+                self._products.memory, self._points * self._products_apart, registers.zeros(emit, self.dtype, 1)[0]
+            )
 
         def slab(first: Val) -> None:
             channels = self._channels.part(first, self._slab)
             self._transform_kernel(channels, columns)
-            emit.loop(0, POINTS**2, 1, [], partial(self._multiply, count, channels, columns))
+            emit.loop(0, self._points, 1, [], partial(self._multiply, count, channels, columns))
 
         emit.loop(0, self._channels.length, self._slab, [], slab)
 
@@ -128,7 +136,9 @@ class WinogradTile(Tile):
 
         def image(number: Val, count: Val) -> list[Val]:
             def patch(y: Val, x: Val, count: Val) -> list[Val]:
-                self._corners.put(count, (number * (down.most + self._sizes[0] - 1) + y) * self._pitch + x)
+                self._corners.put(
+                    count, (number * self._high + y * self._strides[0]) * self._pitch + x * self._strides[1]
+                )
                 self._places.put(count, (number * down.most + y) * across.most + x)
                 return [count + 1]
 
@@ -141,17 +151,17 @@ class WinogradTile(Tile):
 
     def _both_ways(self, source: Grid, shape: Sequence[int], down: Transform, across: Transform, target: Grid) -> Val:
         """Transform the columns of a grid of vectors and then its rows. Returns the sum of the outcome."""
-        emit, lanes = self.emit, self.lanes
+        emit, lanes, line = self.emit, self.lanes, self._sides[1] * self.lanes
         made: list[Val] = []
 
         def column(x: Val) -> None:
             first, halfway = self.at(source[0], x * source[2]), self.at(self._halfway, x * lanes)
             made[:] = down([self.vector(first, y * source[1]) for y in range(shape[0])])
             for y, value in enumerate(made):
-                emit.store(self.at(halfway, y * POINTS * lanes), value)
+                emit.store(self.at(halfway, y * line), value)
 
         def row(y: Val, total: Val) -> list[Val]:
-            first, halfway = self.at(target[0], y * target[1]), self.at(self._halfway, y * (POINTS * lanes))
+            first, halfway = self.at(target[0], y * target[1]), self.at(self._halfway, y * line)
             values = across([self.vector(halfway, x * lanes) for x in range(shape[1])])
             for x, value in enumerate(values):
                 emit.store(self.at(first, x * target[2]), value)
@@ -167,12 +177,16 @@ class WinogradTile(Tile):
         return self._kernel.at(first, column), (-1) ** is_upended * wide * width, (-1) ** is_mirrored * width
 
     def _transform_kernel(self, channels: Stretch, columns: Stretch) -> None:
-        emit, apart, width = self.emit, self._factors_apart, self._factors.width
+        emit, apart, width, (tall, wide) = self.emit, self._factors_apart, self._factors.width, self._strides
+        ways = [partial(transforms.of_taps, points=side) for side in self._sides]
 
         def one(channel: Val, column: Val) -> None:
-            source = self._taps_at(channels.start + channel, column)
-            target = self._factors.at(channel, column), POINTS * apart, apart
-            self._both_ways(source, self._sizes, transforms.of_taps, transforms.of_taps, target)
+            first, down, across = self._taps_at(channels.start + channel, column)
+            for phase, (y, x) in enumerate(itertools.product(range(tall), range(wide))):
+                source = self.at(first, y * down + x * across), tall * down, wide * across
+                shape = len(range(y, self._sizes[0], tall)), len(range(x, self._sizes[1], wide))
+                target = self._factors.at(channel + phase * self._slab, column), self._sides[1] * apart, apart
+                self._both_ways(source, shape, ways[0], ways[1], target)
 
         def panel(first: Val) -> None:
             def line(channel: Val) -> None:
@@ -183,14 +197,30 @@ class WinogradTile(Tile):
         emit.loop(0, columns.length, width, [], panel)
 
     def _transform_data(self, count: Val) -> None:
-        emit, lanes = self.emit, self.lanes
+        emit, lanes, apart, (tall, wide) = self.emit, self.lanes, self._patches_apart, self._strides
 
-        def one(channel: Val, patch: Val) -> None:
-            source = self._data.at(self._corners.get(patch), channel), self._pitch * lanes, lanes
-            target = self._patches.at(patch, channel), POINTS * self._patches_apart, self._patches_apart
-            self._both_ways(source, (POINTS, POINTS), transforms.of_data, transforms.of_data, target)
+        def some_channels(channel: Val, y: int | Val, x: int | Val) -> None:
+            def one(patch: Val) -> None:
+                corner = self._data.at(self._corners.get(patch) + (y * self._pitch + x), channel)
+                source = corner, tall * self._pitch * lanes, wide * lanes
+                target = self._patches.at(patch, channel + self._first_channel(y, x)), self._sides[1] * apart, apart
+                self._both_ways(source, self._sides, transforms.of_data, transforms.of_data, target)
 
-        emit.loop(0, self._channels.length, lanes, [], lambda at: emit.loop(0, count, 1, [], partial(one, at)))
+            emit.loop(0, count, 1, [], one)
+
+        emit.loop(
+            0, self._channels.length, lanes, [], lambda at: self._each_phase(self._strides, partial(some_channels, at))
+        )
+
+    def _first_channel(self, y: int | Val, x: int | Val) -> int | Val:
+        """Of a phase, among the columns of the patches."""
+        return (y * self._strides[1] + x) * round_up(self._channels.most, self.lanes)
+
+    def _each_phase(self, counts: Sequence[int | Val], body: Callable[..., Any], *sums: Val) -> Sequence[Val]:
+        if self._phases == 1:
+            return body(0, 0, *sums) or ()
+        loop = self.emit.loop
+        return loop(0, counts[0], 1, sums, lambda y, *sums: loop(0, counts[1], 1, sums, partial(body, y)))
 
     def _multiply(self, count: Val, channels: Stretch, columns: Stretch, point: Val) -> None:
         emit, lanes, depth, width = self.emit, self.lanes, channels.length, self._factors.width
@@ -198,30 +228,37 @@ class WinogradTile(Tile):
             planes._replace(memory=self.at(planes.memory, point * apart))
             for planes, apart in ((self._patches, self._patches_apart), (self._products, self._products_apart))
         )
+        # A phase that is a tap short has no factor at the last point of that axis.
+        axes = zip((point / self._sides[1], point % self._sides[1]), self._sides, self._sizes, self._strides)
+        counts = [emit.select(at.eq(side - 1), emit.constant(n % s), s) if n % s else s for at, side, n, s in axes]
 
         def register_tile(column: Val, patch: Val) -> None:
             panel, strip = self._factors.at(0, column, point * self._factors_apart), patches.at(patch, channels.start)
             corner, tile = products.at(patch, column), itertools.product(range(self._height), range(self._vectors))
             places = [self.at(corner, (vector * products.lines + row) * lanes) for row, vector in tile]
 
-            def steps(count: int | Val, unroll: int, first: int | Val, *sums: Val) -> Sequence[Val]:
-                left, right = self.at(strip, first * patches.lines), self.at(panel, first * width)
-                return registers.accumulate(
-                    sums,
-                    self._vectors,
-                    count,
-                    lambda step, row: self.scalar(self.at(left, step), row * lanes),
-                    lambda step, number: self.vector(self.at(right, step * width), number * lanes),
-                    unroll,
-                )
+            def phase(y: int | Val, x: int | Val, *sums: Val) -> Sequence[Val]:
+                lefts = self.at(strip, self._first_channel(y, x) * patches.lines)
+                rights = self.at(panel, (y * self._strides[1] + x) * (self._slab * width))
+
+                def steps(count: int | Val, unroll: int, first: int | Val, *sums: Val) -> Sequence[Val]:
+                    left, right = self.at(lefts, first * patches.lines), self.at(rights, first * width)
+                    return registers.accumulate(
+                        sums,
+                        self._vectors,
+                        count,
+                        lambda step, row: self.scalar(self.at(left, step), row * lanes),
+                        lambda step, number: self.vector(self.at(right, step * width), number * lanes),
+                        unroll,
+                    )
+
+                whole = emit.loop(0, depth - depth % lanes, lanes, sums, partial(steps, lanes, 2))
+                return steps(depth % lanes, 1, depth - depth % lanes, *whole) if self._channels.most % lanes else whole
 
             sums: Sequence[Val] = registers.zeros(emit, self.dtype, self._height * self._vectors)
             if self._slab < self._channels.most:
                 sums = list(map(self.vector, places))
-            sums = emit.loop(0, depth - depth % lanes, lanes, sums, partial(steps, lanes, 2))
-            if self._channels.most % lanes:
-                sums = steps(depth % lanes, 1, depth - depth % lanes, *sums)
-            for place, value in zip(places, sums):
+            for place, value in zip(places, self._each_phase(counts, phase, *sums)):
                 emit.store(place, value)
 
         def one_panel(column: Val) -> None:
@@ -234,9 +271,9 @@ class WinogradTile(Tile):
         down, across = (partial(transforms.to_results, count=made) for made in self._made)
 
         def one(column: Val, patch: Val) -> None:
-            source = self._products.at(patch, column), POINTS * self._products_apart, self._products_apart
+            source = self._products.at(patch, column), self._sides[1] * self._products_apart, self._products_apart
             target = self._sums.at(self._places.get(patch), column), self._parts[-1] * lanes, lanes
-            total = self._both_ways(source, (POINTS, POINTS), down, across, target)
+            total = self._both_ways(source, self._sides, down, across, target)
             emit.branch(
                 emit.any((total - total).ne(0)), lambda: self._directly(self._corners.get(patch), column, target)
             )
@@ -244,7 +281,7 @@ class WinogradTile(Tile):
         emit.loop(0, columns.length, lanes, [], lambda at: emit.loop(0, count, 1, [], partial(one, at)))
 
     def _directly(self, corner: Val, column: Val, target: Grid) -> None:
-        emit, lanes, (high, wide) = self.emit, self.lanes, self._sizes
+        emit, apart, (high, wide) = self.emit, self._strides[1] * self.lanes, self._sizes
 
         def row(y: Val) -> None:
             def channel(number: Val, *sums: Val) -> list[Val]:
@@ -252,9 +289,9 @@ class WinogradTile(Tile):
 
                 def tap(at: Val, *sums: Val) -> list[Val]:
                     i, j = at / wide, at % wide
-                    data = self._data.at(corner + (y + i) * self._pitch + j, number)
+                    data = self._data.at(corner + (y * self._strides[0] + i) * self._pitch + j, number)
                     factor = self.vector(taps, i * down + j * across)
-                    return [emit.fma(self.scalar(data, x * lanes), factor, total) for x, total in enumerate(sums)]
+                    return [emit.fma(self.scalar(data, x * apart), factor, total) for x, total in enumerate(sums)]
 
                 return emit.loop(0, high * wide, 1, sums, tap)
 

@@ -9,13 +9,13 @@ from mlir import ir
 from fusile.dialects import reading
 from fusile.dialects.opdef import Role
 from fusile.dialects.reading import Op
-from fusile.dialects.sizes import product, typical
+from fusile.dialects.sizes import exact_quotient, product, typical
 from fusile.dialects.types import FLOAT32, HALVES, DType
 from fusile.passes.idioms.convolution.rules import has_channels
 from fusile.passes.idioms.convolution.windows import Convolution, Producer, convolution_of
 from fusile.passes.idioms.finding import Finding
 from fusile.passes.target import CpuTarget, Target
-from fusile.passes.tiling.cpu.winograd import POINTS, pays
+from fusile.passes.tiling.cpu.winograd import Axis, pays
 
 _DEEPEST = 6
 
@@ -40,29 +40,28 @@ def _describe(found: Convolution, dtype: DType, hints: Mapping[str, int], target
         method = "a matrix product"
     elif not has_channels(found, hints):
         method = "a direct sum over each window, as it has too few channels for tiles"
-    elif _suits_winograd(found, dtype, hints):
-        made = "x".join(str(POINTS + 1 - tap.extent) for _, tap in found.slides)
-        method = f"Winograd's F({made}, {shape}), and the direct method where a result is not finite"
+    elif axes := _winograd_axes(found, dtype, hints):
+        made, sizes = ("x".join(map(str, sides)) for sides in zip(*((axis.made, axis.size) for axis in axes)))
+        phases = " for each phase of the stride" if any(axis.stride > 1 for axis in axes) else ""
+        method = f"Winograd's F({made}, {sizes}){phases}, and the direct method where a result is not finite"
     elif found.outputs == 1:
-        method = "the direct method, with vectors along the groups"
+        method = "the direct method"
     else:
-        method = "an implicit matrix product, with vectors along the output channels"
+        method = "an implicit matrix product"
     return f"windows of {shape}, by {method}"
 
 
-def _suits_winograd(found: Convolution, dtype: DType, hints: Mapping[str, int]) -> bool:
-    places, taps = zip(*found.slides)
-    channels = [tap.extent for tap in found.taps if tap not in taps]
-    if len(channels) != 1 or any(tap.step not in (place.step, -place.step) for place, tap in found.slides):
-        return False
-    return pays(
-        FLOAT32 if dtype in HALVES else dtype,
-        typical(product(place.extent for place in found.places if place not in places), hints),
-        [typical(place.extent, hints) for place in places],
-        [tap.extent for tap in taps],
-        channels[0],
-        typical(found.outputs, hints),
-    )
+def _winograd_axes(found: Convolution, dtype: DType, hints: Mapping[str, int]) -> list[Axis]:
+    """None at all, unless that method pays."""
+    places, channels, axes = [place for place, _ in found.slides], [tap.extent for tap in found.summed_channels], []
+    for place, tap in found.slides:
+        stride = 1 if tap.step == -place.step else exact_quotient(place.step, tap.step)
+        if len(channels) != 1 or not isinstance(stride, int) or not isinstance(tap.extent, int):
+            return []
+        axes.append(Axis(typical(place.extent, hints), tap.extent, stride))
+    images = typical(product(place.extent for place in found.places if place not in places), hints)
+    dtype = FLOAT32 if dtype in HALVES else dtype
+    return axes if pays(dtype, images, axes, channels[0], typical(found.outputs, hints)) else []
 
 
 def _near_miss(op: Op, producer: Producer) -> str | None:

@@ -13,6 +13,7 @@ from fusile.passes.idioms.convolution.windows import Convolution, Producer, conv
 from fusile.passes.rewrite import Rewriter, Rule
 from fusile.passes.target import ENOUGH_ROWS, CpuTarget, Target
 from fusile.passes.tiling.cpu.direct import FEWEST_CHANNELS
+from fusile.passes.tiling.cpu.places import WIDEST_STRIDE
 
 _FEW_RESULTS, _FEW_OUTPUTS = 1 << 15, 128
 """Fewer make too few tiles to share among threads."""
@@ -20,13 +21,22 @@ _CHUNK = "Z"
 """The label of the chunks, which also says that a sum is split already."""
 _LEAST_CHUNK = 1024
 """Terms, which outweigh storing a partial sum and adding it later."""
+_FEWEST_PLACES = 6
 _WORTH_A_COPY = 64
 """Results that read each element."""
 
 
 def has_channels(found: Convolution, hints: Mapping[str, int]) -> bool:
-    """Whether a CPU's tiles suit it: their vectors run along the output channels, or else along the groups."""
-    return bool(found.slides) and (typical(found.outputs, hints) > 1 or typical(found.groups, hints) >= FEWEST_CHANNELS)
+    """Whether a CPU's tiles suit it. With one channel in all, plain loops do as well."""
+    if not found.slides or typical(found.outputs, hints) > 1 or typical(found.groups, hints) >= FEWEST_CHANNELS:
+        return bool(found.slides)
+    # Vectors then run along the places, which must be contiguous, or nearly, and enough.
+    place, tap = max(found.slides, key=lambda slide: slide[0].axis)
+    if place.axis != len(found.windows.starts) - 1 or 1 not in (place.step, tap.step):
+        return False
+    inputs = typical(product(tap.extent for tap in found.summed_channels), hints)
+    is_near = place.step in range(1, WIDEST_STRIDE + 1)
+    return is_near and inputs >= FEWEST_CHANNELS and typical(place.extent, hints) >= _FEWEST_PLACES
 
 
 def staged_array(op: Op, producer: Producer, hints: Mapping[str, int], target: Target) -> ir.Value | None:

@@ -62,6 +62,11 @@ class Convolution(NamedTuple):
         return [(place, tap) for place in self.places for tap in self.taps if place.axis == tap.axis]
 
     @property
+    def summed_channels(self) -> list[Factor]:
+        """The taps that do not slide."""
+        return [tap for tap in self.taps if all(tap.axis != place.axis for place in self.places)]
+
+    @property
     def outputs(self) -> Size:
         """How many results share each window: the output channels of a group."""
         return product(self.sizes[label] for label in self.labels[1] if label not in self.labels[0])
