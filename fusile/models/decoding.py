@@ -17,8 +17,8 @@ import fusile as fs
 from fusile import nn
 from fusile.models.language import LanguageModel, Past
 from fusile.models.sampling import Sampling, choose
-from fusile.models.weights import assembled, is_large
-from fusile.nn.module import Array
+from fusile.models.weights import is_large
+from fusile.nn.module import Array, assembled
 from fusile.nn.training.programs import placed
 
 _LONGEST_PIECE = 512

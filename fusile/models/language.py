@@ -11,11 +11,11 @@ import fusile as fs
 from fusile import nn
 from fusile.models.architecture import Architecture
 from fusile.models.inputs import flags, integers, require_room, unpacked
-from fusile.models.weights import Weights, assembled, tied_head
+from fusile.models.weights import Weights, tied_head
 from fusile.nn.checks import broadcasts_to, whole
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import float_dtype
-from fusile.nn.module import Array
+from fusile.nn.module import Array, assembled
 from fusile.nn.sequential import keys_for
 
 

@@ -12,10 +12,10 @@ from fusile.models.activations import Activation, activate
 from fusile.models.architecture import Architecture
 from fusile.models.configs import Depth, Size
 from fusile.models.labels import Labelled
-from fusile.models.weights import Weights, assembled
+from fusile.models.weights import Weights
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array, widened
-from fusile.nn.module import Array
+from fusile.nn.module import Array, assembled
 from fusile.nn.paths import is_float
 
 _NARROWING = 4

@@ -13,19 +13,12 @@ import fusile as fs
 from fusile import nn
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import float_dtype
-from fusile.nn.module import Array
+from fusile.nn.module import Array, assembled
 from fusile.nn.pages import release_pages
 from fusile.nn.paths import is_float
 
 Layer = TypeVar("Layer", bound=nn.Module)
 _LARGE_BYTES = 32 << 20
-
-
-def assembled(kind: type[Layer], **attributes: Any) -> Layer:
-    """A layer that has these attributes. Its `__init__` does not run, so it makes no weights of its own."""
-    layer = object.__new__(kind)
-    vars(layer).update(attributes)
-    return layer
 
 
 def tied_head(embedding: Any, bias: Array | None = None) -> Any:

@@ -83,7 +83,9 @@ def _holders() -> list[Any]:
 def require_axis(layer: Any, x: Array, axis: int, size: int, what: str) -> None:
     """`x` must have `size` of `what` along `axis`."""
     if not hasattr(x, "shape"):
-        raise layer_error(layer, f"takes an array, but was given a {type(x).__name__}.", "convert it with np.asarray.")
+        has_arrays = isinstance(x, dict | tuple) and any(hasattr(part, "shape") for part in fs.tree.leaves(x))
+        fix = "pick one of its arrays, as lambda parts: parts[0] does." if has_arrays else "convert it with np.asarray."
+        raise layer_error(layer, f"takes an array, but was given a {type(x).__name__}.", fix)
     if not -x.ndim <= axis < x.ndim or x.shape[axis] != size:
         where = "the last axis" if axis == -1 else f"axis {axis}"
         raise layer_error(layer, f"takes {size} {what} on {where}, but its input has the shape {x.shape}.")

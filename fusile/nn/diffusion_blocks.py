@@ -10,9 +10,10 @@ import fusile as fs
 from fusile.nn.activations import gelu, silu
 from fusile.nn.checks import broadcasts_to, layer_error, require_axis, whole
 from fusile.nn.errors import bad_value
-from fusile.nn.floats import float_dtype, product
+from fusile.nn.floats import float_dtype
+from fusile.nn.linear import Linear
 from fusile.nn.mlp import MLP
-from fusile.nn.module import Array, Module
+from fusile.nn.module import Array, Module, assembled
 from fusile.nn.multi_head import MultiHeadAttention
 from fusile.nn.normalization import LayerNorm, layer_norm
 from fusile.nn.options import positive
@@ -21,15 +22,14 @@ EPS = 1e-6
 
 
 class AdaLN(Module):
-    """y = layer_norm(x) * (1 + scale) + shift, where [shift, scale] = silu(condition) @ weight.T + bias.
+    """y = layer_norm(x) * (1 + scale) + shift, where [shift, scale] = modulation(silu(condition)).
 
-    x has the shape (..., tokens, width) and the condition (..., condition_width). The weight and the bias start at 0.
+    x has the shape (..., tokens, width) and the condition (..., condition_width). The `Linear` starts at 0.
     From "Scalable Diffusion Models with Transformers".
     """
 
     _parts = 2
-    weight: Array
-    bias: Array
+    modulation: Linear
     eps: float
 
     def __init__(
@@ -37,21 +37,22 @@ class AdaLN(Module):
     ) -> None:
         rows = self._parts * whole("width", width)
         columns = width if condition_width is None else whole("condition_width", condition_width)
-        self.weight, self.bias = np.zeros((rows, columns), float_dtype(dtype)), np.zeros(rows, dtype)
+        weight = np.zeros((rows, columns), float_dtype(dtype))
+        self.modulation = assembled(Linear, weight=weight, bias=np.zeros(rows, dtype))
         self.eps = positive("eps", eps)
 
     def __call__(self, x: Array, condition: Array, key: Array | None = None) -> Array:
         return self._modulate(x, condition)[0]
 
     def _modulate(self, x: Array, condition: Array) -> tuple[Array, ...]:
-        width = self.weight.shape[0] // self._parts
+        rows, columns = self.modulation.weight.shape
+        width = rows // self._parts
         require_axis(self, x, -1, width, "features")
-        require_axis(self, condition, -1, self.weight.shape[1], "features of the condition")
+        require_axis(self, condition, -1, columns, "features of the condition")
         if x.ndim < 2 or not broadcasts_to(condition.shape[:-1], x.shape[:-2]):
             cause = f"takes (..., tokens, width) and a condition for each sequence, but was given {x.shape} and "
             raise layer_error(self, f"{cause}{condition.shape}.", "for x with no tokens, pass x[:, None].")
-        modulation = product(silu(condition), self.weight.T) + self.bias
-        shift, scale, *gate = np.split(modulation[..., None, :], self._parts, axis=-1)
+        shift, scale, *gate = np.split(self.modulation(silu(condition))[..., None, :], self._parts, axis=-1)
         return layer_norm(x, width, eps=self.eps) * (1 + scale) + shift, *gate
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 from fusile.nn.errors import FrozenError, bad_type, bad_value
 
 Array = Any
 """A NumPy array or scalar, or what stands for one in a compiled function."""
+Layer = TypeVar("Layer")
 
 
 @dataclass_transform(eq_default=False)
@@ -54,6 +55,13 @@ class Module:
     if TYPE_CHECKING:
 
         def __call__(self, *inputs: Any, **options: Any) -> Any: ...
+
+
+def assembled(kind: type[Layer], **attributes: Any) -> Layer:
+    """A layer that has these attributes. Its `__init__` does not run, so it makes no weights of its own."""
+    layer = object.__new__(kind)
+    vars(layer).update(attributes)
+    return layer
 
 
 def _opening(initialise: Callable[..., None]) -> Callable[..., None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Required, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
@@ -46,7 +46,6 @@ class Options(TypedDict, total=False):
     dropout: float
     bidirectional: bool
     dtype: Any
-    key: Required[Array]
 
 
 class _Recurrent(Module):
@@ -64,13 +63,13 @@ class _Recurrent(Module):
         self,
         kind: Recurrence,
         sizes: tuple[int, int, int],
+        key: Array,
         *,
         bias: bool = True,
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
         dtype: Any = np.float32,
-        key: Array,
     ) -> None:
         names = "input_size", "hidden_size", "num_layers"
         self.input_size, self.hidden_size, self.num_layers = map(whole, names, sizes)
@@ -136,7 +135,7 @@ class RNN(_Recurrent):
     """output, h = rnn(x, h): layers of `RNNCell` over x of shape (steps, batch, input_size).
 
     From "Finding Structure in Time".
-    The options are `bias`, `batch_first`, `dropout`, `bidirectional`, `dtype` and `key`.
+    The options are `bias`, `batch_first`, `dropout`, `bidirectional` and `dtype`.
     """
 
     def __init__(
@@ -146,40 +145,51 @@ class RNN(_Recurrent):
         num_layers: int = 1,
         *,
         nonlinearity: str = "tanh",
+        key: Array,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(Elman(nonlinearity), (input_size, hidden_size, num_layers), **options)
+        super().__init__(Elman(nonlinearity), (input_size, hidden_size, num_layers), key, **options)
 
 
 class GRU(_Recurrent):
     """output, h = gru(x, h): layers of `GRUCell` over x of shape (steps, batch, input_size).
 
     From "Learning Phrase Representations using RNN Encoder-Decoder".
-    The options are `bias`, `batch_first`, `dropout`, `bidirectional`, `dtype` and `key`.
+    The options are `bias`, `batch_first`, `dropout`, `bidirectional` and `dtype`.
     """
 
-    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, **options: Unpack[Options]) -> None:
-        super().__init__(Gated(), (input_size, hidden_size, num_layers), **options)
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, *, key: Array, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(Gated(), (input_size, hidden_size, num_layers), key, **options)
 
 
 class LSTM(_Recurrent):
     """output, (h, c) = lstm(x, (h, c)): layers of `LSTMCell` over x of shape (steps, batch, input_size).
 
     From "Long Short-Term Memory". With `proj_size`, each h is multiplied by `weight_hr`, and has that many features.
-    The options are `bias`, `batch_first`, `dropout`, `bidirectional`, `dtype` and `key`.
+    The options are `bias`, `batch_first`, `dropout`, `bidirectional` and `dtype`.
     """
 
     def __init__(
-        self, input_size: int, hidden_size: int, num_layers: int = 1, *, proj_size: int = 0, **options: Unpack[Options]
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        proj_size: int = 0,
+        key: Array,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(Memory(whole("proj_size", proj_size, 0)), (input_size, hidden_size, num_layers), **options)
+        kind = Memory(whole("proj_size", proj_size, 0))
+        super().__init__(kind, (input_size, hidden_size, num_layers), key, **options)
 
 
 class SLSTM(_Recurrent):
     """output, (h, c, n, m) = slstm(x, (h, c, n, m)): layers of `SLSTMCell` over x of shape (steps, batch, input_size).
 
     From "xLSTM: Extended Long Short-Term Memory".
-    The options are `bias`, `batch_first`, `dropout`, `bidirectional`, `dtype` and `key`.
+    The options are `bias`, `batch_first`, `dropout`, `bidirectional` and `dtype`.
     """
 
     def __init__(
@@ -190,6 +200,7 @@ class SLSTM(_Recurrent):
         *,
         heads: int = 1,
         forget_gate: str = "exp",
+        key: Array,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(Exponential(heads, forget_gate), (input_size, hidden_size, num_layers), **options)
+        super().__init__(Exponential(heads, forget_gate), (input_size, hidden_size, num_layers), key, **options)

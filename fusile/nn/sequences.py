@@ -24,9 +24,9 @@ def masked(layer: Any, x: Array, mask: Array | None) -> Array:
     """x, of shape (..., T, features), with zeros at the positions where `mask` is False or 0."""
     if mask is None:
         return x
-    mask = as_array("mask", mask)
-    if not broadcasts_to(mask.shape, np.shape(x)[:-1]):
-        raise layer_error(layer, f"takes a mask of shape {np.shape(x)[:-1]}, but was given {mask.shape}.")
+    x, mask = as_array("x", x), as_array("mask", mask)
+    if not broadcasts_to(mask.shape, x.shape[:-1]):
+        raise layer_error(layer, f"takes a mask of shape {x.shape[:-1]}, but was given {mask.shape}.")
     return np.where((mask != 0)[..., None], x, np.zeros((), x.dtype))
 
 

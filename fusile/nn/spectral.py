@@ -38,6 +38,8 @@ class SpectralNorm(Module):
         weight: Array = getattr(layer, "weight", None)
         if not (is_layer(layer) and hasattr(weight, "shape") and is_float(weight)):
             raise bad_type(f"`layer` is a {type(layer).__name__}, which has no `weight` to normalise.")
+        if isinstance(held := getattr(type(layer), "weight", None), property) and held.fset is None:
+            raise bad_type(f"`layer` is a {type(layer).__name__}, whose `weight` is computed and cannot be replaced.")
         self.layer = layer
         self.n_power_iterations = whole("n_power_iterations", n_power_iterations)
         self.eps, self.axis = positive("eps", eps), axis_of(weight.shape, axis)

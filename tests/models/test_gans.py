@@ -146,6 +146,7 @@ def test_a_dcgan_has_the_dtype_that_it_was_asked_for():
 @pytest.mark.parametrize(
     "attempt, words",
     [
+        (lambda: nn.fit(dense(), gaussian(8, 0), optimizer=adam(1)), "its own method: model.fit"),
         (lambda: dense(objective="wgan"), "`objective` must be one of"),
         (lambda: dense(critic_steps=0), "`critic_steps`"),
         (lambda: dense().sample(-1, key=KEY), "`count`"),

@@ -248,6 +248,7 @@ def test_a_bad_file_is_refused(header, dropped, message, tmp_path):
         (lambda: nn.LoRA(mlp(9, 9), key=None), "`base` must be a Linear"),
         (lambda: nn.LoRA(nn.Dense(9), key=None), "a sized Dense"),
         (lambda: attached(nn.Conv2d(1, 9, 2, key=KEY)), r"at most 4 for the layer, whose weight is \(9, 1, 2, 2\)"),
+        (lambda: nn.SpectralNorm(attached(mlp(9, 9).layers[0]), key=KEY), "`weight` is computed"),
         (lambda: nn.merge_lora(mlp(9, 9)), "no adapters to merge"),
         (lambda: nn.save_lora(mlp(9, 9), "unwritten"), "no adapters to save"),
         (lambda: nn.load_lora(mlp(4, 2), FIXTURE), r"shape \(2, 3\) at `layers.0`, but the model's has \(2, 4\)"),

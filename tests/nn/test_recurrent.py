@@ -162,6 +162,14 @@ def test_every_way_of_running(check, name, options):
     check(Outputs(layer), normal(3, 2, 3, dtype=np.float32))
 
 
+def test_a_sequential_drops_the_state_with_a_function():
+    with fs.eager():
+        gru, head = nn.GRU(3, 4, key=fs.random.key(0)), nn.Linear(4, 1, key=fs.random.key(1))
+        assert nn.Sequential(gru, lambda result: result[0], head)(np.ones((5, 3))).shape == (5, 1)
+        with pytest.raises(fs.Error, match="pick one of its arrays"):
+            nn.Sequential(gru, head)(np.ones((5, 3)))
+
+
 @pytest.mark.slow
 def test_one_program_serves_every_length():
     layer, x = nn.LSTM(3, 4, key=KEY), normal(5, 3, 3, dtype=np.float32)

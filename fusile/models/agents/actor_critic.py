@@ -92,7 +92,7 @@ class PolicyGradient(Agent):
             raise bad_value("`choices` must list one count or more, and cannot go with a `log_std`.")
         self.log_std = None if log_std is None else np.array(widened(log_std, "log_std")[0], np.float32)
         if self.log_std is not None and self.log_std.ndim != 1:
-            raise layer_error(self, f"needs a `log_std` of shape (actions,), but it has {self.log_std.shape}.")
+            raise bad_value(f"`log_std` must have the shape (actions,), but has {self.log_std.shape}.")
         self._require_widths()
         self.optimizer, self.optimizer_state = optimizer, networks.first_state(optimizer, self._networks())
         self.rollout, self.normalize = whole("rollout", rollout), bool(normalize)

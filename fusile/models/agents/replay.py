@@ -8,7 +8,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.models.agents.transitions import Transitions, shapes_of
-from fusile.nn.errors import bad_value
+from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.module import Array, Module
 from fusile.nn.options import sizes_of
 from fusile.nn.paths import replace
@@ -67,4 +67,8 @@ def _zeros(rows: int, shape: Any, dtype: Any) -> Any:
         if dtypes.keys() != shape.keys():
             raise bad_value(f"`observation_dtype` names {list(dtypes)}, but `observation_shape` names {list(shape)}.")
         return {name: _zeros(rows, own, dtypes[name]) for name, own in shape.items()}
+    try:
+        dtype = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise bad_type(f"`observation_dtype` is {dtype!r}, which is not a dtype.") from None
     return np.zeros((rows, *sizes_of("observation_shape", shape)), dtype)

@@ -16,7 +16,7 @@ from fusile.models.diffusion.schedules import checked, ddpm_schedule, level_at, 
 from fusile.models.diffusion.solvers import dpm_solver_pp
 from fusile.models.diffusion.transformers import DiT, JiT
 from fusile.models.unet import UNet
-from fusile.models.widths import is_dense, require_width
+from fusile.models.widths import is_dense, require_width, width
 from fusile.nn.calling import call
 from fusile.nn.checks import layer_error, real, whole
 from fusile.nn.conditioning import checked_labels
@@ -85,6 +85,8 @@ class Diffusion(nn.Module):
         if isinstance(network, DiT | JiT) and network.shape != shape:
             raise bad_value(f"`shape` is {shape}, but the network has {network.shape}.")
         if self.time_features is None:
+            if isinstance(network, UNet):
+                _require_unet(network, shape)
             if self.classes is not None and isinstance(network, DiT | JiT | UNet) and network.classes is None:
                 raise bad_value(f"`classes` is {self.classes}, but the network has none.", "build it with classes=.")
             return
@@ -176,6 +178,16 @@ class Diffusion(nn.Module):
         if np.shape(y) != x.shape:
             raise layer_error(self, f"needs the shape {x.shape} from its `network`, but got {np.shape(y)}.")
         return y
+
+
+def _require_unet(network: UNet, shape: tuple[int, ...]) -> None:
+    """With no embedding, a batch of times as long as its condition would pass for one."""
+    if network.embedding is None:
+        fix = "build it with condition_width=64 and embedding=fs.nn.TimeEmbedding(64, key=key)."
+        raise bad_value("The UNet that is `network` has no `embedding` for the time.", fix)
+    taken, given = network.in_channels, width(network.head, "outputs")
+    if len(shape) != 3 or not taken == given == shape[0]:
+        raise bad_value(f"`shape` is {shape}, but the network maps images of {taken} channels to {given}.")
 
 
 def _classes_for(network: Any, classes: int | None, hides: bool) -> int | None:

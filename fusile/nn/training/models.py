@@ -28,6 +28,8 @@ def require_measurable(model: Any, loss: Any) -> None:
     require_model(model)
     if loss is None:
         cause = f"No `loss` was given, and a {type(model).__name__} has no method of that name."
+        if inspect.isfunction(getattr(type(model), "fit", None)):
+            raise bad_type(cause, "train it with its own method: model.fit(data, ...).")
         raise bad_type(cause, "pass one such as loss=fs.nn.mse, or define loss(self, x, labels=None, *, key).")
 
 

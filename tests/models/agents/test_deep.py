@@ -280,6 +280,7 @@ def test_ppo_learns_actions_in_a_box():
         (lambda: models.PPO(POLICY, VALUE, choices=(2,), log_std=[0, 0]), "cannot go with a `log_std`"),
         (lambda: models.PPO(POLICY, VALUE, choices=(1, 1)).update(rollout(), KEY), r"actions of shape \(14, 2\)"),
         (lambda: models.DQN(POLICY, {"a": 3}, observation_dtype={"b": int}), "`observation_dtype` names"),
+        (lambda: models.DQN(POLICY, 3, observation_dtype="real"), "`observation_dtype` is"),
         (lambda: models.PPO(POLICY, VALUE, gae_lambda=2), "`gae_lambda`"),
         (lambda: models.PPO(POLICY, VALUE, clip=0), "`clip`"),
         (lambda: models.PPO(POLICY, VALUE, minibatches=15).update(rollout(), KEY), "`minibatches`"),

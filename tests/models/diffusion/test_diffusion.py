@@ -65,11 +65,25 @@ def test_a_plain_network_gets_the_time_and_the_label_as_planes():
     assert 0.7 < seen[1][:, -2].mean() < 0.8 and not seen[1][:, -1].any()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_dit_gives_its_shape_and_dtype_to_the_samples(dtype):
+    with fs.eager():
+        network = DiT((1, 4), 2, 4, 1, 2, dtype=dtype, key=fs.random.key(0))
+        samples = Diffusion(network).sample(3, key=fs.random.key(1), steps=1)
+    assert (samples.shape, samples.dtype) == ((3, 1, 4), dtype)
+
+
 def test_a_unet_keeps_a_class_for_the_hidden_label():
     first, second = fs.random.split(KEY)
     unet = UNet(1, 1, (4,), condition_width=4, embedding=nn.TimeEmbedding(4, key=first), classes=3, key=second)
     with pytest.raises(fs.Error, match="build the UNet with classes=4"):
         Diffusion(unet, (1, 4, 4), label_dropout=0.5)
+    with pytest.raises(fs.Error, match="maps images of 1 channels"):
+        Diffusion(unet, (3, 4, 4))
+    with pytest.raises(fs.Error, match="no `embedding` for the time"):
+        Diffusion(nn.replace(unet, embedding=None), (1, 4, 4))
+    with pytest.raises(fs.Error, match="does not tell the `shape`"):
+        Diffusion(unet)
     model, x = Diffusion(unet, (1, 4, 4), classes=2, label_dropout=0.5, prediction="data"), normal(2, 1, 4, 4)
     np.testing.assert_allclose(model(x, LEVELS[7]), unet(x / np.hypot(1, LEVELS[7]), np.full(2, 7.0), 2), atol=1e-6)
 

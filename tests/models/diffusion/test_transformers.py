@@ -26,7 +26,7 @@ def twin(model, weights, x, t, labels):
     def norm(x, path):
         if isinstance(model, JiT):
             return functional.layer_norm(x, (width,), weights[f"{path}.weight"], weights[f"{path}.bias"], 1e-6), 1
-        shift, scale, *gate = linear(functional.silu(c), path)[:, None].split(width, -1)
+        shift, scale, *gate = linear(functional.silu(c), f"{path}.modulation")[:, None].split(width, -1)
         return functional.layer_norm(x, (width,), eps=1e-6) * (1 + scale) + shift, (gate or [1])[0]
 
     angles = t[:, None] * torch.exp(-np.log(10000) * torch.arange(128, dtype=t.dtype) / 128)
