@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from fusile.nn.module import Array, assembled
 from fusile.nn.pages import release_pages
 from fusile.nn.paths import is_float
 
-Layer = TypeVar("Layer", bound=nn.Module)
 _LARGE_BYTES = 32 << 20
 
 

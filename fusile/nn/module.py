@@ -11,7 +11,7 @@ from fusile.nn.errors import FrozenError, bad_type, bad_value
 
 Array = Any
 """A NumPy array or scalar, or what stands for one in a compiled function."""
-Layer = TypeVar("Layer")
+Layer = TypeVar("Layer", bound="Module")
 
 
 @dataclass_transform(eq_default=False)

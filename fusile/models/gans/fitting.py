@@ -27,8 +27,8 @@ def fitted(
         history.append(np.asarray(losses))
         if not np.isfinite(history[-1]).all():
             raise bad_value(f"A loss is not finite at step {step}.", "look for a NaN in the data, or lower `lr`.")
-    critic, generator = np.reshape(history, (-1, 2)).T
-    return *copied(both), {"critic": critic, "generator": generator}
+    (gan, state), (critic, generator) = copied(both), np.reshape(history, (-1, 2)).T
+    return gan, state, {"critic": critic, "generator": generator}
 
 
 def _advance(both: tuple[Any, State], data: list[Array], places: Array, key: Array) -> tuple[Any, Array]:
