@@ -50,24 +50,23 @@ class RopeConfig(Config):
 class Rope(nn.Module):
     """Turns pair i of a head's features by the angle position * frequencies[i], and multiplies it by `scale`.
 
-    Pair i is the features i and i + D / 2, or 2 * i and 2 * i + 1 if `interleaved`.
+    Pair i is the features i and i + D / 2.
     """
 
     frequencies: tuple[float, ...]
     scale: float
-    interleaved: bool
 
-    def __init__(self, config: RopeConfig, features: int, interleaved: bool = False) -> None:
+    def __init__(self, config: RopeConfig, features: int) -> None:
         plain = config.rope_theta ** (-np.arange(0, features, 2) / features)
         slowed = _share_slowed(config, plain)
         self.frequencies = tuple((plain * (1 - slowed + slowed / (config.factor or 1))).tolist())
-        self.scale, self.interleaved = _yarn_scale(config) if config.rope_type == "yarn" else 1.0, interleaved
+        self.scale = _yarn_scale(config) if config.rope_type == "yarn" else 1.0
 
     def __call__(self, positions: Array, dtype: np.dtype) -> Turn:
         """For positions of shape (batch, T). The angles are float64, since float32 would blur the late ones."""
         angles = positions[:, :, None, None].astype(np.float64) * np.array(self.frequencies)
         cos, sin = ((wave(angles) * self.scale).astype(dtype) for wave in (np.cos, np.sin))
-        return Turn(cos, sin, self.interleaved)
+        return Turn(cos, sin)
 
 
 class Turn(nn.Module):
@@ -75,13 +74,12 @@ class Turn(nn.Module):
 
     cos: Array
     sin: Array
-    interleaved: bool
 
     def __call__(self, x: Array) -> Array:
         half = x.shape[-1] // 2
-        a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else (x[..., :half], x[..., half:])
+        a, b = x[..., :half], x[..., half:]
         pair = [a * self.cos - b * self.sin, a * self.sin + b * self.cos]
-        return np.stack(pair, axis=-1 if self.interleaved else -2).reshape(x.shape)
+        return np.stack(pair, axis=-2).reshape(x.shape)
 
 
 def _share_slowed(config: RopeConfig, frequencies: np.ndarray) -> np.ndarray | float:

@@ -96,19 +96,16 @@ def _llama(options: dict[str, Any], metadata: Metadata, weights: GGUFWeights) ->
     metadata.refuse_the_rest()
     config = LlamaConfig.from_dict(options, weights.origin)
 
-    # llama.cpp reorders a Llama's query and key rows so that each rotary pair lies side by side. Their products do not
-    # depend on the order that both share, so turning neighbours gives the same answer with no copy. Weights that are
-    # converted anyway go back to transformers' order, so that the model can be saved for it.
-    is_reordered = config.model_type == "llama"
-    if is_reordered and weights.dtype is not None:
-        weights.paired_width, is_reordered = width, False
+    # llama.cpp puts each rotary pair of a Llama's query and key rows side by side. With transformers' order restored,
+    # adapters and saved weights mean the same in both.
+    weights.paired_width = width if config.model_type == "llama" else None
     model = Llama(config, weights)
-    rope = nn.replace(model.model.rotary_emb, interleaved=is_reordered)
-    if DIVISORS in weights:
-        divisors = weights.take(DIVISORS, (width // 2,))
-        if not (divisors > 0).all():
-            raise bad_value(f"`{DIVISORS}` in {weights.origin} must hold positive numbers.")
-        rope = nn.replace(rope, frequencies=tuple((np.array(rope.frequencies) / divisors).tolist()))
+    if DIVISORS not in weights:
+        return model
+    rope, divisors = model.model.rotary_emb, weights.take(DIVISORS, (width // 2,))
+    if not (divisors > 0).all():
+        raise bad_value(f"`{DIVISORS}` in {weights.origin} must hold positive numbers.")
+    rope = nn.replace(rope, frequencies=tuple((np.array(rope.frequencies) / divisors).tolist()))
     return nn.replace(model, model=nn.replace(model.model, rotary_emb=rope))
 
 

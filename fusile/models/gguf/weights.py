@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -33,12 +34,11 @@ class GGUFWeights(Weights):
         return prefix
 
     def take(self, name: str, shape: tuple[int, ...], **fresh: Any) -> Array:
-        tensor = super().take(self._names.get_name(name, (".weight", ".bias")) or name, shape)
-        if self.paired_width is None or name.split(".")[-2] not in ("q_proj", "k_proj"):
-            return tensor
-        halves = tensor.reshape(-1, self.paired_width // 2, 2, *shape[1:]).swapaxes(1, 2).reshape(shape)
-        halves.flags.writeable = False
-        return halves
+        stored = self._names.get_name(name, (".weight", ".bias")) or name
+        is_paired = name.split(".")[-2] in ("q_proj", "k_proj")
+        if self.paired_width and is_paired and stored in self.tensors and self.tensors[stored].shape == shape:
+            self.tensors[stored] = _parted(self.tensors[stored], self.paired_width)
+        return super().take(stored, shape)
 
     def linear(self, name: str, inputs: int, outputs: int, *, bias: bool = True, **layout: Any) -> nn.Linear:
         """GGUF has a row for each output, even where the original files do not."""
@@ -55,3 +55,11 @@ class GGUFWeights(Weights):
         floats.flags.writeable = False
         release_pages(tensor.data)
         return super()._converted(name, floats)
+
+
+def _parted(tensor: GGUFTensor, width: int) -> GGUFTensor:
+    """With each head's even rows before its odd ones. No block spans two rows, so nothing is decoded."""
+    rows = tensor.data[np.arange(len(tensor.data)).reshape(-1, width // 2, 2).swapaxes(1, 2).ravel()]
+    rows.flags.writeable = False
+    release_pages(tensor.data)
+    return dataclasses.replace(tensor, data=rows)

@@ -48,14 +48,22 @@ def test_each_architecture_agrees_with_transformers(tmp_path, architecture, type
     assert (model.lm_head is None) == reference.config.tie_word_embeddings
 
 
-def test_a_mix_of_types_compiles_and_is_never_copied(mixed):
+def test_a_mix_of_types_compiles_and_is_never_decoded(mixed):
     reference, path = mixed
     model = from_pretrained(path)
     assert_agrees(fs.jit(model), reference)
-    for array in nn.arrays(model).values():
+    for name, array in nn.arrays(model).items():
         while isinstance(array.base, np.ndarray):
             array = array.base
-        assert array.nbytes == path.stat().st_size and not array.flags.writeable
+        is_reordered = "q_proj" in name or "k_proj" in name
+        assert array.dtype == np.uint8 and not array.flags.writeable
+        assert (array.nbytes == path.stat().st_size) != is_reordered
+
+
+def test_queries_and_keys_have_transformers_order_as_adapters_expect(mixed):
+    ours, theirs = from_pretrained(mixed[1]).model.layers[0].self_attn, mixed[0].model.layers[0].self_attn
+    for name in ("q_proj", "k_proj"):
+        assert np.array_equal(getattr(ours, name).weight.dequantize(), getattr(theirs, name).weight.detach())
 
 
 @pytest.mark.slow
