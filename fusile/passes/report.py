@@ -155,15 +155,18 @@ def _label(op: Op) -> str:
 
 
 def _bytes(kernel: Function, ops: list[Op]) -> Size:
-    """An array that is only sliced, gathered from or updated counts for the part that is touched."""
-    touched = {value: type_of(value).size for value in (*kernel.arguments, *kernel.results)}
-    parts: dict[ir.Value, list[Size]] = {}
-    for op in ops:
+    """An array that is only sliced, gathered from or updated counts for the part that is touched, through views too."""
+    parts: dict[ir.Value, list[Size]] = {result: [type_of(result).size] for result in kernel.results}
+
+    def read(value: ir.Value) -> Size:
+        whole = type_of(value).size
+        return sizes.minimum(whole, sizes.total(parts.get(value, [whole])))
+
+    for op in reversed(ops):
+        is_view = op.name in ("slice", "gather") or op.definition.role is Role.REINDEX
         for number, operand in enumerate(op.operands):
-            is_part = number == 0 and op.name in ("slice", "gather")
-            parts.setdefault(operand, []).append(op.type.size if is_part else type_of(operand).size)
-    for argument in kernel.arguments:
-        touched[argument] = sizes.minimum(touched[argument], sizes.total(parts.get(argument, [touched[argument]])))
+            parts.setdefault(operand, []).append(read(op.result) if is_view and not number else type_of(operand).size)
+    touched = {value: read(value) for value in (*kernel.arguments, *kernel.results)}
     if fused.anchor_of(kernel) in fused.IN_PLACE_ANCHORS:
         touched |= {kernel.arguments[0]: 0, kernel.results[0]: type_of(ops[-1].operands[1]).size}
     return sizes.total(touched[value] * type_of(value).dtype.itemsize for value in (*kernel.arguments, *kernel.results))

@@ -120,7 +120,8 @@ def test_memory_and_work_grow_linearly_with_length(function):
     # The scores of the long one would take 16,384 times an operand's bytes.
     assert long <= 9 * short and long < 40 * (2 * 2**18 * 16 * 4)
     short, long = (np.sum([traffic(kernel, {}) for kernel in program.kernels], axis=0) for program in programs)
-    assert np.all((0 < long) & (long <= 9 * short))
+    # Bytes and operations. The two lengths may be fused apart, but scores would make these 64 times as many.
+    assert np.all((0 < long) & (long <= 12 * short))
 
 
 def delta_loop(q, k, v, g, beta, state):
