@@ -281,3 +281,10 @@ def test_a_packed_weight_beside_a_check_and_a_computed_matrix():
         x = ReverseSequence(given, lengths)  h = MatMul(x, w)
         top = ReduceMax(h)  v = Min(w, top)  y = MatMul(h, v) }"""
     check(parsed(text, w=floats(512, 512) / 64), [floats(4, 512), np.arange(512) % 4 + 1])
+
+
+def test_overlapping_windows_send_the_gradient_to_their_first_maximum():
+    model = loaded("""g (float[1, 1, 3, 3] x) => (float[1, 1, 3, 3] y) {
+        y = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x) }""")
+    x = np.float32([[[[0, 0, 1], [1, 0, 0], [0, 1, 0]]]])
+    assert_equal(fs.grad(lambda x: model(x)[0].sum())(x), np.float32([[[[0, 0, 4], [4, 0, 0], [0, 1, 0]]]]))

@@ -83,6 +83,7 @@ class Plan:
     """A graph, and what is worked out from it beforehand."""
 
     _is_immutable_throughout: ClassVar[bool] = True
+    """So a trace can read `constants`, which would otherwise be hidden arguments, and guards none of its parts."""
 
     graph: Graph
     constants: dict[str, np.ndarray]
