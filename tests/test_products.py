@@ -1,5 +1,7 @@
 """Each way that a CPU multiplies matrices. The values are quarters, so that a sum in any order is exact."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -141,3 +143,10 @@ def test_an_epilogue_with_work_for_each_row_and_a_long_formula(rows, depth, colu
     x, w = sample((rows, depth), np.float32), sample((depth, columns), np.float32, seed=1)
     variance = np.arange(rows, dtype=np.float32)[:, None]
     assert_same(fs.jit(formula)(x, w, variance), formula(x, w, variance))
+
+
+def test_a_long_epilogue_leaves_the_sums_their_registers():
+    specs = fs.Spec((128, 400), "float32"), fs.Spec((400, 20), "float32")
+    text = fs.jit(lambda x, w: np.tanh(np.exp(x @ w))).compile(*specs, target="cpu:avx2").stages["asm"]
+    (loop,) = (block for block in re.split(r"\.LBB\w+:", text) if block.count("vfmadd231ps") == 12)
+    assert "(%rsp)" not in loop

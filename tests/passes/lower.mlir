@@ -21,7 +21,8 @@ module attributes {fusile.symbols = {B = 1024 : i64}} {
 
 // ----- a register tile fills the registers
 // CHECK-COUNT-12: math.fma {{.*}} : vector<8xf32>
-// CHECK-NEXT: scf.yield
+// CHECK-NEXT: arith.addi
+// CHECK-NEXT: cf.br
 func.func @main(%arg0: tensor<192x192xf32>, %arg1: tensor<192x192xf32>) -> tensor<192x192xf32> {
   %0 = "fusile.contract"(%arg0, %arg1) {subscripts = "ik,kj->ij"} : (tensor<192x192xf32>, tensor<192x192xf32>) -> tensor<192x192xf32>
   return %0 : tensor<192x192xf32>

@@ -285,6 +285,36 @@ class Emitter:
         self._fill(operation.regions[0], [bounds[0], *carried], body)
         return self._like(operation.results, carried)
 
+    def long_loop(
+        self, stop: int | Val, step: int, carried: Sequence[Val], body: Callable[..., Sequence[Val]]
+    ) -> list[Val]:
+        """A `loop` from 0 whose values have the first claim on registers.
+
+        LLVM takes every loop to have a few dozen turns, and so would serve a more deeply nested one first.
+        """
+        state = [self.constant(0), *carried]
+        types = [value.value.type for value in state]
+        operation = self.create("scf.execute_region", types[1:], [], regions=1)
+        entry, test, turn, done = (operation.regions[0].blocks.append(*taken) for taken in ([], types, [], []))
+        outer, (counter, *now) = self._point, self._like(test.arguments, state)
+
+        def jump(name: str, operands: Sequence[Val], *to: ir.Block, **attributes: ir.Attribute) -> None:
+            values = [operand.value for operand in operands]
+            ir.Operation.create(name, [], values, attributes, list(to), loc=self.location, ip=self._point)
+
+        self._point = ir.InsertionPoint(entry)
+        jump("cf.br", state, test)
+        self._point = ir.InsertionPoint(test)
+        weights, groups = attr("array<i32: 4096, 1>"), attr("array<i32: 1, 0, 0>")
+        jump("cf.cond_br", [counter < stop], turn, done, branch_weights=weights, operandSegmentSizes=groups)
+        self._point = ir.InsertionPoint(turn)
+        after = body(counter, *now)
+        jump("cf.br", [counter + step, *after], test)
+        self._point = ir.InsertionPoint(done)
+        self.create("scf.yield", [], now)
+        self._point = outer
+        return self._like(operation.results, carried)
+
     def repeat(self, carried: Sequence[Val], test: Callable[..., Val], body: Callable[..., Sequence[Val]]) -> list[Val]:
         """An `scf.while`: `carried = body(*carried)` for as long as the scalar `test(*carried)` holds."""
         operation = self.create("scf.while", [value.value.type for value in carried], carried, regions=2)

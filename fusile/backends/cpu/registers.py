@@ -49,7 +49,7 @@ def accumulate(
 
     edge = steps & -unroll if unroll > 1 else steps
     if not isinstance(edge, int) or edge:
-        sums = emit.loop(0, edge, unroll, sums, partial(turn, unroll))
+        sums = emit.long_loop(edge, unroll, sums, partial(turn, unroll))
     is_done = edge is steps or isinstance(steps, int) and edge == steps
     return list(sums) if is_done else emit.loop(edge, steps, 1, sums, partial(turn, 1))
 
