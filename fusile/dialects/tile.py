@@ -274,6 +274,8 @@ _KERNEL_OPS = [
         _direct_dot,
         dict.fromkeys(("slides", "parts", "points"), Kind.INTS),
     ),
+    # Likewise, where the rows have the short side of each slide, and the sum has the long one.
+    OpDef("winograd_sum", ("lhs", "rhs", "accumulator"), _direct_dot, {"slides": Kind.INTS, "points": Kind.INTS}),
     # Memory that is private to a program.
     OpDef("scratch", (), _buffer, {"dtype": Kind.DTYPE, "length": Kind.SIZE}),
     # Fills `order` with the stable order of `keys`, which it may overwrite.

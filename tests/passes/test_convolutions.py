@@ -144,6 +144,24 @@ def test_winograd_keeps_infinities_and_nans_in_their_windows(name):
         assert_close(jitted(part, w), convolve(part, w))
 
 
+@pytest.mark.parametrize("name", ["winograd, strided", slow("winograd"), slow("winograd, channels last")])
+def test_winograd_sums_a_kernels_gradient_and_keeps_infinities_in_their_taps(name):
+    convolve, *shapes = CASES[name]
+    x, w = (normal(*shape) for shape in shapes)
+    x = np.concatenate([x, x * 0.5, -x[::-1]])
+    g = normal(*convolve(x, w).shape)
+    pull = fs.jit(lambda x, g: fs.vjp(lambda w: convolve(x, w), w)[1](g)[0], dynamic={0: {0: "N"}, 1: {0: "N"}})
+    program = pull.compile(x, g)
+    assert "Winograd" in program.explain()
+    assert "winograd_sum" in program.stages["tiled"]
+    holed = x.copy()
+    holed[-1, 0, 0, 0], holed[0, -1, -1, -1] = np.inf, np.nan
+    for arguments in (x, g), (holed, g), (x[:1], g[:1]), (x[:0], g[:0]):
+        with fs.eager():
+            expected = pull(*arguments)
+        assert_close(pull(*arguments), expected)
+
+
 @pytest.mark.parametrize("name", ["plain", slow("im2col"), slow("strided depthwise"), slow("grouped")])
 def test_a_masked_result_hides_the_nans_in_its_window(name):
     convolve, *shapes = CASES[name]

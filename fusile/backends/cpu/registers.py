@@ -54,6 +54,17 @@ def accumulate(
     return list(sums) if is_done else emit.loop(edge, steps, 1, sums, partial(turn, 1))
 
 
+def keep(places: Sequence[Val], sums: Sequence[Val], is_first: Val) -> None:
+    """Store a tile's sums over one slab, or after the first add them."""
+    emit = is_first.emit
+
+    def store(add: bool) -> None:
+        for place, value in zip(places, sums):
+            emit.store(place, emit.load(place, value.dtype, value.lanes) + value if add else value)
+
+    emit.branch(is_first, lambda: store(add=False), lambda: store(add=True))
+
+
 def totals(registers: Sequence[Val]) -> Val:
     """A lane for each register, with the sum of that register's lanes."""
     emit, count = registers[0].emit, len(registers)

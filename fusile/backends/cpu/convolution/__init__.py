@@ -9,10 +9,16 @@ from fusile.backends.cpu.convolution.direct import DirectTile
 from fusile.backends.cpu.convolution.places import PlaceTile
 from fusile.backends.cpu.convolution.tile import Tile
 from fusile.backends.cpu.convolution.winograd import WinogradTile
+from fusile.backends.cpu.convolution.winograd_sum import WinogradSumTile
 from fusile.backends.cpu.loops import Loop, ScratchPlan, flattened
 from fusile.dialects.reading import Op
 
-_TILES: dict[str, type[Tile]] = {"direct_dot": DirectTile, "place_dot": PlaceTile, "winograd_dot": WinogradTile}
+_TILES: dict[str, type[Tile]] = {
+    "direct_dot": DirectTile,
+    "place_dot": PlaceTile,
+    "winograd_dot": WinogradTile,
+    "winograd_sum": WinogradSumTile,
+}
 
 
 def find_convolution(body: Sequence[Op | Loop]) -> Op | None:

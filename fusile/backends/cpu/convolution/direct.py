@@ -27,7 +27,7 @@ class DirectTile(SlabTile):
             self.panels(name, lines, self.columns.most, self._vectors * self.lanes)
             for name, lines in (("sums", self._tall), ("packed", self.slab))
         )
-        self.each_slab()
+        self.each_slab(self.add_slab)
         self.finish(m, self.columns, self._sums)
 
     def prepare(self, k: Side) -> None:
@@ -81,4 +81,4 @@ class DirectTile(SlabTile):
             lambda step, number: self.vector(self.at(panel, step * self._packed.width), number * lanes),
         )
         corner = self._sums.at(row, column)
-        self.keep([self.at(corner, number * lanes) for number in range(len(sums))], sums, is_first)
+        registers.keep([self.at(corner, number * lanes) for number in range(len(sums))], sums, is_first)

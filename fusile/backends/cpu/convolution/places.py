@@ -35,7 +35,7 @@ class PlaceTile(SlabTile):
         self._sums = self.memory("sums", self._wide * self._apart)
         self._weights = self.memory("weights", self._wide * self.slab + lanes)
         self._of_vectors, self._of_steps = self.table("vectors", tall), self.table("steps", self.slab)
-        self.each_slab()
+        self.each_slab(self.add_slab)
 
         ops, within = self.epilogue(), [pitch * lanes for pitch in self._vectors.pitches[:-1]]
         sums = Side(*self._outputs, *self._lines, places, pitches=[*self._by_output(self._apart), *within, 1])
@@ -97,7 +97,7 @@ class PlaceTile(SlabTile):
                 )
                 corner = self.at(self._sums, column * self._apart + row * self.lanes)
                 tile = itertools.product(range(height), range(width))
-                self.keep([self.at(corner, a * self.lanes + b * self._apart) for a, b in tile], sums, is_first)
+                registers.keep([self.at(corner, a * self.lanes + b * self._apart) for a, b in tile], sums, is_first)
 
             emit.loop(0, outputs, width, [], some_outputs)
 

@@ -14,7 +14,6 @@ from fusile.backends.cpu.convolution.operands import Footprint
 from fusile.backends.cpu.convolution.sides import Side, Stretch
 from fusile.backends.cpu.convolution.tile import Table, Tile, round_up
 from fusile.backends.cpu.emit import Val
-from fusile.backends.cpu.indices import evaluate, larger
 from fusile.passes.target import CACHE_LINE
 
 _CROWDED = 8 * CACHE_LINE
@@ -34,17 +33,9 @@ class SlabTile(Tile):
     def slab(self) -> int:
         return math.prod(op.attributes["block"] for op in self.summed)
 
-    def each_slab(self, *starts: Val) -> None:
-        emit = self.emit
-        if len(starts) < len(self.summed):
-            block, extent = (self.summed[len(starts)].attributes[key] for key in ("block", "extent"))
-            # With no steps at all, one empty slab makes the sums zero.
-            stop = larger(evaluate(emit, extent, self.scope.symbols), 1)
-            emit.loop(0, stop, block, [], lambda start: self.each_slab(*starts, start))
-            return
-        k = Side(*(Stretch.of(op, start, self.scope) for op, start in zip(self.summed, starts)))
-        emit.branch(emit.constant(0) < k.end, lambda: self.prepare(k))
-        self.multiply(k.end, sum(starts[1:], starts[0]).eq(0))
+    def add_slab(self, k: Side, is_first: Val) -> None:
+        self.emit.branch(self.emit.constant(0) < k.end, lambda: self.prepare(k))
+        self.multiply(k.end, is_first)
 
     def lay_out(self, footprint: Footprint, unit: int = 1) -> tuple[Side, int, dict[str, int]]:
         """Its numbering, with lines a multiple of `unit` apart; its size; and how far a step of each loop goes."""
@@ -71,12 +62,3 @@ class SlabTile(Tile):
             return emit.loop(0, length, 1, [number], lambda at, number: nested(depth + 1, first + at * step, number))
 
         nested(0, emit.constant(0), emit.constant(0))
-
-    def keep(self, places: Sequence[Val], sums: Sequence[Val], is_first: Val) -> None:
-        """Store a register tile, or after the first slab add it."""
-
-        def store(add: bool) -> None:
-            for place, value in zip(places, sums):
-                self.emit.store(place, self.vector(place) + value if add else value)
-
-        self.emit.branch(is_first, lambda: store(add=False), lambda: store(add=True))

@@ -6,7 +6,7 @@ Vectors run along the channels, which in memory may be the slowest axis. Both st
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from fusile.backends.cpu.blocks import Block, Scope, Span
 from fusile.backends.cpu.convolution.operands import Operand, prefetch_plane
 from fusile.backends.cpu.convolution.sides import Side, Spans, Stretch, steps_along
 from fusile.backends.cpu.emit import Val
-from fusile.backends.cpu.indices import Lanes, Position, smaller
+from fusile.backends.cpu.indices import Lanes, Position, evaluate, larger, smaller
 from fusile.backends.cpu.loops import Loop, ScratchPlan, cone, flattened, hoisted
 from fusile.dialects.reading import Op
 from fusile.dialects.sizes import symbol
@@ -42,9 +42,9 @@ class Panels(NamedTuple):
     lines: int
     width: int
 
-    def at(self, line: int | Val, column: int | Val, ahead: int | Val = 0) -> Val:
+    def at(self, line: int | Val, column: int | Val) -> Val:
         emit, within = self.memory.emit, column % self.width
-        corner = emit.address(self.memory, (column - within) * self.lines + within + ahead, self.dtype)
+        corner = emit.address(self.memory, (column - within) * self.lines + within, self.dtype)
         return emit.address(corner, line * self.width, self.dtype)
 
 
@@ -94,6 +94,15 @@ class Tile(ABC):
 
     def operand(self, number: int) -> Operand:
         return Operand(self.dot.operands[number], self.cone([self.dot.operands[number]]), self.scope)
+
+    def each_slab(self, visit: Callable[[Side, Val], None], *starts: Val) -> None:
+        """Visit each block of the sum's loops, and say whether it is the first. An empty sum has one block."""
+        if len(starts) == len(self.summed):
+            k = Side(*(Stretch.of(op, start, self.scope) for op, start in zip(self.summed, starts)))
+            return visit(k, sum(starts[1:], starts[0]).eq(0))
+        block, extent = (self.summed[len(starts)].attributes[key] for key in ("block", "extent"))
+        stop = larger(evaluate(self.emit, extent, self.scope.symbols), 1)
+        self.emit.loop(0, stop, block, [], lambda start: self.each_slab(visit, *starts, start))
 
     def copy(self, number: int, side: Side, memory: Val, read: int | None = None) -> None:
         """Compute an operand into memory that has room for a vector more, each element at its number.

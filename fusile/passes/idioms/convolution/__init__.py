@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from mlir import ir
 
@@ -12,10 +12,11 @@ from fusile.dialects.reading import Op
 from fusile.dialects.sizes import exact_quotient, product, typical
 from fusile.dialects.types import FLOAT32, HALVES, DType
 from fusile.passes.idioms.convolution.rules import has_channels
-from fusile.passes.idioms.convolution.windows import Convolution, Producer, convolution_of
+from fusile.passes.idioms.convolution.windows import Convolution, Factor, Producer, convolution_of
 from fusile.passes.idioms.finding import Finding
 from fusile.passes.target import CpuTarget, Target
-from fusile.passes.tiling.cpu.winograd import Axis, pays
+from fusile.passes.tiling.cpu.winograd import Axis, count_phases, pays
+from fusile.passes.tiling.cpu.winograd_sum import sum_pays
 
 _DEEPEST = 6
 
@@ -40,10 +41,8 @@ def _describe(found: Convolution, dtype: DType, hints: Mapping[str, int], target
         method = "a matrix product"
     elif not has_channels(found, hints):
         method = "a direct sum over each window, as it has too few channels for tiles"
-    elif axes := _winograd_axes(found, dtype, hints):
-        made, sizes = ("x".join(map(str, sides)) for sides in zip(*((axis.made, axis.size) for axis in axes)))
-        phases = " for each phase of the stride" if any(axis.stride > 1 for axis in axes) else ""
-        method = f"Winograd's F({made}, {sizes}){phases}, and the direct method where a result is not finite"
+    elif form := _winograd_form(found, FLOAT32 if dtype in HALVES else dtype, hints):
+        method = f"Winograd's {form}, and the direct method where a result is not finite"
     elif found.outputs == 1:
         method = "the direct method"
     else:
@@ -51,17 +50,32 @@ def _describe(found: Convolution, dtype: DType, hints: Mapping[str, int], target
     return f"windows of {shape}, by {method}"
 
 
-def _winograd_axes(found: Convolution, dtype: DType, hints: Mapping[str, int]) -> list[Axis]:
-    """None at all, unless that method pays."""
-    places, channels, axes = [place for place, _ in found.slides], [tap.extent for tap in found.summed_channels], []
-    for place, tap in found.slides:
-        stride = 1 if tap.step == -place.step else exact_quotient(place.step, tap.step)
-        if len(channels) != 1 or not isinstance(stride, int) or not isinstance(tap.extent, int):
+def _winograd_form(found: Convolution, dtype: DType, hints: Mapping[str, int]) -> str | None:
+    """How many results a patch makes from how many taps, if that method pays."""
+    sliding, summed = [place for place, _ in found.slides], [tap.extent for tap in found.summed_channels]
+    fixed = typical(product(place.extent for place in found.places if place not in sliding), hints)
+    groups, outputs = typical(found.groups, hints), typical(found.outputs, hints)
+    axes = _axes(found.slides, hints)
+    if len(summed) == 1 and pays(dtype, fixed, axes, summed[0], outputs):
+        sides = [(axis.made, axis.size) for axis in axes]
+    else:
+        axes = _axes([(tap, place) for place, tap in found.slides if tap.step != -place.step], hints)
+        if not sum_pays(dtype, groups, typical(product(summed), hints), axes, fixed, outputs):
+            return None
+        sides = [(axis.size, axis.made) for axis in axes]
+    results, taps = ("x".join(map(str, side)) for side in zip(*sides))
+    return f"F({results}, {taps})" + " for each phase of the stride" * (count_phases(axes) > 1)
+
+
+def _axes(slides: Sequence[tuple[Factor, Factor]], hints: Mapping[str, int]) -> list[Axis]:
+    """From pairs of a long loop and a short one. There are none if any pair does not fit."""
+    axes = []
+    for long, short in slides:
+        stride = 1 if short.step == -long.step else exact_quotient(long.step, short.step)
+        if not isinstance(stride, int) or not isinstance(short.extent, int):
             return []
-        axes.append(Axis(typical(place.extent, hints), tap.extent, stride))
-    images = typical(product(place.extent for place in found.places if place not in places), hints)
-    dtype = FLOAT32 if dtype in HALVES else dtype
-    return axes if pays(dtype, images, axes, channels[0], typical(found.outputs, hints)) else []
+        axes.append(Axis(typical(long.extent, hints), short.extent, stride))
+    return axes
 
 
 def _near_miss(op: Op, producer: Producer) -> str | None:

@@ -24,7 +24,7 @@ _WIDEST_STRIDE, _FEWEST_STRIDED_CHANNELS = 3, 8
 _DATA, _RESULT, _KERNEL = 16, 10, 8
 _DIRECT_RESULT = 100
 """What the direct method spends on a result besides its terms, in multiply-adds."""
-_WORTH_COMPILING = 1 << 24
+WORTH_COMPILING = 1 << 24
 _MOST_CHANNELS = 2048
 _FEWEST_PATCHES = 30
 """In a part, for the transformed kernel is read once for each."""
@@ -60,30 +60,32 @@ class Axis(NamedTuple):
         return math.ceil(self.places / self.made)
 
 
+def suit(axes: Sequence[Axis]) -> bool:
+    return len(axes) == 2 and all(0 < x.stride <= _WIDEST_STRIDE and 1 < x.size < max(_POINTS) for x in axes)
+
+
 def pays(dtype: DType, images: int, axes: Sequence[Axis], channels: Size, outputs: int) -> bool:
     """Whether it is clearly faster than the direct method. Only the shape decides, so all machines choose alike."""
-    if dtype != FLOAT32 or not isinstance(channels, int) or len(axes) != 2:
+    if dtype != FLOAT32 or not isinstance(channels, int) or not suit(axes):
         return False
-    if not all(1 < axis.size < max(_POINTS) and 0 < axis.stride <= _WIDEST_STRIDE for axis in axes):
-        return False
-    phases, depth = _phases(axes), channels * math.prod(axis.taps for axis in axes)
+    phases, depth = count_phases(axes), channels * math.prod(axis.taps for axis in axes)
     if channels < (2 if phases == 1 else _FEWEST_STRIDED_CHANNELS) or phases * channels > _MOST_CHANNELS:
         return False
     direct = images * math.prod(axis.places for axis in axes) * outputs * (depth + _DIRECT_RESULT)
-    if direct < _WORTH_COMPILING or outputs < 8:
+    if direct < WORTH_COMPILING or outputs < 8:
         return False
     work = _work(axes, images * math.prod(axis.patches for axis in axes), channels, outputs)
     return 1.25 * work < direct + PACKING * depth * outputs  # Packing is most of the work where there are few pixels.
 
 
-def _phases(axes: Sequence[Axis]) -> int:
+def count_phases(axes: Sequence[Axis]) -> int:
     return math.prod(axis.stride for axis in axes)
 
 
 def _work(axes: Sequence[Axis], patches: int, channels: int, outputs: int) -> int:
     """In multiply-adds. A phase that is a tap short has no product at the last point."""
     products = math.prod((axis.made - 1) * axis.stride + axis.taps for axis in axes)
-    transforms = _phases(axes) * channels * (_DATA * patches + _KERNEL * outputs) + _RESULT * patches * outputs
+    transforms = count_phases(axes) * channels * (_DATA * patches + _KERNEL * outputs) + _RESULT * patches * outputs
     return products * patches * channels * outputs + math.prod(axis.points for axis in axes) * transforms
 
 
@@ -120,7 +122,7 @@ def schedule_winograd(nest: Nest, target: CpuTarget) -> Schedule | None:
     rows, made = [*images, *places], [*[1] * len(images), *(axis.made for axis in axes)]
     lengths = [math.ceil(nest.variables.typical(extents[name]) / size) for name, size in zip(rows, made)]
     width = register_tile(target, node.dtype, _FEWEST_PATCHES, extents[n])[1] * target.vector_bytes // 4
-    points, depth = tuple(axis.points for axis in axes), _phases(axes) * channels
+    points, depth = tuple(axis.points for axis in axes), count_phases(axes) * channels
     fitting = target.l2_bytes // (4 * math.prod(points))
     room = max(fitting // max(depth, min(trips[n], 128)), _FEWEST_PATCHES)
     # Programs share out whole lines of patches, and whole images where a part has several.
