@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fusile import tree
 from fusile.backends.triton.arrays import DeviceArray
 from fusile.backends.triton.runtime.device import Device, open_device
 from fusile.backends.triton.runtime.loading import import_triton
@@ -35,7 +36,8 @@ class Call:
         self.name = self.jitted._signature.name
         self.arguments = self._named_arguments()
         for path, value in walk(self.arguments):
-            if type(value) is Spec:
+            # One that a plain object holds, as `self` may, is no argument.
+            if type(value) is Spec and any(leaf is value for leaf in tree.leaves(self.arguments)):
                 raise make_error(f"`{path}` is a Spec, which has no values to run on.", "pass an array.", TypeError)
 
     def state(self) -> State:

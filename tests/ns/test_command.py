@@ -86,6 +86,12 @@ def test_mistakes_are_told(ns, words, message):
     assert (status, out) == (1, "") and err.startswith("fusile ns: ") and message in err
 
 
+def test_a_bundle_is_written(ns, tmp_path):
+    pytest.importorskip("triton")
+    status, _, err = ns("other.ns --cuda -o bundle")
+    assert status == 0 and "@triton.jit" in (tmp_path / "bundle" / "kernels.py").read_text(), err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("words", ["--cuda net.ns", "net.ns --rocm gfx90a --fp16", "net.ns --cuda sm_80 --train"])
 def test_a_bundle_checks_itself(ns, words):
