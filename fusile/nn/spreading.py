@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from fusile.nn.windows import Window, padded, spans
 
 T = TypeVar("T")
 _PLACES, _TAPS, _PHASES = "HIJKLMN", "hijklmn", "pqrstuv"
+_WIDEST_WOVEN = 2
 
 
 class _Band(NamedTuple):
@@ -36,26 +37,37 @@ class _Band(NamedTuple):
 @fs.custom_vjp(nondiff_argnums=(2,))
 def spread(x: Array, kernels: Array, window: Window) -> Array:
     """Adds x[n, g, c, p] * kernels[g, c, o, k] to y[n, g, o, p * stride + k * dilation - padding], summing over c."""
-    rank, (groups, _, outputs) = len(window.size), kernels.shape[:3]
-    places, taps, phases = _PLACES[:rank], _TAPS[:rank], _PHASES[:rank]
-    subscripts = f"ngc{places}{taps},gco{''.join(_woven(taps, phases))}->ngo{''.join(_woven(places, phases))}"
-    # How many more outputs each phase has than there are inputs, and how many of the last row are not wanted.
-    growth = [(tail - 1) // stride for tail, stride in zip(tails(window), window.stride)]
-    spare = [-tail % stride for tail, stride in zip(tails(window), window.stride)]
+    strides, ends = window.stride, tails(window)
+    # Every phase makes whole rows of `stride` outputs: this many more than there are inputs.
+    growth = [(tail - 1) // stride for tail, stride in zip(ends, strides)]
     counts = [size + more for size, more in zip(x.shape[3:], growth)]
-
-    widths = [stride // math.gcd(stride, gap) for stride, gap in zip(window.stride, window.dilation)]
+    widths = [stride // math.gcd(stride, gap) for stride, gap in zip(strides, window.dilation)]
     kernels = padded(kernels, [(0, -size % width) for size, width in zip(window.size, widths)])
     kernels = kernels.reshape(*kernels.shape[:3], *_woven([n // w for n, w in zip(kernels.shape[3:], widths)], widths))
-    y = np.zeros((x.shape[0], groups, outputs, *_woven(counts, window.stride)), x.dtype)
-    for bands in itertools.product(*map(_bands, window.size, window.stride, window.dilation, window.padding)):
-        margins = tuple((band.gap * (band.taps - 1) - band.last, more + band.last) for band, more in zip(bands, growth))
-        own = Window(tuple(band.taps for band in bands), (1,) * rank, tuple(band.gap for band in bands), margins)
-        part = kernels[(..., *_woven([slice(band.taps - 1, None, -1) for band in bands], [b.columns for b in bands]))]
-        where = _woven([slice(None)] * rank, [band.phases for band in bands])
-        y[(..., *where)] = np.einsum(subscripts, _windows(x, own), part, optimize=True)
-    y = y.reshape(*y.shape[:3], *[count * stride for count, stride in zip(counts, window.stride)])
-    return y[(..., *[slice(-unwanted or None) for unwanted in spare])]
+
+    # Stores that are far apart would each miss the cache, so such phases lie side by side until all are made.
+    order = list(range(3 + 2 * len(strides)))
+    if strides[-1] > _WIDEST_WOVEN:
+        order[-2:] = order[:-3:-1]
+    shape = (*x.shape[:2], kernels.shape[2], *_woven(counts, strides))
+    y = np.zeros([shape[axis] for axis in order], x.dtype)
+    for bands in itertools.product(*map(_bands, window.size, strides, window.dilation, window.padding)):
+        where = [slice(None)] * 3 + _woven([slice(None)] * len(bands), [band.phases for band in bands])
+        y[tuple(where[axis] for axis in order)] = _outputs(x, kernels, bands, growth).transpose(order)
+    y = y.transpose(order).reshape(*y.shape[:3], *[n * stride for n, stride in zip(counts, strides)])
+    return y[(..., *[slice(-(-tail % stride) or None) for tail, stride in zip(ends, strides)])]
+
+
+def _outputs(x: Array, kernels: Array, bands: Sequence[_Band], growth: Sequence[int]) -> Array:
+    """Of one band on each axis, with an axis of phases after each axis of places."""
+    rank = len(bands)
+    places, taps, phases = _PLACES[:rank], _TAPS[:rank], _PHASES[:rank]
+    margins = tuple((band.gap * (band.taps - 1) - band.last, more + band.last) for band, more in zip(bands, growth))
+    window = Window(tuple(band.taps for band in bands), (1,) * rank, tuple(band.gap for band in bands), margins)
+    own = kernels[(..., *_woven([slice(band.taps - 1, None, -1) for band in bands], [band.columns for band in bands]))]
+    subscripts = f"ngc{places}{taps},gco{''.join(_woven(taps, phases))}->ngo{phases}{places}"
+    sums = np.einsum(subscripts, _windows(x, window), own, optimize=True)
+    return np.moveaxis(sums, range(-2 * rank, -rank), range(1 - 2 * rank, 0, 2))
 
 
 def _pull(window: Window, operands: tuple[Array, Array], g: Array) -> tuple[Array, Array]:

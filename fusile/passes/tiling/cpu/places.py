@@ -28,7 +28,7 @@ from fusile.passes.tiling.slides import encode
 WIDEST_STRIDE = 4
 """Shuffles take the places under it apart."""
 _MOST_VECTORS, _MOST_OUTPUTS = 256, 64
-_TURNING = 1.5
+_TURNING = 0.5
 """Cycles that transposing a result takes, with vectors along the channels."""
 _MISALIGNED = 1.1
 """How much slower a step is, since some of its vectors cross a line of the cache."""

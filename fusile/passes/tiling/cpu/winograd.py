@@ -18,14 +18,15 @@ from fusile.passes.tiling.slides import encode, find_slides
 
 _POINTS = (6, 5)
 """The sides that a patch may have. More would save more work, and round too much."""
-_WIDEST_STRIDE, _FEWEST_STRIDED_CHANNELS = 3, 8
+_WIDEST_STRIDE = 3
 
 # In multiply-adds at each point: transforming a patch's channel, its result, and a pair of the kernel's channels.
 _DATA, _RESULT, _KERNEL = 16, 10, 8
 _DIRECT_RESULT = 100
 """What the direct method spends on a result besides its terms, in multiply-adds."""
 WORTH_COMPILING = 1 << 24
-_MOST_CHANNELS = 2048
+_CHANNELS, _STRIDED_CHANNELS = range(2, 2049), range(32, 513)
+"""Over all phases. A stride saves too little to pay for the narrow tiles of more, which each transform the data."""
 _FEWEST_PATCHES = 30
 """In a part, for the transformed kernel is read once for each."""
 _FACTOR_CACHES = 8
@@ -69,7 +70,7 @@ def pays(dtype: DType, images: int, axes: Sequence[Axis], channels: Size, output
     if dtype != FLOAT32 or not isinstance(channels, int) or not suit(axes):
         return False
     phases, depth = count_phases(axes), channels * math.prod(axis.taps for axis in axes)
-    if channels < (2 if phases == 1 else _FEWEST_STRIDED_CHANNELS) or phases * channels > _MOST_CHANNELS:
+    if phases * channels not in (_CHANNELS if phases == 1 else _STRIDED_CHANNELS):
         return False
     direct = images * math.prod(axis.places for axis in axes) * outputs * (depth + _DIRECT_RESULT)
     if direct < WORTH_COMPILING or outputs < 8:
