@@ -49,7 +49,7 @@ def theirs(x, w, options):
     x, w = (torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in (x, w))
     with torch.enable_grad():
         y = getattr(torch.nn.functional, name)(x, w, **options)
-    g = torch.cos(torch.arange(y.numel())).reshape(y.shape)
+    g = torch.tensor(np.random.default_rng(0).standard_normal(y.shape, np.float32))
     return [array.detach().float().numpy() for array in (y, g, *torch.autograd.grad(y, (x, w), g.double()))]
 
 

@@ -93,8 +93,8 @@ class WinogradSumTile(PatchTile):
         arguments = [count, columns, is_first, *(matrix.memory for matrix in matrices)]
         if not self.emit.defines(name):
             inner = Emitter(self.emit.module, self.emit.target, name, [(x.dtype, 1) for x in arguments], private=True)
-            own = [matrix._replace(memory=memory) for matrix, memory in zip(matrices, inner.parameters[3:])]
-            _add_products(*own, self._depth, self._height, *inner.parameters[:3])
+            left, right, sums = (matrix._replace(memory=at) for matrix, at in zip(matrices, inner.parameters[3:]))
+            _add_products(left, right, sums, self._depth, self._height, *inner.parameters[:3])
             inner.finish()
         self.emit.call(name, arguments)
 

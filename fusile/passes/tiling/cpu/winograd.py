@@ -16,8 +16,8 @@ from fusile.passes.tiling.nest import SUMS, Nest
 from fusile.passes.tiling.schedule import Schedule, own_loops
 from fusile.passes.tiling.slides import encode, find_slides
 
-_POINTS = (6, 5)
-"""The sides that a patch may have. More would save more work, and round too much."""
+_POINTS, _MOST_MADE = (6, 5), 4
+"""The sides that a patch may have, and its results along one. More would save more work, and round too much."""
 _WIDEST_STRIDE = 3
 
 # In multiply-adds at each point: transforming a patch's channel, its result, and a pair of the kernel's channels.
@@ -48,7 +48,7 @@ class Axis(NamedTuple):
     @property
     def points(self) -> int:
         """The side of the patches that cover it with least work."""
-        sides = (side for side in _POINTS if side > self.size)
+        sides = (side for side in _POINTS if 1 < side + 1 - self.size <= _MOST_MADE)
         return min(sides, key=lambda side: side * math.ceil(self.places / (side + 1 - self.size)))
 
     @property
