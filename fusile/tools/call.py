@@ -37,7 +37,7 @@ class Call:
         self.arguments = self._named_arguments()
         for path, value in walk(self.arguments):
             # One that a plain object holds, as `self` may, is no argument.
-            if type(value) is Spec and any(leaf is value for leaf in tree.leaves(self.arguments)):
+            if _is_spec(value) and any(leaf is value for leaf in tree.leaves(self.arguments, _is_spec)):
                 raise make_error(f"`{path}` is a Spec, which has no values to run on.", "pass an array.", TypeError)
 
     def state(self) -> State:
@@ -74,6 +74,10 @@ def as_jitted(function: Callable[..., Any], *arguments: Any) -> Jitted:
     target, tf32 = target_options([function])
     device = None if target else _device_under(function, arguments)
     return jit(function, target or (device.vendor if device else "cpu"), tf32=tf32)
+
+
+def _is_spec(value: Any) -> bool:
+    return type(value) is Spec
 
 
 def _device_under(*values: Any) -> Device | None:
