@@ -13,10 +13,12 @@ from fusile.models.gguf.files import read_gguf
 from fusile.models.gguf.locating import gguf_paths
 from fusile.models.gguf.metadata import Metadata
 from fusile.models.sources import Source, read_json, read_text, source_of
+from fusile.models.spacing import closed_up, closed_up_pieces
 from fusile.nn.checks import whole
 from fusile.nn.errors import bad_type, bad_value, optional
 from fusile.nn.tensor_files import Location
 
+_CLEAN_UP = "clean_up_tokenization_spaces"
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -32,7 +34,10 @@ def load_tokenizer(
         return Tokenizer(tokenizer_of(file), chat_template=Metadata(file, "tokenizer.").text("chat_template", None))
     source = source_of(name_or_folder, revision)
     backend = _backend_in(source, tokenizers)
-    return Tokenizer(backend, chat_template=_template_in(source) if formats_in(backend) else None)
+    # As in transformers, BPE keeps its spaces whatever the settings say, since it has those of the text itself.
+    cleans = not isinstance(backend.model, tokenizers.models.BPE) and _settings(source).get(_CLEAN_UP)
+    template = _template_in(source) if formats_in(backend) else None
+    return Tokenizer(backend, chat_template=template, clean_up_spaces=bool(cleans))
 
 
 def _backend_in(source: Source, tokenizers: Any) -> Any:
@@ -50,10 +55,13 @@ def _backend_in(source: Source, tokenizers: Any) -> Any:
         raise bad_value(f"{path} is not a tokenizer: {error}.", "correct it, or download it again.") from None
 
 
+def _settings(source: Source) -> dict[str, Any]:
+    return {} if (path := source.find("tokenizer_config.json")) is None else read_json(path)
+
+
 def _template_in(source: Source) -> str | None:
     """Older folders keep it among the tokenizer's settings, alone or in a list of several."""
-    path = source.find("tokenizer_config.json")
-    template = None if path is None else read_json(path).get("chat_template")
+    template = _settings(source).get("chat_template")
     if isinstance(template, list):
         template = next(
             (x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None
@@ -64,15 +72,18 @@ def _template_in(source: Source) -> str | None:
 
 
 class Tokenizer:
-    """A tokenizer of the `tokenizers` package, which is its `backend`, set neither to cut nor to pad a text."""
+    """A tokenizer of the `tokenizers` package, which is its `backend`, set neither to cut nor to pad a text.
 
-    def __init__(self, backend: Any, *, chat_template: str | None = None) -> None:
+    With `clean_up_spaces`, decoded text has no space before a full stop, around an apostrophe, and the like.
+    """
+
+    def __init__(self, backend: Any, *, chat_template: str | None = None, clean_up_spaces: bool = False) -> None:
         if not hasattr(backend, "no_truncation"):
             cause = f"A Tokenizer wraps a tokenizers.Tokenizer, but was given a {type(backend).__name__}."
             raise bad_type(cause, "for a model's own, call fusile.models.load_tokenizer.")
         backend.no_truncation()
         backend.no_padding()
-        self.backend, self.chat_template = backend, chat_template
+        self.backend, self.chat_template, self._cleans = backend, chat_template, clean_up_spaces
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """With `special_tokens`, it adds those that the model expects around a text, such as one that starts it."""
@@ -112,27 +123,16 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int], *, special_tokens: bool = False) -> str:
         """The text, which shows the special tokens only if asked to. An id beyond the vocabulary has none."""
-        return self.backend.decode(list(_ids(tokens)), skip_special_tokens=not special_tokens)
+        text = self.backend.decode(list(_ids(tokens)), skip_special_tokens=not special_tokens)
+        return closed_up(text) if self._cleans else text
 
     def stream(self, tokens: Iterable[int], *, after: Iterable[int] = ()) -> Iterator[str]:
         """The text of `tokens` in pieces, each as soon as its characters are whole.
 
         `after` is the tokens that come before, which decide whether the first word starts with a space.
         """
-        # The last piece's tokens are decoded again with the new ones, since a token alone may lose its space.
-        window = list(_ids(after))
-        settled, shown = len(window), self.decode(window).rstrip(_UNFINISHED)
-        for token in _ids(tokens):
-            window.append(token)
-            text = self.decode(window)
-            if piece := text.rstrip(_UNFINISHED)[len(shown) :]:
-                yield piece
-                shown += piece
-                if not text.endswith(_UNFINISHED):
-                    window = self._context(window, settled)
-                    settled, shown = len(window), self.decode(window)
-        if rest := self.decode(window)[len(shown) :]:
-            yield rest
+        pieces = self._pieces(tokens, after)
+        return closed_up_pieces(pieces) if self._cleans else pieces
 
     def token_id(self, token: str) -> int | None:
         """The id of an entry in the vocabulary, such as "<|im_end|>", or None."""
@@ -144,6 +144,22 @@ class Tokenizer:
             return [self.backend.encode(text, add_special_tokens=special_tokens) for text in texts]
         except Exception as error:  # The package raises no narrower class.
             raise bad_value(f"The tokenizer cannot encode this text: {error}.", "check its files.") from None
+
+    def _pieces(self, tokens: Iterable[int], after: Iterable[int]) -> Iterator[str]:
+        # The last piece's tokens are decoded again with the new ones, since a token alone may lose its space.
+        window = list(_ids(after))
+        settled, shown = len(window), self.backend.decode(window).rstrip(_UNFINISHED)
+        for token in _ids(tokens):
+            window.append(token)
+            text = self.backend.decode(window)
+            if piece := text.rstrip(_UNFINISHED)[len(shown) :]:
+                yield piece
+                shown += piece
+                if not text.endswith(_UNFINISHED):
+                    window = self._context(window, settled)
+                    settled, shown = len(window), self.backend.decode(window)
+        if rest := self.backend.decode(window)[len(shown) :]:
+            yield rest
 
     def _context(self, window: list[int], settled: int) -> list[int]:
         """The tokens from `settled` on, unless they start in the middle of a character that the prompt began."""

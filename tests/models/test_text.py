@@ -245,3 +245,19 @@ def test_the_command_ends_quietly_on_a_closed_pipe_and_on_ctrl_c(folder, capsys,
     monkeypatch.setattr(models, "stream", interrupted)
     assert main(["generate", folder, "x"]) == 130
     assert capsys.readouterr() == ("xab\n", "")
+
+
+@pytest.mark.parametrize("cleans", [True, False])
+@pytest.mark.parametrize("kind", ["words", "bytes"])
+def test_spaces_are_cleaned_up_where_transformers_does(kind, cleans, tmp_path):
+    words = ["?", "it", "'", "s", "n", "t", "re", ".", "##e", "long"]
+    backend = byte_level()
+    if kind == "words":
+        backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(dict(zip(words, range(10))), unk_token="?"))
+        backend.decoder = decoders.WordPiece()
+    reference = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=cleans)
+    reference.save_pretrained(tmp_path)
+    tokenizer = models.load_tokenizer(tmp_path)
+    ids = range(10) if kind == "words" else backend.encode(" 'snt.").ids
+    for tokens in np.random.default_rng(0).choice(ids, (200, 12)).tolist():
+        assert "".join(tokenizer.stream(tokens)) == tokenizer.decode(tokens) == reference.decode(tokens)
