@@ -22,7 +22,7 @@ def look_up(name: str, revision: str | None, file: str) -> Path | Uncached:
     root = importlib.import_module("huggingface_hub.constants").HF_HUB_CACHE
     folder, commit = Path(root, f"models--{name.replace('/', '--')}"), revision or "main"
     if os.path.isfile(reference := folder / "refs" / commit):
-        commit = reference.read_text()
+        commit = reference.read_text("ascii", "replace").strip()  # A damaged one then matches no snapshot.
     if os.path.isfile(folder / ".no_exist" / commit / file):
         return Uncached.ABSENT
     path = folder / "snapshots" / commit / file

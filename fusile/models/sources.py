@@ -159,9 +159,12 @@ class HubSource(Source):
             return None
         except errors.HfHubHTTPError as error:
             # A mirror may not say what it lacks. Of a model that is known to exist, that can only be the file.
-            if error.response.status_code == 404 and self._is_cached():
+            if error.response.status_code == 404 and (self._is_cached() or self._exists_without(file)):
                 return None
             raise
+
+    def _exists_without(self, file: str) -> bool:
+        return file != "config.json" and self._download("config.json") is not None
 
     def _explained(self, error: Exception) -> fs.Error:
         errors, status = self._errors, getattr(getattr(error, "response", None), "status_code", None)

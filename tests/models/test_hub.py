@@ -136,6 +136,21 @@ def test_a_mirror_that_answers_every_fault_with_a_plain_404(hub):
         from_pretrained("lab/tinny")
 
 
+def test_a_mirror_may_lack_the_first_file_that_is_asked_for(hub):
+    hub.is_mirror = True
+    assert source_of("lab/tiny").find("tokenizer.json") is None
+    with pytest.raises(FileNotFoundError, match="neither a folder nor a model"):
+        source_of("lab/tinny").find("tokenizer.json")
+
+
+def test_a_reference_in_the_cache_may_be_handwritten_or_damaged(hub, tmp_path):
+    path, reference = source_of("lab/tiny").require("config.json"), tmp_path / "cache/models--lab--tiny/refs/main"
+    reference.write_text(f"{COMMIT}\n")
+    assert look_up("lab/tiny", None, "config.json") == path
+    reference.write_bytes(b"\xff\0")
+    assert look_up("lab/tiny", None, "config.json") is Uncached.UNKNOWN
+
+
 def test_a_cached_model_loads_when_the_hub_no_longer_gives_it(hub, tmp_path):
     from_pretrained("lab/tiny")
     hub.root = tmp_path
