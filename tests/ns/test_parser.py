@@ -150,6 +150,7 @@ def test_each_faulty_statement_is_reported_and_nothing_that_follows_from_one():
     assert places(("x -> fc", "fc(x"), ("h * 2", "h * 2 let 3")) == [9, 9]
     assert places(faults[0], ("forward(x)", "forward(x"), faults[2]) == [6, 7]
     assert places(("forward", "foward")) == [7]
+    assert places(("h * 2", "h * 2\ntrain(x) { return 1 }")) == [10]
     assert places(("Net {", "Net")) == places(("Net {", "Net {}")) == [4]
     assert len(places(("var h =", "let 1\n" * 99 + "var h ="))) == MAX_ERRORS
 

@@ -27,6 +27,8 @@ _HEADING = "Syntax error:"
 _STATEMENTS = {"_LAYER", "_TYPE", "INPUT", "OUTPUT", "VAR", "LET", "RETURN"}
 _HEADS = {"_NETWORK", "FORWARD", "TRAIN", "_GRAD"}
 """The first tokens of what has no block, and of what has one."""
+_DEPTHS = {"network": 0, "layer": 1, "forward": 1, "train": 1}
+"""The braces that are open where such a definition belongs."""
 _RESUMPTION = re.compile(
     r"""(?://|\#).*|/\*[\s\S]*?(?:\*/|\Z)|".*?"|'.*?'"""
     r"|(?P<place>[{}]|^[ \t]*(?:layer|type|input|output|var|let|return|network|forward|train|grad)\b)",
@@ -96,6 +98,8 @@ def _parse(text: str) -> syntax.File:
     except UnexpectedToken as error:
         if error.token.type != "$END":
             at, offset, found = _at(error.token), error.token.start_pos, repr(error.token.value[:40])
+            if sum(bracket == "{" for bracket in brackets) > _DEPTHS.get(error.token, MAX_NESTING):
+                start = None  # A closing brace is missing, so all that follows would be at fault.
         else:
             at, offset, found = _end_of(text.rstrip()), len(text), TERMINALS["$END"]
             if brackets:
