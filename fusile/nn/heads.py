@@ -18,7 +18,9 @@ def width_of_heads(width: int, heads: int, head_width: int | None) -> int:
     if head_width is not None:
         return whole("head_width", head_width)
     if width % heads:
-        raise bad_value(f"`width` must be a multiple of heads={heads}, but is {width}.", "or give `head_width`.")
+        raise bad_value(
+            f"`width` must be a multiple of heads={heads}, but is {width}.", "change one of them, or give `head_width`."
+        )
     return width // heads
 
 

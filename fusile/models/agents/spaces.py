@@ -106,6 +106,6 @@ def _filled(space: Any, numbers: Array) -> tuple[Any, Array]:
     size = math.prod(space.shape)
     value = numbers[..., :size].reshape((*numbers.shape[:-1], *space.shape))
     if hasattr(space, "low"):
-        return np.clip(value, space.low, space.high).astype(space.dtype), numbers[..., size:]
+        return np.asarray(np.clip(value, space.low, space.high), space.dtype), numbers[..., size:]
     value = (value + getattr(space, "start", 0)).astype(space.dtype)
     return value if value.ndim else value.item(), numbers[..., size:]

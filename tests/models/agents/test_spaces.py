@@ -75,6 +75,11 @@ def test_an_action_takes_the_form_of_its_space(space, action, width, expected, m
     np.testing.assert_equal(env.actions, [expected] * 2)
 
 
+def test_an_action_in_a_box_with_no_axes_is_an_array():
+    ran(Fixed(np.array([3.0]), 1), env := Sampled(spaces.Discrete(2), spaces.Box(0, 1, ())), None)
+    assert isinstance(env.actions[0], np.ndarray) and env.actions[0] == 1
+
+
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_an_observation_keeps_its_parts_and_counts_from_zero(mode):
     pair = spaces.Tuple([spaces.Discrete(50, start=3), spaces.Discrete(50)])
