@@ -20,6 +20,7 @@ from fusile.nn.adapters.attaching import attach_lora, merge_lora
 from fusile.nn.adapters.files import load_lora, save_lora
 from fusile.nn.adapters.layers import LoRA
 from fusile.nn.attention import attention
+from fusile.nn.caches import KVCache, LatentCache
 from fusile.nn.calling import apply
 from fusile.nn.cells import GRUCell, LSTMCell, RNNCell, SLSTMCell
 from fusile.nn.checkpoints import load, load_metadata, load_partial, save
@@ -38,13 +39,13 @@ from fusile.nn.graph.builder import GraphBuilder
 from fusile.nn.graph.dense import Dense
 from fusile.nn.graph.merge import Add, Average, Concatenate, Maximum, Minimum, Multiply, Subtract
 from fusile.nn.graph.model import Graph
-from fusile.nn.latent_attention import LatentCache, MultiHeadLatentAttention
+from fusile.nn.latent_attention import MultiHeadLatentAttention
 from fusile.nn.linear import Linear
 from fusile.nn.linear_attention import LinearAttention, LinearAttentionState, linear_attention
 from fusile.nn.losses import binary_cross_entropy, cross_entropy, huber, mae, mse
 from fusile.nn.mlp import MLP, Flatten, SwiGLU, Unflatten
 from fusile.nn.module import Module
-from fusile.nn.multi_head import KVCache, MultiHeadAttention
+from fusile.nn.multi_head import MultiHeadAttention
 from fusile.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, group_norm, layer_norm, rms_norm
 from fusile.nn.paths import arrays, freeze, parameters, replace, unfreeze
 from fusile.nn.pooling import (

@@ -10,6 +10,7 @@ import numpy as np
 
 import fusile as fs
 from fusile.nn.attention import attention
+from fusile.nn.caches import LatentCache
 from fusile.nn.checks import layer_error, real, whole
 from fusile.nn.errors import bad_value
 from fusile.nn.floats import float_dtype, product
@@ -26,33 +27,7 @@ from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
 from fusile.nn.normalization import RMSNorm
 from fusile.nn.options import sizes_of
-from fusile.nn.paths import replace
 from fusile.nn.rotary import rotary
-
-
-class LatentCache(Module):
-    """Each latent and the rotary key after it, of shape (..., latents, capacity, rank + rotary_width).
-
-    As in a `KVCache`, the first `length` positions are filled.
-    """
-
-    buffers = ("latents", "length")
-    latents: Array
-    length: Array
-
-    @property
-    def capacity(self) -> int:
-        return self.latents.shape[-2]
-
-    def append(self, new: Array) -> LatentCache:
-        *batch, count, features = new.shape
-        if self.latents.shape != (*batch, self.capacity, features):
-            cause = f"A LatentCache of shape {self.latents.shape} cannot take latents of shape {new.shape}."
-            raise bad_value(cause, "make the cache for this layer and this batch size.")
-        end, latents = self.length + count, self.latents.copy()
-        fs.require(end <= self.capacity, "The cache has no room for {} positions.\nFix: give it more capacity.", end)
-        latents[..., self.length + np.arange(count), :] = new
-        return replace(self, latents=latents, length=np.asarray(end))
 
 
 class MultiHeadLatentAttention(Module):

@@ -1,4 +1,4 @@
-"""The attention layer, and the cache that it decodes with."""
+"""The attention layer."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-import fusile as fs
 from fusile.nn.attention import attention
+from fusile.nn.caches import KVCache
 from fusile.nn.checks import broadcast_together, layer_error, real, whole
 from fusile.nn.errors import bad_value
-from fusile.nn.floats import float_dtype
 from fusile.nn.heads import (
     context_for,
     groups_of,
@@ -26,42 +25,7 @@ from fusile.nn.heads import (
 from fusile.nn.linear import Linear
 from fusile.nn.module import Array, Module
 from fusile.nn.options import sizes_of
-from fusile.nn.paths import replace
 from fusile.nn.rotary import rotary
-
-
-class KVCache(Module):
-    """Keys and values of shape (..., kv_heads, capacity, features), whose first `length` positions are filled.
-
-    The shapes never change, and `length` is a run-time value, so one program decodes every token.
-    """
-
-    buffers = ("keys", "values", "length")
-    keys: Array
-    values: Array
-    length: Array
-
-    def __init__(self, shape: Sequence[int], dtype: Any = np.float32) -> None:
-        if not isinstance(shape, tuple | list) or len(shape) < 3:
-            raise bad_value(f"`shape` must be (..., kv_heads, capacity, features), but is {shape}.")
-        shape, dtype = sizes_of("shape", shape, 0), float_dtype(dtype)
-        self.keys, self.values, self.length = np.zeros(shape, dtype), np.zeros(shape, dtype), np.zeros((), np.int64)
-
-    @property
-    def capacity(self) -> int:
-        return self.keys.shape[-2]
-
-    def append(self, k: Array, v: Array) -> KVCache:
-        """A cache that also holds k and v, of shape (..., kv_heads, T, features). A donated one is updated in place."""
-        count = k.shape[-2] if k.ndim > 1 else 0
-        if any(new.shape != (*old.shape[:-2], count, old.shape[-1]) for new, old in ((k, self.keys), (v, self.values))):
-            cause = f"A KVCache of shape {self.keys.shape} cannot take keys {k.shape} and values {v.shape}."
-            raise bad_value(cause, "make the cache for this layer and this batch size.")
-        places, end = self.length + np.arange(count), self.length + count
-        fs.require(end <= self.capacity, "The KVCache has no room for {} positions.\nFix: give it more capacity.", end)
-        keys, values = self.keys.copy(), self.values.copy()
-        keys[..., places, :], values[..., places, :] = k, v
-        return replace(self, keys=keys, values=values, length=np.asarray(end))
 
 
 class MultiHeadAttention(Module):
