@@ -48,3 +48,13 @@ def test_one_program_needs_the_mask_while_it_is_compiled():
     for whole in fs.jit(model), model.compile:
         with pytest.raises(fs.Error, match="(?s)NonZero node .* depends on the values .* outside fs.jit"):
             whole(floats(50, 60))
+
+
+@pytest.mark.parametrize("whole", [lambda model, x: model.compile(x), lambda model, x: fs.jit(model, static=0)(x)])
+def test_a_mask_that_one_program_fixed_is_data_to_later_calls(programs, whole):
+    model = loaded(MASKED)
+    whole(model, floats(3, 4))
+    programs.clear()
+    for seed in range(4):
+        model(floats(3, 4, seed=seed))
+    assert len(programs) == 2

@@ -80,9 +80,9 @@ class Model:
         """Call a jitted function, or what `use` makes of it. A value that tracing turns out to need is made known."""
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             named, inputs = {**inputs[0], **named}, ()
-        given = self._interface.bind(inputs, named)
+        given, fixed = self._interface.bind(inputs, named), self._fixed
         while True:
-            fixed, stages, done = self._fixed, () if use else self._stages, 0
+            stages, done = () if use else self._stages, 0
             try:
                 handed: dict[Handed, Any] = {}
                 for stage in stages:
@@ -96,7 +96,10 @@ class Model:
                 if needed and not use and (is_summary or settings <= fixed):
                     self._stages = (*stages[:done], needed, *stages[done:])
                 elif not settings <= fixed:
-                    self._fixed = fixed | settings
+                    fixed |= settings
+                    # A mask that must be static for one whole program is still data to a plain call, which has stages.
+                    if not (is_summary and (use or fs.runs_inline())):
+                        self._fixed |= settings
                 else:
                     raise
 
