@@ -283,3 +283,22 @@ def test_an_agent_learns_alike_plain_and_compiled_and_is_saved_whole(kind, dtype
         assert not np.array_equal(found.scores(before[:, 0]), agent.scores(before[:, 0])) or length == 1
         nn.save(found, tmp_path / "agent")
         assert_equal_trees(nn.load(agent, tmp_path / "agent"), found)
+
+
+@pytest.mark.parametrize("target", [["cpu"], None, "tpu"])
+def test_whatever_takes_a_target_refuses_a_wrong_one(target):
+    gymnasium = pytest.importorskip("gymnasium")
+    with fs.eager():
+        layer = nn.Linear(4, 2, key=KEY)
+        language = models.GPT2(models.GPT2Config(vocab_size=4, n_positions=4, n_embd=2, n_layer=1, n_head=1), key=KEY)
+    x, y = normal(3, 4, dtype=np.float32), normal(3, 2, dtype=np.float32)
+    for call in (
+        lambda: nn.fit(layer, (x, y), loss=nn.mse, optimizer=fs.optim.SGD(0.1), target=target),
+        lambda: nn.evaluate(layer, (x, y), loss=nn.mse, target=target),
+        lambda: nn.predict(layer, x, target=target),
+        lambda: models.generate(language, [1], target=target),
+        lambda: models.perplexity(language, [1, 2], target=target),
+        lambda: models.train_agent(models.REINFORCE(layer), gymnasium.make("CartPole-v1"), 1, key=KEY, target=target),
+    ):
+        with pytest.raises(fs.Error, match="There is no target"):
+            call()

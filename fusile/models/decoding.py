@@ -18,6 +18,7 @@ from fusile import nn
 from fusile.models.language import LanguageModel, Past
 from fusile.models.sampling import Sampling, choose
 from fusile.models.weights import is_large
+from fusile.nn.checks import target_name
 from fusile.nn.module import Array, assembled
 from fusile.nn.training.programs import placed
 
@@ -181,6 +182,6 @@ _decoders: weakref.WeakKeyDictionary[LanguageModel, dict[str, Decoder]] = weakre
 def decoder_of(model: LanguageModel, target: str) -> Decoder:
     """It lasts as long as the model does."""
     known = _decoders.setdefault(model, {})
-    if target not in known:
+    if target_name(target) not in known:
         known[target] = Decoder(model, target)
     return known[target]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
-from fusile.nn.checks import whole
+from fusile.nn.checks import target_name, whole
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.losses import cross_entropy
 from fusile.nn.module import Array
@@ -37,7 +37,7 @@ def perplexity(
     if stride > window:
         raise bad_value(f"`stride` is {stride:,}, which would skip tokens between windows of {window:,}.")
 
-    states_of, surprise_at = _compiled(target)
+    states_of, surprise_at = _compiled(target_name(target))
     total, length = 0.0, texts.shape[1] - 1
     for text in texts:
         start = scored = 0

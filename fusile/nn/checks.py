@@ -15,6 +15,13 @@ from fusile.nn.module import Array
 from fusile.nn.paths import is_layer, walk
 
 
+def target_name(target: Any) -> str:
+    """`target` as a key to cache programs by. What is no string is refused at once, as `fs.jit` refuses it."""
+    if not isinstance(target, str):
+        fs.jit(target_name, target=target)
+    return target
+
+
 def whole(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise bad_type(f"`{name}` must be an integer, but is {value!r}.")

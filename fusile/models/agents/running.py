@@ -14,7 +14,7 @@ import fusile as fs
 from fusile.models.agents.agent import Agent
 from fusile.models.agents.environments import Environments
 from fusile.models.agents.transitions import Transitions
-from fusile.nn.checks import whole
+from fusile.nn.checks import target_name, whole
 from fusile.nn.errors import bad_type
 from fusile.nn.module import Array
 from fusile.nn.training.programs import copied
@@ -77,7 +77,7 @@ def _start(agent: Agent, env: Any, key: Array, target: str) -> tuple[Environment
     envs.require_fit(agent)
     leaves, structure = fs.tree.flatten((agent, envs.observations))
     is_ragged = agent.is_due(1, 2**62) != agent.is_due(1, 0)  # Episodes decide where its rollouts end.
-    return envs, *_compiled(target, is_ragged, hash(structure), *map(np.shape, leaves))
+    return envs, *_compiled(target_name(target), is_ragged, hash(structure), *map(np.shape, leaves))
 
 
 def _stacked(steps: list[Transitions]) -> Transitions:

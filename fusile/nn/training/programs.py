@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import fusile as fs
+from fusile.nn.checks import target_name
 from fusile.nn.module import Array
 
 _MOST_FIXED_SHAPES = 4
@@ -32,7 +33,7 @@ class Programs:
 
     def __init__(self, function: Callable[..., Any], target: str, model: Any, donate: tuple[str, ...] = ()) -> None:
         kind = hash(fs.tree.structure(model)), _types(fs.tree.leaves(model))
-        self._find = functools.partial(_jitted, function, target, donate, kind)
+        self._find = functools.partial(_jitted, function, target_name(target), donate, kind)
         self._fixed: dict[Hashable, Callable[..., Any]] = {}
         self.general = self._find()
 
@@ -50,7 +51,7 @@ def copied(tree: Any) -> Any:
 
 def vendor_of(target: str) -> str | None:
     """The kind of GPU, or None for a target that runs on the host."""
-    vendor = target.partition(":")[0]
+    vendor = target_name(target).partition(":")[0]
     return vendor if vendor in ("cuda", "rocm") else None
 
 
