@@ -11,9 +11,11 @@ from typing import NamedTuple
 from mlir import ir
 
 from fusile.dialects.opdef import OpDef, Role
+from fusile.dialects.reading import type_of
 
 _ELEMENTWISE = ("negative", "multiply", "scale", "cast")
-_OF_WHOLES = ("broadcast", "reshape", "transpose", "slice", "reduce", "contract")
+_MOVES = ("broadcast", "reshape", "transpose", "slice")
+_SUMS = ("reduce", "contract")
 
 
 class _Part(NamedTuple):
@@ -47,6 +49,12 @@ class Coverage:
                 self.whole.add(result)
         elif name in _ELEMENTWISE and len(parts) == len(masked) == 1:
             self._parts[result] = parts[0]
-        elif has_whole and not masked and name in _ELEMENTWISE + _OF_WHOLES:
-            if name != "contract" or self._chosen.isdisjoint(set(operands) - self.whole):
+        elif has_whole and not masked:
+            if name in _ELEMENTWISE + _MOVES or name in _SUMS and self._sums_something(operands, result):
                 self.whole.add(result)
+
+    def _sums_something(self, operands: list[ir.Value], result: ir.Value) -> bool:
+        """Whether each element surely has a term: no factor hides rows, and none is empty unless the result is."""
+        lacked = {size for x in operands for size in type_of(x).shape}.difference(type_of(result).shape)
+        is_filled = all(isinstance(size, int) and size > 0 for size in lacked)
+        return is_filled and self._chosen.isdisjoint(set(operands) - self.whole)

@@ -164,6 +164,16 @@ def test_a_product_looks_for_hidden_rows_only_if_its_cotangent_may_miss_some(for
     assert ("bitwise_or" in step.compile(np.ones((4, 4)), np.ones((4, 4))).stages["traced"]) == is_guarded
 
 
+@pytest.mark.parametrize("dynamic", [None, {"others": {0: "N"}}])
+@pytest.mark.parametrize("pair", [lambda y, others: y[:, None] * others, lambda y, others: y @ others.T])
+def test_an_empty_term_of_a_loss_keeps_a_row_hidden(pair, dynamic):
+    def gradient(w, x, others):
+        return fs.grad(lambda w: np.where(x > 0, y := x @ w, 0).sum() + pair(y, others).sum())(w)
+
+    found = fs.jit(gradient, dynamic=dynamic)(np.eye(2), np.array([[1, 2], [np.nan, np.nan]]), np.ones((0, 2)))
+    assert found.tolist() == [[1, 1], [2, 2]]
+
+
 def test_a_product_with_no_where_pays_nothing_for_that():
     step = fs.jit(fs.grad(lambda w, x: (np.maximum(x @ w, 0) @ w).sum()))
     assert step.compile(np.ones((4, 4)), np.ones((2, 4))).stages["traced"].count("fusile.reduce") == 1
