@@ -70,6 +70,8 @@ class Rule(NamedTuple):
     write: Callable[[], list[Body]]
     is_linear: bool = False
     """For a `vjp` rule: the call is linear in its floats, and so is its own forward derivative."""
+    reverse_only: bool = False
+    """For a `vjp` rule: forward mode passes it over."""
 
 
 @dataclass(eq=False)

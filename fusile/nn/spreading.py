@@ -34,7 +34,7 @@ class _Band(NamedTuple):
     """The output `stride * q + phase` reads `taps` inputs that are `gap` apart, and end at `q + last`."""
 
 
-@fs.custom_vjp(nondiff_argnums=(2,))
+@fs.custom_vjp(nondiff_argnums=(2,), reverse_only=True)  # The rule's transpose would take the input for the kernel.
 def spread(x: Array, kernels: Array, window: Window) -> Array:
     """Adds x[n, g, c, p] * kernels[g, c, o, k] to y[n, g, o, p * stride + k * dilation - padding], summing over c."""
     strides, ends = window.stride, tails(window)

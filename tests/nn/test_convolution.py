@@ -105,6 +105,14 @@ def test_a_masked_result_hides_a_nan_from_the_gradient_of_a_transposed_convoluti
     assert np.isnan(gradient(weight, holed)).any()
 
 
+def test_a_nan_reaches_the_tangent_of_a_transposed_convolution():
+    weight, holed = X[0, :, :2, :4], X[..., 0].copy()
+    holed[1, 2, 3] = np.nan
+    value, tangent = fs.jvp(lambda w: nn.conv_transpose1d(holed, w, None, 2, 1), (weight,), (weight,))
+    assert np.isnan(value).any()
+    np.testing.assert_allclose(tangent, value, atol=1e-5)
+
+
 def test_integer_pixels():
     layer, pixels = nn.Conv2d(4, 2, 3, key=KEY), (40 * np.abs(X)).astype(np.uint8)
     assert_close(layer(pixels), layer(pixels.astype(np.float32)))

@@ -58,11 +58,12 @@ def _call_marked(function: _Function, args: tuple[Any, ...], kwargs: dict[str, A
 
 class _Custom(calls.Inlined):
     _call: ClassVar[type[RuledCall]]
+    _reverse_only = False
 
-    def __new__(cls, fun: _Function | None = None, nondiff_argnums: Sequence[int] = ()) -> Self:
+    def __new__(cls, fun: _Function | None = None, nondiff_argnums: Sequence[int] = (), **options: Any) -> Self:
         """With options alone, it is a decorator."""
         if fun is None:
-            return functools.partial(cls, nondiff_argnums=nondiff_argnums)  # type: ignore[return-value]
+            return functools.partial(cls, nondiff_argnums=nondiff_argnums, **options)  # type: ignore[return-value]
         return super().__new__(cls)
 
     def __init__(self, fun: _Function | None = None, nondiff_argnums: Sequence[int] = ()) -> None:
@@ -84,7 +85,8 @@ class _Custom(calls.Inlined):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         recipe = reduced(self, type(self), self._function, self._fixed)
-        return recipe if isinstance(recipe, str) else (*recipe, {"_rules": self._rules})
+        state = {"_rules": self._rules, "_reverse_only": self._reverse_only}
+        return recipe if isinstance(recipe, str) else (*recipe, state)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._function!r}>"
@@ -113,7 +115,8 @@ class _Custom(calls.Inlined):
                 cause = f"nondiff_argnums names position {position}, but `{name}` has {len(args)} arguments."
                 raise fail(cause, "count positions from 0.", ValueError)
         with trace.applying(type(self).__name__):
-            return self._call(name, function, rules, args, self._fixed, [self] if is_local else []).make()
+            call = self._call(name, function, rules, args, self._fixed, [self] if is_local else [])
+            return call.make(self._reverse_only)
 
 
 def _positional(function: _Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -154,9 +157,16 @@ class custom_vjp(_Custom):
     """`fun`, with the reverse derivative that `defvjp` gives it. Its forward derivative follows from that.
 
     The arguments at the positions `nondiff_argnums` have no derivative, and may be anything.
+    With `reverse_only`, forward mode differentiates `fun` itself, which suits a rule that is only there to be faster.
     """
 
     _call = VjpCall
+
+    def __init__(
+        self, fun: _Function | None = None, nondiff_argnums: Sequence[int] = (), *, reverse_only: bool = False
+    ) -> None:
+        super().__init__(fun, nondiff_argnums)
+        self._reverse_only = bool(reverse_only)
 
     def defvjp(self, fwd: _Function, bwd: _Function) -> None:
         """`fwd(*arguments)` returns the result and a pytree of residuals.

@@ -52,13 +52,13 @@ class RuledCall:
         self._primals = [value for part in self._free for value in part.values]
         self._constants = [*(values.op("stop_gradient", x) for x in self._held.values), *self._closure.values]
 
-    def make(self) -> Any:
+    def make(self, reverse_only: bool) -> Any:
         def call(*given: Any) -> Any:
             return invoke(self._function, *self._merged(given[:-2], self._fixed.replaced(given[-2])))
 
         b, unused = current().builder, split(list(map(Tracer.new, self._closure.values)), "closure")
         body, self._result = trace_body(call, [*self._free, self._held, unused], stem="custom")
-        b.rules.append(Rule(self.kind, self._write))
+        b.rules.append(Rule(self.kind, self._write, reverse_only=reverse_only))
         return self._result.rebuild(b.apply([*self._primals, *self._constants], body, rule=len(b.rules) - 1))
 
     def _write(self) -> list[Body]:

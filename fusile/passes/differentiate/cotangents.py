@@ -196,9 +196,10 @@ class Tape:
             return lambda cotangents, sums: sums.add(
                 step.arguments, w.inline(rest[0], [*made[count:], *map(w.dense, cotangents, step.results)])
             )
-        # The rule is linear in the tangents, so its transpose is its own reverse derivative along them, anywhere.
-        zeros, flags = [w.dense(None, x) for x in primals], [False] * len(primals) + self._flags(step.arguments)
-        tape = Tape.of(w.transposing(), first, primals + zeros, flags, [False] * count + self._flags(step.results))
+        # The rule is linear in the tangents, so its transpose is its own reverse derivative along them.
+        varied = self._flags(step.arguments)
+        operands, flags = [*primals, *map(w.probe, primals, varied)], [False] * len(primals) + varied
+        tape = Tape.of(w.transposing(), first, operands, flags, [False] * count + self._flags(step.results))
         self.values.update(zip(step.results, tape.results))
         return lambda cotangents, sums: sums.add(step.arguments, tape.pull([None] * count + cotangents)[len(primals) :])
 

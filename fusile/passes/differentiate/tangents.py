@@ -142,7 +142,7 @@ class _Sweep:
     def call(self, step: Call) -> None:
         w, primals, count = self.w, self.primals_of(step.arguments), len(step.results)
         given, made, rule = self.among(step.arguments), self.among(step.results), w.rule_of(step, self.varied)
-        if rule is None:
+        if rule is None or rule.reverse_only:
             operands = primals + self.dense([step.arguments[n] for n in given])
             body = w.body(operands, functools.partial(self.through, step.body, given, made), step.body.stem)
             self.note(step.results, made, w.inherit(w.b.apply(operands, body, step.is_checkpoint), body.results))
@@ -158,9 +158,9 @@ class _Sweep:
         else:
             # The backward function is linear in the cotangents, and its transpose is the derivative.
             results = w.inline(first, primals)
-            residuals, zeros = results[count:], [w.dense(None, x) for x in step.results]
-            flags = [False] * len(residuals) + [n in made and is_float(x) for n, x in enumerate(step.results)]
-            tape = Tape.of(w.transposing(), rest[0], residuals + zeros, flags)
+            residuals, flags = results[count:], [n in made and is_float(x) for n, x in enumerate(step.results)]
+            probes = list(map(w.probe, step.results, flags))
+            tape = Tape.of(w.transposing(), rest[0], residuals + probes, [False] * len(residuals) + flags)
             tangents = w.narrowed(tape.pull(self.tangents_of(step.arguments))[len(residuals) :], step.results)
         self.values.update(zip(step.results, results))
         self.tangents.update((step.results[n], tangents[n]) for n in made)

@@ -14,7 +14,7 @@ from fusile.dialects.flow import FlowBuilder
 from fusile.dialects.opdef import Role, require
 from fusile.dialects.reading import Function, Op, Step, source_line, type_of
 from fusile.dialects.sizes import Size
-from fusile.dialects.types import BOOL, FLOAT32, HALVES, DType, Shape, TensorType
+from fusile.dialects.types import BOOL, FLOAT16, FLOAT32, HALVES, DType, Shape, TensorType
 from fusile.errors import Place, TraceError, make_error
 from fusile.passes.differentiate.coverage import Coverage
 from fusile.passes.differentiate.dependence import Dependence, is_float
@@ -105,6 +105,11 @@ class Writer:
         """The derivative as an array of the type of `of`."""
         like = type_of(of)
         return self.full(0, like) if derivative is None else self.cast(derivative, like.dtype)
+
+    def probe(self, of: ir.Value, is_varied: bool) -> ir.Value:
+        """Where a custom rule is transposed. Any point suits a linear one, but some treat 0 apart, and some clip."""
+        like = type_of(of)
+        return self.full((2.0**-14 if like.dtype == FLOAT16 else 2.0**-40) if is_varied else 0, like)
 
     def narrowed(self, derivatives: Derivatives, of: Sequence[ir.Value]) -> Derivatives:
         return [None if g is None else self.dense(g, x) for g, x in zip(derivatives, of)]

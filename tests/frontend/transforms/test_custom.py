@@ -40,6 +40,24 @@ def test_a_rule_replaces_the_derivative(target):
     assert_same(fs.jit(f)(np.float64(1)), tuple(map(np.float64, (1, 0.25))) + ((np.log(2), np.float64(0.5)),))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_the_other_direction_of_a_rule_that_treats_zero_apart(dtype):
+    forward, reverse = fs.custom_jvp(lambda x: x * x), fs.custom_vjp(lambda x: x * x)
+    forward.defjvp(lambda xs, ts: (xs[0] * xs[0], np.where(ts[0] != 0, 2 * xs[0] * ts[0], 0)))
+    reverse.defvjp(lambda x: (x * x, x), lambda x, g: (np.where(g != 0, 2 * x * g, 0),))
+
+    def slopes(x):
+        return fs.grad(forward)(x), *(fs.jvp(f, (x,), (x,))[1] for f in (reverse, lambda x: clip_gradient(1e-3, x)))
+
+    assert fs.jit(slopes)(dtype(3)) == (6, 18, 3)
+
+
+def test_forward_mode_passes_over_a_rule_that_is_for_reverse_only():
+    square = fs.custom_vjp(reverse_only=True)(lambda x: x * x)
+    square.defvjp(lambda x: (square(x), None), lambda _, g: (7 * g,))
+    assert fs.jit(lambda x: (fs.grad(square)(x), fs.jvp(square, (x,), (x,))[1]))(np.float64(3)) == (7, 18)
+
+
 def test_outside_a_trace_each_is_the_plain_function():
     anything = object()
     for transform in (fs.custom_jvp, fs.custom_vjp, fs.checkpoint):
