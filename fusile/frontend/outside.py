@@ -399,7 +399,7 @@ class Outside:
         is_plain = not has_slots and type(getattr(captured.original, "__dict__", None)) is dict
         listed = f"[*{expression}.__dict__]" if is_plain else f"[*{self.script.call(trees.attributes_of, expression)}]"
         assumption = f"`{captured.source.path}` has the same attributes"
-        self.script.require(f"{listed} == {self.script.constant(names)}", assumption)
+        self.script.require(f"{listed} == {self.script.names(names)}", assumption)
         present = {**dict.fromkeys(names), **captured.stores}
         return {name: self.attribute(owner, name) for name, stored in present.items() if stored is not DELETED}
 

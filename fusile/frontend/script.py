@@ -37,6 +37,7 @@ class Script:
         self.computed: dict[str, tuple[type, Place | None]] = {}
         """The class of each result of the user's arithmetic, and its line. An export translates it by these."""
         self._constants: dict[int, str] = {}
+        self._lists: dict[tuple[str, ...], list[str]] = {}
         self._variables: dict[str, str] = {}
         self._conditions: set[str] = set()
         self._numbers = itertools.count()
@@ -49,6 +50,10 @@ class Script:
             name = self._constants[id(value)] = f"c{len(self._constants)}"
             self.namespace[name] = value
         return self._constants[id(value)]
+
+    def names(self, names: list[str]) -> str:
+        """An expression for an equal list. It is the same each time, so that a guard on it is made only once."""
+        return self.constant(self._lists.setdefault(tuple(names), names))
 
     def fresh(self) -> str:
         return f"v{next(self._numbers)}"
