@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import dataclasses
 import math
-import signal
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -190,9 +190,12 @@ def _changed(old: Array, change: Array) -> Array:
 
 @contextlib.contextmanager
 def _interrupt_held() -> Iterator[None]:
-    """Ctrl-C waits for the end of the step, so that the state is whole. A second one does not wait."""
+    """Ctrl-C waits for the end of the step, so that the state is whole. A second one does not wait.
+
+    The module `signal` wraps these functions in a search for an enum, which takes longer than a small step does.
+    """
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    if not is_main or _signal.getsignal(_signal.SIGINT) is not _signal.default_int_handler:
         yield
         return
     held: list[int] = []
@@ -202,10 +205,10 @@ def _interrupt_held() -> Iterator[None]:
             raise KeyboardInterrupt
         held.append(number)
 
-    signal.signal(signal.SIGINT, hold)
+    _signal.signal(_signal.SIGINT, hold)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _signal.signal(_signal.SIGINT, _signal.default_int_handler)
     if held:
         raise KeyboardInterrupt
