@@ -101,3 +101,10 @@ def test_a_variance_in_one_pass_overflows_and_underflows_as_a_plain_one():
 def test_column_mean_and_deviation_read_the_array_once(target):
     program = fs.jit(lambda x: (x.mean(axis=0), x.std(axis=0))).compile(normal(2048, 64))
     assert sum("2048" in "".join(kernel.inputs) for kernel in program.kernels) == 1
+
+
+def test_a_few_long_rows_are_shared_among_programs():
+    x = normal(4, 30_000)
+    program = fs.jit(lambda x: np.log1p(x * x).sum(1)).compile(x)
+    assert "runs as 4 programs" in str(program.explain())
+    np.testing.assert_allclose(program(x), np.log1p(x * x).sum(1), rtol=1e-5)

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 
 from fusile.passes.indexing import ALWAYS_UNROLLED
-from fusile.passes.target import CpuTarget
+from fusile.passes.target import CACHE_LINE, CpuTarget
 from fusile.passes.tiling.axes import stride
 from fusile.passes.tiling.cpu.memory import plan_traffic
 from fusile.passes.tiling.cpu.tiles import stage_transposed, tile_pairs
@@ -176,8 +176,9 @@ class _Chooser:
                     wanted.setdefault(name, self._unroll_of(name, lane) or 1)
         for name in self._loops:
             extent = self._nest.variables.extents[name]
-            if isinstance(extent, int) and extent <= ALWAYS_UNROLLED and name not in simd | self._scalar:
-                wanted.setdefault(name, extent)
+            is_short = isinstance(extent, int) and extent <= ALWAYS_UNROLLED
+            if is_short and name not in simd | self._scalar and not self._is_better_shared(name, simd):
+                wanted.setdefault(name, self._trips[name])
         blocks: dict[str, int] = {}
         # Each copy of a guarded access has branches of its own, which are slow to compile.
         most = _MOST_COPIES // 2 if any(len(node.expressions) > 1 for node in self._strides) else _MOST_COPIES
@@ -186,6 +187,15 @@ class _Chooser:
             if copies <= most and copies * self._body_cost(name) <= _MOST_UNROLLED:
                 blocks[name] = block
         return blocks | dict.fromkeys(sorted(self._nest.whole - simd), 2)
+
+    def _is_better_shared(self, name: str, simd: frozenset[str]) -> bool:
+        """Whether each step of a short loop is worth a program, and has little in common with the others."""
+        points = math.prod(self._trips[each] for each in self._grid)
+        if name not in self._grid or self._cycles(simd) < points * PROGRAM_CYCLES:
+            return False
+        common = sum(cost_of(node) for node in self._nest.nodes if node.free and name not in node.free)
+        steps = (strides.get(name, 0) for node, strides in self._strides.items() if len(node.free) > 1)
+        return not any(0 < step < CACHE_LINE for step in steps) and 4 * common <= self._body_cost(name)
 
     def _register_lanes(self, name: str) -> int:
         """The dtype that most of the work is in fills one register. A wider one takes several."""
