@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 import fusile as fs
-from fusile.nn.activations import peak_of
+from fusile.nn.activations import peak_of, sigmoid
 from fusile.nn.checks import broadcasts_to, real
 from fusile.nn.errors import bad_type, bad_value
 from fusile.nn.floats import as_array, narrowed, widened
@@ -103,6 +103,30 @@ def _factors(name: str, factors: Any, shape: tuple[int, ...]) -> Array:
     return factors.astype(np.float64)
 
 
+def _sides(logits: Array) -> tuple[Array, Array]:
+    """Whether each is positive, and its size. One test decides both, so that slopes add up rightly at 0."""
+    is_yes = logits > 0
+    return is_yes, np.where(is_yes, logits, -logits)
+
+
+@fs.custom_jvp
+def _half_terms(logits: Array, yes: Array) -> Array:
+    """Half a term is less than the greatest logit, so it needs no float64, which takes twice as long."""
+    is_yes, size = _sides(logits)
+    return 0.5 * np.log1p(np.exp(-size)) + _times(0.5 * np.where(is_yes, 1 - yes, yes), size)
+
+
+@_half_terms.defjvp
+def _half_terms_slope(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """sigmoid(logits) - yes, in a form that does not cancel. A backward pass then keeps only the logits."""
+    logits, yes = primals
+    is_yes, size = _sides(logits)
+    tail = sigmoid(-size)
+    # A derivative's own product, in which a tangent of zero wins over an infinite logit.
+    _, by_labels = fs.jvp(lambda yes: yes * logits, (yes,), (tangents[1],))
+    return _half_terms(*primals), 0.5 * np.where(is_yes, 1 - yes - tail, tail - yes) * tangents[0] - 0.5 * by_labels
+
+
 def binary_cross_entropy(
     logits: Array, y: Array, *, weight: Any = None, pos_weight: Any = None, reduction: str = "mean"
 ) -> Array:
@@ -112,17 +136,12 @@ def binary_cross_entropy(
     """
     logits, y, dtype = _paired(logits, y, "logits")
     yes = _probabilities(y, logits.dtype if pos_weight is None else np.float64)
-    no = 1 - yes
-    # One test picks the side for both parts, so that their slopes add up rightly at 0.
-    is_yes = logits > 0
-    size = np.where(is_yes, logits, -logits)
-    curve = np.log1p(np.exp(-size))
     if pos_weight is None:
-        # Half a term is less than the greatest logit, so it needs no float64, which takes twice as long.
-        terms = 2 * _in_units(0.5 * curve + _times(0.5 * np.where(is_yes, no, yes), size))
+        terms = 2 * _in_units(_half_terms(logits, yes))
     else:
+        (is_yes, size), no = _sides(logits), 1 - yes
         yes = yes * _factors("pos_weight", pos_weight, logits.shape)
-        terms = (yes + no) * _in_units(curve) + _times(np.where(is_yes, no, yes), _in_units(size))
+        terms = (yes + no) * _in_units(np.log1p(np.exp(-size))) + _times(np.where(is_yes, no, yes), _in_units(size))
     if weight is not None:
         terms = _times(_factors("weight", weight, logits.shape), terms)
     return _reduced(terms, reduction, dtype)

@@ -142,6 +142,20 @@ def test_zero_times_infinity_is_zero(target):
     close(gradient, [[-0.75, 0.75, 0], [0, 0, 0]])
 
 
+def test_binary_slopes_are_exact_at_zero_and_far_from_it():
+    def loss(x, y):
+        return nn.binary_cross_entropy(x, y, reduction="sum")
+
+    def slopes(x, y):
+        curvature = fs.grad(lambda x: fs.grad(loss)(x, y).sum())(x)
+        return *fs.grad(loss, argnums=(0, 1))(x, y), curvature, fs.jvp(lambda x: loss(x, y), (x,), (np.ones(4),))[1]
+
+    x, tail = np.array([0, 50, -50, np.inf]), math.exp(-50)
+    expected = [0.25, -tail, tail, 0], -x, [0.25, tail, tail, 0], 0.25
+    for ours, wanted in zip(fs.jit(slopes)(x, np.array([0.25, 1, 0, 1])), expected, strict=True):
+        np.testing.assert_allclose(ours, wanted, rtol=1e-12)
+
+
 def test_what_is_truly_not_finite_shows():
     assert quietly(nn.cross_entropy, np.array([[0, -np.inf]]), [1]) == np.inf
     assert quietly(nn.mse, [np.inf], [0]) == np.inf
