@@ -95,3 +95,14 @@ def test_a_slope_is_stored_beside_its_activation():
         expected = gradient(*args)
     for ours, wanted in zip(program(*args), expected):
         np.testing.assert_allclose(ours, wanted, atol=1e-11)
+
+
+def test_a_relu_keeps_only_its_result():
+    def network(x, first, second):
+        return np.sin(fs.nn.relu(x @ first + 1) @ second).sum()
+
+    x, first, second = normal(64, 32), normal(32, 96) / 6, normal(96, 32) / 10
+    program = fs.jit(fs.grad(network, argnums=1)).compile(x, first, second)
+    assert str(program.explain()).split("\n\n")[1].count("float32[64,96] in") == 1
+    hidden = np.maximum(0, x @ first + 1)
+    assert_close(program(x, first, second), x.T @ (np.cos(hidden @ second) @ second.T * (hidden > 0)))

@@ -112,6 +112,9 @@ def times_slope(
     slope = SLOPES[name][position]
     if isinstance(slope, int):
         return derivative if slope == 1 else w.op("negative", derivative)
+    if name in ("maximum", "minimum") and _is_constant(w, operands[0]):
+        # The result tells as well which was taken, so a ReLU keeps one array for its derivative and not two.
+        operands = operands[0], result
     if w.type_of(result).dtype in HALVES:
         operands = [w.cast(x, FLOAT32) for x in operands]
         result = w.op(name, *operands)
@@ -119,3 +122,9 @@ def times_slope(
     factors = [factor.value for factor in (found if isinstance(found, tuple) else [found])]
     wide = derivative if len(factors) == 1 else w.cast(derivative, w.type_of(factors[0]).dtype)
     return w.cast(functools.reduce(w.scaled, factors, wide), w.type_of(derivative).dtype)
+
+
+def _is_constant(w: Writer, x: ir.Value) -> bool:
+    while (op := w.b.producers.get(x)) is not None and op.name == "broadcast":
+        (x,) = op.operands
+    return op is not None and op.name == "constant"
