@@ -53,5 +53,6 @@ def test_the_key_gives_way_to_an_input_of_its_name():
     x = np.ones(4, np.float32)
     assert model.input_names == ["key"]
     assert_equal([fs.grad(lambda x: model(key=x, key_=KEY)[0].sum())(x)], model(x, key_=KEY))
-    with pytest.raises(fs.Error, match="'key_' is a uint32"):
-        model(x, key_=0.5)
+    for seed in (0, 0.5):
+        with pytest.raises(fs.Error, match="(?s)'key_' is a uint32.*key_=fs.random.key"):
+            model(x, key_=seed)

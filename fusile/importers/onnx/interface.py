@@ -65,6 +65,9 @@ class Interface:
         for name in self.inputs[: self.required]:
             if name not in given and self.types[name].wrappers[:1] != ("optional",):
                 raise self._misuse(f"The input {name!r} is missing.")
+        if self.key in given and np.isscalar(seed := given[self.key]):
+            cause = f"{self.key!r} is a uint32 array of two numbers, but is given {seed!r}."
+            raise bad_type(cause, f"make it from a seed, as in {self.key}=fs.random.key(0).")
         return {name: _checked(value, self.types[name], name) for name, value in given.items()}
 
     def axes(self, given: Mapping[str, Any]) -> tuple[tuple[tuple[int, str], ...], ...]:

@@ -98,6 +98,7 @@ def test_any_count_on_each_back_end(mask, target):
     check_table(UPDATES + REDUCTIONS + NEEDING_ELEMENTS, scale=100, layout=False, errors=True, **arguments(mask))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_covariance_of_a_selection_from_nothing():
     check_table("np.cov(B[m].T), np.cov(p[m], v[w], bias=True)", layout=False, **arguments(M[:0]))
 
