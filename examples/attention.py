@@ -38,7 +38,7 @@ def main():
     mixers = [
         nn.LinearAttention(WIDTH, HEADS, causal=True, key=third),
         nn.MultiHeadLatentAttention(WIDTH, HEADS, 24, causal=True, key=third),
-        nn.GatedDeltaNet(WIDTH, HEADS, kernel_size=1, key=third),
+        nn.GatedDeltaNet(WIDTH, HEADS, conv_kernel=1, key=third),
     ]
     data, (tokens, answers) = sequences(16384, 0), sequences(256, 1)
     figure, axes = plt.subplots(figsize=(6, 3), layout="constrained")
