@@ -7,7 +7,7 @@ import pytest
 
 import fusile as fs
 from fusile.frontend.numpy.statistics.order_statistics import _exchanges
-from tests.oracle import check, check_misuses, check_refusals, check_table, edge_values, sample
+from tests.oracle import Outcome, check, check_misuses, check_refusals, check_table, edge_values, sample
 
 RNG = np.random.default_rng(0)
 HOLES = np.where(RNG.random((4, 7)) < 0.3, np.nan, sample((4, 7)))
@@ -52,6 +52,21 @@ def test_counts(target):
         np.cov(a), np.corrcoef(v, w)
     """
     check_table(table, scale=1, layout=False, **ARRAYS)
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_numbers_in_equal_bins(dtype):
+    """Most of these clouds have a histogram. The tall ones project outside the bins, where NumPy raises."""
+
+    def count(z):
+        return np.histogram(z, 5), np.histogram(z, 3, (-1, 1)), np.histogram_bin_edges(z)
+
+    jitted, random, errors = fs.jit(count), np.random.default_rng(0), set()
+    for height in np.geomspace(0.01, 30, 40):
+        z = (random.standard_normal(12) + 1j * height * random.standard_normal(12)).astype(dtype)
+        errors.add(type(Outcome.of(count, [z]).error))
+        check(count, z, scale=1, jitted=jitted)
+    assert errors == {type(None), IndexError, ValueError}
 
 
 @pytest.mark.slow

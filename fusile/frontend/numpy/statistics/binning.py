@@ -5,6 +5,7 @@ from __future__ import annotations
 from fusile.dialects.sizes import product
 from fusile.dialects.types import FLOAT64, INT32, INT64
 from fusile.frontend.arrays import Tracer
+from fusile.frontend.numpy import bounds
 from fusile.frontend.numpy.algorithms import branch, pick
 from fusile.frontend.numpy.common import converted, np_, positions, size_scalar, without_derivative
 from fusile.frontend.trace import current
@@ -33,6 +34,22 @@ def bin_among_equals(x: Tracer, edges: Tracer) -> Tracer:
     place = np_.clip(_place(without_derivative(x), without_derivative(edges)), 0, last)
     guess = place.astype(narrow).astype(INT64)
     return np_.clip(guess - (x < pick(edges, 0, guess)) + (x >= pick(edges, 0, guess + 1)), 0, last)
+
+
+def bin_along_line(z: Tracer, edges: Tracer, is_inside: Tracer) -> Tracer:
+    """NumPy's rule for complex numbers: project onto the line of the edges, and move by one bin if the order disagrees.
+
+    A number that is between the outer edges in order can project beyond them, and NumPy then raises.
+    """
+    z, edges, count = without_derivative(z), without_derivative(edges), size_scalar(edges.sizes[0] - 1)
+    first, last = (pick(edges, 0, at) for at in (size_scalar(0), count))
+    place = np_.where(is_inside, np_.trunc(((z - first) / (last - first)).real * converted(count, z.real.dtype)), 0)
+    message = "A complex number projects outside the equal bins of the histogram."
+    bounds.require(~((place <= count) & (place >= -1 - count)).all(), IndexError, lambda _: message)
+    bounds.require((place < 0).any(), ValueError, lambda _: message)
+    guess = np_.clip(place.astype(INT64), 0, count - 1)
+    guess = np_.clip(guess - (z < pick(edges, 0, guess)), 0, count - 1)
+    return np_.minimum(guess + (z >= pick(edges, 0, guess + 1)), count - 1)
 
 
 def _place(x: Tracer, edges: Tracer) -> Tracer:

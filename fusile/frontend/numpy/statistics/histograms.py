@@ -25,7 +25,7 @@ from fusile.frontend.numpy.common import (
 )
 from fusile.frontend.numpy.constants import folded, implements_or_folds
 from fusile.frontend.numpy.protocols import are_known
-from fusile.frontend.numpy.statistics.binning import bin_among_equals, bin_of
+from fusile.frontend.numpy.statistics.binning import bin_along_line, bin_among_equals, bin_of
 from fusile.frontend.scalars import from_size
 from fusile.frontend.trace import current, fail
 
@@ -101,8 +101,6 @@ class _Bins:
             bounds.require((edges[:-1] > edges[1:]).any(), ValueError, lambda _: message)
             self.count = edges[1:].sizes[0]
             return
-        if self._are_equal and x.kind == "c":
-            raise fail("Complex numbers cannot be put in equal bins.", "pass their real parts or their magnitudes.")
         self.count = to_size(bins)
         if not current().holds(self.count - 1):
             raise ValueError("`bins` must be positive, when an integer")
@@ -121,8 +119,12 @@ class _Bins:
         """Each value's bin, or `count` if it is in none."""
         dtype, count = promoted(self._x, self.edges), size_scalar(self.count)
         x, edges = converted(self._x, dtype), converted(self.edges, dtype)
-        found = bin_among_equals(x, edges) if self._are_equal else bin_of(x, edges)
-        return np_.where((x >= pick(edges, 0, size_scalar(0))) & (x <= pick(edges, 0, count)), found, count)
+        is_inside = (x >= pick(edges, 0, size_scalar(0))) & (x <= pick(edges, 0, count))
+        if self._are_equal and dtype.kind == "c":
+            found = bin_along_line(x, edges, is_inside)
+        else:
+            found = bin_among_equals(x, edges) if self._are_equal else bin_of(x, edges)
+        return np_.where(is_inside, found, count)
 
 
 def _outer_edges(x: Tracer, range: Any) -> tuple[Any, Any]:
