@@ -200,7 +200,9 @@ class Builder(InterpreterBuilder):
         """The symbols are AMD's, such as `__ocml_exp_f32`, since Triton has fewer functions for AMD than for NVIDIA."""
         name = symbol.split("_")[3]
         function = _MATH.get(name) or getattr(np, name)
-        result = function(*(argument.data.astype(np.float64) for argument in args))
+        # Rounded from a wider type, since the last bit of NumPy's own float64 functions depends on the CPU.
+        wider = np.longdouble if numpy_dtype(type) == np.float64 else np.float64
+        result = function(*(argument.data.astype(wider) for argument in args))
         return handle(result.astype(numpy_dtype(type)), type.scalar)
 
     def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
