@@ -1,6 +1,7 @@
 """Scenarios that may crash, hang or change their process run in a forked child, which costs no import."""
 
 import functools
+import gc
 import os
 import resource
 import signal
@@ -26,6 +27,9 @@ class Child:
             self.pid = os.fork()
         if self.pid == 0:
             try:
+                # Python drops a KeyboardInterrupt that lands in JAX's callback, or in a finaliser of inherited garbage.
+                gc.callbacks.clear()
+                gc.freeze()
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(patience)
