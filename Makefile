@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo demo-c test test-docs test-slow test-survive test-models test-onnx test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
+.PHONY: help demo demo-c test test-kernels test-docs test-slow test-survive test-models test-onnx test-install test-browser screenshot lint docs bench perplexity gpu-report fuzz ulp
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -21,6 +21,9 @@ demo-c: $(VENV)/has-fusile  ## Compile each NeuralScript example, and train it f
 
 test: $(VENV)/has-dev  ## Run the tests
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-kernels: $(VENV)/has-dev  ## Run random programs on both back ends, and every kind of Triton kernel
+	$(BIN)/python -m pytest -n 2 -m 'kernels and not slow' $(ARGS)
 
 test-docs: $(VENV)/has-dev  ## Run the code in the README and the docs, and the examples
 	$(BIN)/python -m pytest -n 2 -m docs $(ARGS)

@@ -5,6 +5,8 @@ from fusile.backends.cpu.host import can_run
 from tests.backends import random_flow
 from tests.backends.random_ir import check_seed
 
+pytestmark = pytest.mark.kernels
+
 TARGETS = [name for name in ("cpu", "cpu:avx2", "cpu:sse4") if can_run(resolve_target(name))]
 
 

@@ -35,6 +35,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.kernels
 def test_a_slice_of_the_seeds_agrees():
     pytest.importorskip("triton")
     done = python("-m", "tests.fuzz", "--jobs", "1", "0:80")

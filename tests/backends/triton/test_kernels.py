@@ -12,7 +12,7 @@ from fusile.backends.triton.library import RESERVED
 from fusile.passes.decompose import sorts
 from tests.oracle import FLOATS, assert_same, bfloat16, check, define, edge_values, sample
 
-pytestmark = pytest.mark.usefixtures("compiled_too")
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("compiled_too")]
 
 rng = np.random.default_rng(0)
 jit = functools.partial(fs.jit, target="triton-interpreter")
